@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared(repository):
+    """The folder beside the checkout, for tests that are marked `shared`."""
+    folder = repository.parent / "shared"
+    assert folder.is_dir(), f"{folder} is missing"
+    return folder
