@@ -1,0 +1,1 @@
+"""The verbs: save, restore, convert, inspect, diff and predict."""

@@ -1,0 +1,1 @@
+"""Pytrees as plain data: structure, leaves, paths and fitting. Nothing here touches a file."""
