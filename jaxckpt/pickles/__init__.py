@@ -1,0 +1,42 @@
+"""Pickles as inert graphs. Nothing that a file names is imported or called."""
+
+from jaxckpt.pickles.arrays import is_array, to_array, to_dtype, to_scalar, unwrap
+from jaxckpt.pickles.nodes import (
+    Blob,
+    ByteString,
+    Global,
+    Instance,
+    Node,
+    Persistent,
+    Pickle,
+    as_bytes,
+    as_dict,
+    as_list,
+    as_text,
+    children,
+    walk,
+)
+from jaxckpt.pickles.reader import read, read_all
+
+__all__ = [
+    "Blob",
+    "ByteString",
+    "Global",
+    "Instance",
+    "Node",
+    "Persistent",
+    "Pickle",
+    "as_bytes",
+    "as_dict",
+    "as_list",
+    "as_text",
+    "children",
+    "is_array",
+    "read",
+    "read_all",
+    "to_array",
+    "to_dtype",
+    "to_scalar",
+    "unwrap",
+    "walk",
+]

@@ -1,0 +1,124 @@
+"""Lines and strings of a pickle. A long string is decoded in pieces, straight into one buffer."""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from jaxckpt.pickles.nodes import Blob, ByteString
+
+LONG = 1024
+"""A string of this many bytes becomes a `Blob`."""
+_PIECE = 1 << 18
+_LONGEST_LINE = 1 << 16
+_LONGEST_ESCAPE = len(r"\U0010ffff")
+
+
+class Atoms:
+    """Reads atoms from a stream. Raises `EOFError` if it is cut, and `ValueError` if damaged."""
+
+    def __init__(self, file: IO[bytes], end: int | None) -> None:
+        self._file = file
+        self._end = end
+        self.crlf = False
+        """Whether the last line ended as on Windows."""
+
+    def take(self, count: int) -> bytes:
+        """Read a few bytes."""
+        data = self._file.read(count)
+        if len(data) != count:
+            raise EOFError
+        return data
+
+    def line(self) -> bytes:
+        """Read a line that holds a number or a name."""
+        line = self._file.readline(_LONGEST_LINE)
+        if not line.endswith(b"\n"):
+            if b"\r" in line:
+                raise ValueError("its line ends were changed to bare carriage returns")
+            raise EOFError if len(line) < _LONGEST_LINE else ValueError("a line has no end")
+        self.crlf = line.endswith(b"\r\n")
+        return line.rstrip()
+
+    def buffer(self, count: int) -> memoryview:
+        """Read bytes into new writable memory, never allocating more than the stream holds."""
+        if self._end is None:
+            grown = bytearray()
+            for piece in self._pieces(count):
+                grown += piece
+            return memoryview(grown)
+        if count > self._end - self._file.tell():
+            raise EOFError
+        # NumPy asks for huge pages, which makes filling the buffer several times cheaper.
+        data = np.empty(count, np.uint8).data
+        if self._file.readinto(data) != count:  # type: ignore[attr-defined]
+            raise EOFError
+        return data
+
+    def string(self, count: int) -> ByteString | Blob:
+        """Read a counted Python 2 `str`."""
+        if count < LONG:
+            return ByteString(self.take(count), "latin-1")
+        return Blob("string", self.buffer(count))
+
+    def binary(self, count: int) -> bytes | Blob:
+        """Read counted `bytes`."""
+        return self.take(count) if count < LONG else Blob("bytes", self.buffer(count))
+
+    def unicode(self, count: int) -> str | Blob:
+        """Read counted text."""
+        if count < LONG:
+            return str(self.take(count), "utf-8", "surrogatepass")
+        return _join_text(codecs.iterdecode(self._pieces(count), "utf-8", "surrogatepass"))
+
+    def quoted_string(self) -> ByteString | Blob:
+        """Read a Python 2 `str` of protocol 0."""
+        data = bytearray()
+        for piece in self._escaped_pieces(bytes.rstrip):
+            data += codecs.escape_decode(piece)[0]
+        if len(data) < 2 or data[0] != data[-1] or data[0] not in b"'\"":
+            raise ValueError("a string has lost its quotes")
+        del data[-1], data[0]
+        if len(data) < LONG:
+            return ByteString(data, "latin-1")
+        return Blob("string", memoryview(data))
+
+    def escaped_unicode(self) -> str | Blob:
+        """Read text of protocol 0."""
+        # Old picklers leave a carriage return unescaped, so one is dropped only among CRLF lines.
+        ending = b"\r" if self.crlf else b""
+        pieces = self._escaped_pieces(lambda last: last[:-1].removesuffix(ending))
+        return _join_text(str(piece, "raw-unicode-escape") for piece in pieces)
+
+    def _pieces(self, count: int) -> Iterator[bytes]:
+        for start in range(0, count, _PIECE):
+            yield self.take(min(_PIECE, count - start))
+
+    def _escaped_pieces(self, trim: Callable[[bytes], bytes]) -> Iterator[bytes]:
+        """Yield one line in pieces, none of which ends inside an escape or a line end."""
+        held = b""
+        while not (piece := self._file.readline(_PIECE)).endswith(b"\n"):
+            if not piece:
+                raise EOFError
+            held += piece
+            cut = max(0, len(held) - _LONGEST_ESCAPE)
+            last = held.rfind(b"\\", max(0, cut - _LONGEST_ESCAPE), cut)
+            if last >= 0:
+                before = last - len(held[:last].rstrip(b"\\"))
+                cut = last - before % 2
+            yield held[:cut]
+            held = held[cut:]
+        yield trim(held + piece)
+
+
+def _join_text(pieces: Iterable[str]) -> Any:
+    """Join text. Python 3 spells bytes as Latin-1 text under protocols 0 to 2."""
+    data = bytearray()
+    pieces = iter(pieces)
+    for piece in pieces:
+        try:
+            data += piece.encode("latin-1")
+        except UnicodeEncodeError:
+            return "".join((data.decode("latin-1"), piece, *pieces))
+    return data.decode("latin-1") if len(data) < LONG else Blob("unicode", memoryview(data))
