@@ -1,6 +1,6 @@
 """Pickles as inert graphs. Nothing that a file names is imported or called."""
 
-from jaxckpt.pickles.arrays import is_array, to_array, to_dtype, to_scalar, unwrap
+from jaxckpt.pickles.arrays import is_array, object_items, to_array, to_dtype, to_scalar, unwrap
 from jaxckpt.pickles.nodes import (
     Blob,
     ByteString,
@@ -32,6 +32,7 @@ __all__ = [
     "as_text",
     "children",
     "is_array",
+    "object_items",
     "read",
     "read_all",
     "to_array",

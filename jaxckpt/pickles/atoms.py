@@ -1,6 +1,7 @@
 """Lines and strings of a pickle. A long string is decoded in pieces, straight into one buffer."""
 
 import codecs
+import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
@@ -18,9 +19,12 @@ _LONGEST_ESCAPE = len(r"\U0010ffff")
 class Atoms:
     """Reads atoms from a stream. Raises `EOFError` if it is cut, and `ValueError` if damaged."""
 
-    def __init__(self, file: IO[bytes], end: int | None) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._end = end
+        self._end: int | None = None
+        if file.seekable():
+            start, self._end = file.tell(), file.seek(0, io.SEEK_END)
+            file.seek(start)
         self.crlf = False
         """Whether the last line ended as on Windows."""
 

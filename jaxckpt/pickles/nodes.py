@@ -65,8 +65,8 @@ class Persistent:
 class Instance:
     """An object that was never built: the call that would make it, and what would be put in it.
 
-    `node["W"]`, `node.get("W")` and `"W" in node` read its attributes. For a container class, see
-    `as_list` and `as_dict`.
+    `node["W"]`, `node.get("W")` and `"W" in node` read its attributes. For a container class,
+    `node[key]` reads its items too, and `as_list` and `as_dict` give them all.
     """
 
     callable: Node
@@ -125,8 +125,17 @@ class Instance:
         """Return an attribute, or `default`."""
         return self.attrs.get(name, default)
 
-    def __getitem__(self, name: str) -> Node:
-        return self.attrs[name]
+    def __getitem__(self, key: Node) -> Node:
+        attrs = self.attrs
+        if key in attrs:
+            return attrs[key]
+        items = as_dict(self) or (as_list(self) if type(key) is int else None)
+        return (attrs if items is None else items)[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.value is None:
+            raise TypeError(f"{self!r} is not an array.")
+        return self.value.astype(dtype or self.value.dtype, copy=bool(copy))
 
     def __contains__(self, name: str) -> bool:
         return name in self.attrs

@@ -13,7 +13,6 @@ from jaxckpt.pickles.nodes import Blob, Global, Instance, Node, Persistent, Pick
 from jaxckpt.tree.display import printable
 
 _OPCODES_PER_CHECK = 1 << 14
-_OPCODES_PER_STORED_BYTE = 20
 
 
 def read(file: IO[bytes], name: object = "The pickle") -> Pickle:
@@ -21,7 +20,7 @@ def read(file: IO[bytes], name: object = "The pickle") -> Pickle:
 
     Args:
         file: A buffered binary stream. One that decompresses must not be seekable, and may have a
-            `stored_bytes()` method that tells how much it has consumed.
+            `count_opcodes(count)` method, which is told of the work done and may refuse more.
         name: What an error calls the file.
 
     Raises:
@@ -43,12 +42,8 @@ def read_all(file: IO[bytes], name: object = "The pickle") -> Iterator[Pickle]:
 class _Machine:
     def __init__(self, file: IO[bytes], name: object, depth: int = 0) -> None:
         self.file, self.name, self.depth = file, name, depth
-        self.opcodes = 0
-        end = None
-        if file.seekable():
-            start, end = file.tell(), file.seek(0, 2)
-            file.seek(start)
-        self.atoms = Atoms(file, end)
+        self.count_opcodes = getattr(file, "count_opcodes", lambda count: None)
+        self.atoms = Atoms(file)
         self.actions = self._actions()
         self.memo: dict[int, Node] = {}
 
@@ -86,17 +81,12 @@ class _Machine:
                 action = actions.get(code)
                 if action is None:
                     if code == stop:
-                        return self.count_opcodes(done)
+                        self.count_opcodes(done)
+                        return
                     raise ValueError(f"{code!r} is no opcode") if code else EOFError
                 action()
                 code = read(1)
             self.count_opcodes(_OPCODES_PER_CHECK)
-
-    def count_opcodes(self, count: int) -> None:
-        self.opcodes += count
-        if stored_bytes := getattr(self.file, "stored_bytes", None):
-            allowance = _OPCODES_PER_STORED_BYTE * stored_bytes()
-            limits.EXPANDED_OPCODES.check(self.opcodes, self.name, allowance=allowance)
 
     def _actions(self) -> dict[bytes, Callable[[], Any]]:
         atoms, take, line, marked = self.atoms, self.atoms.take, self.atoms.line, self._marked
@@ -224,7 +214,10 @@ class _Machine:
         self.stack.append(self.memo[index] if index in self.memo else self.earlier[index])
 
     def _global(self) -> Global:
-        return Global(*(str(self.atoms.line(), "utf-8") for _ in range(2)))
+        module, name = self.atoms.line(), self.atoms.line()
+        if self.atoms.crlf and self.pickle.protocol:
+            raise ValueError("it is binary, and its line ends were changed as if it were text")
+        return Global(str(module, "utf-8"), str(name, "utf-8"))
 
     def _call(self, how: Any, maker: Node, args: Node, kwargs: Node = None) -> None:
         if args is None and how == "reduce":  # Python 2 took None for no arguments.

@@ -1,0 +1,58 @@
+"""One adapter for each library. Each says which arrays are parameters, and what they are called."""
+
+from typing import Protocol
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.legacy.adapters import (
+    blocks,
+    chainer,
+    cudamat,
+    keras,
+    lasagne,
+    plain,
+    pylearn2,
+    theano,
+)
+from jaxckpt.legacy.adapters.history import History
+from jaxckpt.legacy.survey import Survey
+
+
+class Adapter(Protocol):
+    """What each module here provides."""
+
+    def library(self, survey: Survey) -> str | None:
+        """Return the name of the library, if it wrote the file."""
+
+    def adapt(self, survey: Survey) -> History:
+        """Claim and rename the arrays that it knows, and return the training curves.
+
+        The `plain` adapter runs afterwards, on the arrays that are still unclaimed.
+        """
+
+
+# A library comes before the one that it is built on.
+_ADAPTERS: tuple[Adapter, ...] = (blocks, pylearn2, lasagne, theano, chainer, keras, cudamat, plain)
+_LIBRARIES = (
+    *("aesara", "blocks", "chainer", "cudamat", "gnumpy", "keras"),
+    *("lasagne", "numpy", "pylearn2", "pytensor", "theano"),
+)
+_OTHER_NAMES = {"chainer-chemistry": "chainer", "nolearn": "lasagne"}
+
+
+def choose(survey: Survey) -> tuple[Adapter, str]:
+    """Return the first adapter that recognises a file, and the library's name."""
+    return next((one, name) for one in _ADAPTERS if (name := one.library(survey)))
+
+
+def could_be(expect: str, library: str, survey: Survey) -> bool:
+    """Tell whether a file that was recognised as `library` may come from `expect`."""
+    given = str(expect).lower().replace("_", "-")
+    wanted = _OTHER_NAMES.get(given, given)
+    if wanted not in _LIBRARIES:
+        raise UnsupportedError(f"expect={expect!r} is not one of {', '.join(_LIBRARIES)}.")
+    if given == "nolearn" and "nolearn" in survey.packages:
+        return True
+    # Lasagne's dumps are bare lists, which name no library or only Theano.
+    is_dump = library in ("numpy", "theano") and all(f.step.depth <= 2 for f in survey.found)
+    is_dump = is_dump and all(isinstance(found.step.key, int) for found in survey.found)
+    return wanted == library or (wanted == "lasagne" and is_dump)

@@ -1,0 +1,143 @@
+"""Chainer 1 to 7: pickled links, and the files of `save_npz` and `save_hdf5`."""
+
+import json
+import re
+
+import numpy as np
+
+from jaxckpt import pickles
+from jaxckpt.legacy.adapters.history import History, from_rows
+from jaxckpt.legacy.routes import Keys, Step, split
+from jaxckpt.legacy.survey import Survey
+from jaxckpt.legacy.variables import as_variable, attribute
+from jaxckpt.pickles import Instance
+
+_STATISTICS = ("avg_mean", "avg_var")
+_TYPICAL = re.compile(r"/(W|b|gamma|w0|W/t)$|\bavg_mean$|^updater/")
+_IN_SNAPSHOT = re.compile(r"updater/model:([^/]*)/(.*)", re.DOTALL)
+_LOG_AXES = {"epoch": "epoch", "iteration": "step", "elapsed_time": "time"}
+
+
+def library(survey: Survey) -> str | None:
+    """Recognise Chainer's classes, or the names that its serializers give."""
+    if survey.packages & {"chainer", "chainer_chemistry", "chainercv", "chainerrl"}:
+        return "chainer"
+    names = survey.contents.root if survey.contents.named else ()
+    return "chainer" if any(_TYPICAL.search(name) for name in names) else None
+
+
+def adapt(survey: Survey) -> History:
+    """Name parameters as `namedparams` does, whichever way the model was saved."""
+    if survey.contents.named and not survey.packages & {"chainer"}:
+        return _adapt_serialized(survey)
+    links = [(step, node) for step, node in survey.objects() if "_persistent" in node]
+    for step, link in links:
+        _claim_link(step, link, survey)
+    functions = [node for _, node in survey.objects() if _claim_function(node, survey)]
+    for found in list(survey.found):
+        if found.variable:
+            _claim_update_rule(found.step, survey)
+        if (links or functions) and not found.hidden:
+            found.claim("state", "not a parameter of any link")
+    survey.rename(
+        lambda step: step.parent.keys if step.parent and step.key == "_children" else None
+    )
+    return {}
+
+
+def _names(link: Instance, registry: str) -> list[str]:
+    return sorted(
+        name for name in pickles.as_list(link.get(registry)) or () if isinstance(name, str)
+    )
+
+
+def _claim_link(step: Step, link: Instance, survey: Survey) -> None:
+    for name in _names(link, "_params"):
+        if found := survey.find(link.get(name)):
+            found.claim("parameter", "a parameter of a link", trainable=_is_updated(link[name]))
+    for name in _names(link, "_persistent"):
+        value = link.get(name)
+        if type(value) is int and abs(value) < 1 << 63:
+            _add_count(value, step, str(name), survey)
+        elif (found := survey.find(value)) and name != "N":
+            found.name = found.name or str(name)
+            found.claim("parameter", "a persistent value of a link", trainable=False)
+
+
+def _claim_function(function: Instance, survey: Survey) -> bool:
+    """Claim the weights of a function of Chainer 1.4 or older, where `gW` lies beside `W`."""
+    attrs = function.attrs
+    names = [name for name in attrs if isinstance(name, str) and f"g{name}" in attrs]
+    weights = [(name, found) for name in names if (found := survey.find(attrs[name]))]
+    for name, found in weights:
+        found.name = str(name)
+        found.claim("parameter", "a parameter of a function")
+        if gradient := survey.find(attrs[f"g{name}"]):
+            gradient.claim("left out", "the gradient of a parameter")
+    for name in _STATISTICS if weights else ():
+        if statistic := survey.find(attrs.get(name)):
+            statistic.claim("parameter", "a running statistic", trainable=False)
+    return bool(weights)
+
+
+def _update_rule(parameter: pickles.Node) -> Instance | None:
+    arguments = parameter.args if as_variable(parameter) else ()
+    return next((one for one in arguments if attribute(one, "hyperparam") is not None), None)
+
+
+def _is_updated(parameter: pickles.Node) -> bool:
+    return attribute(_update_rule(parameter), "enabled") is not False
+
+
+def _claim_update_rule(step: Step, survey: Survey) -> None:
+    rule = _update_rule(step.node)
+    slots = pickles.as_dict(attribute(rule, "_state")) or {}
+    for name, node in slots.items():
+        if isinstance(name, str) and (found := survey.find(node)) and found.hidden:
+            found.step, found.hidden = survey.extend(step, str(name), node), False
+            found.claim("state", "an optimiser's state")
+    count = attribute(rule, "t")
+    if type(count) is int and 0 < count < 1 << 63:
+        _add_count(count, step, "t", survey)
+
+
+def _add_count(count: int, holder: Step, key: str, survey: Survey) -> None:
+    array = np.asarray(count, np.int64)
+    survey.add(array, survey.extend(holder, key, array)).claim("state", "a step count")
+
+
+def _adapt_serialized(survey: Survey) -> History:
+    names = survey.contents.root
+    in_snapshot = {name: match for name in names if (match := _IN_SNAPSHOT.fullmatch(name))}
+    models = {match[1] for match in in_snapshot.values()}
+    is_snapshot = any(name.startswith("updater/") for name in names)
+    is_optimizer = "t" in names and "epoch" in names
+    for found in survey.found:
+        name = found.name or ""
+        if is_optimizer or (is_snapshot and name not in in_snapshot):
+            found.claim("state", "the state of the optimiser or the trainer")
+        elif found.step.keys[-1:] == ("N",):
+            found.claim("state", "a step count")
+        elif found.step.keys[-1:] and found.step.keys[-1] in _STATISTICS:
+            found.claim("parameter", "a running statistic", trainable=False)
+        else:
+            found.claim("parameter", "a parameter of a link")
+
+    def path(step: Step) -> Keys | None:
+        if step.depth == 1 and (match := in_snapshot.get(str(step.key))):
+            return split(match[2] if len(models) == 1 else f"{match[1]}/{match[2]}")
+        return step.keys if step.depth == 1 else None
+
+    survey.rename(path)
+    return _history(names.get("extensions/LogReport/_log"))
+
+
+def _history(log: object) -> History:
+    if not isinstance(log, np.ndarray) or log.shape != () or log.dtype.kind not in "SU":
+        return {}
+    try:
+        rows = json.loads(log.item())
+    except (ValueError, RecursionError, SystemError):
+        return {}
+    rows = rows if isinstance(rows, list) else []
+    return from_rows((row for row in rows if isinstance(row, dict)), _LOG_AXES)

@@ -1,0 +1,56 @@
+"""An adapter of the user's own: a function from the inert graph to a tree of its arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxckpt import limits, pickles
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.legacy.routes import Keys, Step
+from jaxckpt.legacy.survey import Found, Survey
+from jaxckpt.legacy.variables import stored_array
+from jaxckpt.tree.paths import label
+
+Choice = list[tuple[Keys, Any]]
+
+
+def choose(adapter: Callable[[Any], Any], root: Any) -> Choice:
+    """Call the user's function, and return each leaf of its result with its path."""
+    if not callable(adapter):
+        raise UnsupportedError("adapter must be a function of what legacy.objects returns.")
+    choice: Choice = []
+    pending: Choice = [((), adapter(root))]
+    for keys, node in pending:
+        limits.NESTING.check(len(keys), "The adapter's result")
+        limits.NODES.check(len(pending), "The adapter's result")
+        if stored_array(node) is not None:
+            choice.append((keys, node))
+        elif (mapping := pickles.as_dict(node)) is not None:
+            pending += [((*keys, str(key)), child) for key, child in mapping.items()]
+        elif (items := pickles.as_list(node) if node is not None else []) is not None:
+            pending += [((*keys, index), child) for index, child in enumerate(items)]
+        else:
+            raise UnsupportedError(
+                f"The adapter returned a {type(node).__name__} at {label(keys)}. It must return "
+                "dicts and lists of the file's variables and arrays, or of NumPy arrays."
+            )
+    return choice
+
+
+def impose(choice: Choice, survey: Survey) -> None:
+    """Make the user's choice the parameters. What the library's adapter chose besides is state."""
+    by_value = {id(found.array): found for found in survey.found}
+    chosen: set[Found] = set()
+    for keys, node in choice:
+        found = survey.find(node) or by_value.get(id(node))
+        if found is None or found in chosen:
+            found = Found(np.asarray(node), Step(node), trainable=True)
+            survey.found.append(found)
+        found.trainable |= found.role != "parameter"
+        found.role, found.reason = "parameter", "chosen by your adapter"
+        found.step = Step(found.step.node, keys=keys)
+        chosen.add(found)
+    for found in survey.found:
+        if found.role == "parameter" and found not in chosen:
+            found.role, found.reason = "state", "not chosen by your adapter"

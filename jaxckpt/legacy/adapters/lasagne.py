@@ -1,0 +1,136 @@
+"""Lasagne's layers, on their own or inside a nolearn `NeuralNet`."""
+
+import re
+from collections import Counter
+
+from jaxckpt import pickles
+from jaxckpt.legacy import graphs
+from jaxckpt.legacy.adapters.history import IN_HISTORY, History, from_rows
+from jaxckpt.legacy.routes import Keys, Step, clean
+from jaxckpt.legacy.survey import Survey
+from jaxckpt.legacy.variables import as_variable
+from jaxckpt.pickles import Instance, Node
+
+_LINKS = ("input_layer", "input_layers", "input_to_hidden", "hidden_to_hidden")
+
+
+def library(survey: Survey) -> str | None:
+    """Recognise an object of Lasagne's. A class alone, as in a list of settings, does not count."""
+    return "lasagne" if "lasagne" in survey.packages else None
+
+
+def adapt(survey: Survey) -> History:
+    """Name parameters by their layer, as in `conv1/W`, or `dense_0/W` if it has no name."""
+    steps = {id(node): step for step, node in survey.objects() if _is_layer(node)}
+    paths: dict[int, Keys] = {}
+    networks = _networks(steps)
+    for network in networks:
+        prefix = _prefix(network, steps, survey, alone=len(networks) == 1)
+        for layer, name in _names(network, steps):
+            paths[id(steps[id(layer)])] = path = (*prefix, name)
+            for step, key in _claim(layer, survey):
+                paths.setdefault(id(step), (*path, key))
+    survey.rename(lambda step: paths.get(id(step)))
+    rank = {key: index for index, key in enumerate(paths)}
+    survey.found.sort(key=lambda found: rank.get(id(found.step), len(rank)))
+    return _history(survey)
+
+
+def _is_layer(node: Instance) -> bool:
+    linked = "input_layer" in node or "input_layers" in node
+    return linked or (node.module.startswith("lasagne.layers") and "input_var" in node)
+
+
+def _inputs(layer: Instance, steps: dict[int, Step]) -> list[Instance]:
+    linked = [layer.get(link) for link in _LINKS]
+    nodes = [node for link in linked for node in (link if type(link) in (list, tuple) else [link])]
+    return [node for node in nodes if id(node) in steps]
+
+
+def _networks(steps: dict[int, Step]) -> list[list[Instance]]:
+    """Return each group of connected layers, every layer after its inputs."""
+    inputs = {key: _inputs(step.node, steps) for key, step in steps.items()}
+    neighbours = {key: [id(node) for node in nodes] for key, nodes in inputs.items()}
+    for key, nodes in inputs.items():
+        for node in nodes:
+            neighbours[id(node)].append(key)
+    group: dict[int, int] = {}
+    for first in steps:
+        pending = [first]
+        for key in pending:
+            if key not in group:
+                group[key] = first
+                pending += neighbours[key]
+    networks: dict[int, list[Instance]] = {first: [] for first in group.values()}
+    entered: set[int] = set()
+    stack = [(step.node, False) for step in reversed(steps.values())]
+    while stack:
+        layer, inputs_are_done = stack.pop()
+        if inputs_are_done:
+            networks[group[id(layer)]].append(layer)
+        elif id(layer) not in entered:
+            entered.add(id(layer))
+            stack += [(layer, True), *((node, False) for node in reversed(inputs[id(layer)]))]
+    return list(networks.values())
+
+
+def _prefix(network: list[Instance], steps: dict[int, Step], survey: Survey, alone: bool) -> Keys:
+    """Return what sets a network apart from the others in the file."""
+    nearest = min((steps[id(layer)] for layer in network), key=lambda step: step.depth)
+    if alone:
+        return nearest.keys[:1] if survey.contents.several else ()
+    siblings = sum(steps[id(layer)].parent is nearest.parent for layer in network)
+    keys = nearest.keys[:-1] if siblings > 1 else nearest.keys
+    return tuple(key for key in keys if key != "layers_")
+
+
+def _names(network: list[Instance], steps: dict[int, Step]) -> list[tuple[Instance, str]]:
+    named, kinds, taken = [], Counter[str](), Counter[str]()
+    for layer in network:
+        step = steps[id(layer)]
+        name = pickles.as_text(layer.get("name"))
+        in_dict = step.parent is not None and pickles.as_dict(step.parent.node) is not None
+        if not name and in_dict and isinstance(step.key, str):
+            name = step.key
+        if not name:
+            kind = re.sub("(DNN|MM|CC)?Layer$", "", layer.class_name).lower() or "layer"
+            name = f"{kind}_{kinds[kind]}"
+            kinds[kind] += 1
+        named.append((layer, clean(f"{name}_{taken[name]}" if taken[name] else name)))
+        taken[name] += 1
+    return named
+
+
+def _claim(layer: Instance, survey: Survey) -> list[tuple[Step, str]]:
+    """Claim a layer's parameters, and return the key of each."""
+    keys = {id(node): key for key, node in layer.attrs.items() if isinstance(key, str)}
+    claimed = []
+    for expression, tags in _tagged(layer).items():
+        trainable = "trainable" in map(pickles.as_text, pickles.as_list(tags) or ())
+        for variable in graphs.shared_inputs([expression], set()):
+            if found := survey.find(variable.node):
+                found.claim("parameter", "a parameter of a layer", trainable=trainable)
+                key = keys.get(id(variable.node)) or keys.get(id(expression))
+                claimed.append((found.step, clean(key or (found.name or "param").split(".")[-1])))
+    return claimed
+
+
+def _tagged(layer: Instance) -> dict[Node, Node]:
+    """Return a layer's parameters with their tags. Before release 0.1, layers kept no such dict."""
+    tagged = pickles.as_dict(layer.get("params"))
+    if tagged is not None:
+        return tagged
+    return {node: ["trainable"] for node in layer.attrs.values() if as_variable(node)}
+
+
+def _history(survey: Survey) -> History:
+    for found, _ in survey.under(lambda step: step.key == "train_history_"):
+        found.claim("left out", IN_HISTORY)
+    for found, _ in survey.under(lambda step: step.key in ("train_iter_", "update_learning_rate")):
+        found.claim("state", "used in training only")
+    nets = [(step, node) for step, node in survey.objects() if "train_history_" in node]
+    history: History = {}
+    for step, net in nets:
+        rows = map(pickles.as_dict, pickles.as_list(net["train_history_"]) or ())
+        history |= from_rows(filter(None, rows), {"epoch": "epoch"}, step.keys if nets[1:] else ())
+    return history

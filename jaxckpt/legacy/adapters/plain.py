@@ -1,0 +1,140 @@
+"""The rules for any file, and so for the user's own classes."""
+
+import re
+
+from jaxckpt import pickles
+from jaxckpt.legacy.adapters.history import History
+from jaxckpt.legacy.routes import PARAMETER_LISTS, Step
+from jaxckpt.legacy.survey import Found, Survey
+from jaxckpt.legacy.variables import as_variable, default_update, is_random, stored_array
+from jaxckpt.pickles import Instance, Node
+
+_GENERATORS = re.compile(r"Random(State|Streams?|Generator)|__(randomstate|(bit_)?generator)_ctor")
+_SLOTS = re.compile(
+    r"(\b|_)(velocit(y|ies)|moment(um|ums|a)|optimi[sz]er|opt_state|accumulators?|updates)(\b|_)"
+    r"|(\b|_)grad(ient)?s?2?$",
+    re.IGNORECASE,
+)
+_COUNTERS = re.compile(
+    r"(\b|_)(lr|learning_?rate|steps?|epochs?|iter(ations?)?|t|count(er)?|decay)(\b|_)",
+    re.IGNORECASE,
+)
+_STATISTICS = re.compile(r"(running|moving|avg|population)_(mean|var|std)", re.IGNORECASE)
+
+
+def library(survey: Survey) -> str:
+    """Nothing in the file tells."""
+    return "numpy"
+
+
+def claim_random_state(survey: Survey) -> None:
+    """Set random state aside before anything else: on a GPU it looks like a float32 weight."""
+    for found in survey.found:
+        if found.variable and is_random(found.variable):
+            found.claim("state", "random state")
+    for found, _ in survey.under(_is_generator):
+        if not found.hidden:
+            found.claim("state", "random state")
+
+
+def adapt(survey: Survey) -> History:
+    """Give a role to each array that has none yet."""
+    for found in survey.found:
+        if found.hidden:
+            found.claim("left out", found.reason)
+        elif found.array is not None and not _is_numeric(found):
+            found.role, found.reason = "state", "not numbers"
+    has_variables = any(found.variable and found.role != "state" for found in survey.found)
+    _follow_parameter_lists(survey, has_variables)
+    in_objects = {found for found, _ in survey.under(_is_object)}
+    for found, step in survey.under(_is_slot):
+        if found.variable or found in in_objects or step.keyed_by is not None:
+            found.claim("state", "an optimiser's state, by its place in the file")
+    for found in survey.found:
+        if found.role is None:
+            _guess(found, survey, has_variables, found in in_objects)
+    return {}
+
+
+def _guess(found: Found, survey: Survey, has_variables: bool, in_object: bool) -> None:
+    assert found.array is not None
+    label = f"{found.name or ''} {found.step.key}"
+    single = found.array.size == 1
+    if found.variable is None and has_variables:
+        found.claim("state", "a plain array beside the model's variables")
+    elif id(stored_array(found.step.node)) in survey.only_updated:
+        found.claim("state", "used only in a function's updates")
+    elif found.variable and _SLOTS.search(found.name or ""):
+        found.claim("state", "an optimiser's state, by its name")
+    elif single and (found.variable or in_object) and _is_counter(found, label):
+        found.claim("state", "a counter or a setting")
+    elif _STATISTICS.search(label) or default_update(found.step.node) is not None:
+        found.claim("parameter", "a running statistic", trainable=False)
+    else:
+        found.claim("parameter", "a variable of the model" if found.variable else "an array")
+
+
+def _is_counter(found: Found, label: str) -> bool:
+    assert found.array is not None
+    return found.array.dtype.kind in "iub" or _COUNTERS.search(label) is not None
+
+
+def _is_numeric(found: Found) -> bool:
+    assert found.array is not None
+    dtype = found.array.dtype
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def _follow_parameter_lists(survey: Survey, has_variables: bool) -> None:
+    """Let the outermost `params` list decide for all that lies under its object."""
+    lists: dict[int, list[Found]] = {}
+
+    def decides(step: Step) -> bool:
+        if type(step.node) is Instance and not as_variable(step.node):
+            attrs = step.node.attrs
+        else:
+            attrs = step.node if type(step.node) is dict and has_variables else {}
+        for key in PARAMETER_LISTS:
+            listed = listed_in(attrs.get(key), survey)
+            if listed := [found for found in listed if found.variable or not has_variables]:
+                lists[id(step)] = listed
+                return True
+        return False
+
+    governed = survey.under(decides, outermost=True)
+    for listed in lists.values():
+        for found in listed:
+            found.claim("parameter", "in the model's list of parameters")
+    for found, _ in governed:
+        found.claim("state", "not in the model's list of parameters")
+
+
+def listed_in(node: Node, survey: Survey) -> list[Found]:
+    """Return the arrays in a list or dict of parameters, which may be nested."""
+    found, seen, pending = [], set(), [node]
+    for item in pending:
+        if type(item) not in pickles.nodes.COMPOUND or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if entry := survey.find(item):
+            found.append(entry)
+        elif (mapping := pickles.as_dict(item)) is not None:
+            pending += (*mapping, *mapping.values())
+        else:
+            pending += pickles.as_list(item) or pickles.object_items(item) or ()
+    return found
+
+
+def _is_generator(step: Step) -> bool:
+    return type(step.node) is Instance and _GENERATORS.search(step.node.class_name) is not None
+
+
+def _is_object(step: Step) -> bool:
+    """Tell whether a step is an object with attributes, unlike the containers of a pytree."""
+    return type(step.node) is Instance and bool(step.node.attrs) and not pickles.is_array(step.node)
+
+
+def _is_slot(step: Step) -> bool:
+    return step.keyed_by is not None or (
+        isinstance(step.key, str) and bool(_SLOTS.search(step.key))
+    )

@@ -1,0 +1,134 @@
+"""Takes a file apart into its layers, each recognised by content."""
+
+import codecs
+import io
+import os
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt import limits, pickles
+from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.legacy.files import hdf5, npy, sniff
+from jaxckpt.legacy.files.parts import Archive, Compressed, Other, Part, Pickles
+from jaxckpt.legacy.files.streams import DECOMPRESSORS, Budget, Stream, open_counted, our_errors
+from jaxckpt.tree.display import printable
+
+# In a pkl_utils zip, a pygpu array's npy follows the pickled name of its context.
+_CONTEXT_NAME = re.compile(rb"\x80\x02.{1,200}?\.(?=" + sniff.NPY + b")", re.DOTALL)
+_PICKLE_MEMBERS = ("pkl", "_pkl")
+_OPCODES_PER_MEMBER = 200
+
+
+def read_file(path: str, budget: Budget, *, raw: bool = False) -> Part:
+    """Read a local file.
+
+    Args:
+        path: The file.
+        budget: Is charged for what it expands to.
+        raw: Keep what lies inside its compression as bytes, whatever they look like.
+    """
+    name = printable(path)
+    if os.path.isdir(path):
+        raise NotFoundError(f"{name} is a folder. Give the model's own file.")
+    if not os.path.exists(path):
+        raise NotFoundError(f"There is no checkpoint or model file at {name}.")
+    if not os.path.isfile(path):
+        raise UnsupportedError(f"{name} is not a plain file. Save what it holds to one first.")
+    with open_counted(path, budget) as file:
+        if raw:
+            return Other(Stream(DECOMPRESSORS["zlib"](file), name, budget).whole().getvalue())
+        return _Reader(budget).part(file, name, depth=0, required=True)
+
+
+class _Reader:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+
+    def part(self, file: Any, name: str, depth: int, required: bool) -> Part:
+        """Read one layer. Unless it is `required`, one of no known kind is kept as bytes."""
+        limits.WRAPPERS.check(depth, name)
+        head = file.peek(sniff.HEAD)[: sniff.HEAD]
+        if depth and (context := _CONTEXT_NAME.match(head)):
+            head = head[len(file.read(context.end())) :]
+        kind = sniff.kind_of(head)
+        if kind in DECOMPRESSORS:
+            inner = Stream(DECOMPRESSORS[kind](file), name, self.budget)
+            part: Part = Compressed(kind, self.part(inner, name, depth + 1, required))
+            return _after_checksum(part, inner)
+        if kind in ("zip", "tar"):
+            return self._archive(kind, file, name, depth)
+        if kind == "npy":
+            return npy.read(file, name)
+        if kind == "hdf5":
+            return hdf5.read(_seekable(file), name, self.budget)
+        if kind is None and not required:
+            return Other(file.whole().getvalue())
+        return _pickles(file, head, name, certain=kind == "pickle")
+
+    def _archive(self, kind: str, file: Any, name: str, depth: int) -> Archive:
+        archive = Archive(kind, {})
+        members = _zip_members(file, archive) if kind == "zip" else _tar_members(file)
+        with our_errors(name):
+            for key, member in members:
+                self.budget.count_opcodes(_OPCODES_PER_MEMBER)
+                label = f"{printable(key)} in {name}"
+                stream = Stream(member, label, self.budget)
+                part = self.part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
+                if key in archive.members:
+                    raise UnsupportedError(f"{name} has two members named {printable(key)}.")
+                archive.members[key] = _after_checksum(part, stream)
+        return archive
+
+
+def _after_checksum(part: Part, stream: Stream) -> Part:
+    """Return a part once its stream has been read to the end, where its checksum is checked."""
+    while stream.read(1 << 20):
+        pass
+    return part
+
+
+def _pickles(file: Any, head: bytes, name: str, certain: bool) -> Pickles:
+    if not certain and (error := sniff.no_model(head, name)):
+        raise error
+    if head.startswith(codecs.BOM_UTF8):
+        file.read(len(codecs.BOM_UTF8))
+    try:
+        found = list(pickles.read_all(file, name))
+    except (CorruptError, UnsupportedError) as error:
+        if certain or "JAXCKPT_MAX" in str(error):
+            raise
+        found = []
+    if not found:
+        raise sniff.unknown(head, name)
+    return Pickles(found)
+
+
+def _seekable(file: Any) -> Any:
+    return file.whole() if isinstance(file, Stream) else file
+
+
+def _zip_members(file: Any, archive: Archive) -> Iterator[tuple[str, Any]]:
+    with zipfile.ZipFile(_seekable(file)) as opened:
+        for info in opened.infolist():
+            archive.deflated |= info.compress_type != zipfile.ZIP_STORED
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                # zipfile puts no bound on what one read of the other methods expands to.
+                raise NotImplementedError("its members are not deflated, so unzip it first")
+            if not info.filename.endswith("/"):
+                with opened.open(info) as member:
+                    yield info.filename, member
+
+
+def _tar_members(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+    with tarfile.open(fileobj=file, mode="r|") as opened:
+        for info in opened:
+            if info.isfile():
+                yield info.name.removeprefix("./"), opened.extractfile(info)
+        # tarfile takes a missing header for the end of the archive.
+        if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
+            raise EOFError
+    if file.read(1 << 16).strip(b"\0"):
+        raise ValueError("a member's header is unreadable")

@@ -1,0 +1,199 @@
+"""Every array of a file, each once, with the route to it. Adapters then give each its role."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxckpt import limits, pickles
+from jaxckpt.legacy import graphs
+from jaxckpt.legacy.files.parts import UNINITIALISED, Absent
+from jaxckpt.legacy.report import Role
+from jaxckpt.legacy.routes import Key, Keys, Step, clean, explore, split
+from jaxckpt.legacy.variables import Variable, as_variable, stored_array, value_of
+from jaxckpt.legacy.wrappers import Contents
+from jaxckpt.pickles import Instance, Node
+
+
+@dataclass(eq=False)
+class Found:
+    """One array, or a name that has none."""
+
+    array: np.ndarray | None
+    step: Step
+    name: str | None = None
+    variable: Variable | None = None
+    role: Role | None = None
+    reason: str = ""
+    trainable: bool = False
+    hidden: bool = False
+    """Whether it lies inside a graph or a variable. If no adapter claims it, it is left out."""
+
+    def claim(self, role: Role, reason: str, *, trainable: bool = True) -> None:
+        """Give it a role, unless it has one: the first claim stands."""
+        if self.role is None:
+            self.role, self.reason, self.trainable = role, reason, trainable
+
+
+class Survey:
+    """The objects and arrays of one file.
+
+    Attributes:
+        contents: The file.
+        config: The `config` argument of `load`.
+        steps: The route to each object outside symbolic graphs. A parent precedes its children.
+        found: The arrays, in the order in which they were met.
+        instances: Every instance, inside graphs too.
+        packages: The top-level package of every class that the file names.
+        only_updated: The ids of the arrays that compiled functions use in updates and nowhere else.
+    """
+
+    def __init__(self, contents: Contents, config: object = None) -> None:
+        self.contents, self.config = contents, config
+        self.instances = _instances(contents)
+        self.packages = {node.module.partition(".")[0] for node in self.instances}
+        self.steps = list(explore(contents.root))
+        self.found: list[Found] = []
+        self.only_updated: set[int] = set()
+        self._by_array: dict[int, Found] = {}
+        self._unnamed: Counter[int] = Counter()
+        self._find_all()
+        if contents.named:
+            self.rename(lambda step: split(str(step.key)) if step.depth == 1 else None)
+
+    def find(self, node: Node) -> Found | None:
+        """Return the entry of a variable or array node. Clones of a variable share one."""
+        array = stored_array(node)
+        return None if array is None else self._by_array.get(id(array))
+
+    def add(self, node: Node, step: Step, name: str | None = None) -> Found:
+        """Return the entry of a variable or array node, making it at `step` if there is none."""
+        if found := self.find(node):
+            return found
+        variable = as_variable(node)
+        found = Found(value_of(node), step, variable.name if variable else name, variable)
+        self._by_array[id(stored_array(node))] = found
+        self.found.append(found)
+        return found
+
+    def extend(self, parent: Step, key: Key | None, node: Node) -> Step:
+        """Return a new step under `parent`."""
+        self.steps.append(step := parent.child(key, node))
+        return step
+
+    def objects(self) -> Iterator[tuple[Step, Instance]]:
+        """Yield each instance outside symbolic graphs, with its step."""
+        return ((step, step.node) for step in self.steps if type(step.node) is Instance)
+
+    def rename(self, rule: Callable[[Step], Keys | None]) -> None:
+        """Work out all paths again, parents first. Where `rule` gives None, the key is kept."""
+        for step in self.steps:
+            keys = rule(step)
+            step.keys = step.default_keys() if keys is None or len(keys) > 64 else keys
+
+    def under(
+        self, test: Callable[[Step], object], *, outermost: bool = False
+    ) -> list[tuple[Found, Step]]:
+        """Pair each array with the nearest, or outermost, step on its route that passes `test`."""
+        marks: dict[int, Step] = {}
+        for step in self.steps:
+            inherited = marks.get(id(step.parent))
+            mark = step if not (inherited and outermost) and test(step) else inherited
+            if mark is not None:
+                marks[id(step)] = mark
+        return [(found, marks[id(found.step)]) for found in self.found if id(found.step) in marks]
+
+    def _find_all(self) -> None:
+        steps = list(self.steps)
+        variables = [(step, found) for step in steps if (found := as_variable(step.node))]
+        entries = [
+            step for step in steps if type(step.node) is Instance and graphs.is_symbolic(step.node)
+        ]
+        for step, variable in variables:
+            if pickles.is_array(variable.data):
+                self.add(step.node, step)
+            elif variable.data is None:
+                self.found.append(Found(None, step, variable.name, None, "left out", UNINITIALISED))
+        self._follow_data_flow([step for step in entries if not as_variable(step.node)])
+        for node in self.instances:
+            if (hidden := as_variable(node)) and pickles.is_array(hidden.data):
+                self._add_from_graph(hidden, steps[0])
+        for step in steps:
+            name = step.key if self.contents.named and step.depth == 1 else None
+            if isinstance(step.node, Absent):
+                self.found.append(Found(None, step, None, None, "left out", step.node.reason))
+            elif pickles.is_array(step.node):
+                self.add(step.node, step, None if name is None else str(name))
+        self._find_hidden([*entries, *(step for step, _ in variables), steps[0]])
+
+    def _follow_data_flow(self, entries: list[Step]) -> None:
+        seen: set[int] = set()
+        computed: set[int] = set()
+        for step in entries:
+            for variable in graphs.shared_inputs(graphs.results(step.node), seen):
+                computed.add(id(stored_array(variable.node)))
+                self._add_from_graph(variable, step)
+        for step in entries:
+            for variable in graphs.shared_inputs(graphs.updates(step.node), seen):
+                if computed and id(stored_array(variable.node)) not in computed:
+                    self.only_updated.add(id(stored_array(variable.node)))
+                self._add_from_graph(variable, step)
+
+    def _add_from_graph(self, variable: Variable, entry: Step) -> None:
+        """Place a variable that only a graph refers to beside the attribute that holds it."""
+        if not pickles.is_array(variable.data) or self.find(variable.node):
+            return
+        holder: Step | None = entry
+        while holder and not isinstance(holder.key, str) and entry.depth - holder.depth < 8:
+            holder = holder.parent
+        holder = holder.parent if holder and holder.parent else entry
+        key: Key = clean(variable.name) if variable.name else self._unnamed[id(holder)]
+        self._unnamed[id(holder)] += not variable.name
+        self.add(variable.node, self.extend(holder, key, variable.node))
+
+    def _find_hidden(self, holders: list[Step]) -> None:
+        """Account for the arrays that no route leads to, under the holder that is nearest."""
+        seen = {id(step.node) for step in self.steps}
+        for holder in holders:
+            variable = as_variable(holder.node)
+            reason = _INSIDE.get(variable.kind if variable else "", _INSIDE[""])
+            pending = [holder.node]
+            for parent in pending:
+                for node in pickles.children(parent):
+                    if type(node) in pickles.nodes.COMPOUND and id(node) not in seen:
+                        seen.add(id(node))
+                        pending.append(node)
+                        self._add_hidden(node, holder, reason)
+        for node in self.instances:
+            self._add_hidden(node, self.steps[0], _INSIDE[""])
+        for name, array in self.contents.members.items():
+            if not self.find(array):
+                self.add(array, self.extend(self.steps[0], clean(name), array), name)
+
+    def _add_hidden(self, node: Node, holder: Step, reason: str) -> None:
+        if pickles.is_array(node) and not self.find(node):
+            found = self.add(node, self.extend(holder, None, node))
+            found.reason, found.hidden = reason, True
+
+
+_INSIDE = {
+    "": "a constant or scratch value of a symbolic graph",
+    "chainer": "the gradient or initial value of a variable",
+}
+
+
+def _instances(contents: Contents) -> list[Instance]:
+    """Return every instance, refusing a file in which very many share their large contents."""
+    instances, width, budget = [], 0, contents.budget
+    bound = limits.NODES.value + budget.size + budget.opcodes
+    for node in pickles.walk(contents.root):
+        if type(node) is Instance:
+            instances.append(node)
+            for part in (node.state, node.args, *node.args[:3]):
+                width += len(part) if type(part) in (list, tuple, dict) else 0
+            if type(node.state) is Instance:
+                width += len(node.attrs)
+            if width > bound:
+                limits.NODES.check(width, budget.name, allowance=budget.size + budget.opcodes)
+    return instances
