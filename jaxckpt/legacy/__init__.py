@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxckpt.legacy.loading import load, objects
 from jaxckpt.legacy.model import Model
+from jaxckpt.legacy.rewriting import rewrite
 
 if TYPE_CHECKING:
     from jaxckpt.legacy import cudamat
     from jaxckpt.legacy.forward import register_layer, register_op
 
-__all__ = ["Model", "cudamat", "load", "objects", "register_layer", "register_op"]
+__all__ = ["Model", "cudamat", "load", "objects", "register_layer", "register_op", "rewrite"]
 
 
 def __getattr__(name: str) -> Any:

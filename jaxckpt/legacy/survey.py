@@ -51,7 +51,7 @@ class Survey:
 
     def __init__(self, contents: Contents, config: object = None) -> None:
         self.contents, self.config = contents, config
-        self.instances = _instances(contents)
+        self.instances = instances_of(contents)
         self.packages = {node.module.partition(".")[0] for node in self.instances}
         self.steps = list(explore(contents.root))
         self.found: list[Found] = []
@@ -183,7 +183,7 @@ _INSIDE = {
 }
 
 
-def _instances(contents: Contents) -> list[Instance]:
+def instances_of(contents: Contents) -> list[Instance]:
     """Return every instance, refusing a file in which very many share their large contents."""
     instances, width, budget = [], 0, contents.budget
     bound = limits.NODES.value + budget.size + budget.opcodes

@@ -17,6 +17,7 @@ from jaxckpt.pickles.nodes import (
     walk,
 )
 from jaxckpt.pickles.reader import read, read_all
+from jaxckpt.pickles.writer import write
 
 __all__ = [
     "Blob",
@@ -40,4 +41,5 @@ __all__ = [
     "to_scalar",
     "unwrap",
     "walk",
+    "write",
 ]

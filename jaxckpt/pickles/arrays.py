@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.pickles.nodes import Global, Instance, Node, Persistent, as_bytes, as_text
+from jaxckpt.pickles.nodes import ByteString, Global, Instance, Node, Persistent, as_bytes, as_text
 from jaxckpt.tree.display import printable
 
 GPU_WRAPPERS = frozenset(
@@ -35,7 +35,8 @@ _SMALL_TYPE = re.compile(r"bfloat16|float[468]_e\w+|u?int[24]")
 
 def unwrap(node: Node) -> Node:
     """Return the array inside a GPU library's wrapper. Any other node is returned as it is."""
-    if type(node) is Instance and node.args and node.full_name in GPU_WRAPPERS:
+    is_call = type(node) is Instance and node.args and type(node.callable) is Global
+    if is_call and ((name := node.callable.full_name) in GPU_WRAPPERS or name == "numpy.asarray"):
         return node.args[0]
     return node
 
@@ -114,7 +115,7 @@ def byte_count(shape: Node, dtype: np.dtype[Any]) -> int:
 def become_array(node: Instance, state: Node) -> None:
     """Turn a node, in place, into the call with which every version of NumPy rebuilds an array."""
     node.callable = Global("numpy.core.multiarray", "_reconstruct")
-    node.args = (Global("numpy", "ndarray"), (0,), "b")
+    node.args = (Global("numpy", "ndarray"), (0,), ByteString("b"))
     node.how, node.state = "reduce", state
 
 

@@ -37,7 +37,8 @@ def adapt(survey: Survey) -> History:
 
 
 def _is_layer(node: Instance) -> bool:
-    linked = "input_layer" in node or "input_layers" in node
+    linked = any(f"input_layer{s}" in node and f"input_shape{s}" in node for s in ("", "s"))
+    linked |= node.module.startswith("lasagne") and any(link in node for link in _LINKS)
     return linked or (node.module.startswith("lasagne.layers") and "input_var" in node)
 
 

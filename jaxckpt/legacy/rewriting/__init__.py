@@ -1,0 +1,92 @@
+"""Rewrites a pickle for the library that wrote it, from a GPU to the CPU or back."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+from jaxckpt import pickles
+from jaxckpt.errors import ExistsError, UnsupportedError
+from jaxckpt.legacy import wrappers
+from jaxckpt.legacy.files.parts import pickles_within
+from jaxckpt.legacy.files.replacing import replacing
+from jaxckpt.legacy.files.writing import write_part
+from jaxckpt.legacy.rewriting.edits import Editor
+from jaxckpt.legacy.rewriting.to_cpu import gpu_names, to_cpu
+from jaxckpt.legacy.rewriting.to_gpu import to_gpu
+from jaxckpt.legacy.survey import instances_of
+from jaxckpt.legacy.wrappers import PathLike
+from jaxckpt.tree import display
+
+
+@dataclass(frozen=True, repr=False)
+class Rewritten:
+    """What `rewrite` did.
+
+    Attributes:
+        path: The new file.
+        device: `cpu` or `gpu`.
+        changes: How many objects of each class were changed.
+    """
+
+    path: str
+    device: str
+    changes: dict[str, int]
+
+    def __repr__(self) -> str:
+        title = f"Wrote {display.printable(self.path)} for the {self.device.upper()}"
+        if not self.changes:
+            return f"{title}. Nothing in it had to change."
+        rows = [(f"{count:,}", name) for name, count in self.changes.items()]
+        return f"{title}, with these changed:\n{display.text_table(rows)}"
+
+
+def rewrite(src: PathLike, dst: PathLike, *, device: str = "cpu") -> Rewritten:
+    """Rewrite a pickle so that its own library loads it on another device.
+
+    Neither that library nor a GPU is needed. Classes, names, cycles and wrappers stay as they are,
+    and a compiled function compiles again when it is loaded.
+
+    Args:
+        src: The pickle, which is never changed.
+        dst: The new file. It appears whole or not at all, and replaces a file of that name.
+        device: `"cpu"`, or `"gpu"` for Theano's `CudaNdarray` backend (0.9 and older). The result
+            of `"gpu"` has not been run on a real GPU.
+
+    Raises:
+        UnsupportedError: It has an op or a class with no counterpart on that device.
+    """
+    if device not in ("cpu", "gpu"):
+        raise UnsupportedError(f"device must be 'cpu' or 'gpu', not {device!r}.")
+    contents = wrappers.read(src)
+    name, target = contents.budget.name, os.path.expanduser(os.fsdecode(dst))
+    if os.path.exists(target) and os.path.samefile(contents.path, target):
+        raise ExistsError(f"{name} is both the input and the output. Give the output another name.")
+    found = pickles_within(contents.part)
+    if not found:
+        raise UnsupportedError(f"{name} holds no pickle, so it loads on any device as it is.")
+    instances_of(contents)
+    changes: Counter[str] = Counter()
+    for pickle in found:
+        editor = Editor(pickle, changes)
+        (to_cpu if device == "cpu" else to_gpu)(editor)
+        editor.finish(contents.part)
+    _check(found, device, changes, name)
+    os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
+    with replacing(target) as draft, open(draft, "xb") as file:
+        write_part(contents.part, file)
+    return Rewritten(os.fsdecode(dst), device, dict(changes.most_common()))
+
+
+def _check(found: list[pickles.Pickle], device: str, changes: Counter[str], name: object) -> None:
+    left = sorted({one for pickle in found for one in gpu_names(pickle.root)})
+    if device == "cpu" and left:
+        raise UnsupportedError(
+            f"{name} cannot be rewritten for the CPU, which has no counterpart of "
+            f"{display.printable(', '.join(left[:12]))}. Its parameters still open with "
+            "jaxckpt.legacy.load, and can be set in a model that you build again on the CPU."
+        )
+    if device == "gpu" and not changes and not left:
+        raise UnsupportedError(
+            f"{name} has no float32 Theano shared variable, which is all that device='gpu' moves. "
+            "For Chainer, load the model and call its to_gpu()."
+        )
