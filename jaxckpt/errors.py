@@ -1,5 +1,7 @@
 """The errors that jaxckpt raises. Each also inherits the builtin that fits it."""
 
+import inspect
+
 
 class CheckpointError(Exception):
     """The base of every jaxckpt error. A failure of the disk or network stays an `OSError`."""
@@ -23,3 +25,11 @@ class UnsupportedError(CheckpointError, TypeError, ValueError):
 
 class ExistsError(CheckpointError, FileExistsError):
     """Writing would replace something that must be kept."""
+
+
+def outside_jaxckpt() -> int:
+    """Return the `stacklevel` at which a warning points to the user's own line."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxckpt."):
+        level, frame = level + 1, frame.f_back
+    return level

@@ -1,0 +1,135 @@
+"""Operations that every process of a job takes part in. Each wait has a time limit."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
+
+import jax
+
+from jaxckpt import errors
+from jaxckpt.devices.coordination import Board
+from jaxckpt.limits import Limit
+from jaxckpt.tree.values import pack, unpack
+
+TIMEOUT = Limit("JAXCKPT_HOST_TIMEOUT", 300, "seconds")
+"""How long the others wait while no process shows a sign of life."""
+
+_POLL = 1.0
+_TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
+_SHARED_ERRORS: list[type[Exception]] = [
+    errors.CorruptError, errors.NotFoundError, errors.MismatchError, errors.UnsupportedError,
+    errors.ExistsError, errors.CheckpointError, TimeoutError, ConnectionError,
+]  # fmt: skip
+
+
+def this_process() -> tuple[int, int]:
+    """Return this process's index and the number of processes. A lone one starts no backend."""
+    if not jax.distributed.is_initialized():
+        return 0, 1
+    return jax.process_index(), jax.process_count()
+
+
+class Meeting:
+    """One collective operation. With a single process, every method is a plain call.
+
+    Meetings of one `verb` pair up across processes in the order in which they are created. Use one
+    as a context manager: an error that leaves the block is raised on all the others too.
+    """
+
+    def __init__(self, verb: str, collective: bool = True) -> None:
+        self.index, self.count = this_process() if collective else (0, 1)
+        self._verb = verb
+        self._rounds = itertools.count()
+        self._last_pulse = time.monotonic()
+        self._pulsing = threading.Lock()
+        self._relayed: BaseException | None = None
+        if self.count > 1:
+            self._board = Board()
+            self._folder = f"jaxckpt/{verb}/{next(_TURNS[verb])}"
+
+    def __enter__(self) -> "Meeting":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self.count == 1:
+            return
+        with contextlib.suppress(ConnectionError):
+            if error is not None and error is not self._relayed:
+                self._announce(error)
+            if self._board.increment(f"{self._folder}/left") == self.count:
+                self._board.delete(self._folder)
+
+    def decide(self, message: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Send plain data to process 0, and return what `decide` makes of everyone's there."""
+        if self.count == 1:
+            return decide([message])
+        folder = f"{self._folder}/{next(self._rounds)}"
+        self._board.put(f"{folder}/from/{self.index}", pack(message))
+        if self.index != 0:
+            return self._await(f"{folder}/verdict", folder)
+        messages = [self._await(f"{folder}/from/{i}", folder) for i in range(self.count)]
+        verdict = pack(decide(messages))
+        self._board.put(f"{folder}/verdict", verdict)
+        self._board.delete(f"{folder}/from")
+        return unpack(verdict)
+
+    def on_first(self, function: Callable[[], Any]) -> Any:
+        """Wait for all, run a function on process 0 alone, and return its plain result to all."""
+        return self.decide(None, lambda _: function())
+
+    def barrier(self) -> None:
+        """Wait until every process has come this far without an error."""
+        self.on_first(lambda: None)
+
+    def pulse(self) -> None:
+        """Call this during long work: it keeps the others waiting, and raises if one has failed."""
+        if self.count == 1 or time.monotonic() - self._last_pulse < _POLL:
+            return
+        with self._pulsing:
+            self._last_pulse = time.monotonic()
+            self._raise_any_failure()
+            self._board.put(f"{self._folder}/alive", pack([self.index, self._last_pulse]))
+
+    def _await(self, key: str, folder: str) -> Any:
+        since, alive = time.monotonic(), None
+        while (value := self._board.get(key, _POLL)) is None:
+            self._raise_any_failure()
+            if (sign := self._board.get(f"{self._folder}/alive")) != alive:
+                since, alive = time.monotonic(), sign
+            if time.monotonic() - since > TIMEOUT.value:
+                raise self._timeout(folder)
+        return unpack(value)
+
+    def _timeout(self, folder: str) -> TimeoutError:
+        came = self._board.under(f"{folder}/from")
+        absent = [i for i in range(self.count) if str(i) not in came] or [0]
+        who = ", ".join(map(str, absent[:16])) + (" and more" if len(absent) > 16 else "")
+        return TimeoutError(
+            f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s. Every "
+            "process must make the call; to act on one alone, pass collective=False. "
+            f"To wait longer, set {TIMEOUT.variable}."
+        )
+
+    def _announce(self, error: BaseException) -> None:
+        known = next((i for i, cls in enumerate(_SHARED_ERRORS) if isinstance(error, cls)), None)
+        number = getattr(error, "errno", None)
+        text = str(error) if known is not None or number else repr(error)
+        self._board.put(f"{self._folder}/failed", pack([self.index, known, number, text]))
+
+    def _raise_any_failure(self) -> None:
+        if (failure := self._board.get(f"{self._folder}/failed")) is None:
+            return
+        index, known, number, text = unpack(failure)
+        message = f"On process {index}: {text}"
+        if known is not None:
+            self._relayed = _SHARED_ERRORS[known](message)
+        else:
+            self._relayed = OSError(number, message) if number else errors.CheckpointError(message)
+        raise self._relayed

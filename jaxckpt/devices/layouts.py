@@ -1,0 +1,91 @@
+"""Shardings as plain data, and back again on whatever devices this machine has."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxckpt.devices.targets import local_devices
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree.outline import Layout, MeshLayout
+
+
+def special_memory(sharding: Sharding) -> str | None:
+    """Return a sharding's memory kind, unless it is the default one."""
+    return None if sharding.memory_kind in ("device", None) else sharding.memory_kind
+
+
+def one_device(device: jax.Device, memory_kind: str | None = None) -> Sharding:
+    """Return the sharding that puts a whole array on one device."""
+    return jax.sharding.make_single_device_sharding(
+        device, memory_kind=_offered(device, memory_kind)
+    )
+
+
+def on_mesh(mesh: Mesh, spec: Any, memory_kind: str | None = None) -> Sharding:
+    """Return the sharding of a spec on a mesh."""
+    offered = _offered(mesh.local_devices[0], memory_kind) if mesh.local_devices else None
+    return NamedSharding(mesh, PartitionSpec(*spec), memory_kind=offered)
+
+
+def _offered(device: jax.Device, memory_kind: str | None) -> str | None:
+    if memory_kind is None:
+        return None
+    return memory_kind if memory_kind in [m.kind for m in device.addressable_memories()] else None
+
+
+def layout_of(sharding: Sharding, meshes: dict[Any, MeshLayout]) -> Layout | None:
+    """Describe the sharding of a committed array. `meshes` remembers those already described."""
+    device = next(iter(sharding.device_set))
+    memory_kind = special_memory(sharding)
+    if isinstance(sharding, NamedSharding):
+        if sharding.spec.unreduced:
+            raise UnsupportedError("its shards are partial sums, which jax.reshard can add up")
+        if sharding.mesh not in meshes:
+            meshes[sharding.mesh] = _mesh_layout(sharding, device.platform)
+        spec = tuple(a if isinstance(a, str | tuple) else None for a in sharding.spec.partitions)
+        return Layout(device.platform, meshes[sharding.mesh], spec, memory_kind=memory_kind)
+    own = local_devices(device.platform)
+    if len(sharding.device_set) > 1 or device not in own:
+        return None
+    return Layout(device.platform, device=own.index(device), memory_kind=memory_kind)
+
+
+def _mesh_layout(sharding: Any, platform: str) -> MeshLayout:
+    mesh = sharding.mesh
+    local = jax.process_count() > 1 and sharding.is_fully_addressable
+    known = local_devices(platform) if local else jax.devices(platform)
+    positions = {device: position for position, device in enumerate(known)}
+    return MeshLayout(
+        tuple(map(str, mesh.axis_names)),
+        mesh.devices.shape,
+        tuple(kind.name for kind in mesh.axis_types),
+        tuple(positions[device] for device in mesh.devices.flat),
+        local,
+    )
+
+
+def find_mesh(layout: Layout, alone: bool) -> Mesh | None:
+    """Return the saved mesh, if this machine has such devices. `alone` admits only our own."""
+    saved = layout.mesh
+    devices = local_devices(layout.platform)
+    if saved is None or not devices or not saved.devices:
+        return None
+    if not (saved.local or alone):
+        devices = jax.devices(layout.platform)
+    if max(saved.devices) >= len(devices) or not set(saved.types) <= {"Auto", "Explicit"}:
+        return None
+    grid = np.array([devices[position] for position in saved.devices]).reshape(saved.shape)
+    mesh = Mesh(grid, saved.names, axis_types=tuple(AxisType[kind] for kind in saved.types))
+    # A mesh that leaves a host out was saved by a smaller job, and would strand that host.
+    hosts = {device.process_index for device in devices}
+    return mesh if {device.process_index for device in grid.flat} == hosts else None
+
+
+def find_single_device(layout: Layout) -> Sharding | None:
+    """Return the saved single-device sharding, if this machine has that device."""
+    devices = local_devices(layout.platform)
+    if layout.device >= len(devices):
+        return None
+    return one_device(devices[layout.device], layout.memory_kind)

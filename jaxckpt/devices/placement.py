@@ -1,0 +1,248 @@
+"""Where each array goes: the rules behind the `to` argument. Nothing here moves data."""
+
+import enum
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxckpt.devices import layouts
+from jaxckpt.devices.targets import find_device
+from jaxckpt.errors import MismatchError, outside_jaxckpt
+from jaxckpt.tree.describe import describe
+from jaxckpt.tree.display import count, printable, size, text_table
+from jaxckpt.tree.dtypes import is_numeric, native, on_device
+from jaxckpt.tree.matching import NUMBERS
+from jaxckpt.tree.outline import ArraySpec, Layout, Node, Value, walk
+from jaxckpt.tree.paths import format_path, key_text, label
+from jaxckpt.tree.wanted import Wanted
+
+LARGE_REPLICA = 64_000_000
+"""Bytes that may be copied to every device of a mesh, unasked, before that earns a warning."""
+
+
+class Place(enum.Enum):
+    """The destinations that are no sharding."""
+
+    NUMPY = enum.auto()
+    NUMPY_SCALAR = enum.auto()
+    PYTHON_SCALAR = enum.auto()
+    UNCOMMITTED = enum.auto()
+    """The default device, in such a way that `jit` may move the array."""
+
+
+Target = Place | Sharding
+_SINGLE = (str, jax.Device, Mesh, Sharding, PartitionSpec)
+
+
+def place(wanted: Sequence[Wanted], to: Any, *, alone: bool = False) -> list[Target]:
+    """Return the target of each array.
+
+    Args:
+        wanted: The arrays.
+        to: The argument of `restore`.
+        alone: Whether this process restores without the others, so that a saved mesh is looked
+            for among its own devices.
+    """
+    placer = _Placer(alone)
+    choices = _choices(wanted, to)
+    known: dict[Any, tuple[Target, bool]] = {}
+    targets, misfits, replicated = [], [], []
+    for one, choice in zip(wanted, choices, strict=True):
+        key = (id(one.spec), id(one.dtype), id(choice), _template_key(one.template))
+        try:
+            target, unasked = known.get(key) or known.setdefault(key, placer.place(one, choice))
+        except _UnfitError as problem:
+            misfits.append((label(one.path), str(problem)))
+            continue
+        targets.append(target)
+        if unasked:
+            replicated.append(one)
+    if misfits:
+        raise MismatchError(
+            f"{count(len(misfits), 'leaf', 'leaves')} cannot be sharded as asked\n"
+            f"{text_table(misfits[:20])}\n"
+            "Pass a Mesh, which replicates what does not divide, or a function of the leaf."
+        )
+    _warn_of_replicas(replicated)
+    return targets
+
+
+def _template_key(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    sharding = getattr(leaf, "sharding", None)
+    return type(leaf), sharding, getattr(leaf, "committed", None)
+
+
+def _choices(wanted: Sequence[Wanted], to: Any) -> list[Any]:
+    """Return what `to` says about each array. A function or a tree prefix is resolved here."""
+    if to is None or isinstance(to, _SINGLE):
+        if isinstance(to, str) and to != "numpy":
+            to = find_device(to)
+        return [to] * len(wanted)
+    given = {
+        tuple(map(key_text, path)): child.data if isinstance(child, Value) else None
+        for path, child in walk(describe(to, "template", is_array=lambda _: False).root)
+        if not isinstance(child, Node) or child.kind == "none"
+    }
+
+    def choose(one: Wanted) -> Any:
+        keys = tuple(map(key_text, one.path))
+        prefix = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in given), None)
+        if prefix is None:
+            raise MismatchError(
+                f"to is a tree with no entry for {printable(label(one.path))}. "
+                "Add one; None leaves the choice to the template or the checkpoint."
+            )
+        choice = given[prefix]
+        if callable(choice) and not isinstance(choice, _SINGLE):
+            return choice(format_path(one.path), _abstract(one))
+        return choice
+
+    return [choose(one) for one in wanted]
+
+
+def _abstract(one: Wanted) -> jax.ShapeDtypeStruct:
+    spec = one.spec
+    return spec.abstract() if spec.prng else jax.ShapeDtypeStruct(spec.shape, one.dtype)
+
+
+class _UnfitError(Exception):
+    """A sharding that was asked for does not suit an array."""
+
+
+class _Placer:
+    def __init__(self, alone: bool) -> None:
+        self.alone = alone
+        self.meshes: dict[tuple[str, int], Mesh | None] = {}
+
+    def place(self, one: Wanted, to: Any) -> tuple[Target, bool]:
+        """Return the target, and whether it replicates what might have been sharded."""
+        spec, template = one.spec, one.template
+        if to is not None and not isinstance(to, _SINGLE):
+            raise TypeError(
+                'to takes "numpy", a device or its name, a Mesh, a Sharding, a PartitionSpec, '
+                f"or a tree or function of those, not {to!r:.80}"
+            )
+        if type(template) in NUMBERS:
+            return Place.PYTHON_SCALAR, False
+        if isinstance(template, np.generic) or (template is None and spec.kind == "scalar"):
+            return Place.NUMPY_SCALAR, False
+        if isinstance(template, np.ndarray) or not is_numeric(one.dtype) or _is_numpy(to):
+            return Place.NUMPY, False
+        if to is None:
+            return self._unasked(one), False
+        if isinstance(to, Mesh):
+            return _fitted(to, *_preferred(one), shape_of(spec))
+        return _checked(_as_sharding(to), shape_of(spec)), False
+
+    def _unasked(self, one: Wanted) -> Target:
+        spec, template = one.spec, one.template
+        if isinstance(template, jax.Array):
+            return template.sharding if template.committed else Place.UNCOMMITTED
+        sharding = getattr(template, "sharding", None)
+        if sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+            return _checked(sharding, shape_of(spec))
+        if sharding is not None and (mesh := _current_mesh() or self._saved_mesh(spec.layout)):
+            return _fitted(mesh, *_preferred(one), shape_of(spec))[0]
+        if spec.kind != "jax" and (template is None or template.dtype == one.dtype):
+            inexact = on_device(one.dtype) != native(one.dtype)
+            if inexact or (spec.kind == "numpy" and template is None):
+                return Place.NUMPY
+        layout = spec.layout
+        if layout is not None and layout.mesh is None:
+            return layouts.find_single_device(layout) or Place.UNCOMMITTED
+        if layout is not None and (mesh := self._saved_mesh(layout)):
+            return _fitted(mesh, layout.spec, layout.memory_kind, shape_of(spec))[0]
+        return Place.UNCOMMITTED
+
+    def _saved_mesh(self, layout: Layout | None) -> Mesh | None:
+        if layout is None:
+            return None
+        key = layout.platform, id(layout.mesh)
+        if key not in self.meshes:
+            self.meshes[key] = layouts.find_mesh(layout, self.alone)
+        return self.meshes[key]
+
+
+def shape_of(spec: ArraySpec) -> tuple[int, ...]:
+    """Return the shape that a sharding sees, in which a PRNG key is one element."""
+    return spec.shape[:-1] if spec.prng else spec.shape
+
+
+def _is_numpy(to: Any) -> bool:
+    return isinstance(to, str) and to == "numpy"
+
+
+def _current_mesh() -> Mesh | None:
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+def _preferred(one: Wanted) -> tuple[Sequence[Any] | None, str | None]:
+    """Return the template's spec and memory kind, or else the saved ones."""
+    sharding, layout = getattr(one.template, "sharding", None), one.spec.layout
+    if isinstance(sharding, NamedSharding):
+        return sharding.spec.partitions, layouts.special_memory(sharding)
+    if layout is None:
+        return None, None
+    return None if layout.mesh is None else layout.spec, layout.memory_kind
+
+
+def _fitted(
+    mesh: Mesh, spec: Sequence[Any] | None, memory_kind: str | None, shape: tuple[int, ...]
+) -> tuple[Sharding, bool]:
+    """Put a spec on a mesh by axis name, replicating over the axes that do not suit."""
+    free, parts, lost = dict(mesh.shape), [], spec is None
+    for entry, length in zip(spec or (), shape, strict=False):
+        names = entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+        kept = []
+        for name in names:
+            if name in free and length % free[name] == 0:
+                length //= free.pop(name)
+                kept.append(name)
+        lost |= len(kept) < len(names)
+        parts.append(tuple(kept) if len(kept) > 1 else kept[0] if kept else None)
+    return layouts.on_mesh(mesh, parts, memory_kind), lost and math.prod(free.values()) > 1
+
+
+def _as_sharding(to: Any) -> Sharding:
+    if isinstance(to, str | jax.Device):
+        return layouts.one_device(find_device(to) if isinstance(to, str) else to)
+    if isinstance(to, Sharding) and not isinstance(getattr(to, "mesh", None), AbstractMesh):
+        return to
+    mesh = _current_mesh()
+    if mesh is None:
+        raise MismatchError(f"to={to} needs a mesh. Call this under jax.set_mesh(mesh).")
+    try:
+        return NamedSharding(mesh, getattr(to, "spec", to))
+    except ValueError as error:
+        raise _UnfitError(str(error)) from None
+
+
+def _checked(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    spec = getattr(sharding, "spec", None)
+    try:
+        if spec is None or len(spec) <= len(shape):
+            sharding.shard_shape(shape)
+            return sharding
+    except (ValueError, IndexError):
+        pass
+    raise _UnfitError(f"shape {shape} does not divide as {sharding if spec is None else spec}")
+
+
+def _warn_of_replicas(arrays: list[Wanted]) -> None:
+    total = sum(math.prod(one.spec.shape) * one.dtype.itemsize for one in arrays)
+    if total >= LARGE_REPLICA:
+        largest = max(arrays, key=lambda one: one.spec.nbytes)
+        warnings.warn(
+            f"{size(total)} ({total:,} bytes) in {count(len(arrays), 'leaf', 'leaves')}, such as "
+            f"{printable(label(largest.path))}, will be replicated across the mesh, for want of a "
+            "PartitionSpec that fits it. To shard them, pass shardings in to= or like=.",
+            stacklevel=outside_jaxckpt(),
+        )

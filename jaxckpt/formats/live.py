@@ -1,0 +1,160 @@
+"""A pytree in memory as a source, so that saving is converting from it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxckpt.devices import transfers
+from jaxckpt.devices.layouts import layout_of
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.formats.source import Request, Source
+from jaxckpt.tree.describe import describe
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.dtypes import encode_dtype
+from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline
+from jaxckpt.tree.paths import label
+from jaxckpt.tree.progress import Advance, no_progress
+from jaxckpt.tree.regions import Region, extent, from_slices, overlap, relative, slices, whole
+
+
+class LiveSource(Source):
+    """The user's state. Unlike other sources, it returns views, which nobody may change.
+
+    Attributes:
+        arrays: The data of each array. A PRNG key's is its integers.
+        shardings: The sharding of each, or None for a NumPy array.
+        shared: How many arrays, from the first, stand outside every `PerProcess`.
+    """
+
+    format = "pytree"
+
+    def __init__(self, state: Any, metadata: Any = None, *, sort_keys: bool = False) -> None:
+        found = describe(state, sort_keys=sort_keys)
+        self.metadata = {} if metadata is None else metadata
+        self.arrays, self.shared = found.arrays, found.shared
+        self.shardings: list[Sharding | None] = []
+        self._on_host: list[bool] = []
+        self._meshes: dict[Any, MeshLayout] = {}
+        specs: list[ArraySpec] = []
+        self.outline = Outline(found.root, specs)
+        try:
+            self._look_at_arrays(specs)
+        except UnsupportedError as error:
+            path = printable(label(self.outline.array_paths()[len(specs)]))
+            raise UnsupportedError(f"{path} cannot be stored: {error}.") from None
+
+    def _look_at_arrays(self, specs: list[ArraySpec]) -> None:
+        known: dict[Any, tuple[ArraySpec, Sharding | None, bool]] = {}
+        jax_types: set[type] = set()
+        for number, array in enumerate(self.arrays):
+            if type(array) in jax_types or self._is_jax(array, jax_types):
+                if array.is_deleted():
+                    raise UnsupportedError(
+                        "it has been deleted, or donated to a jitted call. Save that call's result"
+                    )
+                weak = getattr(array, "weak_type", False)
+                key: Any = array.shape, array.dtype, array.sharding, array.committed, weak
+            else:
+                key = array.shape, array.dtype, type(array)
+            spec, sharding, on_host = known.get(key) or known.setdefault(key, self._describe(array))
+            if spec.prng is not None:
+                self.arrays[number] = transfers.key_data(array)
+            if number >= self.shared and sharding and not sharding.is_fully_addressable:
+                raise UnsupportedError("it spans several processes. Move it out of the PerProcess")
+            specs.append(spec)
+            self.shardings.append(sharding)
+            self._on_host.append(on_host)
+
+    @staticmethod
+    def _is_jax(array: Any, jax_types: set[type]) -> bool:
+        if isinstance(array, np.ndarray | np.generic):
+            return False
+        if isinstance(array, jax.core.Tracer):
+            raise UnsupportedError("it is being traced. Save outside jit, grad and vmap")
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise UnsupportedError("it is a ShapeDtypeStruct, which has no values")
+        jax_types.add(type(array))
+        return True
+
+    def _describe(self, array: Any) -> tuple[ArraySpec, Sharding | None, bool]:
+        if isinstance(array, np.ndarray | np.generic):
+            return _numpy_spec(array), None, True
+        sharding = array.sharding
+        layout = layout_of(sharding, self._meshes) if array.committed else None
+        if isinstance(array.dtype, np.dtype):
+            encode_dtype(array.dtype)
+            spec = ArraySpec(array.shape, array.dtype, "jax", array.weak_type, layout=layout)
+        else:
+            data, prng = transfers.key_data(array), jax.random.key_impl(array)
+            if not isinstance(prng, str) or data.ndim != array.ndim + 1:
+                raise UnsupportedError("its PRNG is not one of JAX's own. Save its key_data")
+            spec = ArraySpec(data.shape, data.dtype, "jax", prng=prng, layout=layout)
+        one_buffer = len(sharding.device_set) == 1 and sharding.is_fully_addressable
+        return spec, sharding, one_buffer and transfers.in_host_memory(sharding)
+
+    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        arrays, on_host = self.arrays, self._on_host
+        # Every copy from a device is started before the first is waited for.
+        found = [
+            np.asarray(arrays[number]) if on_host[number] else self._start(number, region)
+            for number, region in requests
+        ]
+        for position, (number, region) in enumerate(requests):
+            if not on_host[number]:
+                found[position] = self._finish(number, region, found[position])
+            elif region is not None:
+                found[position] = found[position][slices(region)]
+        if advance is not no_progress:
+            advance(sum(values.nbytes for values in found))
+        return found
+
+    def _start(self, number: int, region: Region | None) -> Any:
+        array = self.arrays[number]
+        wanted = whole(array.shape) if region is None else region
+        on_host = transfers.in_host_memory(array.sharding)
+        parts: dict[Region, tuple[Any, Region]] = {}
+        for shard in array.addressable_shards:
+            held = from_slices(shard.index, array.shape)
+            if (part := overlap(wanted, held)) is not None and part not in parts:
+                inner = relative(part, held)
+                if on_host:
+                    parts[part] = shard.data, inner
+                else:
+                    parts[part] = transfers.start_download(shard.data, inner), whole(extent(part))
+        return parts
+
+    def _finish(self, number: int, region: Region | None, parts: Any) -> np.ndarray:
+        spec = self.outline.arrays[number]
+        wanted = whole(spec.shape) if region is None else region
+        values = {part: np.asarray(data)[slices(inner)] for part, (data, inner) in parts.items()}
+        if wanted in values:
+            return values[wanted]
+        result = np.empty(extent(wanted), spec.dtype)
+        if sum(part.size for part in values.values()) != result.size:
+            path = printable(label(self.outline.array_paths()[number]))
+            raise UnsupportedError(
+                f"{path} has shards on other processes, so this one cannot read it alone. "
+                "Save it from all of them, in jaxckpt's own format."
+            )
+        for part, data in values.items():
+            result[slices(part, wanted)] = data
+        return result
+
+
+def _numpy_spec(array: np.ndarray | np.generic) -> ArraySpec:
+    cls = type(array)
+    from_jax = cls.__module__.startswith("jax.")
+    if isinstance(array, np.ndarray) and cls not in (np.ndarray, np.memmap) and not from_jax:
+        raise UnsupportedError(
+            f"a {cls.__name__} is more than its values. Store np.asarray of it, or teach "
+            "jaxckpt its type with jaxckpt.register"
+        )
+    if array.dtype.hasobject:
+        raise UnsupportedError("it is an array of Python objects. Store its .tolist() instead")
+    encode_dtype(array.dtype)
+    return ArraySpec(
+        array.shape, array.dtype, "numpy" if isinstance(array, np.ndarray) else "scalar"
+    )

@@ -1,0 +1,151 @@
+"""The commit protocol: a folder always holds the old checkpoint or the new one, whole.
+
+Data files are made durable under new names, the manifest is published in one atomic step, and
+only then is anything deleted. It is the same on every store, and uses no locks.
+"""
+
+import contextlib
+import time
+from collections import defaultdict
+
+from jaxckpt.errors import CheckpointError, CorruptError, ExistsError
+from jaxckpt.formats.native import manifest, names
+from jaxckpt.formats.native.manifest import Manifest
+from jaxckpt.stores import Store
+from jaxckpt.stores.base import Entry
+from jaxckpt.tree.display import printable
+
+ABANDONED_AFTER = 24 * 3600
+"""The seconds after which the files of a silent writer count as debris."""
+
+
+class Commit:
+    """One save's hold on a folder, on the process that will publish the manifest."""
+
+    def __init__(self, store: Store, save: str, overwrite: bool) -> None:
+        self._store, self._save, self._overwrite = store, save, overwrite
+        self._new_folder = self._started = self._may_appear = False
+
+    def begin(self) -> None:
+        """Check that the folder may be written, make it, and clear the debris of dead writers."""
+        entries = check_target(self._store, self._overwrite)
+        self._new_folder, self._started = not entries, True
+        if manifest.NAME not in entries:
+            self._store.prepare()
+        with contextlib.suppress(OSError, CheckpointError):
+            sweep(self._store, entries)
+
+    def publish(self, new: Manifest) -> None:
+        """Make `new` the folder's checkpoint, and delete the one that it replaces."""
+        store = self._store
+        entries = store.list()
+        for file in new.files:
+            if file.name not in entries or entries[file.name].size != file.size:
+                raise CheckpointError(
+                    f"{store}/{file.name} was removed or changed while it was being saved, so "
+                    "nothing was committed. Check what else writes to this folder, and save again."
+                )
+        replaced = _current_save(store) if manifest.NAME in entries else None
+        scratch = names.scratch_file(self._save, "manifest")
+        try:
+            store.publish(manifest.NAME, new.encode(), replace=self._overwrite, scratch=scratch)
+        except FileExistsError:
+            if _current_save(store) != self._save:  # Else a retry has met its own first attempt.
+                raise _exists(store) from None
+        except (ConnectionError, TimeoutError):
+            self._may_appear = True
+            raise
+        # The save has succeeded. What cannot be deleted now is swept by a later one.
+        with contextlib.suppress(OSError, CheckpointError):
+            own = {name for name in entries if names.save_of(name) == self._save}
+            old = {name for name in entries if replaced and names.save_of(name) == replaced}
+            store.delete(old | (own - {file.name for file in new.files}))
+            others = {name: entry for name, entry in entries.items() if name not in own | old}
+            sweep(store, others, now=max((entries[name].modified for name in own), default=None))
+
+    def abort(self) -> None:
+        """Remove what this save wrote, unless its manifest stands or may yet arrive."""
+        if not self._started or self._may_appear:
+            return
+        with contextlib.suppress(OSError, CheckpointError):
+            if _current_save(self._store) != self._save:
+                own = [name for name in self._store.list() if names.save_of(name) == self._save]
+                self._store.delete(own)
+                if self._new_folder:
+                    self._store.remove_if_empty()
+
+
+def _current_save(store: Store) -> str | None:
+    try:
+        return manifest.read_save(store)
+    except (FileNotFoundError, CorruptError):
+        return None
+
+
+def check_target(store: Store, overwrite: bool) -> dict[str, Entry]:
+    """Refuse a path that holds something else. Return what is in the folder."""
+    try:
+        entries = store.list()
+    except NotADirectoryError:
+        raise ExistsError(
+            f"{store} is a file, or lies under one, and a checkpoint is a folder. Choose another "
+            "path, or remove the file."
+        ) from None
+    if manifest.NAME in entries and not overwrite:
+        raise _exists(store)
+    foreign = sorted(n for n in entries if not n.startswith(".") and not names.save_of(n))
+    if manifest.NAME in entries and not entries[manifest.NAME].is_folder:
+        # A damaged manifest is still ours if our data files, or nothing else, lie beside it.
+        ours = foreign == [manifest.NAME] or any(map(names.save_of, entries))
+        if _current_save(store) is not None or ours:
+            return entries
+    if foreign:
+        shown = printable(", ".join(foreign[:3])) + (", ..." if len(foreign) > 3 else "")
+        raise ExistsError(
+            f"{store} holds other things ({shown}) and is no jaxckpt checkpoint. Save to a new or "
+            "empty folder."
+        )
+    return entries
+
+
+def _exists(store: Store) -> ExistsError:
+    return ExistsError(f"{store} already holds a checkpoint. Choose another path, or overwrite it.")
+
+
+def sweep(store: Store, entries: dict[str, Entry], now: float | None = None) -> None:
+    """Delete the files of saves that have ended, or were abandoned, and are not the checkpoint.
+
+    `now` is the store's own time. Without it, no save counts as abandoned.
+    """
+    by_save: dict[str, list[str]] = defaultdict(list)
+    for name, entry in entries.items():
+        if not entry.is_folder and (save := names.save_of(name)):
+            by_save[save].append(name)
+
+    def abandoned(save: str) -> bool:
+        newest = max(entries[name].modified for name in by_save[save])
+        return now is not None and min(now, time.time()) - newest > ABANDONED_AFTER
+
+    ended = {save for save in by_save if names.has_ended(save) or abandoned(save)}
+    if not ended:
+        return
+    # Read only now: a save that has ended cannot publish after this. A damaged manifest raises,
+    # and so keeps every file.
+    with contextlib.suppress(FileNotFoundError):
+        ended.discard(manifest.read_save(store))
+    if ended:
+        store.sync()
+        store.delete(name for save in ended for name in by_save[save])
+
+
+def delete(store: Store) -> None:
+    """Delete a checkpoint, manifest first. Files that are not its own stay, with their folder."""
+    save = _current_save(store)
+    store.delete([manifest.NAME])
+    entries = store.list()
+    if entries:
+        store.sync()
+    own = {name for name in entries if save and names.save_of(name) == save}
+    store.delete(own)
+    sweep(store, {name: entry for name, entry in entries.items() if name not in own}, time.time())
+    store.remove_if_empty()

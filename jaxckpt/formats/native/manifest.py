@@ -1,0 +1,174 @@
+"""The manifest: all that a checkpoint knows, and the checks that it passes before it is trusted."""
+
+import contextlib
+import io
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
+from jaxckpt.formats.native import blocks, names
+from jaxckpt.formats.native.table import Table, starts
+from jaxckpt.stores import Store
+from jaxckpt.tree.encoding import check_depth, decode_tree, naturals, require
+from jaxckpt.tree.outline import Outline
+from jaxckpt.tree.values import pack, unpack
+
+NAME = "manifest.msgpack"
+MAGIC = "jaxckpt"
+VERSION = 1
+
+_CURE = "Use another copy, or an earlier checkpoint."
+_MALFORMED = (
+    ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
+    msgpack.UnpackException,
+)  # fmt: skip
+
+
+class DataFile(NamedTuple):
+    """One file of pieces."""
+
+    name: str
+    size: int
+    reused: bool = False
+    """Whether it comes from a base, and so may hold bytes that no piece refers to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """A checkpoint's tree, arrays, and the place and checksums of every piece."""
+
+    save: str
+    """The name of the save that wrote it, which starts the name of each of its files."""
+    tree: list[Any]
+    metadata: Any
+    """In the form that `encode_value` gives."""
+    table: Table
+    files: list[DataFile]
+    piece_files: np.ndarray
+    piece_offsets: np.ndarray
+    checksums: bytes
+    block_sizes: np.ndarray
+    """The stored size of each block. Empty when nothing is compressed."""
+
+    @cached_property
+    def outline(self) -> Outline:
+        """The tree and its arrays."""
+        return Outline(decode_tree(self.tree, len(self.table.types)), self.table.array_specs())
+
+    @cached_property
+    def block_starts(self) -> np.ndarray:
+        """The running sum of `block_sizes`."""
+        return starts(self.block_sizes)
+
+    @cached_property
+    def stored_sizes(self) -> np.ndarray:
+        """The bytes that each piece takes in its file."""
+        if not len(self.block_sizes):
+            return self.table.piece_sizes
+        return np.diff(self.block_starts[self.table.first_block])
+
+    def sums(self, first_block: int, stop_block: int) -> bytes:
+        """Return the checksums of a range of blocks, joined."""
+        return self.checksums[first_block * blocks.CHECKSUM : stop_block * blocks.CHECKSUM]
+
+    def encode(self) -> bytes:
+        """Return the content of the manifest file."""
+        fields = {
+            "save": self.save,
+            "tree": self.tree,
+            "metadata": self.metadata,
+            **self.table.encode(),
+            "files": self.files,
+            "piece_files": self.piece_files.astype("<u4").tobytes(),
+            "piece_offsets": self.piece_offsets.astype("<u8").tobytes(),
+            "checksums": self.checksums,
+            "block_sizes": self.block_sizes.astype("<u4").tobytes(),
+        }
+        return seal(pack(fields))
+
+
+def seal(body: bytes, version: int = VERSION) -> bytes:
+    """Wrap a manifest's body. The checksum covers the version too, as its seed."""
+    checksum = xxh3_128_digest(body, seed=version)
+    return pack({"magic": MAGIC, "version": version, "checksum": checksum, "body": body})
+
+
+def read(store: Store) -> Manifest:
+    """Return a folder's manifest, or raise `FileNotFoundError`."""
+    return decode(store.get(NAME), f"{store}/{NAME}")
+
+
+def read_save(store: Store) -> str:
+    """Return which save a folder's manifest belongs to, without decoding the rest of it."""
+    body = _unseal(store.get(NAME), f"{store}/{NAME}")
+    fields = msgpack.Unpacker(io.BytesIO(body), max_buffer_size=len(body) + 1, raw=True)
+    with contextlib.suppress(*_MALFORMED):
+        for _ in range(fields.read_map_header()):
+            if fields.unpack() == b"save":
+                return fields.unpack().decode()
+            fields.skip()
+    raise CorruptError(f"{store}/{NAME} is malformed. {_CURE}")
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Return the manifest in a file's content. Nothing in it points outside the checkpoint."""
+    try:
+        return _checked(unpack(_unseal(data, where)), where)
+    except CheckpointError:
+        raise
+    except _MALFORMED as error:
+        raise CorruptError(f"{where} is malformed: {error}. {_CURE}") from error
+
+
+def _unseal(data: bytes, where: str) -> bytes:
+    try:
+        envelope = unpack(data)
+        magic, version, body = envelope["magic"], envelope["version"], envelope["body"]
+        require(magic == MAGIC and type(version) is int and 0 < version < 2**32, "the header")
+        sound = xxh3_128_digest(body, seed=version) == envelope["checksum"]
+    except _MALFORMED:
+        state = "damaged or cut short" if data else "empty"
+        raise CorruptError(f"{where} is {state}, or is not jaxckpt's. {_CURE}") from None
+    if not sound:
+        newer = f" It claims format version {version}, which is newer." * (version > VERSION)
+        raise CorruptError(f"{where} is damaged: its checksum does not match.{newer} {_CURE}")
+    if version > VERSION:
+        raise UnsupportedError(
+            f"{where} has format version {version}, and this jaxckpt reads up to version "
+            f"{VERSION}. Upgrade jaxckpt."
+        )
+    return body
+
+
+def _checked(fields: dict[str, Any], where: str) -> Manifest:
+    piece_files = np.frombuffer(fields["piece_files"], "<u4").astype(np.int64)
+    offsets = np.frombuffer(fields["piece_offsets"], "<u8").astype(np.int64)
+    block_sizes = np.frombuffer(fields["block_sizes"], "<u4").astype(np.int64)
+    table = Table.decode(fields, len(piece_files))
+    files = [DataFile(name, naturals([size])[0], bool(old)) for name, size, old in fields["files"]]
+    require(all(names.save_of(file.name) == fields["save"] for file in files), "a file's name")
+    require(type(fields["save"]) is str and type(fields["checksums"]) is bytes, "the header")
+    require(table.first_piece[-1] == len(piece_files) == len(offsets), "the number of pieces")
+    block_count = int(table.first_block[-1])
+    require(len(fields["checksums"]) == block_count * blocks.CHECKSUM, "the number of checksums")
+    require(len(block_sizes) in (0, block_count), "the number of blocks")
+    require(((block_sizes > 0) & (block_sizes <= blocks.BLOCK)).all(), "a block's size")
+    manifest = Manifest(
+        fields["save"], fields["tree"], fields["metadata"], table, files,
+        piece_files, offsets, fields["checksums"], block_sizes,
+    )  # fmt: skip
+    room = np.array([file.size for file in files], np.int64)[piece_files] - manifest.stored_sizes
+    require(
+        ((offsets >= 0) & (offsets <= room) & (offsets % blocks.ALIGNMENT == 0)).all(), "an offset"
+    )
+    if len(block_sizes):
+        last = block_sizes[table.first_block[1:] - 1]
+        require((last <= (table.piece_sizes - 1) % blocks.BLOCK + 1).all(), "a block's size")
+    require(manifest.outline, "the tree")
+    check_depth(manifest.tree, where)
+    return manifest

@@ -1,0 +1,71 @@
+"""File names that say who wrote them, so that debris can be told from a save in progress."""
+
+import functools
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+_FILE = re.compile(r"([0-9a-f]{16}-[0-9]{1,9}-[0-9a-f]{12})-[0-9a-z-]{1,40}\.(?:data|tmp)")
+_running: set[str] = set()
+
+
+@functools.cache
+def machine() -> str:
+    """Return a hash of the host, its boot and the namespace within which pids mean something."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:  # Nothing here proves that two processes share a machine, so none do.
+        return secrets.token_hex(8)
+    return xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {boot} {namespace}"))
+
+
+@contextmanager
+def new_save() -> Iterator[str]:
+    """Name a save that this process will commit. It counts as running until the block ends."""
+    save = f"{machine()}-{os.getpid()}-{secrets.token_hex(6)}"
+    _running.add(save)
+    try:
+        yield save
+    finally:
+        _running.discard(save)
+
+
+def data_file(save: str, process: int, number: int) -> str:
+    """Return the name of one process's n-th data file."""
+    return f"{save}-{process}-{number}.data"
+
+
+def scratch_file(save: str, purpose: str) -> str:
+    """Return the name of a file that lives no longer than its save."""
+    return f"{save}-{purpose}.tmp"
+
+
+def save_of(name: str) -> str | None:
+    """Return the save that wrote a file, or None if the file is not ours."""
+    match = _FILE.fullmatch(name)
+    return match[1] if match else None
+
+
+def has_ended(save: str) -> bool:
+    """Tell whether it is certain that a save will never publish a manifest from now on."""
+    where, pid, _ = save.split("-")
+    if where != machine():
+        return False
+    if int(pid) == os.getpid():
+        return save not in _running
+    if os.name != "posix":
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False

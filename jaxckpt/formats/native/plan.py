@@ -1,0 +1,128 @@
+"""Which process writes which bytes. These are pure functions of shapes and process numbers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxckpt.formats.native import blocks
+from jaxckpt.formats.native.table import Table
+from jaxckpt.tree.outline import ArraySpec
+from jaxckpt.tree.regions import Grid
+
+PIECE = 32 << 20
+FILE = 64 << 20
+
+_SMALLEST_FILE = 4 << 20
+_SMALLEST_SHARE = 4 << 20
+"""Replicas do not cut a shard finer than this to share it."""
+_SMALL_SHARD = 1 << 20
+"""Neighbouring shards below this size that the same processes hold are stored as one piece."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Who holds what of an array that is cut into equal shards."""
+
+    holders: np.ndarray
+    """Processes, with one axis for each of the array's first axes, and a last one for replicas."""
+
+    @classmethod
+    def replicated(cls, processes: Sequence[int]) -> "Tiling":
+        """Return the tiling of an array that each of some processes holds whole."""
+        return cls(np.array(processes))
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One process's part in a save. The table is the same on all."""
+
+    table: Table
+    pieces: np.ndarray
+    """The pieces that this process writes, in order."""
+
+
+def plan(specs: Sequence[ArraySpec], tilings: Sequence[Tiling], process: int = 0) -> Plan:
+    """Cut arrays into pieces, and choose this process's. Each piece goes to one that holds it."""
+    by_identity: dict[tuple[int, int], int] = {}
+    kinds: dict[tuple[ArraySpec, Tiling], int] = {}
+    types = []
+    for pair in zip(specs, tilings, strict=True):
+        key = id(pair[0]), id(pair[1])
+        if key not in by_identity:
+            by_identity[key] = kinds.setdefault(pair, len(kinds))
+        types.append(by_identity[key])
+    holders = [_merged(spec, tiling.holders) for spec, tiling in kinds]
+    cuts = [_cut(spec, held) for (spec, _), held in zip(kinds, holders, strict=True)]
+    table = Table(
+        [spec for spec, _ in kinds], [grid for grid, _ in cuts], np.array(types, np.int64)
+    )
+    if all(tiling.holders.size == 1 and tiling.holders.item() == process for _, tiling in kinds):
+        return Plan(table, np.arange(table.first_piece[-1]))
+    order = np.argsort(table.types, kind="stable")
+    groups = np.split(order, np.cumsum(np.bincount(table.types))[:-1])
+    mine, turn = [np.zeros(0, np.int64)], 0
+    for (spec, _), held, (_, inner), arrays in zip(kinds, holders, cuts, groups, strict=True):
+        if spec.nbytes:
+            own = _own_cells(held, inner, len(arrays), process, turn)
+            mine.append(table.first_piece[arrays[own[0]]] + own[1])
+            turn += len(arrays) * math.prod(inner)
+    return Plan(table, np.sort(np.concatenate(mine)))
+
+
+def _merged(spec: ArraySpec, holders: np.ndarray) -> np.ndarray:
+    """Give the holders one axis for each of the array's, and join small neighbouring shards."""
+    counts = holders.shape[:-1] + (1,) * (len(spec.shape) - holders.ndim + 1)
+    holders = holders.reshape((*counts, holders.shape[-1]))
+    nbytes = spec.nbytes // math.prod(counts)
+    if nbytes >= _SMALL_SHARD:
+        return holders
+    for axis in reversed(range(len(counts))):
+        for factor in range(min(counts[axis], _SMALLEST_SHARE // max(1, nbytes)), 1, -1):
+            if counts[axis] % factor == 0:
+                firsts = holders.take(range(0, counts[axis], factor), axis)
+                if np.array_equal(firsts.repeat(factor, axis), holders):
+                    holders, nbytes = firsts, nbytes * factor
+                    break
+    return holders
+
+
+def _cut(spec: ArraySpec, holders: np.ndarray) -> tuple[Grid, tuple[int, ...]]:
+    """Return an array's grid, and how many of its cells lie along each axis of one shard."""
+    if not spec.nbytes:
+        return Grid(tuple((0, length) for length in spec.shape)), ()
+    shard = tuple(length // count for length, count in zip(spec.shape, holders.shape, strict=False))
+    share = -(-math.prod(shard) * spec.dtype.itemsize // holders.shape[-1])
+    inner = Grid.of_slabs(shard, spec.dtype.itemsize, min(PIECE, max(_SMALLEST_SHARE, share)))
+    return inner.tiled(spec.shape), inner.counts
+
+
+def _own_cells(
+    holders: np.ndarray, inner: tuple[int, ...], arrays: int, process: int, turn: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which cells of which of several like arrays a process writes. Replicas take turns."""
+    counts, replicas, per_shard = holders.shape[:-1], holders.shape[-1], math.prod(inner)
+    flat = holders.reshape(-1, replicas)
+    shards = np.flatnonzero((flat == process).any(axis=1))
+    turns = (turn + np.arange(arrays * per_shard).reshape(arrays, per_shard)) % replicas
+    shard, array, rank = np.nonzero(flat[shards][:, turns] == process)
+    if not counts:
+        return array, rank
+    outer, within = np.unravel_index(shards[shard], counts), np.unravel_index(rank, inner)
+    cell = [o * n + w for o, n, w in zip(outer, inner, within, strict=True)]
+    return array, np.ravel_multi_index(cell, np.multiply(counts, inner))
+
+
+def files(sizes: np.ndarray, writers: int) -> list[slice]:
+    """Group consecutive pieces into files of similar size, enough to keep the writers busy."""
+    ends = np.cumsum(-(-sizes // blocks.ALIGNMENT) * blocks.ALIGNMENT)
+    total = int(ends[-1]) if len(ends) else 0
+    limit = min(FILE, max(_SMALLEST_FILE, -(-total // writers)))
+    groups, start = [], 0
+    while start < len(sizes):
+        before = int(ends[start - 1]) if start else 0
+        stop = max(start + 1, int(np.searchsorted(ends, before + limit, side="right")))
+        groups.append(slice(start, stop))
+        start = stop
+    return groups

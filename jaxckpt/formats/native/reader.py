@@ -1,0 +1,192 @@
+"""Our own format as a source. Every block that a read touches is checked."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxckpt.errors import CorruptError
+from jaxckpt.formats.native import manifest as manifests
+from jaxckpt.formats.native import segments
+from jaxckpt.formats.native.segments import Segment
+from jaxckpt.formats.source import Damage, ReplacedError, Request, Source, batches
+from jaxckpt.stores import Store
+from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.buffers import PAGE, Pool
+from jaxckpt.stores.threads import run_all
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.dtypes import little_endian
+from jaxckpt.tree.paths import label
+from jaxckpt.tree.progress import Advance, no_progress
+from jaxckpt.tree.values import decode_value
+
+FAILED_CHECKSUMS: set[str] = set()
+"""The saves in which this process has found damage. No later save builds on one."""
+
+_LARGE = 1 << 32
+_MISSING, _CUT, _WRONG = "is missing", "is cut short", "fails its checksum"
+
+
+class _Fault(NamedTuple):
+    file: int
+    pieces: list[int]
+    problem: str
+
+
+class NativeSource(Source):
+    """A checkpoint in our own format. Opening one reads only its manifest."""
+
+    format = "jaxckpt"
+    has_checksums = True
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.manifest = manifests.read(store)
+        self.outline, self.identity = self.manifest.outline, self.manifest.save
+        self.metadata = decode_value(self.manifest.metadata)
+        self._scratch = Pool(max(store.read_size, segments.LONGEST))
+        self._listed = False
+
+    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        self._check_declared_sizes(requests)
+        results, parts = segments.for_requests(self.manifest, requests, self.store.read_size)
+        self._run(parts, self._raise, advance)
+        specs = self.outline.arrays
+        if any(little_endian(spec.dtype) != spec.dtype for spec in self.manifest.table.specs):
+            pairs = zip(results, requests, strict=True)
+            return [values.astype(specs[array].dtype, copy=False) for values, (array, _) in pairs]
+        return results
+
+    def _check_declared_sizes(self, requests: Sequence[Request]) -> None:
+        """Before a large allocation, see that the files exist and are as long as they claim."""
+        if self._listed or self.manifest.table.piece_sizes.sum() < _LARGE:
+            return
+        table, wrong = self.manifest.table, dict(self._wrong_sizes())
+        self._listed = not wrong
+        for array, region in requests if wrong else ():
+            pieces = range(*table.first_piece[array : array + 2]) if region is None else ()
+            for piece in pieces:
+                if wrong.get(file := int(self.manifest.piece_files[piece])) in (_MISSING, _CUT):
+                    self._raise(_Fault(file, [piece], wrong[file]))
+
+    def _wrong_sizes(self) -> Iterator[tuple[int, str]]:
+        present = self.store.list()
+        for number, file in enumerate(self.manifest.files):
+            if file.name not in present:
+                yield number, _MISSING
+            elif present[file.name].size != file.size:
+                yield number, _CUT if present[file.name].size < file.size else "is too long"
+
+    def check(self, advance: Advance = no_progress) -> list[Damage]:
+        faults: list[_Fault] = []
+        self._run(
+            segments.for_checking(self.manifest, self.store.read_size), faults.append, advance
+        )
+        named = {fault.file for fault in faults}
+        faults += [_Fault(n, [], problem) for n, problem in self._wrong_sizes() if n not in named]
+        return self._damage(faults) if faults else []
+
+    def _damage(self, faults: list[_Fault]) -> list[Damage]:
+        try:
+            replaced = manifests.read_save(self.store) != self.manifest.save
+        except FileNotFoundError:
+            replaced = True
+        if replaced:
+            raise ReplacedError(f"{self.store} keeps being replaced or deleted while it is read.")
+        FAILED_CHECKSUMS.add(self.manifest.save)
+        paths, found = self.outline.array_paths(), {}
+        for file, pieces, problem in sorted(faults):
+            name = self.manifest.files[file].name
+            for array in self.manifest.table.arrays_of(pieces).tolist() or [-1]:
+                found[array, name] = Damage(paths.get(array), name, problem)
+        return list(found.values())
+
+    def _raise(self, fault: _Fault) -> None:
+        path, file, problem = self._damage([fault])[0]
+        leaf = "a leaf" if path is None else printable(label(path))
+        raise CorruptError(
+            f"{self.store} is damaged: {file}, where it holds {leaf}, {problem}. jaxckpt.verify "
+            "lists every damaged leaf, and select can restore the others."
+        )
+
+    def _run(
+        self, parts: list[Segment], on_fault: Callable[[_Fault], None], advance: Advance
+    ) -> None:
+        parts.sort(key=attrgetter("file", "offset"))
+        jobs = [
+            job
+            for _, same_file in itertools.groupby(parts, attrgetter("file"))
+            for job in batches(same_file, lambda part: part.length + PAGE, self.store.read_size)
+        ]
+        files = _OpenFiles(self, Counter(job[0].file for job in jobs))
+
+        def work(job: list[Segment]) -> None:
+            for fault in self._read_job(files, job):
+                on_fault(fault)
+            advance(sum(part.nbytes for part in job))
+
+        try:
+            run_all(work, jobs, self.store.readers)
+        finally:
+            files.close()
+
+    def _read_job(self, files: "_OpenFiles", job: list[Segment]) -> list[_Fault]:
+        file, faults = job[0].file, []
+        with self._scratch.borrow() as scratch:
+            ranges, used = [], 0
+            for part in job:
+                buffer = part.buffer
+                if buffer is None:
+                    buffer = scratch[used : used + part.length]
+                    used += -(-part.length // PAGE) * PAGE
+                ranges.append((part.offset, buffer))
+            try:
+                with files.use(file) as reader:
+                    reader.read(ranges)
+            except FileNotFoundError:
+                return [_Fault(file, part.pieces(), _MISSING) for part in job]
+            except EOFError:
+                return self._cut_faults(job)
+            for part, (_, data) in zip(job, ranges, strict=True):
+                if (damaged := part.deliver(self.manifest, data)) is not None:
+                    faults.append(_Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
+        return faults
+
+    def _cut_faults(self, job: list[Segment]) -> list[_Fault]:
+        """Name the pieces that reach past the end of a file, and not their sound neighbours."""
+        manifest, file = self.manifest, job[0].file
+        entry = self.store.list().get(manifest.files[file].name)
+        pieces = np.array([piece for part in job for piece in part.pieces()], np.int64)
+        ends = manifest.piece_offsets[pieces] + manifest.stored_sizes[pieces]
+        return [_Fault(file, pieces[ends > (entry.size if entry else 0)].tolist(), _CUT)]
+
+
+class _OpenFiles:
+    """Opens each file for its first job and closes it after its last, so that few are open."""
+
+    def __init__(self, source: NativeSource, jobs_left: Counter[int]) -> None:
+        self._source, self._jobs_left = source, jobs_left
+        self._open: dict[int, FileReader] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def use(self, file: int) -> Iterator[FileReader]:
+        with self._lock:
+            if file not in self._open:
+                self._open[file] = self._source.store.open(self._source.manifest.files[file].name)
+        try:
+            yield self._open[file]
+        finally:
+            with self._lock:
+                self._jobs_left[file] -= 1
+                if not self._jobs_left[file]:
+                    self._open.pop(file).close()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()

@@ -1,0 +1,142 @@
+"""Write pieces into data files, hashing each block while it is in the CPU's cache."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from jaxckpt.devices.transfers import HOST_BUDGET
+from jaxckpt.formats.native import blocks, plan
+from jaxckpt.formats.native.blocks import ALIGNMENT, BLOCK
+from jaxckpt.formats.native.manifest import DataFile
+from jaxckpt.formats.native.share import Share
+from jaxckpt.formats.native.table import Table
+from jaxckpt.formats.source import Source
+from jaxckpt.stores import Store
+from jaxckpt.stores.base import FileWriter
+from jaxckpt.stores.buffers import PAGE, as_bytes
+from jaxckpt.stores.threads import cores, run_all
+from jaxckpt.tree.dtypes import little_endian
+from jaxckpt.tree.progress import Advance
+from jaxckpt.tree.regions import Grid, slices
+
+SMALL = 64 << 10
+"""Pieces up to this size are joined before they are written, and read in runs."""
+
+_JOINED = 1 << 20
+_PAGE_ALIGNED_FROM = 1 << 20
+_COMPRESSED_FROM = 1 << 10
+MOST_WORKERS = HOST_BUDGET // plan.FILE
+
+
+def write_pieces(
+    source: Source,
+    table: Table,
+    pieces: np.ndarray,
+    store: Store,
+    new_name: Callable[[], str],
+    compress: bool,
+    advance: Advance,
+) -> list[Share]:
+    """Write some pieces durably, and return what each new file holds."""
+    sizes = table.sizes_of(pieces)
+    workers = min(MOST_WORKERS, max(store.writers, cores() * compress))
+
+    def write(job: tuple[str, slice]) -> Share:
+        name, group = job
+        own = sizes[group]
+        most = int(own.sum()) + ALIGNMENT * len(own) + PAGE * int((own >= _PAGE_ALIGNED_FROM).sum())
+        arrays = source.read(table.requests(pieces[group]))
+        with contextlib.closing(store.create(name, most)) as file:
+            packer = _Packer(file, compress, advance)
+            packer.add(arrays, own.tolist())
+            file.finish()
+        return Share(
+            [DataFile(name, packer.size)],
+            pieces[group],
+            np.zeros(len(own), np.int64),
+            np.array(packer.offsets, np.int64),
+            b"".join(packer.checksums),
+            np.array(packer.block_sizes if compress else [], np.int64),
+        )
+
+    return run_all(write, [(new_name(), group) for group in plan.files(sizes, workers)], workers)
+
+
+def stored_form(values: np.ndarray) -> np.ndarray:
+    """Return values in C order and little-endian, without a copy if they already are."""
+    if values.flags.c_contiguous and values.dtype.byteorder == "=" and np.little_endian:
+        return values
+    return values.astype(little_endian(values.dtype), order="C", copy=False)
+
+
+def blocks_of(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the blocks of a piece. One in another order is copied a little at a time."""
+    parts: Any = [values]
+    if not values.flags.c_contiguous or little_endian(values.dtype) != values.dtype:
+        grid = Grid.of_slabs(values.shape, values.itemsize, _JOINED)
+        parts = (stored_form(values[slices(region)]) for region in grid)
+    rest = np.empty(0, np.uint8)
+    for part in parts:
+        data = np.concatenate([rest, as_bytes(part)]) if len(rest) else as_bytes(part)
+        full = len(data) // BLOCK * BLOCK
+        yield from data[:full].reshape(-1, BLOCK)
+        rest = data[full:]
+    if len(rest):
+        yield rest
+
+
+class _Packer:
+    """Lays pieces one after another in a file."""
+
+    def __init__(self, file: FileWriter, compress: bool, advance: Advance) -> None:
+        self._file, self._compress, self._advance = file, compress, advance
+        self.size = 0
+        self.offsets: list[int] = []
+        self.checksums: list[bytes] = []
+        self.block_sizes: list[int] = []
+
+    def add(self, arrays: list[np.ndarray], sizes: list[int]) -> None:
+        largest = _COMPRESSED_FROM if self._compress else SMALL
+        start = 0
+        for small, run in itertools.groupby(sizes, largest.__ge__):
+            stop = start + len(list(run))
+            step = max(1, _JOINED // max(ALIGNMENT, *sizes[start:stop])) if small else 1
+            for first in range(start, stop, step):
+                last = min(stop, first + step)
+                if small:
+                    self._add_small(arrays[first:last], sizes[first:last])
+                else:
+                    self._add_large(arrays[first])
+                self._advance(sum(sizes[first:last]))
+            start = stop
+
+    def _add_small(self, arrays: list[np.ndarray], sizes: list[int]) -> None:
+        parts: list[Any] = []
+        for values, size in zip(map(stored_form, arrays), sizes, strict=True):
+            if gap := -self.size % ALIGNMENT:
+                parts.append(bytes(gap))
+            parts.append(values)
+            self.checksums.append(xxh3_128_digest(values))  # type: ignore[arg-type]
+            self.offsets.append(self.size + gap)
+            self.size += gap + size
+        self.block_sizes += sizes
+        self._file.write(b"".join(parts))
+
+    def _add_large(self, values: np.ndarray) -> None:
+        # On a page boundary, a piece can be read by direct I/O into its final buffer.
+        paged = values.nbytes >= _PAGE_ALIGNED_FROM and not self._compress
+        if gap := -self.size % (PAGE if paged else ALIGNMENT):
+            self._file.write(bytes(gap))
+        self.size += gap
+        self.offsets.append(self.size)
+        planes = blocks.planes_of(values.itemsize)
+        for block in blocks_of(values):
+            self.checksums.append(xxh3_128_digest(block.data))
+            stored = blocks.compress(block, planes) if self._compress else block
+            self._file.write(stored)
+            self.block_sizes.append(len(stored))
+            self.size += len(stored)

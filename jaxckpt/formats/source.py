@@ -1,0 +1,158 @@
+"""What every format looks like to the rest of jaxckpt: a tree, and a call that reads regions."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.tree.describe import describe
+from jaxckpt.tree.outline import ArraySpec, Outline
+from jaxckpt.tree.paths import Path
+from jaxckpt.tree.progress import Advance, no_progress
+from jaxckpt.tree.regions import Grid, Region, extent, slices
+
+T = TypeVar("T")
+
+Request = tuple[int, Region | None]
+"""An array's number in the outline, and the part of it that is wanted. None means all."""
+
+STREAM_BYTES = 32 << 20
+"""How much of an array a streaming reader asks for at a time."""
+
+
+class Damage(NamedTuple):
+    """One leaf, or with no path one file, that failed a check."""
+
+    path: Path | None
+    file: str
+    problem: str
+
+
+class ReplacedError(CheckpointError):
+    """Another save replaced the checkpoint while it was being read. Open it again."""
+
+
+class Source(ABC):
+    """A checkpoint that is open for reading. Use it as a context manager."""
+
+    format: str
+    outline: Outline
+    metadata: Any
+    """What the user stored beside the tree, or an empty dict."""
+    has_checksums: bool = False
+    identity: str = ""
+    """What tells this checkpoint from another that may replace it, where the format has that."""
+    separator: str | None = None
+    """What separates the levels inside a name, when the tree is a flat dict of such names."""
+
+    @abstractmethod
+    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        """Return one array for each request, and report the bytes as they come.
+
+        Each has its spec's dtype, and shares no element with any other result, so the caller may
+        keep it. Several threads may call this at once. Damage is a `CorruptError`.
+        """
+
+    def check(self, advance: Advance = no_progress) -> list[Damage]:
+        """Read everything, in bounded memory, and return what is damaged."""
+        found = []
+        for array, path in sorted(self.outline.array_paths().items()):
+            try:
+                for _ in self.stream(array):
+                    pass
+            except CorruptError as error:
+                found.append(Damage(path, "", str(error)))
+            advance(self.outline.arrays[array].nbytes)
+        return found
+
+    def stream(self, array: int) -> Iterator[np.ndarray]:
+        """Yield an array in parts of bounded size that follow each other in C order."""
+        spec = self.outline.arrays[array]
+        for region in Grid.of_slabs(spec.shape, spec.dtype.itemsize, STREAM_BYTES):
+            yield self.read([(array, region)])[0]
+
+    def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
+        """Release any files."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def size_of(spec: ArraySpec, region: Region | None) -> int:
+    """Return the bytes of a request."""
+    return spec.nbytes if region is None else math.prod(extent(region)) * spec.dtype.itemsize
+
+
+def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Group items in order, up to `limit` bytes at a time. A larger item stands alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        nbytes = size(item)
+        if total and total + nbytes > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += nbytes
+    if batch:
+        yield batch
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """An array that is still in its file. `read` returns a new array for a region, or for None."""
+
+    spec: ArraySpec
+    read: Callable[[Region | None], np.ndarray]
+
+
+class TreeSource(Source):
+    """A source made from a pytree whose arrays are `Lazy`, or NumPy arrays that it may give away.
+
+    This is all that a simple format needs. One object at two paths is one tied array.
+    """
+
+    def __init__(
+        self, format: str, tree: Any, metadata: Any = None, separator: str | None = None
+    ) -> None:
+        found = describe(
+            tree, is_array=lambda leaf: isinstance(leaf, Lazy | np.ndarray | np.generic)
+        )
+        self.format, self.separator = format, separator
+        self.metadata = {} if metadata is None else metadata
+        self._arrays = found.arrays
+        self.outline = Outline(found.root, [_spec(array) for array in found.arrays])
+        self._given: set[int] = set()
+        self._lock = threading.Lock()
+
+    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        results = []
+        for number, region in requests:
+            array = self._arrays[number]
+            with self._lock:
+                if isinstance(array, Lazy):
+                    values = array.read(region)
+                elif region is None and number not in self._given:
+                    self._given.add(number)
+                    values = np.asarray(array)
+                else:
+                    values = np.array(
+                        array if region is None else np.asarray(array)[slices(region)]
+                    )
+            advance(values.nbytes)
+            results.append(values)
+        return results
+
+
+def _spec(array: Lazy | np.ndarray | np.generic) -> ArraySpec:
+    if isinstance(array, Lazy):
+        return array.spec
+    return ArraySpec(array.shape, array.dtype, "scalar" if isinstance(array, np.generic) else "any")

@@ -1,0 +1,192 @@
+"""Read arrays from a source and put each where it belongs, in bounded host memory."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxckpt.devices import transfers
+from jaxckpt.devices.placement import Place, Target, shape_of
+from jaxckpt.errors import outside_jaxckpt
+from jaxckpt.formats.source import Request, Source, batches
+from jaxckpt.tree.display import count, printable
+from jaxckpt.tree.dtypes import cast, native, on_device
+from jaxckpt.tree.paths import label
+from jaxckpt.tree.progress import Advance
+from jaxckpt.tree.regions import Grid, Region, extent, from_slices, overlap, relative, whole
+from jaxckpt.tree.wanted import Wanted
+
+
+class _Recipe:
+    """All that arrays of one spec, dtype and target have in common."""
+
+    def __init__(self, one: Wanted, target: Target, weak: bool) -> None:
+        self.spec = spec = one.spec
+        self.target, self.weak = target, weak
+        self.sharding = target if isinstance(target, Sharding) else None
+        self.on_device = self.sharding is not None or target is Place.UNCOMMITTED
+        self.dtype = on_device(one.dtype) if self.on_device else one.dtype
+        self.narrows = self.dtype.itemsize < one.dtype.itemsize and one.dtype.kind in "fc"
+        self.shards: dict[Region, list[Any]] = {whole(spec.shape): [None]}
+        if self.sharding is not None:
+            self.shards = transfers.local_shards(self.sharding, shape_of(spec), spec.shape)
+        self.regions = [None if region == whole(spec.shape) else region for region in self.shards]
+        self.accelerated = self.on_device and not transfers.in_host_memory(self.sharding)
+        # A buffer that becomes the result as it is does not count against the budget.
+        elements = sum(math.prod(extent(region)) for region in self.shards)
+        passing = spec.dtype.itemsize * (self.accelerated or self.dtype != spec.dtype)
+        cast_too = self.dtype.itemsize * (self.accelerated and self.dtype != spec.dtype)
+        self.transient = elements * (passing + cast_too)
+        self.in_parts = self.accelerated and self.transient > transfers.HOST_BUDGET // 2
+
+
+_Job = tuple[Wanted, _Recipe]
+
+
+def assemble(
+    source: Source, wanted: Sequence[Wanted], targets: Sequence[Target], advance: Advance
+) -> list[Any]:
+    """Return each wanted array at its target."""
+    jobs, positions = _jobs(wanted, targets)
+    warn_of_narrowing([one for one, recipe in jobs if recipe.narrows])
+    results: list[Any] = []
+    in_flight: list[Any] = []
+    # One batch is on its way to the devices while the next is read.
+    for batch in batches(jobs, lambda job: job[1].transient, transfers.HOST_BUDGET // 2):
+        for large, run in itertools.groupby(batch, lambda job: job[1].in_parts):
+            group = list(run)
+            read = [] if large else _read(source, group, advance)
+            jax.block_until_ready(in_flight)
+            built = [_in_parts(source, *job, advance) for job in group] if large else _build(read)
+            del read
+            in_flight = [one for one, job in zip(built, group, strict=True) if job[1].accelerated]
+            results += built
+    jax.block_until_ready(in_flight)
+    return [results[position] for position in positions]
+
+
+def _jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list[_Job], list[int]]:
+    """Return the distinct arrays to make, and which of them stands at each leaf.
+
+    A saved tie holds unless the template has two objects there: it will donate both.
+    """
+    by_identity: dict[Any, _Recipe] = {}
+    recipes: dict[Any, _Recipe] = {}
+    numbers: dict[Any, int] = {}
+    jobs, positions = [], []
+    for one, target in zip(wanted, targets, strict=True):
+        spec = one.spec
+        weak = spec.weak if spec.kind == "jax" else getattr(one.template, "weak_type", False)
+        key = id(spec), id(one.dtype), id(target), weak
+        if (recipe := by_identity.get(key)) is None:
+            weak = weak and (one.dtype == spec.dtype)
+            alike = spec, one.dtype, target, weak
+            recipe = recipes.get(alike) or recipes.setdefault(alike, _Recipe(one, target, weak))
+            by_identity[key] = recipe
+        array = one.array if type(one.array) is int else (id(one.array),)
+        position = numbers.setdefault((array, recipe, id(one.template)), len(jobs))
+        if position == len(jobs):
+            jobs.append((one, recipe))
+        positions.append(position)
+    return jobs, positions
+
+
+def _read(source: Source, batch: list[_Job], advance: Advance) -> list[tuple[_Recipe, list[Any]]]:
+    """Return each job's recipe with the values of its regions, in their final dtype."""
+    requests: list[Request] = [
+        (one.array, region)
+        for one, recipe in batch
+        if type(one.array) is int
+        for region in recipe.regions
+    ]
+    found = source.read(requests, advance)[::-1]
+    read = []
+    for one, recipe in batch:
+        parts = [found.pop() if type(one.array) is int else one.array for _ in recipe.regions]
+        if recipe.dtype is not recipe.spec.dtype:
+            parts = [_cast(part, one, recipe) for part in parts]
+        read.append((recipe, parts))
+    return read
+
+
+def _cast(values: Any, one: Wanted, recipe: _Recipe) -> np.ndarray:
+    if values.dtype == recipe.dtype:
+        return values
+    return cast(values, recipe.dtype, printable(label(one.path)))
+
+
+def _build(read: list[tuple[_Recipe, list[Any]]]) -> list[Any]:
+    loose = [parts[0] for recipe, parts in read if recipe.target is Place.UNCOMMITTED]
+    uncommitted = iter(transfers.put_uncommitted(loose))
+    built = []
+    for recipe, parts in read:
+        if recipe.target is Place.UNCOMMITTED:
+            array = next(uncommitted)
+        elif recipe.sharding is not None:
+            array = _sharded(recipe, recipe.sharding, parts)
+        else:
+            built.append(_on_host(recipe, parts[0]))
+            continue
+        if recipe.weak or recipe.spec.prng:
+            array = transfers.with_type(array, recipe.spec, recipe.weak, recipe.sharding)
+        built.append(array)
+    return built
+
+
+def _sharded(recipe: _Recipe, sharding: Sharding, parts: list[Any]) -> jax.Array:
+    shape = recipe.spec.shape
+    if len(parts) == 1:
+        return jax.make_array_from_callback(shape, sharding, lambda _: parts[0])
+    by_region = dict(zip(recipe.shards, parts, strict=True))
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: by_region[from_slices(index or (), shape)], recipe.dtype
+    )
+
+
+def _on_host(recipe: _Recipe, values: np.ndarray) -> Any:
+    if recipe.spec.prng is not None:
+        return transfers.with_type(values, recipe.spec, False, None)
+    if recipe.target is Place.PYTHON_SCALAR:
+        return values.astype(native(values.dtype)).item()
+    if recipe.target is Place.NUMPY_SCALAR:
+        return values[()]
+    return values if values.flags.writeable else values.copy()
+
+
+def _in_parts(source: Source, one: Wanted, recipe: _Recipe, advance: Advance) -> Any:
+    """Fill an array's shards on their devices, from slabs of the array that fit the budget."""
+    spec, limit = recipe.spec, transfers.HOST_BUDGET // 2
+    assert isinstance(one.array, int)
+    shards = {
+        region: [transfers.ShardInParts(extent(region), recipe.dtype, device) for device in devices]
+        for region, devices in recipe.shards.items()
+    }
+    for slab in Grid.of_slabs(spec.shape, spec.dtype.itemsize + recipe.dtype.itemsize, limit):
+        parts = {region: part for region in shards if (part := overlap(slab, region)) is not None}
+        found = source.read([(one.array, part) for part in parts.values()], advance)
+        for (region, part), values in zip(parts.items(), found, strict=True):
+            final = _cast(values, one, recipe)
+            for shard in shards[region]:
+                shard.put(relative(part, region), final)
+    arrays = [shard.array for replicas in shards.values() for shard in replicas]
+    if recipe.sharding is None:
+        array = arrays[0]
+    else:
+        array = transfers.join(spec.shape, recipe.sharding, arrays)
+    return transfers.with_type(array, spec, recipe.weak, recipe.sharding).block_until_ready()
+
+
+def warn_of_narrowing(arrays: list[Wanted]) -> None:
+    """Warn, once for all of them, of 64-bit floats that a device will hold in 32."""
+    if arrays:
+        warnings.warn(
+            f"x64 is off, so {count(len(arrays), 'leaf', 'leaves')} of {arrays[0].dtype.name}, "
+            f"such as {printable(label(arrays[0].path))}, will be rounded on the way to the "
+            'device. To keep every bit, turn on jax_enable_x64 or use to="numpy".',
+            stacklevel=outside_jaxckpt(),
+        )

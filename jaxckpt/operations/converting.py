@@ -1,0 +1,115 @@
+"""`convert`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jaxckpt.errors import ExistsError, MismatchError, UnsupportedError
+from jaxckpt.formats.native.commit import check_target
+from jaxckpt.formats.native.saving import Options
+from jaxckpt.formats.source import Source
+from jaxckpt.formats.view import View
+from jaxckpt.operations import background
+from jaxckpt.operations.opening import LegacySource, reading
+from jaxckpt.operations.saving import OWN, choose_format, write
+from jaxckpt.stores import Location, open_store
+from jaxckpt.tree.display import count, printable, size
+from jaxckpt.tree.paths import PathLike
+from jaxckpt.tree.progress import progress
+from jaxckpt.tree.rearrange import Rename
+from jaxckpt.tree.wanted import Choices
+
+if TYPE_CHECKING:
+    from jaxckpt.legacy.report import Finding
+
+
+@dataclass(frozen=True, repr=False)
+class Conversion:
+    """What `convert` found and wrote.
+
+    Attributes:
+        src: The path that was read.
+        src_format: Its format, or for a legacy file its library.
+        dst: The path that was written.
+        dst_format: Its format.
+        arrays: How many arrays were written.
+        nbytes: Their size.
+        findings: For a legacy file, each array in it: a parameter, state, or left out, and why.
+        kept_state: Whether the state was written too.
+    """
+
+    src: str
+    src_format: str
+    dst: str
+    dst_format: str
+    arrays: int
+    nbytes: int
+    findings: "tuple[Finding, ...]"
+    kept_state: bool
+
+    def __repr__(self) -> str:
+        lines = [f"Read {printable(self.src)} ({printable(self.src_format)})"]
+        if self.findings:
+            from jaxckpt.operations.findings import summary
+
+            lines += summary(self.findings, self.kept_state)
+        written = f"{count(self.arrays, 'array')}, {size(self.nbytes)}"
+        return "\n".join([*lines, f"Wrote {printable(self.dst)} ({self.dst_format}): {written}"])
+
+
+def convert(
+    src: Location,
+    dst: Location,
+    *,
+    format: str | None = None,
+    at: PathLike | None = None,
+    rename: Rename | None = None,
+    select: PathLike | Sequence[PathLike] | None = None,
+    dtype: Any = None,
+    keep_state: bool = False,
+    overwrite: bool = False,
+) -> Conversion:
+    """Copy a checkpoint or legacy model into any format, streaming where both allow it.
+
+    No device is needed. `src` is never changed, and a failure leaves `dst` as it was.
+
+    Args:
+        src: Anything that `restore` reads.
+        dst: Where to write.
+        format: As in `save`.
+        at: As in `restore`.
+        rename: As in `restore`.
+        select: As in `restore`.
+        dtype: A dtype for the floating leaves. A legacy model's state is never cast.
+        keep_state: Read `src` with `legacy.load`, and write `{"params": ..., "state": ...}`.
+        overwrite: Whether to replace what is at `dst`.
+
+    Returns:
+        A report of what was found and written, which prints well.
+    """
+    origin, store, options = open_store(src), open_store(dst), Options(overwrite)
+    chosen = choose_format(store, format, options)
+    if os.path.realpath(origin.location) == os.path.realpath(store.location):
+        raise ExistsError(f"{store} is the source itself. Convert to another path.")
+    background.wait_for(store.location)
+    if chosen == OWN:
+        check_target(store, overwrite)
+    choices = Choices(at, rename, select, dtype)
+
+    def copy(source: Source) -> Conversion:
+        try:
+            view = View(source, choices, ("state",) if keep_state else None)
+        except MismatchError as error:
+            raise MismatchError(f"{src}: {error}") from None
+        with progress("Converting", view.outline.nbytes) as advance:
+            write(view, store, chosen, options, advance=advance)
+        findings = source.model.report if isinstance(source, LegacySource) else ()
+        written = len(view.outline.arrays), view.outline.nbytes
+        return Conversion(str(src), source.format, str(dst), chosen, *written, findings, keep_state)
+
+    if not keep_state:
+        return reading(origin, copy)
+    if os.path.isdir(origin.location) or origin.location != os.path.abspath(origin.location):
+        raise UnsupportedError(f"keep_state is for a local legacy file, and {src} is not one.")
+    return copy(LegacySource(origin.location, keep_state=True))

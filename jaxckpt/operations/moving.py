@@ -1,0 +1,97 @@
+"""`to_host` and `to_device`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.devices.placement import Place, Target, place
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.operations.assembling import warn_of_narrowing
+from jaxckpt.tree.describe import describe
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.dtypes import cast, is_numeric, on_device
+from jaxckpt.tree.outline import ArraySpec, Value, leaves
+from jaxckpt.tree.paths import label
+from jaxckpt.tree.rebuild import rebuild_like
+from jaxckpt.tree.wanted import Wanted
+
+
+def to_host(tree: Any) -> Any:
+    """Return a tree with NumPy arrays in place of JAX arrays. Other leaves pass through.
+
+    As with `jax.device_get`, the arrays may be read-only, and PRNG keys keep their type.
+    """
+    return to_device(tree, "numpy")
+
+
+def to_device(tree: Any, to: Any = None) -> Any:
+    """Return a tree with its numeric arrays on devices. Other leaves pass through.
+
+    An array that is already in place is not copied, and tied arrays stay tied.
+
+    Args:
+        tree: Any pytree.
+        to: As in `restore`. Left out, NumPy arrays go to the default device and JAX arrays stay.
+    """
+    found = describe(
+        tree, "template", is_array=lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
+    )
+    entries = leaves(found.root)
+    wanted = [_wanted(path, n, found.arrays[n]) for path, n in entries if isinstance(n, int)]
+    targets = place(wanted, to)
+    jobs = {(one.array, target): one for one, target in zip(wanted, targets, strict=True)}
+    arrays = {key: _prepared(found.arrays[key[0]], one, key[1]) for key, one in jobs.items()}
+    warn_of_narrowing(
+        [
+            one
+            for key, one in jobs.items()
+            if one.spec.dtype.kind in "fc" and arrays[key].dtype.itemsize < one.dtype.itemsize
+        ]
+    )
+    hostward = {key: array for key, array in arrays.items() if _leaves_device(array, key[1])}
+    moved = arrays | dict(zip(hostward, jax.device_get(list(hostward.values())), strict=True))
+    for key, array in arrays.items():
+        if key[1] is not Place.NUMPY:
+            moved[key] = _put(array, key[1])
+    results = (moved[one.array, target] for one, target in zip(wanted, targets, strict=True))
+    return rebuild_like(
+        found.root, [v.data if isinstance(v, Value) else next(results) for _, v in entries]
+    )
+
+
+def _wanted(path: Any, number: int, array: Any) -> Wanted:
+    if isinstance(array, np.ndarray):
+        kind: Any = "jax" if is_numeric(array.dtype) else "numpy"
+        return Wanted(path, number, ArraySpec(array.shape, array.dtype, kind), array.dtype, None)
+    if isinstance(array.dtype, np.dtype):
+        spec = ArraySpec(array.shape, array.dtype, "jax")
+    else:
+        spec = ArraySpec(
+            (*array.shape, 1), np.dtype("u4"), "jax", prng=str(jax.random.key_impl(array))
+        )
+    return Wanted(path, number, spec, spec.dtype, array)
+
+
+def _prepared(array: Any, one: Wanted, target: Target) -> Any:
+    where = printable(label(one.path))
+    if isinstance(array, np.ndarray):
+        return array if target is Place.NUMPY else cast(array, on_device(array.dtype), where)
+    if target is Place.NUMPY and not (array.is_fully_addressable or array.is_fully_replicated):
+        raise UnsupportedError(
+            f"{where} has shards on other processes. Gather it first, with "
+            "jax.experimental.multihost_utils.process_allgather."
+        )
+    return array
+
+
+def _leaves_device(array: Any, target: Target) -> bool:
+    return target is Place.NUMPY and isinstance(array, jax.Array)
+
+
+def _put(array: Any, target: Target) -> Any:
+    if isinstance(target, Place):
+        return array if isinstance(array, jax.Array) else jax.device_put(array)
+    if isinstance(array, jax.Array) and array.committed and array.sharding == target:
+        return array
+    return jax.device_put(array, target)

@@ -1,0 +1,124 @@
+"""Open whatever a path holds as a source. Formats are recognised by content."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from jaxckpt.devices.hosts import Meeting
+from jaxckpt.errors import NotFoundError, UnsupportedError
+from jaxckpt.formats.native import manifest, names
+from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.formats.native.steps import newest_step
+from jaxckpt.formats.source import ReplacedError, Source, TreeSource
+from jaxckpt.operations import background
+from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores.local import LocalStore
+from jaxckpt.tree.display import printable
+
+T = TypeVar("T")
+
+_ATTEMPTS = 100
+
+
+def reading(path: Location, use: Callable[[Source], T], meeting: Meeting | None = None) -> T:
+    """Open a checkpoint and use it, starting again if a save replaces it meanwhile.
+
+    In a meeting, process 0 chooses the step of a run, and all end up with the same checkpoint.
+    """
+    store = open_store(path)
+    meeting = meeting or Meeting("read", collective=False)
+    background.wait_for(store.location)
+    for _ in range(_ATTEMPTS):
+        identity = None
+        try:
+            with _open(store, meeting) as source:
+                result, identity = use(source), source.identity
+        except ReplacedError:
+            pass
+        if meeting.decide(identity, lambda found: None not in found and len(set(found)) == 1):
+            return result
+    raise ReplacedError(
+        f"{store} was replaced each time that it was read, or differs between the hosts. Save "
+        "each step to a folder of its own, as jaxckpt.Run does."
+    )
+
+
+def open_source(path: Location) -> Source:
+    """Open a checkpoint of any format, or the newest step of a run."""
+    store = open_store(path)
+    background.wait_for(store.location)
+    return _open(store, Meeting("read", collective=False))
+
+
+def _open(store: Store, meeting: Meeting) -> Source:
+    found: list[Source] = []
+
+    def locate() -> str | None:
+        try:
+            found.append(NativeSource(store))
+        except FileNotFoundError:
+            step = None if _is_file(store) else newest_step(store)
+            return None if step is None else step.location.removeprefix(store.location)[1:]
+        return ""
+
+    step = meeting.on_first(locate)
+    if step is None:
+        return _open_other(store)
+    try:
+        return found[0] if found else NativeSource(store.child(step) if step else store)
+    except FileNotFoundError:
+        if meeting.index == 0 or store.list():
+            raise ReplacedError(f"{store} changed while it was opened. Try again.") from None
+        raise NotFoundError(
+            f"The hosts do not share {store}: process 0 finds a checkpoint there, and process "
+            f"{meeting.index} does not. Use a shared file system or an object store."
+        ) from None
+
+
+def _is_file(store: Store) -> bool:
+    return isinstance(store, LocalStore) and not os.path.isdir(store.location)
+
+
+def _open_other(store: Store) -> Source:
+    if not isinstance(store, LocalStore):
+        raise _nothing_there(store, " Other formats are read from local paths only.")
+    path = Path(store.location)
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist. Check the path.")
+    if not path.is_dir() and not path.is_file():
+        raise UnsupportedError(
+            f"{path} is neither a file nor a folder. Copy its content to a file."
+        )
+    if path.name == manifest.NAME and any(map(names.save_of, os.listdir(path.parent))):
+        return NativeSource(LocalStore(path.parent))
+    from jaxckpt.operations.foreign import open_foreign
+
+    if (source := open_foreign(path)) is not None:
+        return source
+    if path.is_dir():
+        raise _nothing_there(store, "")
+    return LegacySource(path, keep_state=False)
+
+
+def _nothing_there(store: Store, note: str) -> NotFoundError:
+    entries = sorted(store.list())
+    if any(map(names.save_of, entries)):
+        why = f"it has data files but no {manifest.NAME}, so its save or its copy did not finish"
+    elif entries:
+        why = f"it holds {printable(', '.join(entries[:5]))}{', ...' * (len(entries) > 5)}"
+    else:
+        why = "nothing is in it"
+    return NotFoundError(f"{store} is not a checkpoint: {why}. Check the path.{note}")
+
+
+class LegacySource(TreeSource):
+    """A legacy model's parameters, with its names and history as the metadata."""
+
+    def __init__(self, path: str | os.PathLike[str], *, keep_state: bool) -> None:
+        from jaxckpt import legacy
+
+        self.model = model = legacy.load(path)
+        tree = {"params": model.params, "state": model.state} if keep_state else model.params
+        metadata = {"library": model.library, "names": model.names, "history": model.history}
+        super().__init__(model.library, tree, metadata)

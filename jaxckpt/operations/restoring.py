@@ -1,0 +1,78 @@
+"""`restore`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from jaxckpt.devices.hosts import Meeting, this_process
+from jaxckpt.devices.placement import place
+from jaxckpt.errors import MismatchError
+from jaxckpt.formats.source import Source
+from jaxckpt.operations.assembling import assemble
+from jaxckpt.operations.opening import reading
+from jaxckpt.operations.saving import OWN
+from jaxckpt.stores import Location, Store
+from jaxckpt.tree.fitting import Reader, fit, with_either_naming
+from jaxckpt.tree.paths import PathLike
+from jaxckpt.tree.rearrange import Rename
+from jaxckpt.tree.wanted import Choices, Wanted
+
+
+def restore(
+    path: Location,
+    like: Any = None,
+    *,
+    to: Any = None,
+    at: PathLike | None = None,
+    rename: Rename | None = None,
+    select: PathLike | Sequence[PathLike] | None = None,
+    dtype: Any = None,
+    collective: bool = True,
+) -> Any:
+    """Read a checkpoint of any format, which is recognised by its content.
+
+    The order of work is `at`, `rename`, `select`, `dtype`, `like`, `to`, and only the bytes that
+    remain are read. A run's folder gives its newest step, and a legacy pickle its parameters.
+
+    Args:
+        path: A folder, file or URL.
+        like: A template, concrete or from `jax.eval_shape`. It supplies classes, static data,
+            functions and shardings. Every leaf must match it.
+        to: Where arrays go: `"numpy"`, a device or its name, a `Mesh`, a `Sharding`, a
+            `PartitionSpec`, a tree prefix of those, or a function of `(path, ShapeDtypeStruct)`.
+            Left out, they follow the template, else the saved layout, else the default device.
+        at: The subtree to take as the root, such as `"params"`.
+        rename: `{old_prefix: new_prefix}`, applied all at once, or a function of the path's text.
+        select: A pattern or a list of them, with `*`, `**` and a leading `!`. Other leaves keep
+            the template's values, or are left out.
+        dtype: A dtype for the floating leaves, or `"like"` for the template's dtypes.
+        collective: Under `jax.distributed`, whether every process makes this call.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `path`.
+        CorruptError: A byte that was needed is damaged.
+        MismatchError: The checkpoint does not fit the template, a pattern or `to`.
+        UnsupportedError: The file is of an unknown kind, or of a newer format version.
+    """
+    if not isinstance(path, str | os.PathLike | Store):
+        raise TypeError(f"The order is restore(path, like), but path is a {type(path).__name__}.")
+    choices = Choices(at, rename, select, dtype)
+    with Meeting("restore", collective) as meeting:
+        try:
+            return reading(path, lambda source: load(source, like, to, choices, meeting), meeting)
+        except MismatchError as error:
+            raise MismatchError(f"{path}: {error}") from None
+
+
+def load(source: Source, like: Any, to: Any, choices: Choices, meeting: Meeting) -> Any:
+    """Return the tree of an open source."""
+    reader = Reader(*this_process(), alone=meeting.count == 1)
+    fitted = with_either_naming(
+        source.outline,
+        source.separator,
+        lambda outline: fit(outline, like, choices, reader, loose=source.format != OWN),
+    )
+    wanted = [leaf for leaf in fitted.leaves if type(leaf) is Wanted]
+    targets = place(wanted, to, alone=reader.alone)
+    arrays = iter(assemble(source, wanted, targets, lambda _: meeting.pulse()))
+    return fitted.build([next(arrays) if type(leaf) is Wanted else leaf for leaf in fitted.leaves])

@@ -1,0 +1,56 @@
+"""Aligned memory, which direct I/O needs and the CPU backend adopts without a copy."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+PAGE = 4096
+
+
+def address(array: np.ndarray) -> int:
+    """Return where an array starts in memory."""
+    return array.ctypes.data
+
+
+def aligned(nbytes: int, alignment: int = PAGE, skew: int = 0) -> np.ndarray:
+    """Return new bytes that start `skew` past a multiple of `alignment`.
+
+    NumPy asks for huge pages from 4 MiB up, which saves most of the cost of page faults.
+    """
+    raw = np.empty(nbytes + alignment, np.uint8)
+    start = (skew - address(raw)) % alignment
+    return raw[start : start + nbytes]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Return a C-contiguous array's memory as flat uint8."""
+    return array.reshape(-1).view(np.uint8)
+
+
+class Pool:
+    """Buffers of one size that threads borrow in turn, so that each is faulted in only once."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._idle: list[np.ndarray] = []
+
+    def take(self) -> np.ndarray:
+        """Return a buffer that nobody else holds."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return aligned(self.nbytes)
+
+    def give_back(self, buffer: np.ndarray) -> None:
+        """Let others have a buffer."""
+        self._idle.append(buffer)
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[np.ndarray]:
+        """Hold a buffer for the length of a block."""
+        buffer = self.take()
+        try:
+            yield buffer
+        finally:
+            self.give_back(buffer)

@@ -1,0 +1,162 @@
+"""Local files, read and written past the page cache where that is faster and allowed."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxckpt.stores import system
+from jaxckpt.stores.base import Bytes, FileReader, FileWriter
+from jaxckpt.stores.buffers import PAGE, Pool, address
+
+DIRECT_FROM = 1 << 20
+"""Smaller files go through the page cache, where they cost little and stay warm."""
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Add the path to an `OSError` from a call that knew only a descriptor."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = path
+        raise
+
+
+def open_regular(path: str) -> tuple[int, int]:
+    """Open a file for reading, and return its descriptor and size. A pipe cannot make it hang."""
+    descriptor = os.open(path, os.O_RDONLY | system.BINARY | getattr(os, "O_NONBLOCK", 0))
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
+    if hasattr(os, "O_NONBLOCK"):
+        os.set_blocking(descriptor, True)
+    return descriptor, status.st_size
+
+
+class LocalWriter(FileWriter):
+    """Gathers bytes in an aligned buffer, and writes it whenever it is full."""
+
+    def __init__(self, path: str, size: int, staging: Pool) -> None:
+        self._path, self._staging = path, staging
+        self._descriptor = os.open(
+            path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.BINARY, 0o666
+        )
+        self._direct = size >= DIRECT_FROM and system.set_direct(self._descriptor, True)
+        self._buffer = staging.take() if self._direct else None
+        self._reserved = size if self._direct else 0
+        self._held = self._written = 0
+        if self._direct:
+            system.reserve(self._descriptor, size)
+
+    def write(self, data: Bytes) -> None:
+        rest = data if type(data) is np.ndarray else np.frombuffer(data, np.uint8)
+        if (buffer := self._buffer) is None:
+            self._write_all(rest)
+            return
+        while len(rest) >= (room := len(buffer) - self._held):
+            buffer[self._held :] = rest[:room]
+            self._write_all(buffer)
+            self._held, rest = 0, rest[room:]
+        buffer[self._held : self._held + len(rest)] = rest
+        self._held += len(rest)
+
+    def finish(self) -> None:
+        size = self._written + self._held
+        if self._buffer is not None and self._held:
+            pages = -(-self._held // PAGE) * PAGE
+            self._buffer[self._held : pages] = 0
+            self._write_all(self._buffer[:pages])
+        with naming(self._path):
+            if max(self._reserved, self._written) > size:
+                os.ftruncate(self._descriptor, size)
+            system.flush(self._descriptor)
+            # A network file system may report a failed write only now.
+            descriptor, self._descriptor = self._descriptor, -1
+            os.close(descriptor)
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            descriptor, self._descriptor = self._descriptor, -1
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        if self._buffer is not None:
+            self._staging.give_back(self._buffer)
+            self._buffer = None
+
+    def _write_all(self, data: np.ndarray) -> None:
+        with naming(self._path):
+            while len(data):
+                try:
+                    done = os.write(self._descriptor, data.data)
+                except OSError as error:
+                    if not self._direct or error.errno != errno.EINVAL:
+                        raise
+                    # It took the flag but not the write, or a short write left us unaligned.
+                    self._direct = system.set_direct(self._descriptor, False)
+                    continue
+                if not done:
+                    raise OSError(errno.EIO, "The file system accepts no more bytes")
+                self._written += done
+                data = data[done:]
+
+
+class LocalReader(FileReader):
+    """Reads a cached file through the page cache, and any other straight from the disk."""
+
+    def __init__(self, path: str, bounce: Pool) -> None:
+        self._path, self._bounce = path, bounce
+        self._plain, self._size = open_regular(path)
+        self._second: int | None = None
+        self._direct = False
+        if self._size >= DIRECT_FROM and not system.is_cached(self._plain, self._size):
+            with contextlib.suppress(OSError):
+                self._second = open_regular(path)[0]
+                self._direct = system.set_direct(self._second, True)
+
+    def read(self, ranges: Sequence[tuple[int, np.ndarray]]) -> None:
+        with naming(self._path):
+            for offset, buffer in ranges:
+                if offset + len(buffer) > self._size:
+                    raise EOFError(self._path)
+                if self._direct:
+                    try:
+                        self._read_direct(offset, buffer)
+                        continue
+                    except OSError as error:
+                        if error.errno != errno.EINVAL:
+                            raise
+                        self._direct = False
+                self._fill(self._plain, offset, buffer, len(buffer))
+
+    def _read_direct(self, offset: int, buffer: np.ndarray) -> None:
+        assert self._second is not None
+        if offset % PAGE == 0 and address(buffer) % PAGE == 0:
+            pages = len(buffer) // PAGE * PAGE
+            self._fill(self._second, offset, buffer[:pages], pages)
+            offset, buffer = offset + pages, buffer[pages:]
+        while len(buffer):
+            with self._bounce.borrow() as bounce:
+                skip = offset % PAGE
+                end = min(skip + len(buffer), len(bounce))
+                self._fill(self._second, offset - skip, bounce[: -(-end // PAGE) * PAGE], end)
+                buffer[: end - skip] = bounce[skip:end]
+            offset, buffer = offset + end - skip, buffer[end - skip :]
+
+    def _fill(self, descriptor: int, offset: int, buffer: np.ndarray, needed: int) -> None:
+        done = 0
+        while done < needed:
+            got = system.read_at(descriptor, buffer[done:], offset + done)
+            if not got:
+                raise EOFError(self._path)
+            done += got
+
+    def close(self) -> None:
+        for descriptor in (self._plain, self._second):
+            if descriptor is not None:
+                os.close(descriptor)

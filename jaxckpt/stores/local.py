@@ -1,0 +1,127 @@
+"""A folder on a local or mounted file system. It needs no locks, and no renaming of folders."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable
+
+from jaxckpt.stores import system
+from jaxckpt.stores.base import Entry, FileReader, FileWriter, Store
+from jaxckpt.stores.buffers import Pool
+from jaxckpt.stores.files import LocalReader, LocalWriter, naming, open_regular
+from jaxckpt.stores.threads import cores
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
+
+
+class LocalStore(Store):
+    """A folder by its path."""
+
+    writers = 4
+    read_size = 2 << 20
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        text = os.path.expanduser(os.fsdecode(path))
+        if not text:
+            raise ValueError("The path is empty. Name the checkpoint's folder.")
+        # abspath would fold `link/..` by its text, and so name another folder than the system does.
+        self.location = os.path.realpath(text) if ".." in text else os.path.abspath(text)
+        self.readers = min(16, 2 * cores())
+        self._staging = Pool(4 << 20)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.location, name)
+
+    def child(self, name: str) -> "LocalStore":
+        return LocalStore(self._path(name))
+
+    def list(self) -> dict[str, Entry]:
+        entries = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.location) as found:
+            for entry in found:
+                try:
+                    status = entry.stat()
+                except OSError:  # A broken link, or a file that has just been deleted.
+                    if not os.path.islink(entry.path):
+                        continue
+                    status = entry.stat(follow_symlinks=False)
+                is_folder = stat.S_ISDIR(status.st_mode)
+                entries[entry.name] = Entry(status.st_size, status.st_mtime, is_folder)
+        return entries
+
+    def get(self, name: str) -> bytes:
+        try:
+            descriptor, _ = open_regular(self._path(name))
+        except NotADirectoryError:
+            raise FileNotFoundError(errno.ENOENT, "Not a folder", self.location) from None
+        with naming(self._path(name)), open(descriptor, "rb", buffering=0) as file:
+            return file.readall()
+
+    def open(self, name: str) -> FileReader:
+        return LocalReader(self._path(name), self._staging)
+
+    def prepare(self) -> None:
+        # The nearest folder is always synced: whoever made it may have died before doing so.
+        unsynced = [self.location]
+        while not os.path.exists(parent := os.path.dirname(unsynced[-1])):
+            unsynced.append(parent)
+        os.makedirs(os.path.realpath(self.location), exist_ok=True)
+        for folder in unsynced:
+            system.flush_folder(os.path.dirname(os.path.realpath(folder)))
+
+    def create(self, name: str, size: int) -> FileWriter:
+        try:
+            return LocalWriter(self._path(name), size, self._staging)
+        except FileNotFoundError:  # Another writer failed, and removed the empty folder.
+            self.prepare()
+            return LocalWriter(self._path(name), size, self._staging)
+
+    def link(self, source: Store, name: str, new_name: str) -> bool:
+        if not isinstance(source, LocalStore):
+            return False
+        try:
+            os.link(os.path.realpath(source._path(name)), self._path(new_name))
+        except OSError:
+            return False
+        return True
+
+    def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
+        with contextlib.closing(self.create(scratch, 0)) as file:
+            file.write(data)
+            file.finish()
+        self.sync()
+        if replace:
+            os.replace(self._path(scratch), self._path(name))
+        else:
+            move_without_replacing(self._path(scratch), self._path(name))
+        self.sync()
+
+    def sync(self) -> None:
+        with naming(self.location):
+            system.flush_folder(self.location)
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(name))
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.location)
+
+
+def move_without_replacing(source: str, target: str) -> None:
+    """Rename a file, or raise `FileExistsError`. It is atomic wherever hard links exist."""
+    try:
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            if os.path.lexists(target):
+                raise FileExistsError(errno.EEXIST, "File exists", target) from None
+            os.rename(source, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(source)

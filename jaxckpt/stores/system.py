@@ -1,0 +1,102 @@
+"""The system calls that differ between platforms, each with its fallback."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.stores.buffers import address
+
+if sys.platform != "win32":
+    import fcntl
+
+BINARY: int = getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
+_SEEKING = threading.Lock()
+
+
+def set_direct(descriptor: int, on: bool) -> bool:
+    """Turn direct I/O on or off for an open file. Return whether it is on."""
+    if not hasattr(os, "O_DIRECT"):
+        return False
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT if on else flags)
+    except OSError:
+        if not on:
+            raise
+        return False
+    return on
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Allocate a file's space in one go, where that can be done.
+
+    Call it with direct I/O on: glibc's stand-in for the call, which writes to every block, then
+    fails at once.
+    """
+    if hasattr(os, "posix_fallocate"):
+        with contextlib.suppress(OSError):  # A full disk shows when the bytes are written.
+            os.posix_fallocate(descriptor, 0, size)
+
+
+def read_at(descriptor: int, buffer: np.ndarray, offset: int) -> int:
+    """Read into a buffer from an offset, and return how many bytes came."""
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [buffer.data], offset)
+    with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffer.data) or 0
+
+
+def flush(descriptor: int) -> None:
+    """Make a file's content durable."""
+    if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def flush_folder(path: str) -> None:
+    """Make a folder's names durable, where folders can be opened and synced."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        flush(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@functools.cache
+def _mincore() -> Any:
+    function = getattr(ctypes.CDLL(None), "mincore", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+    return function
+
+
+def is_cached(descriptor: int, size: int) -> bool:
+    """Tell whether most of a file is in the page cache. When that is unknown, say yes."""
+    if _mincore() is None:
+        return True
+    pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
+    try:
+        # The mapping is never touched, so a file that shrinks cannot raise SIGBUS.
+        with mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) as mapping:
+            failed = _mincore()(address(np.frombuffer(mapping, np.uint8)), size, address(pages))
+    except (OSError, ValueError):
+        return True
+    return bool(failed) or 2 * np.count_nonzero(pages & 1) >= len(pages)

@@ -1,0 +1,256 @@
+"""Take a live pytree apart into a tree of nodes and a list of its arrays."""
+
+import dataclasses
+import functools
+import inspect
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree import nnx
+from jaxckpt.tree.classes import CODEC_BY_TYPE, find, qualified_name
+from jaxckpt.tree.outline import Child, Node, Value
+from jaxckpt.tree.paths import Path, label
+from jaxckpt.tree.record import PerProcess, Placeholder, Record, origin_of
+from jaxckpt.tree.values import encode_value, pack
+
+Purpose = Literal["save", "template"]
+"""A tree to save must be storable. In a template any leaf will do, and is kept as it is."""
+
+_SCALARS = frozenset({bool, int, float, complex, str, bytes, bytearray})
+_CURE = "Convert it, leave it out, or teach jaxckpt its type with jaxckpt.register."
+
+
+@dataclass
+class Described:
+    """A live tree. In a template, each `Value` holds the leaf itself, not its encoded form."""
+
+    root: Child
+    arrays: list[Any] = field(default_factory=list)
+    shared: int = 0
+    """How many arrays, from the start of the list, stand outside every `PerProcess`."""
+
+
+def is_array(leaf: Any) -> bool:
+    """Tell whether a leaf is an array, or the abstract form of one."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind != "T"
+    return isinstance(leaf, jax.Array | np.generic | jax.ShapeDtypeStruct)
+
+
+def describe(
+    tree: Any,
+    purpose: Purpose = "save",
+    *,
+    sort_keys: bool = False,
+    is_array: Callable[[Any], bool] = is_array,
+) -> Described:
+    """Describe a tree of any depth. An array that stands at several paths is listed once.
+
+    Args:
+        tree: Any pytree.
+        purpose: What the tree is for.
+        sort_keys: Order plain dicts by key, so that hosts agree whatever their insertion order.
+        is_array: Which leaves to list as arrays.
+    """
+    walker = _Walker(purpose == "save", sort_keys, is_array)
+    top = Node("tuple", (0,), [])
+    walker.fill(top, [tree], None, False)
+    shared = len(walker.arrays)
+    walker.inside_per_process = True
+    for node, value, path, in_class in walker.postponed:
+        walker.fill(node, [value], path, in_class)
+    return Described(top.children[0], walker.arrays, shared)
+
+
+class _Walker:
+    def __init__(self, saving: bool, sort_keys: bool, is_array: Callable[[Any], bool]) -> None:
+        self.saving, self.sort_keys = saving, sort_keys
+        self.is_array = is_array
+        self.arrays: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        self.array_types: set[type] = set()
+        self.postponed: list[tuple[Node, Any, Path, bool]] = []
+        self.inside_per_process = False
+
+    def fill(self, top: Node, items: Iterable[Any], prefix: Path | None, in_class: bool) -> None:
+        """Add `items` and all below them to `top`, which stands at `prefix` or above the root."""
+        arrays, numbers, array_types = self.arrays, self.numbers, self.array_types
+        stack: list[tuple[Node, Iterator[Any], bool]] = [(top, iter(items), in_class)]
+        open_ids: set[int] = set()
+
+        def path() -> Path:
+            keys = [node.keys[len(node.children) - 1] for node, _, _ in stack[:-1]]
+            keys.append(stack[-1][0].keys[len(stack[-1][0].children)])
+            return tuple(keys[1:]) if prefix is None else (*prefix, *keys)
+
+        while stack:
+            parent, remaining, in_class = stack[-1]
+            add = parent.children.append
+            for item in remaining:
+                if type(item) in array_types or self._is_array(item):
+                    number = numbers.setdefault(id(item), len(arrays))
+                    if number == len(arrays):
+                        arrays.append(item)
+                    add(number)
+                    continue
+                try:
+                    if id(item) in open_ids:
+                        raise UnsupportedError("it contains itself")
+                    opened = self._open(item)
+                    if opened is None:
+                        add(self._value(item, in_class))
+                        continue
+                except UnsupportedError as error:
+                    message = f"{label(path())} cannot be stored: {error}. {_CURE}"
+                    raise UnsupportedError(message) from None
+                node, children = opened
+                if node.kind == "per_process":
+                    self.postponed.append((node, item.value, path(), in_class))
+                    add(node)
+                    continue
+                add(node)
+                open_ids.add(id(item))
+                stack.append((node, iter(children), in_class or bool(node.name)))
+                break
+            else:
+                open_ids.discard(id(stack.pop()[0].live))
+
+    def _is_array(self, item: Any) -> bool:
+        if type(item) in CODEC_BY_TYPE or not self.is_array(item):
+            return False
+        if not isinstance(item, np.ndarray):  # Those are arrays or not by their dtype.
+            self.array_types.add(type(item))
+        return True
+
+    def _value(self, leaf: Any, in_class: bool) -> Value:
+        if not self.saving:
+            return Value(leaf)
+        cls = type(leaf)
+        if cls in _SCALARS or cls in CODEC_BY_TYPE or cls in (Placeholder, Record, np.ndarray):
+            return Value(encode_value(leaf))
+        if is_function(leaf):
+            if in_class or _has_a_name(leaf):
+                return Value(["function", qualified_name(leaf)])
+            raise UnsupportedError("it is a function outside any module or class")
+        if in_class:
+            return Value(encode_value(leaf))
+        raise UnsupportedError(f"it is of type {qualified_name(cls).replace(':', '.')}")
+
+    def _open(self, item: Any) -> tuple[Node, Iterable[Any]] | None:
+        """Return an empty node for a container, with its children. A leaf gives None."""
+        cls = type(item)
+        if cls in _SCALARS or cls is Placeholder:
+            return None
+        if item is None:
+            return Node("none", (), []), ()
+        if cls is list or cls is tuple:
+            return Node("list" if cls is list else "tuple", range(len(item)), [], live=item), item
+        if cls in (dict, OrderedDict, defaultdict):
+            return self._mapping(item)
+        if cls is PerProcess:
+            if self.inside_per_process:
+                raise UnsupportedError("it is a PerProcess inside another")
+            return Node("per_process", (0 if self.saving else "value",), [], live=item), ()
+        if cls is Record:
+            kind, name, static = origin_of(item)
+            if kind == "registered" and not _holds_jax_arrays(item["value"]):
+                return None
+            return Node(kind, tuple(item), [], name, static, item), item.values()  # type: ignore[arg-type]
+        if codec := CODEC_BY_TYPE.get(cls):
+            encoded = codec.encode(item)
+            if not _holds_jax_arrays(encoded):
+                return None
+            return Node("registered", ("value",), [], codec.name, live=item), [encoded]
+        if nnx.is_graph(item):
+            state = nnx.children(item)
+            return Node("nnx", tuple(state), [], qualified_name(cls), live=item), state.values()
+        return self._custom(item)
+
+    def _mapping(self, item: dict[Any, Any]) -> tuple[Node, Iterable[Any]]:
+        keys = self._checked(tuple(item))
+        values: Iterable[Any] = item.values()
+        if self.sort_keys and type(item) is not OrderedDict:
+            keys = tuple(sorted(keys, key=lambda key: pack(encode_value(key))))
+            values = [item[key] for key in keys]
+        if type(item) is not defaultdict:
+            return Node(
+                "dict" if type(item) is dict else "OrderedDict", keys, [], live=item
+            ), values
+        return Node("defaultdict", keys, [], "", self._static(item.default_factory), item), values
+
+    def _custom(self, item: Any) -> tuple[Node, Iterable[Any]] | None:
+        if not jax.tree_util.is_tree_node(type(item)):
+            return None
+        name = qualified_name(type(item))
+        entries, structure = one_level(item)
+        children = [child for _, child in entries]
+        static = structure.node_data()[1]
+        if isinstance(item, tuple) and hasattr(item, "_fields") and static is None:
+            return Node("namedtuple", item._fields, [], name, live=item), children
+        keys: Sequence[Hashable] = [_plain_key(path[0]) for path, _ in entries]
+        if len(set(keys)) < len(keys):
+            keys = range(len(keys))
+        packed = self._static((static, field_names(type(item))))
+        return Node("custom", self._checked(tuple(keys)), [], name, packed, item), children
+
+    def _checked(self, keys: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+        if self.saving and not {str, int}.issuperset(map(type, keys)):
+            for key in keys:
+                try:
+                    encode_value(key)
+                except UnsupportedError as error:
+                    raise UnsupportedError(f"for its key {key!r}, {error}") from None
+        return keys
+
+    def _static(self, static: Any) -> bytes | None:
+        try:
+            return pack(encode_value(static)) if self.saving else None
+        except UnsupportedError:
+            return None
+
+
+def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Return a registered node's children with their keys, and the structure that holds them."""
+    first = iter([False])
+    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(first, True))
+
+
+def field_names(cls: type) -> tuple[str, ...]:
+    """Return the fields of a dataclass. Its static data means nothing once they have changed."""
+    return tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+
+
+def is_function(leaf: Any) -> bool:
+    """Tell whether a leaf is code. An object that is merely callable may hold weights."""
+    if inspect.isroutine(leaf) or isinstance(leaf, _FUNCTION_TYPES):
+        return True
+    return callable(leaf) and not isinstance(leaf, type) and hasattr(leaf, "__wrapped__")
+
+
+_FUNCTION_TYPES = (
+    functools.partial, np.ufunc, jax.numpy.ufunc, jax.custom_jvp, jax.custom_vjp, Placeholder,
+)  # fmt: skip
+
+
+def _has_a_name(function: Any) -> bool:
+    return isinstance(function, np.ufunc | jax.numpy.ufunc) or (
+        find(qualified_name(function)) is function
+    )
+
+
+def _plain_key(entry: Any) -> Hashable:
+    for attribute in ("key", "name", "idx"):
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return entry if isinstance(entry, str | int) else str(entry)
+
+
+def _holds_jax_arrays(tree: Any) -> bool:
+    arrays = describe(tree, "template").arrays
+    return any(isinstance(array, jax.Array | jax.ShapeDtypeStruct) for array in arrays)

@@ -1,0 +1,107 @@
+"""Dtypes: how they are written down, which ones JAX holds, and casts that lose nothing unseen."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt.errors import MismatchError, UnsupportedError
+
+DType = np.dtype[Any]
+
+_TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
+_EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
+_USER_DEFINED = 2
+
+
+def encode_dtype(dtype: DType) -> Any:
+    """Return a dtype as plain data."""
+    if dtype.hasobject:
+        raise UnsupportedError(f"an array of dtype {dtype} holds Python objects")
+    if dtype.subdtype is not None:
+        return [encode_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [(name, *dtype.fields[name]) for name in dtype.names]
+        return {
+            "fields": [[name, encode_dtype(inner), *rest] for name, inner, *rest in fields],
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    text = dtype.name if dtype.isbuiltin == _USER_DEFINED else dtype.str
+    if decode_dtype(text) != dtype:
+        raise UnsupportedError(f"the dtype {dtype} has no name that would bring it back")
+    return text
+
+
+def decode_dtype(data: Any) -> DType:
+    """Return the dtype that `encode_dtype` wrote down."""
+    if isinstance(data, list):
+        return np.dtype((decode_dtype(data[0]), tuple(data[1])))
+    if isinstance(data, dict):
+        fields = data["fields"]
+        description: Any = {
+            "names": [field[0] for field in fields],
+            "formats": [decode_dtype(field[1]) for field in fields],
+            "offsets": [field[2] for field in fields],
+            "titles": [field[3] if len(field) > 3 else None for field in fields],
+            "itemsize": data["itemsize"],
+        }
+        return np.dtype(description, align=bool(data["aligned"]))
+    try:
+        if _TYPE_STRING.fullmatch(data) or _EXTENSION_NAME.fullmatch(data):
+            return np.dtype(data)
+    except TypeError:
+        pass
+    raise UnsupportedError(f"the dtype {data!r} is unknown here: upgrade NumPy and ml_dtypes")
+
+
+@lru_cache(maxsize=256)
+def little_endian(dtype: DType) -> DType:
+    """Return the dtype in the byte order of our files."""
+    return dtype if dtype.isbuiltin == _USER_DEFINED else dtype.newbyteorder("<")
+
+
+def native(dtype: DType) -> DType:
+    """Return the dtype in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_floating(dtype: DType) -> bool:
+    """Tell whether a dtype is a real floating type, bfloat16 and the 8-bit floats included."""
+    return is_numeric(dtype) and jnp.issubdtype(native(dtype), jnp.floating)
+
+
+@lru_cache(maxsize=256)
+def is_numeric(dtype: DType) -> bool:
+    """Tell whether a device can hold the dtype, at least with x64 on."""
+    if dtype.isbuiltin == _USER_DEFINED:
+        return jnp.issubdtype(dtype, jnp.number)
+    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+
+
+def on_device(dtype: DType) -> DType:
+    """Return what JAX makes of a numeric dtype: with x64 off, it narrows the 64-bit ones."""
+    return jax.dtypes.canonicalize_dtype(native(dtype))
+
+
+def cast(values: np.ndarray, dtype: DType, where: str) -> np.ndarray:
+    """Convert values. Floats round, but a value that an integer type cannot hold is an error."""
+    if values.dtype == dtype:
+        return values
+    if native(values.dtype) == native(dtype):
+        return values.astype(dtype)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if jnp.issubdtype(native(dtype), jnp.inexact):
+            return result
+        exact = np.array_equal(result.astype(values.dtype), values)
+        if exact and np.array_equal(result < 0, values < 0):
+            return result
+    cure = 'Turn on jax_enable_x64, or use to="numpy".' if values.itemsize == 8 else ""
+    raise MismatchError(
+        f"{where} holds {values.dtype.name} values that do not fit {dtype.name}. "
+        + (cure or "Ask for a wider dtype.")
+    )

@@ -1,0 +1,170 @@
+"""Trees and array specs as plain data, in the layout that docs/format.md gives."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from jaxckpt.limits import Limit
+from jaxckpt.tree.dtypes import decode_dtype, encode_dtype
+from jaxckpt.tree.outline import (
+    ArrayKind,
+    ArraySpec,
+    Child,
+    Layout,
+    MeshLayout,
+    Node,
+    NodeKind,
+    Value,
+    fold,
+)
+from jaxckpt.tree.values import decode_value, encode_value, unpack
+
+PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
+_USUAL_DEPTH = 32
+_NODE_KINDS = frozenset(typing.get_args(NodeKind))
+_NUMBERED = ("list", "tuple", "none", "per_process")
+_MAX_AXES = 63
+
+
+def encode_tree(root: Child) -> list[Any]:
+    """Return a tree as a flat list of entries, children first and the root last."""
+    entries: list[Any] = []
+
+    def add(entry: list[Any]) -> int:
+        entries.append(entry)
+        return -len(entries)
+
+    def on_node(node: Node, children: list[int]) -> int:
+        keys = None if node.kind in _NUMBERED else list(node.keys)
+        if keys and set(map(type, keys)) != {str}:
+            keys = [encode_value(key) for key in keys]
+        return add([node.kind, keys, children, node.name, node.static])
+
+    top = fold(root, lambda leaf: leaf if type(leaf) is int else add(["value", leaf.data]), on_node)
+    return entries if top < 0 else [["array", top]]
+
+
+def check_depth(entries: list[Any], subject: str) -> None:
+    """Refuse an encoded tree whose paths are far longer, taken together, than the tree itself."""
+    below: list[int] = []
+    for entry in entries:
+        children = entry[2] if len(entry) > 2 else ()
+        nested = min(children, default=0) < 0
+        below.append(len(children) + (nested and sum(below[~c] for c in children if c < 0)))
+    PATH_KEYS.check(sum(below), subject, allowance=_USUAL_DEPTH * below[-1])
+
+
+def decode_tree(entries: Any, array_count: int) -> Child:
+    """Return the tree of `encode_tree`. Malformed entries raise a builtin error."""
+    # Each entry is taken once, so a small file cannot describe a huge tree.
+    waiting: dict[int, Child] = {}
+    for number, (kind, *rest) in enumerate(entries, start=1):
+        if kind == "value":
+            waiting[-number] = Value(rest[0])
+        elif kind == "array":
+            require(type(rest[0]) is int and 0 <= rest[0] < array_count, "an array's number")
+            waiting[-number] = rest[0]
+        else:
+            waiting[-number] = _decode_node(kind, rest, waiting, array_count)
+    (root,) = waiting.values()
+    return root
+
+
+def _decode_node(kind: Any, parts: list[Any], waiting: dict[int, Child], array_count: int) -> Node:
+    keys, children, name, static = parts
+    require(kind in _NODE_KINDS and type(name) is str, "a node's kind")
+    require(type(children) is list and {int}.issuperset(map(type, children)), "a node's children")
+    require(max(children, default=-1) < array_count, "an array's number")
+    if static is not None:
+        unpack(static)
+    if kind in _NUMBERED:
+        keys = range(len(children))
+    else:
+        keys = tuple(keys if set(map(type, keys)) == {str} else map(decode_key, keys))
+        require(len(keys) == len(set(keys)) == len(children), "a node's keys")
+    require(kind != "registered" or keys == ("value",), "a registered node")
+    require(kind != "none" or not children, "a None")
+    if min(children, default=0) < 0:
+        children = [waiting.pop(child) if child < 0 else child for child in children]
+    return Node(kind, keys, children, name, static)
+
+
+def decode_key(data: Any) -> Any:
+    """Return a dict key. One of a type that is not registered here comes back as its text."""
+    key = decode_value(data)
+    try:
+        hash(key)
+    except TypeError:
+        return repr(key)
+    return key
+
+
+def encode_specs(specs: Sequence[ArraySpec]) -> dict[str, Any]:
+    """Return specs as `types`, with the `meshes` that they refer to, each mesh once."""
+    meshes: dict[MeshLayout, int] = {}
+
+    def layout(saved: Layout) -> dict[str, Any]:
+        mesh = None if saved.mesh is None else meshes.setdefault(saved.mesh, len(meshes))
+        return vars(saved) | {"mesh": mesh}
+
+    types = [
+        {
+            "shape": spec.shape,
+            "dtype": encode_dtype(spec.dtype),
+            "kind": spec.kind,
+            "weak": spec.weak,
+            "prng": spec.prng,
+            "layout": spec.layout and layout(spec.layout),
+        }
+        for spec in specs
+    ]
+    return {"types": types, "meshes": [dataclasses.asdict(mesh) for mesh in meshes]}
+
+
+def decode_specs(data: dict[str, Any]) -> list[ArraySpec]:
+    """Return the specs of `encode_specs`. Malformed ones raise a builtin error."""
+    meshes = [_decode_mesh(mesh) for mesh in data["meshes"]]
+    return [_decode_spec(entry, meshes) for entry in data["types"]]
+
+
+def _decode_spec(entry: dict[str, Any], meshes: list[MeshLayout]) -> ArraySpec:
+    shape, dtype, prng = naturals(entry["shape"]), decode_dtype(entry["dtype"]), entry["prng"]
+    volume = math.prod(max(1, length) for length in shape[:_MAX_AXES]) * max(1, dtype.itemsize)
+    require(len(shape) <= _MAX_AXES and volume < 2**62 and not dtype.shape, "an array's shape")
+    require(entry["kind"] in typing.get_args(ArrayKind), "an array's kind")
+    require(prng is None or (type(prng) is str and bool(shape) and dtype == "<u4"), "a PRNG key")
+    layout = entry["layout"]
+    if layout is not None:
+        spec = tuple(a if a is None or type(a) is str else _texts(a) for a in layout["spec"])
+        platform, memory_kind = _texts([layout["platform"], layout["memory_kind"] or ""])
+        mesh = None if layout["mesh"] is None else meshes[layout["mesh"]]
+        require(len(spec) <= len(shape) - (prng is not None), "a sharding")
+        layout = Layout(platform, mesh, spec, naturals([layout["device"]])[0], memory_kind or None)
+    return ArraySpec(shape, dtype, entry["kind"], bool(entry["weak"]), prng, layout)
+
+
+def _decode_mesh(entry: dict[str, Any]) -> MeshLayout:
+    names, types = _texts(entry["names"]), _texts(entry["types"])
+    shape, devices = naturals(entry["shape"]), naturals(entry["devices"])
+    require(len(set(names)) == len(names) == len(shape) == len(types) <= _MAX_AXES, "a mesh")
+    require(len(set(devices)) == len(devices) in (0, math.prod(shape)), "a mesh's devices")
+    return MeshLayout(names, shape, types, devices, bool(entry["local"]))
+
+
+def naturals(items: Any) -> tuple[int, ...]:
+    """Return a list of counts or sizes from a file as a tuple."""
+    require(all(type(item) is int and item >= 0 for item in items), "a number")
+    return tuple(items)
+
+
+def _texts(items: Any) -> tuple[str, ...]:
+    require(all(type(item) is str for item in items), "a name")
+    return tuple(items)
+
+
+def require(condition: Any, what: str) -> None:
+    """Raise the `ValueError` that a reader turns into a `CorruptError`."""
+    if not condition:
+        raise ValueError(f"{what} is not valid")

@@ -1,0 +1,182 @@
+"""A pytree without its array data: the one description that every format shares."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree.dtypes import DType
+from jaxckpt.tree.paths import Path
+from jaxckpt.tree.regions import Shape
+
+ArrayKind = Literal["jax", "numpy", "scalar", "any"]
+"""What a leaf was. "scalar" is a NumPy scalar; "any" comes from a format that does not say."""
+
+AxisSpec = tuple[str, ...] | str | None
+
+
+@dataclass(frozen=True)
+class MeshLayout:
+    """A mesh by name and position, so that it can be written down and looked for elsewhere."""
+
+    names: tuple[str, ...]
+    shape: Shape
+    types: tuple[str, ...]
+    devices: tuple[int, ...] = ()
+    """Positions in `jax.devices(platform)`, in C order. Empty when they are not known."""
+    local: bool = False
+    """Whether the positions count one process's devices instead."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a committed array was: on a mesh, or else on one device."""
+
+    platform: str
+    mesh: MeshLayout | None = None
+    spec: tuple[AxisSpec, ...] = ()
+    device: int = 0
+    """The position in `jax.local_devices`, when there is no mesh."""
+    memory_kind: str | None = None
+    """None for the device's default memory."""
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array as it is stored. For a typed PRNG key, `shape` and `dtype` are those of its data."""
+
+    shape: Shape
+    dtype: DType
+    kind: ArrayKind = "any"
+    weak: bool = False
+    prng: str | None = None
+    layout: Layout | None = None
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of the data."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        """Return the shape and dtype that a user sees."""
+        if self.prng is None:
+            return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak)
+        try:
+            return jax.ShapeDtypeStruct(self.shape[:-1], jax.random.key_dtype(self.prng))
+        except ValueError:
+            raise UnsupportedError(f"This JAX has no PRNG {self.prng!r}. Upgrade it.") from None
+
+
+def signature(array: Any) -> str:
+    """Return the dtype and shape of an array or `ShapeDtypeStruct`, as in `float32[768,10]`."""
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A leaf that is no array, in the form that `encode_value` gives."""
+
+    data: Any
+
+    @property
+    def is_function(self) -> bool:
+        """Whether only a template can supply it."""
+        return type(self.data) is list and self.data[:1] == ["function"]
+
+
+NodeKind = Literal[
+    "none", "dict", "list", "tuple", "OrderedDict", "defaultdict", "namedtuple",
+    "custom", "nnx", "registered", "per_process",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """A container. A child is a node, a value, or the number of an array."""
+
+    kind: NodeKind
+    keys: Sequence[Hashable]
+    children: list["Child"]
+    name: str = ""
+    """The class, as `module:name`."""
+    static: bytes | None = None
+    """The packed static data. None when only a template can supply it."""
+    live: Any = None
+    """The object that this node describes, when it is at hand."""
+
+
+Child: TypeAlias = Node | Value | int
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """A tree, and the arrays that its leaves refer to. A tied array is listed once."""
+
+    root: Child
+    arrays: Sequence[ArraySpec]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all array data."""
+        return sum(spec.nbytes for spec in self.arrays)
+
+    def array_paths(self) -> dict[int, Path]:
+        """Return the first path of each array."""
+        return {leaf: path for path, leaf in reversed(leaves(self.root)) if type(leaf) is int}
+
+
+def walk(root: Child) -> Iterator[tuple[Path, Child]]:
+    """Yield every node and leaf with its path, parents first."""
+    yield (), root
+    stack = [((), zip(root.keys, root.children, strict=True))] if type(root) is Node else []
+    while stack:
+        prefix, items = stack[-1]
+        for key, child in items:
+            path: Any = (*prefix, key)
+            yield path, child
+            if type(child) is Node:
+                stack.append((path, zip(child.keys, child.children, strict=True)))
+                break
+        else:
+            stack.pop()
+
+
+def leaves(root: Child) -> list[tuple[Path, Value | int]]:
+    """Return the leaves with their paths, in order."""
+    return [(path, child) for path, child in walk(root) if not isinstance(child, Node)]
+
+
+def fold(
+    root: Child, on_leaf: Callable[[Any], Any], on_node: Callable[[Node, list[Any]], Any]
+) -> Any:
+    """Combine a tree from the leaves up, in the order of `leaves`, at any depth."""
+    if type(root) is not Node:
+        return on_leaf(root)
+    stack: list[tuple[Node, Iterator[Child], list[Any]]] = [(root, iter(root.children), [])]
+    while True:
+        node, children, results = stack[-1]
+        for child in children:
+            if type(child) is Node:
+                stack.append((child, iter(child.children), []))
+                break
+            results.append(on_leaf(child))
+        else:
+            stack.pop()
+            result = on_node(node, results)
+            if not stack:
+                return result
+            stack[-1][2].append(result)
+
+
+def with_children(node: Node, children: list[Child]) -> Node:
+    """Return a node like this one with other children under the same keys."""
+    return Node(node.kind, node.keys, children, node.name, node.static, node.live)
+
+
+def without_objects(node: Node, children: list[Child]) -> Node:
+    """Return a node that no longer keeps the user's object, and so its arrays, alive."""
+    return Node(node.kind, node.keys, children, node.name, node.static)

@@ -1,0 +1,239 @@
+"""`at`, `rename` and `select`: each takes a tree of nodes and returns another."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.limits import NESTING
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.outline import Child, Node, fold, leaves, walk, with_children
+from jaxckpt.tree.paths import (
+    Path,
+    PathLike,
+    Selection,
+    format_path,
+    key_text,
+    label,
+    names_key,
+    parse_path,
+    starts_with,
+)
+
+Rename = Mapping[Any, PathLike] | Callable[[str], PathLike]
+
+_MAPPINGS = ("dict", "OrderedDict", "defaultdict")
+_SEQUENCES = ("list", "tuple")
+
+
+def subtree(root: Child, at: PathLike) -> Child:
+    """Return the subtree at a typed path."""
+    typed = parse_path(at)
+    keys, found = _follow(root, typed)
+    if len(keys) == len(typed):
+        return found
+    there = f"holds {listing(found.keys)}" if isinstance(found, Node) else "is a leaf"
+    raise MismatchError(f"there is nothing at {format_path(typed)!r}: {label(keys)} {there}.")
+
+
+def _follow(root: Child, typed: Path) -> tuple[Path, Child]:
+    """Go down a typed path as far as it exists. Return the real keys, and where they lead."""
+    keys = []
+    for step in typed:
+        if not isinstance(root, Node):
+            break
+        if step in root.keys:
+            position = root.keys.index(step)
+        else:
+            position = next((i for i, key in enumerate(root.keys) if names_key(step, key)), -1)
+        if position < 0:
+            break
+        keys.append(root.keys[position])
+        root = root.children[position]
+    return tuple(keys), root
+
+
+def listing(keys: Sequence[Hashable], most: int = 8) -> str:
+    """Return the first few keys, for a message."""
+    shown = ", ".join(printable(format_path([key])) for key in keys[:most]) or "nothing"
+    return shown if len(keys) <= most else f"{shown} and {len(keys) - most:,} more"
+
+
+def check_patterns(selection: Selection, paths: Sequence[Path]) -> None:
+    """Refuse a pattern that matches nothing, since it is most likely mistyped."""
+    if unused := selection.unused(paths):
+        texts = [format_path(path) for path in paths[:5000] if path]
+        near = difflib.get_close_matches(unused[0], texts, n=3, cutoff=0.3) or texts[:3]
+        hint = f" Paths here look like {printable(', '.join(near))}." if near else ""
+        raise MismatchError(f"select matches nothing with {', '.join(map(repr, unused))}.{hint}")
+
+
+def _tips(root: Child) -> list[tuple[Path, Child]]:
+    """Return the leaves and the empty containers."""
+    return [(p, c) for p, c in walk(root) if not (isinstance(c, Node) and c.children)]
+
+
+def pruned(root: Child, selection: Selection) -> Child:
+    """Return the selected part of a tree. Every leaf keeps its path."""
+    check_patterns(selection, [path for path, _ in walk(root)])
+    kept = (path in selection for path, _ in _tips(root))
+
+    def on_node(node: Node, children: list[Child | None]) -> Child | None:
+        if not children:
+            return node if next(kept) else None
+        items = {k: c for k, c in zip(node.keys, children, strict=True) if c is not None}
+        return _with_items(node, items) if items else None
+
+    result = fold(root, lambda leaf: leaf if next(kept) else None, on_node)
+    if result is None:
+        raise MismatchError("select leaves nothing: its ! patterns drop all that the rest take.")
+    return result
+
+
+def _with_items(node: Node | None, items: dict[Hashable, Child]) -> Node:
+    """Return the nearest thing to `node` that can hold `items`."""
+    if node is not None and len(items) == len(node.keys) and all(k in items for k in node.keys):
+        return Node(node.kind, node.keys, [items[key] for key in node.keys], node.name, node.static)
+    keys, children = tuple(items), list(items.values())
+    if node is not None and node.kind in _MAPPINGS:
+        return Node(node.kind, keys, children, node.name, node.static)
+    if node is not None and node.kind in _SEQUENCES and set(keys) == set(range(len(keys))):
+        return Node(node.kind, range(len(keys)), [items[i] for i in range(len(keys))])
+    if node is not None and node.name:
+        return Node("custom", keys, children, node.name)
+    return Node("dict", keys, children)
+
+
+def renamed(root: Child, rename: Rename) -> Child:
+    """Move leaves to new paths, all at once. Containers keep their class where they can."""
+    tips = _tips(root)
+    if isinstance(rename, Mapping):
+        moves = _by_prefix(root, rename, [path for path, _ in tips])
+    elif callable(rename):
+        moves = [_by_function(root, rename, path, tip) for path, tip in tips]
+    else:
+        raise TypeError("rename takes {old_prefix: new_prefix}, or a function of the path")
+    nodes = {path: child for path, child in walk(root) if isinstance(child, Node)}
+    return _assemble(((new, old, tip) for new, (old, tip) in zip(moves, tips, strict=True)), nodes)
+
+
+def _by_prefix(root: Child, rename: Mapping[Any, PathLike], paths: list[Path]) -> list[Path]:
+    rules = {parse_path(old): _with_real_keys(root, parse_path(new)) for old, new in rename.items()}
+    real = {_follow(root, old)[0]: old for old in rules if len(_follow(root, old)[0]) == len(old)}
+    if unused := [repr(format_path(old)) for old in rules if old not in real.values()]:
+        top = f" The top level holds {listing(root.keys)}." if isinstance(root, Node) else ""
+        raise MismatchError(f"rename finds nothing at {', '.join(unused)}.{top}")
+    lengths = sorted(set(map(len, real)), reverse=True)
+
+    def move(path: Path) -> Path:
+        for length in lengths:
+            if (old := real.get(path[:length])) is not None:
+                return (*rules[old], *path[len(old) :])
+        return path
+
+    return [move(path) for path in paths]
+
+
+def _by_function(root: Child, rename: Callable[[str], PathLike], path: Path, tip: Child) -> Path:
+    text = new = format_path(path)
+    # A function that looks names up in a table knows the leaves, but not the empty containers.
+    with contextlib.suppress(*([LookupError] if isinstance(tip, Node) else [])):
+        new = rename(text)  # type: ignore[assignment]
+    if not isinstance(new, str | tuple):
+        raise TypeError(f"rename returned {new!r} for {text!r}. To leave leaves out, use select.")
+    if new == text:
+        return path
+    typed = parse_path(new)
+    if not isinstance(new, str):
+        return typed
+    # Text does not show that 0 is an int, so keys that kept their text keep their type.
+    own = {key_text(key): key for key in path}
+    return _with_real_keys(root, tuple(own.get(str(key), key) for key in typed))
+
+
+def _with_real_keys(root: Child, typed: Path) -> Path:
+    keys, reached = _follow(root, typed)
+    rest = list(typed[len(keys) :])
+    numbered = isinstance(reached, Node) and {int}.issuperset(map(type, reached.keys or [""]))
+    if numbered and rest and isinstance(rest[0], str) and rest[0].isdecimal():
+        rest[0] = int(rest[0])
+    return (*keys, *rest)
+
+
+def nested(root: Child, separator: str) -> Child:
+    """Return a flat tree with names such as `h.0.weight` split into levels."""
+
+    def split(path: Path) -> Path:
+        parts = tuple(part for key in path for part in key_text(key).split(separator))
+        NESTING.check(len(parts), "A name in the file")
+        return parts
+
+    return _assemble(((split(path), path, leaf) for path, leaf in leaves(root)), {})
+
+
+def _assemble(moves: Iterable[tuple[Path, Path, Child]], nodes: Mapping[Path, Node]) -> Child:
+    """Build a tree from (new path, old path, tip), modelled on the old `nodes`."""
+    moves = list(moves)
+    _refuse_collisions(moves)
+    contents: dict[Path, dict[Hashable, Any]] = {}
+    for new, old, tip in moves:
+        if not new:
+            return tip
+        for depth, key in enumerate(new):
+            contents.setdefault(new[:depth], {})[key] = (old, tip)
+    for path in sorted(contents, key=len, reverse=True):
+        origins = {old[:-1] for old, _ in contents[path].values()}
+        origin = origins.pop() if len(origins) == 1 else path
+        items = {key: child for key, (_, child) in contents[path].items()}
+        model = nodes.get(origin)
+        if origin != path and model is not None and set(items).isdisjoint(model.keys):
+            model = model if model.kind in _MAPPINGS else None
+        node = _with_items(model, items)
+        if not path:
+            break
+        contents[path[:-1]][path[-1]] = (origin or path, node)
+    return node if contents else Node("dict", (), [])
+
+
+def _refuse_collisions(moves: list[tuple[Path, Path, Child]]) -> None:
+    taken: dict[Path, Path] = {}
+    for new, old, _ in sorted(moves, key=lambda move: len(move[0])):
+        for depth in range(len(new) + 1):
+            if (other := taken.get(new[:depth])) is not None:
+                raise MismatchError(
+                    f"rename puts both {printable(label(other))} and {printable(label(old))} at "
+                    f"{printable(label(new[:depth]))}. Rename one of them to another path."
+                )
+        taken[new] = old
+
+
+def own_share(root: Child, index: int, counts: Sequence[int]) -> tuple[Child, bool]:
+    """Keep one process's value in each `PerProcess` that one of `counts` processes saved.
+
+    Also tell whether any other `PerProcess` is left.
+    """
+    foreign = []
+
+    def on_node(node: Node, children: list[Child]) -> Child:
+        if node.kind == "per_process":
+            if len(children) in counts:
+                return Node(node.kind, ("value",), [children[index % len(children)]])
+            foreign.append(node)
+        return with_children(node, children)
+
+    return fold(root, lambda leaf: leaf, on_node), bool(foreign)
+
+
+def refuse_foreign_shares(root: Child, selection: Selection | None, count: int) -> None:
+    """Refuse what is left of a `PerProcess` that another number of processes saved."""
+    for path, node in walk(root):
+        if isinstance(node, Node) and node.kind == "per_process" and "value" not in node.keys:
+            paths = (tip for tip, _ in _tips(root) if starts_with(tip, path))
+            if selection is None or any(tip in selection for tip in paths):
+                raise MismatchError(
+                    f"{printable(label(path))} is a PerProcess that {len(node.keys)} processes "
+                    f"saved, and this job has {count}. Leave it out with "
+                    f'select="!{printable(format_path(path))}", or take one process\'s value with '
+                    f'at="{printable(format_path((*path, 0)))}".'
+                )

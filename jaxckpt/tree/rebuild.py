@@ -1,0 +1,141 @@
+"""Put a pytree together again: from saved nodes, or in the shape of a template."""
+
+import contextlib
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.tree import nnx
+from jaxckpt.tree.classes import find_class
+from jaxckpt.tree.describe import field_names, one_level
+from jaxckpt.tree.outline import Child, Node, fold
+from jaxckpt.tree.record import Origin, PerProcess, Placeholder, Record, origin_of
+from jaxckpt.tree.values import (
+    AbsentError,
+    decode_registered,
+    decode_value,
+    rebuild_namedtuple,
+    unpack,
+)
+
+# A file does not get to choose what is called when a key is missing, beyond these.
+_FACTORIES = (None, bool, bytes, complex, dict, float, int, list, set, str, tuple, OrderedDict)
+_LEAF = jax.tree.structure(0)
+
+
+def rebuild(root: Child, leaves: Sequence[Any]) -> Any:
+    """Return a saved tree with its leaves, given in order. An absent class gives a `Record`."""
+    remaining = iter(leaves)
+    return fold(root, lambda _: next(remaining), _saved)
+
+
+def _plain(node: Node, children: list[Any]) -> Any:
+    """Build a node that needs no class and no static data. Others give NotImplemented."""
+    match node.kind:
+        case "dict":
+            return dict(zip(node.keys, children, strict=True))
+        case "list":
+            return children
+        case "tuple":
+            return tuple(children)
+        case "none":
+            return None
+        case "OrderedDict":
+            return OrderedDict(zip(node.keys, children, strict=True))
+        case "per_process":
+            return PerProcess(children[0] if len(children) == 1 else children)
+        case "registered":
+            return decode_registered(node.name, children[0])
+    return NotImplemented
+
+
+def _saved(node: Node, children: list[Any]) -> Any:
+    built = _plain(node, children)
+    if built is not NotImplemented:
+        return built
+    if node.kind == "namedtuple":
+        return rebuild_namedtuple(node.name, tuple(node.keys), children)
+    items = zip(node.keys, children, strict=True)
+    if node.static is not None:
+        with contextlib.suppress(AbsentError):
+            static = decode_value(unpack(node.static), exact=True)
+            if node.kind == "custom":
+                return _unflatten(node, static, children)
+            if node.kind == "defaultdict" and any(static is known for known in _FACTORIES):
+                return defaultdict(static, items)
+    return Record(Origin(node.kind, node.name or "collections:defaultdict", node.static), items)
+
+
+def _unflatten(node: Node, saved: Any, children: list[Any]) -> Any:
+    cls = find_class(node.name)
+    if cls is None or cls.__module__ in ("builtins", "collections", Record.__module__):
+        raise AbsentError(node.name)
+    if not jax.tree_util.is_tree_node(cls) or any(type(c) is Placeholder for c in children):
+        raise AbsentError(node.name)
+    try:
+        static, fields = saved
+        if fields == field_names(cls) and _same_fields(cls, static, len(children)):
+            structure = jax.tree_util.PyTreeDef.from_node_data_and_children(
+                jax.tree_util.default_registry, (cls, static), [_LEAF] * len(children)
+            )
+            return structure.unflatten(children)
+    except Exception as error:  # The class has changed, or refuses these children.
+        raise AbsentError(node.name) from error
+    raise AbsentError(node.name)
+
+
+def _same_fields(cls: type, static: Any, count: int) -> bool:
+    """Tell whether a dataclass still has as many data and static fields as were saved.
+
+    jaxlib unflattens a registered dataclass without checking either length.
+    """
+    try:
+        blank: Any = object.__new__(cls)
+        for name in field_names(cls):
+            object.__setattr__(blank, name, None)
+        entries, structure = one_level(blank)
+    except Exception:  # It is flattened by its own Python code, which is safe to try.
+        return True
+    expected = structure.node_data()[1]
+    if not field_names(cls) or type(expected) is not tuple:
+        return True
+    return len(entries) == count and type(static) is tuple and len(static) == len(expected)
+
+
+def rebuild_like(root: Child, leaves: Sequence[Any]) -> Any:
+    """Return a copy of a described template with other leaves, given in order."""
+
+    def build(on_node: Callable[[Node, list[Any]], Any]) -> Any:
+        remaining = iter(leaves)
+        return fold(root, lambda _: next(remaining), on_node)
+
+    shared: dict[Node, Any] = {}
+
+    def first_pass(node: Node, children: list[Any]) -> Any:
+        built = _like(node, children)
+        if nnx.is_graph(node.live) or nnx.is_variable(node.live):
+            shared[node] = built
+        return built
+
+    tree = build(first_pass)
+    originals = [node.live for node in shared]
+    if not any(map(nnx.is_graph, originals)) and len(set(map(id, originals))) == len(originals):
+        return tree
+    merged = dict(zip(shared, nnx.merge(originals, list(shared.values())), strict=True))
+    return build(lambda node, children: merged[node] if node in merged else _like(node, children))
+
+
+def _like(node: Node, children: list[Any]) -> Any:
+    built = _plain(node, children)
+    if built is not NotImplemented:
+        return built
+    items = zip(node.keys, children, strict=True)
+    if type(node.live) is Record:
+        return Record(origin_of(node.live), items)
+    if node.kind == "defaultdict":
+        return defaultdict(node.live.default_factory, items)
+    if node.kind == "nnx":
+        return dict(items)
+    return one_level(node.live)[1].unflatten(children)

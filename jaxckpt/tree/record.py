@@ -1,0 +1,94 @@
+"""The nodes that jaxckpt adds to a pytree: `Record`, `Placeholder` and `PerProcess`."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+import jax
+
+from jaxckpt.errors import UnsupportedError
+
+T = TypeVar("T")
+
+
+class Origin(NamedTuple):
+    """What a `Record` was, so that saving it again loses nothing."""
+
+    kind: str
+    name: str
+    static: bytes | None
+
+
+class Record(Mapping[Hashable, Any]):
+    """What stands in for a node whose class cannot be rebuilt.
+
+    Read its children by key or by attribute. It is a pytree, and saving it keeps the name of the
+    class. To get the class itself back, pass an instance as `like`.
+    """
+
+    __slots__ = ("_children", "_origin")
+
+    def __init__(self, origin: Origin, children: Iterable[tuple[Hashable, Any]]) -> None:
+        self._origin = origin
+        self._children = dict(children)
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self._children[key]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._children)
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Record.__slots__:
+            raise AttributeError(name)
+        if name in self._children:
+            return self._children[name]
+        raise AttributeError(
+            f"This Record stands in for {self._origin.name!r} and has no {name!r}. "
+            "To get the class back, with its methods and static data, restore with like=."
+        )
+
+    def __dir__(self) -> list[str]:
+        return [key for key in self._children if isinstance(key, str)]
+
+    def __repr__(self) -> str:
+        return f"Record({self._origin.name!r}, {self._children!r})"
+
+
+def origin_of(record: Record) -> Origin:
+    """Return what a record stands in for. A method would hide a child of the same name."""
+    return record._origin
+
+
+jax.tree_util.register_pytree_with_keys(
+    Record,
+    lambda r: ([(jax.tree_util.DictKey(k), v) for k, v in r.items()], (origin_of(r), tuple(r))),
+    lambda static, children: Record(static[0], zip(static[1], children, strict=True)),
+)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Placeholder:
+    """What stands in for a function. Checkpoints hold no code."""
+
+    name: str
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"A checkpoint holds only the name of {self.name!r}. To call it, restore with like=."
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PerProcess(Generic[T]):
+    """Marks a subtree that differs from host to host, such as a data position.
+
+    Each process gets its own back. Read it as `.value`.
+    """
+
+    value: T
