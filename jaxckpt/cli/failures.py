@@ -1,0 +1,95 @@
+"""Each failure as a short message and an exit status."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec
+
+from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.tree.display import printable
+
+P = ParamSpec("P")
+
+DIFFERENT, FAILED, DAMAGED, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
+
+# The library's advice names Python arguments, which here are flags.
+_FLAGS = {
+    r"(?<=\s)overwrite=True\b": "--overwrite",
+    r'(?<=\s)(at|select|format)="([^"\n]*)"': r"--\1 '\2'",
+    r"^keep_state(?= is)": "--keep-state",
+}
+
+
+class FailedError(Exception):
+    """Carries an error past Typer, which has exit statuses of its own for several kinds."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def guarded(command: Callable[P, None]) -> Callable[P, None]:
+    """Return a command whose failures all reach `report`."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except (OSError, EOFError, KeyboardInterrupt) as error:
+            raise FailedError(error) from None
+
+    return run
+
+
+def report(error: BaseException) -> int:
+    """Print what went wrong, and return the exit status."""
+    if sys.flags.dev_mode:
+        _complain("".join(traceback.format_exception(error)))
+    status, message = _explain(error)
+    _settle_output()
+    _complain(message)
+    return status
+
+
+def show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
+    """Print a warning without the line of our source that raised it."""
+    _complain(f"warning: {message}")
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, "interrupted."
+    if isinstance(error, CheckpointError):
+        message = str(error)
+        for argument, flag in _FLAGS.items():
+            message = re.sub(argument, flag, message)
+        return DAMAGED if isinstance(error, CorruptError) else FAILED, message
+    if isinstance(error, BrokenPipeError):
+        return BROKEN_PIPE, "the output was cut short: broken pipe."
+    if isinstance(error, OSError):
+        where = "" if error.filename is None else f"{printable(error.filename)}: "
+        return FAILED, f"{where}{error.strerror or error}"
+    if isinstance(error, MemoryError):
+        return FAILED, "out of memory."
+    return FAILED, (
+        f"unexpected {type(error).__name__}: {printable(error)[:500]}\n"
+        "For a traceback, run the same command as python -X dev -m jaxckpt."
+    )
+
+
+def _settle_output() -> None:
+    """Drop output that cannot be written, or Python would try again at exit, with a traceback."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def _complain(message: str) -> None:
+    text = "\n".join(map(printable, message.split("\n")))
+    with contextlib.suppress(OSError):
+        print(f"jaxckpt: {text}", file=sys.stderr, flush=True)
