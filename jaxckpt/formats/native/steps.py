@@ -4,21 +4,22 @@ import re
 
 from jaxckpt.formats.native import manifest
 from jaxckpt.stores import Store
+from jaxckpt.stores.base import Entry
 
+LAST_STEP = 10**19 - 1
 _STEP = re.compile(r"0|[1-9][0-9]{0,18}")
 
 
-def numbered_folders(run: Store) -> list[int]:
+def step_folders(run: Store) -> dict[int, Entry]:
     """Return, in order, the steps that have a folder. One may still lack its manifest."""
     entries = run.list()
-    return sorted(
-        int(name) for name in entries if entries[name].is_folder and _STEP.fullmatch(name)
-    )
+    steps = (int(name) for name in entries if entries[name].is_folder and _STEP.fullmatch(name))
+    return {step: entries[str(step)] for step in sorted(steps)}
 
 
 def newest_step(run: Store) -> Store | None:
     """Return the committed checkpoint with the highest number, if there is one."""
-    for step in reversed(numbered_folders(run)):
+    for step in reversed(step_folders(run)):
         if manifest.NAME in (folder := run.child(str(step))).list():
             return folder
     return None

@@ -1,0 +1,1 @@
+"""Training runs: numbered checkpoints, which of them to keep, and surviving preemption."""
