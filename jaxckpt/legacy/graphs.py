@@ -22,7 +22,7 @@ LIBRARIES = ("pytensor", "aesara", "theano")
 def is_symbolic(node: Instance) -> bool:
     """Tell whether a node is an expression, a compiled function or another piece of a graph."""
     attrs, cls = node.attrs, node.cls
-    if "owner" in attrs and "type" in attrs and "index" in attrs:
+    if "type" in attrs and any(f"{_}owner" in attrs and f"{_}index" in attrs for _ in ("", "_")):
         return True
     return cls.module.startswith(LIBRARIES) and (
         cls.name in _GRAPH_CLASSES or "Constant" in cls.name
@@ -60,7 +60,7 @@ def shared_inputs(expressions: list[Node], seen: set[int]) -> Iterator[Variable]
         if type(node) is not Instance or id(node) in seen:
             continue
         seen.add(id(node))
-        owner = node.get("owner")
+        owner = node.get("owner") or node.get("_owner")  # Aesara's last releases renamed it.
         if type(owner) is not Instance:
             if variable := as_variable(node):
                 yield variable

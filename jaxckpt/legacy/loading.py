@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jaxckpt import limits
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.legacy import adapters, wrappers
 from jaxckpt.legacy.adapters import custom, plain
@@ -51,9 +50,6 @@ def load(
         )
     if expect is not None and not adapters.could_be(expect, library, survey):
         raise MismatchError(f"{name} was written by {library}, not by {expect}.")
-    size = survey.contents.budget.size + survey.contents.budget.expanded
-    total = sum(found.array.nbytes for found in survey.found if found.array is not None)
-    limits.check_expansion(total, size, name)
     choice = None if adapter is None else custom.choose(adapter, _with_values(survey))
     plain.claim_random_state(survey)
     history = chosen.adapt(survey)

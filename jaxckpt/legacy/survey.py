@@ -1,5 +1,6 @@
 """Every array of a file, each once, with the route to it. Adapters then give each its role."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from jaxckpt.legacy import graphs
 from jaxckpt.legacy.files.parts import UNINITIALISED, Absent
 from jaxckpt.legacy.report import Role
 from jaxckpt.legacy.routes import Key, Keys, Step, clean, explore, split
-from jaxckpt.legacy.variables import Variable, as_variable, stored_array, value_of
+from jaxckpt.legacy.variables import Variable, as_variable, is_random, stored_array, value_of
 from jaxckpt.legacy.wrappers import Contents
 from jaxckpt.pickles import Instance, Node
+
+_LARGEST_VALUE = 200
+"""How many objects make up a variable's value that is no array: a generator, or a sparse matrix."""
 
 
 @dataclass(eq=False)
@@ -57,6 +61,8 @@ class Survey:
         self.found: list[Found] = []
         self.only_updated: set[int] = set()
         self._by_array: dict[int, Found] = {}
+        self._placed = {id(step.node) for step in self.steps if not pickles.is_array(step.node)}
+        self._bytes = 0
         self._unnamed: Counter[int] = Counter()
         self._find_all()
         if contents.named:
@@ -71,9 +77,13 @@ class Survey:
         """Return the entry of a variable or array node, making it at `step` if there is none."""
         if found := self.find(node):
             return found
-        variable = as_variable(node)
+        variable, stored, budget = as_variable(node), stored_array(node), self.contents.budget
+        # Arrays may share one buffer, and each would be copied in the end.
+        self._bytes += 0 if stored is None else stored.nbytes
+        if self._bytes > budget.size + budget.expanded:
+            limits.check_expansion(self._bytes - budget.expanded, budget.size, budget.name)
         found = Found(value_of(node), step, variable.name if variable else name, variable)
-        self._by_array[id(stored_array(node))] = found
+        self._by_array[id(stored)] = found
         self.found.append(found)
         return found
 
@@ -102,7 +112,8 @@ class Survey:
             mark = step if not (inherited and outermost) and test(step) else inherited
             if mark is not None:
                 marks[id(step)] = mark
-        return [(found, marks[id(found.step)]) for found in self.found if id(found.step) in marks]
+        visible = (found for found in self.found if not found.hidden)
+        return [(found, marks[id(found.step)]) for found in visible if id(found.step) in marks]
 
     def _find_all(self) -> None:
         steps = list(self.steps)
@@ -117,7 +128,7 @@ class Survey:
                 self.found.append(Found(None, step, variable.name, None, "left out", UNINITIALISED))
         self._follow_data_flow([step for step in entries if not as_variable(step.node)])
         for node in self.instances:
-            if (hidden := as_variable(node)) and pickles.is_array(hidden.data):
+            if hidden := as_variable(node):
                 self._add_from_graph(hidden, steps[0])
         for step in steps:
             name = step.key if self.contents.named and step.depth == 1 else None
@@ -142,7 +153,10 @@ class Survey:
 
     def _add_from_graph(self, variable: Variable, entry: Step) -> None:
         """Place a variable that only a graph refers to beside the attribute that holds it."""
-        if not pickles.is_array(variable.data) or self.find(variable.node):
+        if type(variable.data) not in pickles.nodes.COMPOUND or id(variable.data) in self._placed:
+            return
+        self._placed.add(id(variable.data))
+        if self.find(variable.node):
             return
         holder: Step | None = entry
         while holder and not isinstance(holder.key, str) and entry.depth - holder.depth < 8:
@@ -150,7 +164,16 @@ class Survey:
         holder = holder.parent if holder and holder.parent else entry
         key: Key = clean(variable.name) if variable.name else self._unnamed[id(holder)]
         self._unnamed[id(holder)] += not variable.name
-        self.add(variable.node, self.extend(holder, key, variable.node))
+        step = self.extend(holder, key, variable.node)
+        if pickles.is_array(variable.data):
+            self.add(variable.node, step)
+            return
+        for inner in itertools.islice(explore(variable.data), _LARGEST_VALUE):
+            if pickles.is_array(inner.node) and not self.find(inner.node):
+                found = self.add(inner.node, self.extend(step, inner.key, inner.node))
+                found.claim(
+                    "state", "random state" if is_random(variable) else "part of a variable"
+                )
 
     def _find_hidden(self, holders: list[Step]) -> None:
         """Account for the arrays that no route leads to, under the holder that is nearest."""

@@ -35,7 +35,8 @@ class Layout:
             text = str(key)
             if not isinstance(branch.get(text, branch), _Branch):
                 # A leaf that came first gives way, so that the subtree stays together.
-                branch[self._unused(branch, text)] = branch.pop(text)
+                branch[self._unused(branch, text)] = branch[text]
+                branch[text], branch.numbered = _Branch(), False
             branch.numbered &= isinstance(key, int)
             branch = branch.setdefault(text, _Branch())
         branch.numbered &= isinstance(keys[-1], int)

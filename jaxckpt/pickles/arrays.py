@@ -80,7 +80,12 @@ def to_scalar(node: Node) -> Node:
     array = to_numpy_scalar(node)
     if array is None:
         array = to_array(node)
-    return array.item() if array is not None and array.ndim == 0 else node
+    if array is None or array.ndim:
+        return node
+    try:
+        return array.item()
+    except (ValueError, SystemError):  # NumPy raises the latter for a code point that is none.
+        raise CorruptError("A pickled NumPy string is damaged.") from None
 
 
 def to_numpy_scalar(node: Node) -> np.ndarray | None:
@@ -190,6 +195,7 @@ def _dtype(node: Node, budget: list[int], depth: int) -> np.dtype[Any]:
             "names": [as_text(name) for name in names],
             "formats": [_dtype(fields[name][0], budget, depth + 1) for name in names],
             "offsets": [int(fields[name][1]) for name in names],
+            "titles": [as_text((*fields[name], None)[2]) for name in names],
             "itemsize": int(state[5]),
         }
         return np.dtype(layout)  # type: ignore[call-overload]

@@ -13,6 +13,7 @@ from jaxckpt.pickles.nodes import Blob, Global, Instance, Node, Persistent, Pick
 from jaxckpt.tree.display import printable
 
 _OPCODES_PER_CHECK = 1 << 14
+_OPCODES_PER_PICKLE = 20
 
 
 def read(file: IO[bytes], name: object = "The pickle") -> Pickle:
@@ -34,7 +35,7 @@ def read_all(file: IO[bytes], name: object = "The pickle") -> Iterator[Pickle]:
     """Read pickles until the stream ends. Blank space between and after them is ignored."""
     machine = _Machine(file, name)
     while first := file.read(1):
-        machine.count_opcodes(8)
+        machine.count_opcodes(_OPCODES_PER_PICKLE)
         if first not in b" \t\r\n\0\x1a":
             yield machine.read(first)
 
@@ -45,6 +46,7 @@ class _Machine:
         self.count_opcodes = getattr(file, "count_opcodes", lambda count: None)
         self.atoms = Atoms(file)
         self.actions = self._actions()
+        # It outlives a pickle, since a pickler that dumps again refers back to what it has dumped.
         self.memo: dict[int, Node] = {}
 
     def read(self, first: bytes) -> Pickle:
@@ -52,8 +54,6 @@ class _Machine:
         self.marks: list[int] = []
         self.persistents: dict[str, Persistent] = {}
         self.pickle = Pickle(None, 0)
-        # One pickler that dumps several times refers back to what it has dumped before.
-        self.earlier, self.memo = self.memo, {}
         try:
             self._run(first)
             self.pickle.root = self.stack.pop()
@@ -69,9 +69,6 @@ class _Machine:
                 f"{self.name} is a damaged pickle: {printable(reason)[:200]}. "
                 "Copy or download it again, as a binary file."
             ) from None
-        if len(self.earlier) > len(self.memo):
-            self.memo, newest = self.earlier, self.memo
-            self.memo.update(newest)
         return self.pickle
 
     def _run(self, code: bytes) -> None:
@@ -178,6 +175,8 @@ class _Machine:
         if protocol > 5:
             raise UnsupportedError(f"{self.name} has pickle protocol {protocol}; 0 to 5 are known.")
         self.pickle.protocol = protocol
+        if protocol >= 4:  # From here on, an entry's number is the size of the memo.
+            self.memo = {}
 
     def _incomplete(self) -> None:
         raise UnsupportedError(
@@ -211,7 +210,7 @@ class _Machine:
         self.memo[index] = self.stack[-1]
 
     def _get(self, index: int) -> None:
-        self.stack.append(self.memo[index] if index in self.memo else self.earlier[index])
+        self.stack.append(self.memo[index])
 
     def _global(self) -> Global:
         module, name = self.atoms.line(), self.atoms.line()

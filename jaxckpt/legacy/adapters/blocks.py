@@ -32,8 +32,7 @@ def adapt(survey: Survey) -> History:
     for found, _ in survey.under(lambda step: _is_log(step.node)):
         found.claim("left out", IN_HISTORY)
     for found, _ in survey.under(lambda step: step.key in ("algorithm", "extensions")):
-        if not found.hidden:
-            found.claim("state", "used in training only")
+        found.claim("state", "used in training only")
     return _history(survey)
 
 

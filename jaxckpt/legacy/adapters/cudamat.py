@@ -71,7 +71,7 @@ def _adapt_belief_nets(survey: Survey) -> History:
     for found, step in survey.under(lambda step: _is_net(step.parent and step.parent.node)):
         if step.key in _DBN_WEIGHTS:
             found.claim("parameter", "a parameter of the net")
-        elif not found.hidden:
+        else:
             found.claim("state", "a gradient or an activation, kept from training")
     history: History = {}
     for step, node in survey.objects():

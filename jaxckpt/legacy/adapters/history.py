@@ -14,7 +14,8 @@ IN_HISTORY = "a point of a training curve, which is in .history"
 def number(node: Node) -> float | None:
     """Return a node as a Python number, or None if it is not one."""
     array = pickles.to_array(node)
-    value = array.item() if array is not None and array.size == 1 else pickles.to_scalar(node)
+    is_single = array is not None and array.size == 1 and array.dtype.kind in "iuf"
+    value = array.item() if array is not None and is_single else pickles.to_scalar(node)
     if type(value) is int and abs(value) >= 1 << 63:
         return None
     return value if type(value) in (int, float) else None

@@ -33,8 +33,7 @@ def claim_random_state(survey: Survey) -> None:
         if found.variable and is_random(found.variable):
             found.claim("state", "random state")
     for found, _ in survey.under(_is_generator):
-        if not found.hidden:
-            found.claim("state", "random state")
+        found.claim("state", "random state")
 
 
 def adapt(survey: Survey) -> History:

@@ -16,7 +16,7 @@ from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.legacy.files.sniff import OLD_JOBLIB
 from jaxckpt.tree.display import printable
 
-BUFFER = 1 << 16
+BUFFER = 1 << 14
 _LARGEST_READ = 1 << 20
 _OPCODES_PER_STORED_BYTE = 20
 

@@ -7,6 +7,7 @@ import lzma
 import tarfile
 import zipfile
 import zlib
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from jaxckpt.legacy.files.parts import Archive, Array, Compressed, Other, Part, 
 
 _COMPRESSORS: dict[str, Any] = {
     "gzip": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
-    "bz2": lambda file: bz2.BZ2File(file, "wb"),
-    "xz": lambda file: lzma.LZMAFile(file, "wb"),
+    "bz2": partial(bz2.open, mode="wb"),
+    "xz": partial(lzma.open, mode="wb"),
 }
 
 

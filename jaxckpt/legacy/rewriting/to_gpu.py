@@ -72,6 +72,9 @@ class _Transfers:
         self._known = {
             node.class_name: node.cls for node in nodes if node.module.startswith("theano")
         }
+        # Each op of Theano 0.8 remembers whether there was a compiler. New ones follow the rest.
+        field = "_op_use_c_code"
+        self._compiler = next(({field: node[field]} for node in nodes if field in node), {})
         self._count = 0
 
     def to_host(self, variable: Instance, kind: Node) -> Instance:
@@ -85,7 +88,7 @@ class _Transfers:
         self._count += 1
         name = ByteString(f"auto_transfer_{self._count}")
         result = new(cls, type=kind, owner=None, index=0, name=None, auto_name=name, tag=_tag())
-        transfer = new(f"{_CUDA}.basic_ops.{op}", _op_use_c_code=ByteString("g++"))
+        transfer = new(f"{_CUDA}.basic_ops.{op}", **self._compiler)
         result.attrs["owner"] = new(
             "theano.gof.graph.Apply", op=transfer, inputs=[source], outputs=[result], tag=_tag()
         )

@@ -1,0 +1,210 @@
+"""Wrappers, side files, and what people have in place of their model."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import pickle
+import shutil
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+
+from jaxckpt import CorruptError, NotFoundError, UnsupportedError, legacy
+from jaxckpt.legacy.wrappers import holds_pickle
+from tests.fuzz.legacy_targets import tarred, zipped
+from tests.legacy.corpus import DATA, fingerprints, paths
+
+TREE = {"w": np.arange(600.0).reshape(20, 30), "b": np.arange(3, dtype=np.int8)}
+TEXT_PICKLE = DATA / "cases/theano-tutorial-gpu/model.pkl"
+
+
+def saved(save, *values, **named):
+    file = io.BytesIO()
+    save(file, *values, **named)
+    return file.getvalue()
+
+
+def as_hdf5(file, **arrays):
+    with h5py.File(file, "w") as root:
+        root.update(arrays)
+
+
+WRAPPERS = {
+    "gzip": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zlib": zlib.compress,
+    "zip": lambda data: zipped(data, "folder/weights.bin"),
+    "tar": lambda data: tarred(data, "weights.bin"),
+    "tar.gz": lambda data: gzip.compress(tarred(data, "weights.bin")),
+}
+CONTENTS = {
+    **{f"protocol {protocol}": pickle.dumps(TREE, protocol) for protocol in range(6)},
+    "pickle in npy": saved(np.save, TREE),
+    "pickle in npz": saved(np.savez, TREE),
+    "npz": saved(np.savez_compressed, **TREE),
+    "hdf5": saved(as_hdf5, **TREE),
+}
+
+
+@pytest.mark.parametrize("wrapper", [None, *WRAPPERS])
+@pytest.mark.parametrize("content", CONTENTS)
+def test_any_content_in_any_wrapper_is_recognised(written, wrapper, content):
+    data = WRAPPERS[wrapper](CONTENTS[content]) if wrapper else CONTENTS[content]
+    params = legacy.load(written(data)).params
+    assert {key: value.tolist() for key, value in params.items()} == {
+        key: value.tolist() for key, value in TREE.items()
+    }
+
+
+@pytest.mark.parametrize("name", [*WRAPPERS, *CONTENTS])
+def test_half_a_download_is_named_as_cut(written, name):
+    data = CONTENTS.get(name) or WRAPPERS[name](CONTENTS["protocol 2"])
+    for fraction in (0.05, 0.3, 0.5):
+        with pytest.raises(CorruptError, match="cut short"):
+            legacy.load(written(data[: int(len(data) * fraction)]))
+
+
+def test_tar_that_is_cut_between_members_is_named_as_cut(written):
+    data = lzma.decompress((DATA / "blocks/brick.tar.xz").read_bytes())
+    with pytest.raises(CorruptError, match="cut short"):
+        legacy.load(written(data[: data.index(b"_pkl\0")]))
+
+
+def test_flipped_bit_under_a_checksum_is_noticed(written):
+    data = bytearray(gzip.compress(saved(np.save, TREE["w"]), compresslevel=0))
+    data[1000] ^= 1
+    with pytest.raises(CorruptError, match="CRC"):
+        legacy.load(written(bytes(data)))
+
+
+def test_pickles_in_a_row_each_keep_their_index(written):
+    settings, weight = pickle.dumps({"lr": 1}, 0), pickle.dumps(TREE["w"], 2)
+    assert paths(legacy.load(written(settings + weight + weight))) == ["1", "2"]
+    assert paths(legacy.load(written(pickle.dumps(3, 0) + weight))) == ["1"]
+    assert paths(legacy.load(written(pickle.dumps(["w", "v"], 0) + weight + weight))) == ["w", "v"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r\r\n"),
+        lambda data: data.replace(b"\n", b"\r\n", 500),
+        lambda data: codecs.BOM_UTF8 + data + b"\r\n\r\n",
+    ],
+    ids=["crlf", "crlf twice", "mixed", "byte-order mark"],
+)
+def test_protocol_0_that_was_saved_as_text_gives_the_same_model(written, change):
+    clean, changed = (
+        legacy.load(TEXT_PICKLE),
+        legacy.load(written(change(TEXT_PICKLE.read_bytes()))),
+    )
+    assert changed.report == clean.report
+    assert fingerprints(changed.params, changed.state) == fingerprints(clean.params, clean.state)
+
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+BAD_FILES = {
+    "is empty": b"",
+    "web page": b"\n\n<!DOCTYPE html>\n<html></html>",
+    "Git LFS pointer": LFS,
+    "nothing but zeros": bytes(5000),
+    "UTF-16": TEXT_PICKLE.read_text().encode("utf-16"),
+    "carriage returns": TEXT_PICKLE.read_bytes().replace(b"\n", b"\r"),
+    "line ends were changed": CONTENTS["protocol 2"].replace(b"\n", b"\r\n"),
+    "another encoding": CONTENTS["protocol 0"].decode("latin-1").encode(),
+    "RAR archive": b"Rar!\x1a\x07\x00",
+    "any known kind": b"layer,weight\nfirst,0.5\n",
+    "protocol 7": b"\x80\x07N.",
+    "data outside the pickle": b"\x80\x02K\x01Q.",
+    "lacks the array W": zipped(b"\x80\x02U\x09ndarray.WQ."),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_bad_file_is_named_for_what_it_is(written, cause):
+    with pytest.raises((CorruptError, UnsupportedError), match=cause):
+        legacy.load(written(BAD_FILES[cause]))
+
+
+def test_missing_path_and_folder_are_not_found(tmp_path):
+    for path in (tmp_path / "absent", tmp_path):
+        with pytest.raises(NotFoundError, match=path.name):
+            legacy.load(path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "old.pkl",
+        "old-compressed.pkl",
+        "old-compressed-sides.pkl",
+        "plain.joblib",
+        "zlib.joblib",
+        "lzma.joblib",
+    ],
+)
+def test_joblib_of_every_age_opens(name):
+    params = legacy.load(DATA / "joblib" / name).params
+    np.testing.assert_array_equal(params["w"], np.arange(12.0).reshape(3, 4).T)
+    assert params["b"].tolist() == [0, 1, 2]
+    assert [row.tolist() for row in params["ragged"]] == [[1, 1], [1, 1, 1]]
+
+
+@pytest.fixture
+def joblib_folder(tmp_path):
+    return shutil.copytree(DATA / "joblib", tmp_path / "model")
+
+
+def test_missing_side_file_is_named(joblib_folder):
+    (joblib_folder / "old.pkl_02.npy").unlink()
+    with pytest.raises(NotFoundError, match=r"side file old\.pkl_02\.npy"):
+        legacy.load(joblib_folder / "old.pkl")
+
+
+def test_side_file_is_sought_in_the_pickles_own_folder_only(joblib_folder):
+    outside = (joblib_folder / "old.pkl_02.npy").rename(joblib_folder.parent / "outside.npy")
+    model = joblib_folder / "old.pkl"
+    (joblib_folder / "old.pkl_02.npy").symlink_to(outside)
+    with pytest.raises(UnsupportedError, match="link out of the model's folder"):
+        legacy.load(model)
+    model.write_bytes(model.read_bytes().replace(b"old.pkl_02.npy", b"../outside.npy"))
+    with pytest.raises(NotFoundError, match=r"side file outside\.npy"):
+        legacy.load(model)
+
+
+def test_zipped_folder_supplies_its_own_side_files(joblib_folder, tmp_path):
+    for other in set(joblib_folder.iterdir()) - set(joblib_folder.glob("old.pkl*")):
+        other.unlink()
+    archive = shutil.make_archive(tmp_path / "model", "zip", tmp_path, "model")
+    assert legacy.load(archive).params["b"].tolist() == [0, 1, 2]
+
+
+def test_hdf5_never_reads_another_file(tmp_path):
+    as_hdf5(tmp_path / "other.h5", secret=np.ones(2))
+    as_hdf5(
+        tmp_path / "linked.h5",
+        w=np.zeros(2),
+        link=h5py.ExternalLink(tmp_path / "other.h5", "secret"),
+    )
+    model = legacy.load(tmp_path / "linked.h5")
+    assert (paths(model), paths(model, "left out")) == (["w"], ["link"])
+    with h5py.File(tmp_path / "external.h5", "w") as root:
+        root.create_dataset("w", (4,), "u1", external=[(tmp_path / "other.h5", 0, 4)])
+    with pytest.raises(UnsupportedError, match="data in another file"):
+        legacy.load(tmp_path / "external.h5")
+
+
+def test_holds_pickle_tells_archives_of_objects_from_plain_ones(written):
+    hiding = ["cases/theano-zip-gpu/model.zip", "blocks/parameters.tar"]
+    plain = ["cases/chainer-chain/model.npz", "cases/chainer-chain/model.h5", "absent"]
+    assert [holds_pickle(DATA / name) for name in hiding + plain] == [True] * 2 + [False] * 3
+    assert holds_pickle(written(CONTENTS["pickle in npy"]))
+    assert holds_pickle(written(CONTENTS["pickle in npz"]))
+    assert not holds_pickle(written(saved(np.save, TREE["w"])))
+    assert not holds_pickle(written(saved(np.savez, unset=None)))
