@@ -24,12 +24,12 @@ class Commit:
 
     def __init__(self, store: Store, save: str, overwrite: bool) -> None:
         self._store, self._save, self._overwrite = store, save, overwrite
-        self._new_folder = self._started = self._may_appear = False
+        self._new_folder = self._clean_up = False
 
     def begin(self) -> None:
         """Check that the folder may be written, make it, and clear the debris of dead writers."""
         entries = check_target(self._store, self._overwrite)
-        self._new_folder, self._started = not entries, True
+        self._new_folder, self._clean_up = not entries, True
         if manifest.NAME not in entries:
             self._store.prepare()
         with contextlib.suppress(OSError, CheckpointError):
@@ -53,7 +53,8 @@ class Commit:
             if _current_save(store) != self._save:  # Else a retry has met its own first attempt.
                 raise _exists(store) from None
         except (ConnectionError, TimeoutError):
-            self._may_appear = True
+            self._clean_up = False
+            names.leave_in_doubt(self._save)
             raise
         # The save has succeeded. What cannot be deleted now is swept by a later one.
         with contextlib.suppress(OSError, CheckpointError):
@@ -65,7 +66,7 @@ class Commit:
 
     def abort(self) -> None:
         """Remove what this save wrote, unless its manifest stands or may yet arrive."""
-        if not self._started or self._may_appear:
+        if not self._clean_up:
             return
         with contextlib.suppress(OSError, CheckpointError):
             if _current_save(self._store) != self._save:

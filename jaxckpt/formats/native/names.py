@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 _FILE = re.compile(r"([0-9a-f]{16}-[0-9]{1,9}-[0-9a-f]{12})-[0-9a-z-]{1,40}\.(?:data|tmp)")
 _running: set[str] = set()
+_in_doubt: set[str] = set()
 
 
 @functools.cache
@@ -37,6 +38,11 @@ def new_save() -> Iterator[str]:
         _running.discard(save)
 
 
+def leave_in_doubt(save: str) -> None:
+    """Note that a save has failed with its manifest on the way. It has not provably ended."""
+    _in_doubt.add(save)
+
+
 def data_file(save: str, process: int, number: int) -> str:
     """Return the name of one process's n-th data file."""
     return f"{save}-{process}-{number}.data"
@@ -59,7 +65,7 @@ def has_ended(save: str) -> bool:
     if where != machine():
         return False
     if int(pid) == os.getpid():
-        return save not in _running
+        return save not in _running and save not in _in_doubt
     if os.name != "posix":
         return False
     try:

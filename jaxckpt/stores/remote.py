@@ -1,0 +1,269 @@
+"""A prefix in S3, Google Cloud Storage or Azure Blob Storage, through obstore.
+
+An object is durable, whole and visible once its upload has returned, so nothing needs syncing.
+"""
+
+import contextlib
+import errno
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.stores.base import Bytes, Entry, FileReader, FileWriter, Store
+from jaxckpt.stores.buckets import Bucket, connect
+from jaxckpt.stores.failures import no_bucket
+
+T = TypeVar("T")
+Range = tuple[int, np.ndarray]
+
+PART = 8 << 20
+_PARTS_IN_FLIGHT = 2
+_GAP = 1 << 20
+"""Fetching this many unwanted bytes takes about as long as starting another request."""
+_LONGEST_REQUEST = 16 << 20
+_UNUSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|(^|/)\.{0,2}(/|$)")
+
+
+class SingleObjectError(UnsupportedError, NotADirectoryError):
+    """A URL names one object where a checkpoint's folder was expected."""
+
+
+class RemoteStore(Store):
+    """The objects under one prefix of a bucket."""
+
+    writers = 8
+    readers = 16
+    read_size = 8 << 20
+
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket, self._prefix = bucket, prefix
+        self.location = f"{bucket.url}/{prefix}".rstrip("/")
+
+    @classmethod
+    def from_url(cls, scheme: str, rest: str) -> "RemoteStore":
+        """Return the store of `scheme://rest`. The key is taken as it is typed, with no escapes."""
+        name, _, prefix = rest.rstrip("/").partition("/")
+        if not re.fullmatch(r"[\w.@$-]+", name, re.ASCII) or (prefix and _UNUSABLE.search(prefix)):
+            raise UnsupportedError(
+                f"{f'{scheme}://{rest}'!r} is not valid. Write {scheme}://bucket/some/folder, with "
+                "no control characters, and no part that is empty, '.' or '..'."
+            )
+        return cls(connect(scheme, name), prefix)
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}" if self._prefix else name
+
+    def child(self, name: str) -> "RemoteStore":
+        return RemoteStore(self._bucket, self._key(name))
+
+    def list(self) -> dict[str, Entry]:
+        entries = self._bucket.call(self._prefix, self._list)
+        # Stores that have real folders show an empty one as an object of no bytes.
+        if not entries and self._prefix and (self._head(self._prefix) or {}).get("size"):
+            raise SingleObjectError(
+                f"{self} is a single object, and a checkpoint is a folder. Other formats are read "
+                "from local paths only, so download it first."
+            )
+        return entries
+
+    def _list(self) -> dict[str, Entry]:
+        client = self._bucket.client
+        try:  # This call follows the listing through all its pages.
+            found = self._bucket.once(
+                self._prefix, lambda: client.list_with_delimiter(self._prefix)
+            )
+        except FileNotFoundError:
+            raise no_bucket(self.location) from None
+        start = len(self._key(""))
+        entries = {
+            item["path"][start:]: Entry(item["size"], item["last_modified"].timestamp())
+            for item in found["objects"]
+        }
+        entries |= {folder[start:]: Entry(0, 0.0, True) for folder in found["common_prefixes"]}
+        entries.pop("", None)  # The marker with which consoles and mounts stand for this folder.
+        return entries
+
+    def _head(self, key: str) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            return self._bucket.call(key, lambda: self._bucket.client.head(key))
+
+    def _fetch(self, name: str, request: Callable[[Any, str], T]) -> T:
+        """Read from an object, and believe that it is absent only if the listing agrees.
+
+        A proxy whose server is down answers 404 too, and that must not pass for a lost file.
+        """
+        key = self._key(name)
+
+        def attempt() -> T:
+            try:
+                return self._bucket.once(key, lambda: request(self._bucket.client, key))
+            except FileNotFoundError as error:
+                if (entry := self._list().get(name)) is None or entry.is_folder:
+                    raise
+                reason = "The server lists the object, but does not deliver it"
+                raise ConnectionError(errno.EAGAIN, reason, error.filename) from None
+
+        return self._bucket.call(key, attempt)
+
+    def get(self, name: str) -> bytes:
+        return self._fetch(name, lambda client, key: bytes(client.get(key).bytes()))
+
+    def get_range(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Return some bytes of an object, or raise `EOFError`."""
+        try:
+            data = self._fetch(
+                name, lambda client, key: client.get_range(key, start=start, end=stop)
+            )
+        except OSError as error:
+            # Each server has its own way to refuse a range past the end.
+            found = self._head(self._key(name)) if error.errno == errno.EIO else None
+            if found is None or found["size"] >= stop:
+                raise
+            data = b""
+        if len(data) < stop - start:
+            raise EOFError(f"{self}/{name}")
+        return np.frombuffer(data, np.uint8)
+
+    def open(self, name: str) -> FileReader:
+        return _Download(self, name)
+
+    def prepare(self) -> None:
+        pass
+
+    def create(self, name: str, size: int) -> FileWriter:
+        return _Upload(self._bucket, self._key(name))
+
+    def link(self, source: Store, name: str, new_name: str) -> bool:
+        if not isinstance(source, RemoteStore) or source._bucket is not self._bucket:
+            return False
+        old, new = source._key(name), self._key(new_name)
+        try:
+            self._bucket.call(new, lambda: self._bucket.client.copy(old, new))
+        except (ConnectionError, TimeoutError):
+            raise
+        except OSError:
+            return False
+        # Azure may return while it is still copying.
+        copy, original = self._head(new), self._head(old)
+        return bool(copy and original and copy["size"] == original["size"])
+
+    def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
+        bucket, key = self._bucket, self._key(name)
+        mode = "overwrite" if replace else "create"
+        before, sent = (self._head(key) or {}).get("e_tag"), False
+
+        def attempt() -> bool:
+            nonlocal sent
+            # If only the answer was lost, another save may since have replaced ours and deleted its
+            # files. Sending it again would then publish a checkpoint without data.
+            if sent and (self._head(key) or {}).get("e_tag") != before:
+                return False
+            sent = True
+            bucket.client.put(key, data, mode=mode, use_multipart=False)
+            return True
+
+        if not bucket.call(key, attempt):
+            with contextlib.suppress(FileNotFoundError):
+                if self.get(name) == data:
+                    return
+            reason = "The connection broke, and meanwhile another writer changed it"
+            raise ConnectionError(errno.ECONNRESET, reason, f"{self}/{name}")
+
+    def sync(self) -> None:
+        pass
+
+    def delete(self, names: Iterable[str]) -> None:
+        keys = [self._key(name) for name in names]
+        if len(keys) > 1:
+            try:
+                self._bucket.call(self._prefix, lambda: self._bucket.client.delete(keys))
+                return
+            except (ConnectionError, TimeoutError):
+                raise
+            except OSError:  # Some servers have no batches, and some stop one at an absent key.
+                pass
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError):
+                self._bucket.call(key, lambda: self._bucket.client.delete(key))  # noqa: B023
+
+    def remove_if_empty(self) -> None:
+        pass
+
+
+def merged(ranges: Sequence[Range]) -> Iterator[tuple[int, int, list[Range]]]:
+    """Group ordered ranges that lie close into requests, each with its start and stop."""
+    group: list[Range] = []
+    start = stop = 0
+    for offset, buffer in ranges:
+        end = offset + len(buffer)
+        if group and (offset - stop > _GAP or end - start > _LONGEST_REQUEST):
+            yield start, stop, group
+            group = []
+        if not group:
+            start = stop = offset
+        group.append((offset, buffer))
+        stop = max(stop, end)
+    if group:
+        yield start, stop, group
+
+
+class _Download(FileReader):
+    def __init__(self, store: RemoteStore, name: str) -> None:
+        self._store, self._name = store, name
+
+    def read(self, ranges: Sequence[Range]) -> None:
+        for start, stop, group in merged([pair for pair in ranges if len(pair[1])]):
+            data = self._store.get_range(self._name, start, stop)
+            for offset, buffer in group:
+                buffer[:] = data[offset - start : offset - start + len(buffer)]
+
+    def close(self) -> None:
+        pass
+
+
+class _Upload(FileWriter):
+    """One request for a small file. A larger one goes in parts, a few at a time."""
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        import obstore
+
+        self._bucket, self._key, self._size = bucket, key, 0
+        self._writer = obstore.open_writer(
+            bucket.uploader, key, buffer_size=PART, max_concurrency=_PARTS_IN_FLIGHT
+        )
+
+    def write(self, data: Bytes) -> None:
+        view = np.frombuffer(data, np.uint8)
+        self._size += len(view)
+        # obstore keeps the buffer that it is given, and waits for room only between calls.
+        for start in range(0, len(view), PART):
+            piece = view[start : start + PART].tobytes()
+            self._send(lambda: self._writer.write(piece))  # noqa: B023
+
+    def finish(self) -> None:
+        bucket, key = self._bucket, self._key
+        try:
+            self._send(self._writer.close)
+        except OSError as error:
+            if error.errno != errno.ECONNABORTED:
+                raise
+            # A request to join the parts, repeated after its answer was lost, finds none.
+            with contextlib.suppress(FileNotFoundError):
+                if bucket.call(key, lambda: bucket.client.head(key))["size"] == self._size:
+                    return
+            raise
+
+    def _send(self, operation: Callable[[], object]) -> None:
+        try:
+            self._bucket.once(self._key, operation)
+        except FileNotFoundError as error:
+            reason = "The server has lost the upload"
+            raise ConnectionAbortedError(errno.ECONNABORTED, reason, error.filename) from None
+
+    def close(self) -> None:
+        # Leaving as if by an exception is obstore's only way to abort, which frees the parts.
+        with contextlib.suppress(Exception):
+            self._writer.__exit__(OSError, None, None)
