@@ -19,11 +19,16 @@ from jaxckpt.tree.values import pack, unpack
 TIMEOUT = Limit("JAXCKPT_HOST_TIMEOUT", 300, "seconds")
 """How long the others wait while no process shows a sign of life."""
 
+
+class LeftError(errors.CheckpointError):
+    """A process has left a meeting that the others might still have had a use for."""
+
+
 _POLL = 1.0
 _TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
 _SHARED_ERRORS: list[type[Exception]] = [
     errors.CorruptError, errors.NotFoundError, errors.MismatchError, errors.UnsupportedError,
-    errors.ExistsError, errors.CheckpointError, TimeoutError, ConnectionError,
+    errors.ExistsError, LeftError, errors.CheckpointError, TimeoutError, ConnectionError,
 ]  # fmt: skip
 
 
@@ -44,7 +49,7 @@ class Meeting:
     def __init__(self, verb: str, collective: bool = True) -> None:
         self.index, self.count = this_process() if collective else (0, 1)
         self._verb = verb
-        self._rounds = itertools.count()
+        self._round = 0
         self._last_pulse = time.monotonic()
         self._pulsing = threading.Lock()
         self._relayed: BaseException | None = None
@@ -58,6 +63,10 @@ class Meeting:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        self.leave(error)
+
+    def leave(self, error: BaseException | None) -> None:
+        """End this process's part. An error is raised on the others when they next wait."""
         if self.count == 1:
             return
         with contextlib.suppress(ConnectionError):
@@ -70,7 +79,8 @@ class Meeting:
         """Send plain data to process 0, and return what `decide` makes of everyone's there."""
         if self.count == 1:
             return decide([message])
-        folder = f"{self._folder}/{next(self._rounds)}"
+        folder = f"{self._folder}/{self._round}"
+        self._round += 1
         self._board.put(f"{folder}/from/{self.index}", pack(message))
         if self.index != 0:
             return self._await(f"{folder}/verdict", folder)
@@ -87,6 +97,14 @@ class Meeting:
     def barrier(self) -> None:
         """Wait until every process has come this far without an error."""
         self.on_first(lambda: None)
+
+    def summon(self) -> None:
+        """Ask the others to come to the next `decide`."""
+        self._board.put(f"{self._folder}/{self._round}/summons", b"come")
+
+    def is_summoned(self) -> bool:
+        """Tell whether some process has asked for the next `decide`."""
+        return self._board.get(f"{self._folder}/{self._round}/summons") is not None
 
     def pulse(self) -> None:
         """Call this during long work: it keeps the others waiting, and raises if one has failed."""

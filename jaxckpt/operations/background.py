@@ -69,6 +69,11 @@ def reserve(location: str, nbytes: int) -> Iterator[Slot]:
         _start()
 
 
+def has_failed(future: Future[None]) -> bool:
+    """Tell whether a save has failed, without counting that as having seen the failure."""
+    return future in _unseen
+
+
 def wait_for(location: str) -> None:
     """Wait for the queued saves to a location, or to anywhere under it."""
 

@@ -1,0 +1,43 @@
+"""A step's metrics as plain floats, which no later donation can take away."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree.display import printable
+
+
+def as_floats(metrics: Any, prefix: str = "") -> dict[str, float]:
+    """Fetch each metric, and join the names of nested ones with `/`. This waits for the device."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise UnsupportedError(
+            f'metrics must be a dict, such as {{"loss": loss}}, not a {type(metrics).__name__}.'
+        )
+    found: dict[str, float] = {}
+    for key, value in metrics.items():
+        name = f"{prefix}{key}"
+        if value is None or isinstance(value, Mapping):
+            found |= as_floats(value, f"{name}/")
+        else:
+            found[name] = _as_float(printable(name), value)
+    return found
+
+
+def _as_float(name: str, value: Any) -> float:
+    try:
+        number = np.asarray(value).item()
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except RuntimeError as error:
+        raise UnsupportedError(f"The metric {name} cannot be read: {error}") from error
+    except (TypeError, ValueError, OverflowError):
+        pass
+    shape = getattr(value, "shape", ())
+    what = f"has shape {shape}" if shape else f"is a {type(value).__name__}"
+    raise UnsupportedError(
+        f"The metric {name} {what}, and must be one real number. Reduce it, or put it in the state."
+    )

@@ -1,0 +1,85 @@
+"""Which steps to keep. These are pure functions of step numbers and metrics."""
+
+import heapq
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxckpt.errors import UnsupportedError
+
+Steps = Mapping[int, Mapping[str, float]]
+"""The metrics of each sound step."""
+
+
+class Best(NamedTuple):
+    """Which metric ranks the steps, in which direction, and how many of them stay."""
+
+    metric: str
+    mode: str
+    places: int = 1
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A step stays if any rule keeps it. With no rule, all stay."""
+
+    last: int | None = None
+    every: int | None = None
+    best: Best | None = None
+
+    @property
+    def keep_all(self) -> bool:
+        """Whether no rule was given."""
+        return self.last is None and self.every is None and self.best is None
+
+
+def parse_rules(keep_last: Any, keep_every: Any, keep_best: Any) -> Rules:
+    """Return the rules behind the arguments of `Run`, or refuse them."""
+    return Rules(
+        None if keep_last is None else positive("keep_last", keep_last),
+        None if keep_every is None else positive("keep_every", keep_every),
+        None if keep_best is None else _parse_best(keep_best),
+    )
+
+
+def _parse_best(keep_best: Any) -> Best:
+    match keep_best:
+        case [str(metric), "min" | "max" as mode]:
+            return Best(metric, mode)
+        case [str(metric), "min" | "max" as mode, places]:
+            return Best(metric, mode, positive("The count in keep_best", places))
+    raise UnsupportedError(
+        'keep_best takes a metric, "min" or "max", and optionally a count, as in '
+        f'("loss", "min", 3), not {keep_best!r:.80}.'
+    )
+
+
+def positive(name: str, value: Any) -> int:
+    """Return an argument that counts steps, or refuse it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.")
+    return operator.index(value)
+
+
+def best_steps(steps: Steps, rule: Best) -> list[int]:
+    """Return the best steps, best first. NaN is never best, and a tie goes to the earlier step."""
+    sign = 1 if rule.mode == "min" else -1
+    scores = ((sign * metrics.get(rule.metric, math.nan), step) for step, metrics in steps.items())
+    ranked = heapq.nsmallest(rule.places, (pair for pair in scores if not math.isnan(pair[0])))
+    return [step for _, step in ranked]
+
+
+def contenders(steps: Steps, rules: Rules) -> list[int]:
+    """Return the steps that stay only until others take their place: the best, then the last."""
+    best = [] if rules.best is None else best_steps(steps, rules.best)
+    return list(dict.fromkeys(best + sorted(steps, reverse=True)[: rules.last or 1]))
+
+
+def steps_to_delete(steps: Steps, rules: Rules) -> list[int]:
+    """Return, in order, the steps that no rule keeps. The newest step always stays."""
+    if rules.keep_all:
+        return []
+    others = steps.keys() - contenders(steps, rules)
+    return sorted(step for step in others if rules.every is None or step % rules.every)

@@ -1,0 +1,271 @@
+"""`Run`: the numbered checkpoints of one training run."""
+
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, SupportsIndex, TypeVar
+
+from jaxckpt.devices.hosts import this_process
+from jaxckpt.errors import UnsupportedError, outside_jaxckpt
+from jaxckpt.formats.native.steps import LAST_STEP
+from jaxckpt.stores import Location, open_store
+from jaxckpt.stores.local import LocalStore
+from jaxckpt.training import following
+from jaxckpt.training.history import History
+from jaxckpt.training.pact import REPORT, SAVE, STOP, Pact
+from jaxckpt.training.preemption import EXIT_STATUS, Notice
+from jaxckpt.training.retention import Steps, best_steps, parse_rules
+from jaxckpt.training.schedule import Schedule
+from jaxckpt.training.writing import Writer
+from jaxckpt.tree.progress import progress
+
+State = TypeVar("State")
+Metrics = Mapping[str, Any] | None
+
+
+class Run:
+    """The numbered checkpoints of one training run, saved in the background.
+
+    Opening one changes nothing on disk. Inside a `with` block on the main thread, SIGTERM makes the
+    next `save` store its step, wait, and exit with status 143. Leaving the block waits for the last
+    save. Under `jax.distributed`, every process makes the same calls.
+
+    A step stays if any `keep_` rule keeps it, and the newest always stays. With no rule, all do.
+
+    Args:
+        directory: A folder, or an `s3://`, `gs://` or `az://` URL. Step N is its subfolder `N`.
+        every: Save the multiples of this number, or each time that this `timedelta` has passed.
+        keep_last: Keep this many of the newest steps.
+        keep_every: Keep the multiples of this number.
+        keep_best: A metric, `"min"` or `"max"`, and optionally how many steps: `("loss", "min")`.
+        incremental: Reuse the bytes that have not changed since the step before.
+        compress: Compress without loss. It is slower than a fast disk.
+    """
+
+    def __init__(
+        self,
+        directory: Location,
+        *,
+        every: int | timedelta = 1,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: tuple[str, str] | tuple[str, str, int] | None = None,
+        incremental: bool = False,
+        compress: bool = False,
+    ) -> None:
+        self._store = open_store(directory)
+        self._schedule = Schedule(every)
+        self._rules = parse_rules(keep_last, keep_every, keep_best)
+        self._writer = Writer(self._store, self._rules, incremental, compress)
+        self._history = History(self._store)
+        self._notice = Notice()
+        self._pact: Pact | None = None
+        self._process: int | None = None
+        self._depth = 0
+
+    def __repr__(self) -> str:
+        return f"Run({self._store.location!r})"
+
+    def __enter__(self) -> Self:
+        if self._depth == 0:
+            self._notice.watch()
+        self._depth += 1
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._depth -= 1
+        try:
+            self._writer.wait()
+        except Exception as failure:
+            if error is None or isinstance(error, SystemExit):
+                raise
+            error.add_note(f"The last save to {self._store} failed too: {failure}")
+        finally:
+            preempted = self._depth == 0 and self._close(error)
+        if preempted and error is None:
+            raise SystemExit(EXIT_STATUS)
+
+    def _close(self, error: BaseException | None) -> bool:
+        """Stop listening for preemption, and return whether one is still to be honoured."""
+        pact, self._pact, self._process = self._pact, None, None
+        try:
+            if pact is not None:
+                pact.leave(error)
+        finally:
+            received = self._notice.stop()
+        return received or (pact is not None and bool(pact.promised & STOP))
+
+    def save(
+        self, step: SupportsIndex, state: Any, *, metrics: Metrics = None, force: bool = False
+    ) -> bool:
+        """Store `state` in the background if its step is due, and return whether it was.
+
+        Call it at every step: one that is not due costs microseconds, and looks at neither `state`
+        nor `metrics`. Afterwards both may be donated or changed. Saving the newest step a second
+        time replaces it.
+
+        Args:
+            step: The number of the step that has just been taken. A JAX array here would make
+                every call wait for the device.
+            state: Any pytree.
+            metrics: Numbers by name, for `keep_best` and `jaxckpt history`.
+            force: Save this step whatever `every` says.
+
+        Raises:
+            MismatchError: The folder has a later step that is sound. See `rewind`.
+            OSError: An earlier save has failed in the background.
+            SystemExit: SIGTERM has come, and this step is now durable.
+        """
+        step, writer = _as_step(step), self._writer
+        agreed = self._agree()
+        if agreed & STOP:
+            self._save_and_exit(step, state, metrics)
+        if agreed & REPORT:
+            writer.wait()
+        if step < writer.newest:
+            writer.check_order(step)
+        if not (force or agreed & SAVE or self._schedule.includes(step)):
+            return False
+        writer.start(step, state, metrics)
+        self._schedule.restart()
+        return True
+
+    def _agree(self) -> int:
+        """Return what this call must do, on every host, because of a clock, signal or failure."""
+        if self._process is None:
+            self._process, count = this_process()
+            if count > 1:
+                self._pact = Pact()
+                weakref.finalize(self, self._pact.abandon)
+        wishes = (
+            SAVE * (self._process == 0 and self._schedule.is_overdue())
+            | STOP * self._notice.received
+            | REPORT * self._writer.has_failed()
+        )
+        return wishes if self._pact is None else self._pact.call(wishes)
+
+    def _save_and_exit(self, step: int, state: Any, metrics: Metrics) -> None:
+        writer, earlier = self._writer, None
+        try:
+            writer.wait()
+        except Exception as error:  # It must not cost this step its only chance.
+            earlier = error
+        if step < writer.newest:
+            writer.check_order(step)
+        writer.start(step, state, metrics)
+        writer.wait()
+        if earlier is not None:
+            message = f"Step {step} is saved, but the save before it failed: {earlier}"
+            warnings.warn(message, stacklevel=outside_jaxckpt())
+        raise SystemExit(EXIT_STATUS)
+
+    def wait(self) -> None:
+        """Wait until the last save is durable and old steps are deleted, or raise its failure."""
+        self._writer.wait()
+
+    def resume(self, state: State) -> tuple[State, int]:
+        """Return the newest sound state and the step after it, or `state` and 0 in a new run.
+
+        `state` is the template, as `like` is for `restore`. Each damaged step that is passed over
+        earns a warning, and from then on does not count toward the `keep_` rules. The steps of an
+        Orbax manager in the folder are read too, and never changed.
+
+        Raises:
+            CorruptError: There are steps, and all are damaged.
+            MismatchError: The newest sound step does not fit `state`.
+        """
+        state, start = self._writer.resume(state)
+        self._schedule.restart()
+        return state, start
+
+    def loop(
+        self, step_fn: Callable[[State, int], tuple[State, Metrics]], state: State, steps: int
+    ) -> State:
+        """Resume, take the steps below `steps` that remain, and return the final state.
+
+        It saves on schedule and after the last step, and handles SIGTERM as a `with` block does.
+
+        Args:
+            step_fn: Takes the state and the step's number, and returns `(state, metrics)`.
+            state: The state before step 0.
+            steps: How many steps the whole run has.
+        """
+        steps = _as_step(steps, "steps")
+        with self:
+            state, start = self.resume(state)
+            with progress("Training", steps, "items") as advance:
+                advance(min(start, steps))
+                for step in range(start, steps):
+                    state, metrics = _state_and_metrics(step_fn(state, step))
+                    self.save(step, state, metrics=metrics, force=step == steps - 1)
+                    advance(1)
+        return state
+
+    def rewind(self, step: SupportsIndex) -> None:
+        """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
+
+        Raises:
+            NotFoundError: `step` is above 0, and no step would be left.
+        """
+        self._writer.rewind(_as_step(step, lowest=-1))
+
+    def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
+        """Yield the steps that are there, and then each new one as another process saves it.
+
+        A step is held back from deletion until the next is asked for. One that is deleted before
+        its turn is skipped.
+
+        Args:
+            timeout: End after this many seconds without a new step. None waits for ever.
+        """
+        self._writer.pause()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        return following.follow(self._store, seconds)
+
+    def path(self, step: SupportsIndex) -> Path | str:
+        """Return the folder or URL of a step, once any save in the background has ended."""
+        self._writer.pause()
+        folder = self._store.child(str(_as_step(step)))
+        return Path(folder.location) if isinstance(folder, LocalStore) else folder.location
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps in the folder now, in order, but for those known to be damaged."""
+        return list(self._read_steps())
+
+    @property
+    def best(self) -> int | None:
+        """The best step by `keep_best`. None without that rule, or while no step has its metric."""
+        rule = self._rules.best
+        return None if rule is None else next(iter(best_steps(self._read_steps(), rule)), None)
+
+    def _read_steps(self) -> Steps:
+        self._writer.pause()
+        damaged = self._writer.pruner.damaged
+        return {s.step: s.metrics for s in self._history.read() if damaged.get(s.step) != s.save}
+
+
+def _as_step(step: Any, name: str = "step", lowest: int = 0) -> int:
+    try:
+        if lowest <= (number := operator.index(step)) <= LAST_STEP:
+            return number
+        what = str(number)
+    except TypeError:
+        what = f"a {type(step).__name__}"
+    raise UnsupportedError(f"{name} must be a whole number from {lowest} up, not {what}.")
+
+
+def _state_and_metrics(result: Any) -> tuple[Any, Metrics]:
+    match result:
+        case (state, Mapping() | None as metrics):
+            return state, metrics
+    raise UnsupportedError(
+        'step_fn must return (state, metrics), where metrics is a dict, such as {"loss": loss}, or '
+        "None."
+    )
