@@ -1,0 +1,233 @@
+"""Flax's MessagePack files, as `flax.serialization` writes and reads them."""
+
+import bisect
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import msgpack
+import numpy as np
+
+from jaxckpt import limits
+from jaxckpt.formats import notes, raw
+from jaxckpt.formats.damage import declared, parsing
+from jaxckpt.formats.drafts import replacing
+from jaxckpt.formats.lazy import LazySource
+from jaxckpt.formats.naming import Entry, Rules, name_leaves, nested_entries, refuse, texts
+from jaxckpt.formats.source import Lazy, Source
+from jaxckpt.formats.streaming import contents
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.dtypes import DType, decode_dtype, is_numeric, little_endian
+from jaxckpt.tree.encoding import require
+from jaxckpt.tree.outline import ArraySpec
+from jaxckpt.tree.progress import Advance
+
+CHUNK_BYTES = 1 << 30
+"""Flax cuts a larger array into flat chunks."""
+
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
+_CHUNKED = "__msgpack_chunked_array__"
+# For each first byte: the kind, and the width of the length that follows or else the length.
+_CONTAINERS = {
+    **{0x80 + n: ("map", 0, n) for n in range(16)},
+    **{0x90 + n: ("list", 0, n) for n in range(16)},
+    **{0xA0 + n: ("text", 0, n) for n in range(32)},
+    **{0xC4 + n: ("bytes", 1 << n, 0) for n in range(3)},
+    **{0xC7 + n: ("extension", 1 << n, 0) for n in range(3)},
+    **{0xD4 + n: ("extension", 0, 1 << n) for n in range(5)},
+    **{0xD9 + n: ("text", 1 << n, 0) for n in range(3)},
+    **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
+    **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
+}
+_NUMBER_WIDTHS = {0xCA: 4, 0xCB: 8, **{0xCC + n: 1 << n % 4 for n in range(8)}}
+
+
+def open_file(path: Path, file: IO[bytes]) -> LazySource:
+    """Open a file, reading all but the data of its arrays."""
+    with parsing(path):
+        tree, note = read_tree(file)
+        source = LazySource("flax", path, tree, stored=raw.size_of_file(file))
+    notes.apply_note(source, note)
+    return source
+
+
+def read_tree(file: IO[bytes]) -> tuple[Any, bytes]:
+    """Return a file's tree, with `Lazy` arrays, and its note. Call it while `parsing`."""
+    reader = _Reader(file)
+    tree = reader.read(0)
+    require(file.tell() == reader.size, "what follows its tree")
+    return tree, reader.note
+
+
+class _Reader:
+    """Walks over the containers itself, because msgpack would load each array to get past it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.size, self.fill = file, raw.size_of_file(file), raw.fill_from(file)
+        self.name, self.note, self.nodes = printable(file.name), b"", 0
+        self.offsets: dict[Lazy, int] = {}
+        file.seek(0)
+
+    def read(self, depth: int) -> Any:
+        first = self._take(1)
+        if first[0] not in _CONTAINERS:
+            return msgpack.unpackb(first + self._take(_NUMBER_WIDTHS.get(first[0], 0)))
+        kind, length = self._length(first[0])
+        if kind in ("text", "bytes"):
+            return self._take(length).decode() if kind == "text" else self._take(length)
+        if kind == "extension":
+            return self._extension(self._take(1)[0], length, depth)
+        self.nodes += self._within(length)
+        limits.NODES.check(self.nodes, self.name)
+        limits.NESTING.check(depth, self.name)
+        if kind == "list":
+            return [self.read(depth + 1) for _ in range(length)]
+        items = [(self.read(depth + 1), self.read(depth + 1)) for _ in range(length)]
+        if depth == 0 and length > 1 and items[0][0] == items[1][0] and type(items[0][1]) is bytes:
+            self.note = items.pop(0)[1]
+        found = dict(items)
+        require(len(found) == len(items), "a key that it gives twice")
+        require(not any(isinstance(key, Lazy) for key in found), "a key")
+        return self._joined(found) if _CHUNKED in found else found
+
+    def _within(self, length: int) -> int:
+        if length > self.size - self.file.tell():
+            raise EOFError
+        return length
+
+    def _take(self, length: int) -> bytes:
+        data = self.file.read(length if length < 4096 else self._within(length))
+        if len(data) < length:
+            raise EOFError
+        return data
+
+    def _length(self, first: int) -> tuple[str, int]:
+        kind, width, length = _CONTAINERS[first]
+        return kind, int.from_bytes(self._take(width), "big") if width else length
+
+    def _extension(self, code: int, length: int, depth: int) -> Any:
+        end = self.file.tell() + self._within(length)
+        require(code in (_ARRAY, _COMPLEX, _SCALAR, _TUPLE), f"its extension type {code}")
+        limits.NESTING.check(depth, self.name)
+        if code in (_ARRAY, _SCALAR):
+            found: Any = self._array(code, depth)
+        else:
+            items = self.read(depth + 1)
+            found = complex(*items) if code == _COMPLEX else tuple(items)
+        require(self.file.tell() == end, "the length of a leaf")
+        return found
+
+    def _array(self, code: int, depth: int) -> Lazy:
+        require(self._take(1) == b"\x93", "an array's header")
+        shape, name = self.read(depth + 1), self.read(depth + 1)
+        spec = declared(shape, _dtype(name), self.name)
+        kind, length = self._length(self._take(1)[0])
+        require(kind == "bytes" and length == spec.nbytes, "an array's length")
+        offset = self.file.seek(self._within(length), 1) - length
+        if code == _SCALAR and not spec.shape:
+            spec = ArraySpec((), spec.dtype, "scalar")
+        array = raw.stored_array(spec, self.fill, offset)
+        self.offsets[array] = offset
+        return array
+
+    def _joined(self, found: dict[str, Any]) -> Lazy:
+        shape, chunks = (
+            [found[key][str(n)] for n in range(len(found[key]))] for key in ("shape", "chunks")
+        )
+        offsets = [self.offsets[chunk] for chunk in chunks]
+        spec = declared(shape, chunks[0].spec.dtype, self.name)
+        starts = [0, *itertools.accumulate(chunk.spec.nbytes for chunk in chunks)]
+        alike = all(chunk.spec.dtype == spec.dtype for chunk in chunks)
+        require(alike and starts[-1] == spec.nbytes, "a chunked array")
+
+        def fill(offset: int, buffer: np.ndarray) -> None:
+            while len(buffer):
+                number = bisect.bisect_right(starts, offset) - 1
+                part = buffer[: starts[number + 1] - offset]
+                self.fill(offsets[number] + offset - starts[number], part)
+                offset, buffer = offset + len(part), buffer[len(part) :]
+
+        return raw.stored_array(spec, fill, 0)
+
+
+def _dtype(name: Any) -> DType:
+    name = name.decode() if isinstance(name, bytes) else name
+    if name == "bool" or name.startswith(("datetime64", "timedelta64")):
+        return little_endian(np.dtype(name))
+    return little_endian(decode_dtype(name))
+
+
+def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
+    if _CHUNKED in name:
+        return "has a key that Flax reserves"
+    if spec is None or is_numeric(spec.dtype) or spec.dtype.kind in "mM":
+        return None
+    return f"is of dtype {spec.dtype}"
+
+
+_RULES = Rules("flax", texts, (bool, int, float, complex, str, bytes), _objection)
+
+
+def write(source: Source, path: Path, *, overwrite: bool, advance: Advance) -> None:
+    """Write the state dict that `flax.serialization.from_bytes` expects of the tree."""
+    entries = name_leaves(source.outline, _RULES)
+    tree = nested_entries(source.outline, entries, "flax", lambda _, items: items)
+    note = notes.write_note(source, entries)
+    if not (isinstance(tree, dict) and tree):
+        spec = next(iter(source.outline.arrays), None)
+        if source.metadata != {} or (spec and spec.prng) or not (entries or tree == {}):
+            refuse("flax", [((), "leaves no room for its type or metadata. Put it in a dict")])
+    arrays = [entry for entry in entries if entry.array is not None]
+    writer = _Writer(source, contents(source, arrays, little_endian, advance))
+    with replacing(path, overwrite=overwrite) as file:
+        file.writelines(writer.encode(tree, note))
+
+
+class _Writer:
+    def __init__(self, source: Source, data: Iterator[Iterable[memoryview]]) -> None:
+        self.specs, self.data, self.packer = source.outline.arrays, data, msgpack.Packer()
+
+    def encode(self, node: Any, note: bytes = b"") -> Iterator[bytes | memoryview]:
+        pack = self.packer.pack
+        if isinstance(node, dict):
+            yield self.packer.pack_map_header(len(node) + bool(node and note))
+            if node and note:
+                # Of two values under one key, a reader keeps the second. So Flax never sees this.
+                yield pack(next(iter(node))) + pack(note)
+            for key, child in node.items():
+                yield pack(key)
+                yield from self.encode(child)
+        elif isinstance(node, Entry) and node.array is not None:
+            yield from self._array(self.specs[node.array], next(self.data))
+        elif node is not None and type(node.value) is complex:
+            yield pack(msgpack.ExtType(_COMPLEX, pack([node.value.real, node.value.imag])))
+        else:
+            yield pack(node and node.value)
+
+    def _array(self, spec: ArraySpec, parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
+        pack, itemsize = self.packer.pack, spec.dtype.itemsize
+        if spec.nbytes <= CHUNK_BYTES:
+            yield self._header(_SCALAR if spec.kind == "scalar" else _ARRAY, spec.shape, spec.dtype)
+            yield from parts
+            return
+        step = CHUNK_BYTES // itemsize * itemsize
+        shape = {str(axis): length for axis, length in enumerate(spec.shape)}
+        yield b"\x83" + b"".join(map(pack, [_CHUNKED, True, "shape", shape, "chunks"]))
+        yield self.packer.pack_map_header(-(-spec.nbytes // step))
+        done = 0
+        for part in parts:
+            while part:
+                if done % step == 0:
+                    length = min(step, spec.nbytes - done) // itemsize
+                    yield pack(str(done // step)) + self._header(_ARRAY, [length], spec.dtype)
+                piece, part = part[: step - done % step], part[step - done % step :]
+                done += len(piece)
+                yield piece
+
+    def _header(self, code: int, shape: Sequence[int], dtype: DType) -> bytes:
+        nbytes, pack = math.prod(shape) * dtype.itemsize, self.packer.pack
+        fields = b"\x93" + pack(shape) + pack(dtype.name) + struct.pack(">BI", 0xC6, nbytes)
+        return struct.pack(">BIB", 0xC9, len(fields) + nbytes, code) + fields

@@ -1,0 +1,75 @@
+"""Many hosts and one file: process 0 writes it, and the others send their shards and wait."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.devices.hosts import Meeting
+from jaxckpt.formats.live import LiveSource
+from jaxckpt.formats.naming import refuse
+from jaxckpt.formats.source import Request, Source
+from jaxckpt.tree.outline import Node, leaves, walk
+from jaxckpt.tree.progress import Advance, no_progress
+from jaxckpt.tree.regions import slices
+
+
+def refuse_per_process(source: Source, format: str, meeting: Meeting) -> None:
+    """Refuse values that differ by process, since only those of process 0 would be written."""
+    if meeting.count > 1:
+        nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
+        refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
+
+
+def write_on_first(
+    source: Source, meeting: Meeting, write: Callable[[Source, Advance], None], advance: Advance
+) -> None:
+    """Run `write` on process 0, with a source that holds every shard. All return together."""
+    if meeting.count == 1 or not isinstance(source, LiveSource):
+        meeting.on_first(lambda: write(source, advance))
+        return
+    gathered = _Gathered(source, meeting)
+    if meeting.index == 0:
+        write(gathered, lambda _: meeting.pulse())
+        meeting.barrier()
+        return
+    while (path := meeting.on_first(lambda: None)) is not None:
+        gathered.take_part(path)
+
+
+class _Gathered(Source):
+    """The state as process 0 sees it when the others help. It holds one whole array at a time."""
+
+    format = "pytree"
+
+    def __init__(self, live: LiveSource, meeting: Meeting) -> None:
+        self.outline, self.metadata = live.outline, live.metadata
+        self._live, self._meeting = live, meeting
+        # Arrays are asked for by path, since the hosts may list them in different orders.
+        self._numbers: dict[str, Any] = {repr(p): leaf for p, leaf in leaves(live.outline.root)}
+        self._paths = live.outline.array_paths()
+        self._held: dict[int, np.ndarray] = {}
+
+    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        found = []
+        for array, region in requests:
+            sharding = self._live.shardings[array]
+            if sharding is None or sharding.is_fully_addressable or sharding.is_fully_replicated:
+                found += self._live.read([(array, region)])
+                continue
+            if array not in self._held:
+                self._held = {}
+                path = repr(self._paths[array])
+                self._meeting.decide(None, lambda _: path)  # noqa: B023 (it is called at once)
+                self._held = {array: self.take_part(path)}
+            found.append(self._held[array][slices(region or ())])
+        return found
+
+    def take_part(self, path: str) -> np.ndarray:
+        """Gather one array. Every process must call this."""
+        from jax.experimental import multihost_utils
+
+        array = self._live.arrays[self._numbers[path]]
+        # A collective has no time limit, so nobody enters it before all are known to be coming.
+        self._meeting.barrier()
+        return multihost_utils.process_allgather(array, tiled=True)

@@ -1,0 +1,98 @@
+"""Orbax's folders: a manager holds steps, a step holds items, and an item is a tree or JSON."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.formats.folders import is_within, outside, reach_of, read_json
+from jaxckpt.tree.display import printable
+
+TREE = "_METADATA"
+AGGREGATE = "checkpoint"
+"""Until 2024, this MessagePack file held the tree's shape and its small leaves."""
+STEP = "_CHECKPOINT_METADATA"
+COMMITTED = "commit_success.txt"
+UNFINISHED = ".orbax-checkpoint-tmp"
+JSON_FILES = ("metadata", "metrics")
+
+_STEP_NAME = re.compile(r"(?:(.+)_)?([0-9]{1,19})")
+
+
+def is_tree(folder: Path) -> bool:
+    """Tell whether a folder is one saved pytree."""
+    if os.path.isfile(folder / TREE):
+        return True
+    if not os.path.isfile(folder / AGGREGATE):
+        return False
+    # TensorFlow keeps a text file under the same name.
+    with open(folder / AGGREGATE, "rb") as file:
+        return file.read(1) >= b"\x80"
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Return the folders inside one, by name, but for hidden and unfinished ones."""
+    try:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name for entry in entries if entry.is_dir())
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    return [folder / name for name in names if UNFINISHED not in name and name[0] != "."]
+
+
+def tree_items(step: Path) -> list[Path]:
+    """Return the pytrees of a step. A checkpoint that merely lies in the folder is not one."""
+    return [item for item in subfolders(step) if is_tree(item) and not (item / STEP).exists()]
+
+
+def step_record(step: Path) -> dict[str, Any]:
+    """Return what Orbax has recorded about a step. Its older versions record nothing."""
+    record = read_json(step / STEP) if (step / STEP).is_file() else {}
+    return record if isinstance(record, dict) else {}
+
+
+def is_unfinished(step: Path) -> bool:
+    """Tell whether a save stopped halfway. In a bucket, it does so under its final name."""
+    if UNFINISHED in step.name:
+        return True
+    if (step / COMMITTED).exists():
+        return False
+    try:
+        return step_record(step).get("commit_timestamp_nsecs", 0) is None
+    except CorruptError:  # Whoever reads the step will hear of that, and not get an older one.
+        return False
+
+
+def manager_steps(folder: Path) -> dict[int, Path]:
+    """Return the committed steps of an Orbax manager's folder, in order. Any other has none."""
+    series: dict[str, dict[int, Path]] = {}
+    if not os.path.isfile(folder / STEP) and not is_tree(folder):
+        for step in subfolders(folder):
+            name = _STEP_NAME.fullmatch(step.name)
+            if name and (is_tree(step) or tree_items(step)) and not is_unfinished(step):
+                series.setdefault(name[1] or "", {})[int(name[2])] = step
+    if len(series) > 1 and "" not in series:
+        raise UnsupportedError(
+            f"{printable(folder)} holds Orbax steps under several prefixes "
+            f"({printable(', '.join(series))}). Give the path of one step."
+        )
+    return dict(sorted(series[min(series)].items())) if series else {}
+
+
+def checked_size(tree: Path) -> int:
+    """Return the bytes in a tree's folder, once it is sure that only its own files are in it."""
+    reach = reach_of(tree / (TREE if (tree / TREE).exists() else AGGREGATE))
+    total, folders = 0, [str(tree)]
+    for folder in folders:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_symlink() and (entry.is_dir() or not is_within(Path(entry), reach)):
+                    raise outside(Path(entry), os.readlink(entry))
+                if entry.is_dir():
+                    folders.append(entry.path)
+                elif entry.is_file():
+                    total += entry.stat().st_size
+                elif not entry.is_symlink():  # Opening a pipe would never return.
+                    raise CorruptError(f"{printable(entry.path)} is not a regular file. Remove it.")
+    return total
