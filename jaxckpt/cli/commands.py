@@ -9,11 +9,12 @@ import typer
 from typer import Argument, Option
 
 import jaxckpt
-from jaxckpt.cli.failures import guarded
+from jaxckpt.cli.failures import DIFFERENT, guarded
 from jaxckpt.cli.output import say, say_json
 from jaxckpt.errors import ExistsError
 
 # Paths are text, because pathlib would fold the slashes of a URL.
+Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint, run or legacy model.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Select = Annotated[
@@ -59,6 +60,135 @@ def _options(
       0  success        1  diff found a difference   2  a failure, or bad usage
       3  damaged data   130  interrupted             141  broken pipe
     """
+
+
+@_command
+def ls(
+    path: Checkpoint,
+    stats: Annotated[
+        bool, Option("--stats", help="Read the arrays, and add min, max, mean, norm and NaNs.")
+    ] = False,
+    select: Select = None,
+    json: Json = False,
+) -> None:
+    """List a checkpoint's leaves, or a run's steps.
+
+    With --stats or --select, a run gives the leaves of its newest step.
+
+    \b
+    Examples:
+      jaxckpt ls ckpt
+      jaxckpt ls model.safetensors --stats --select '*.bias'
+      jaxckpt ls runs/a --json
+    """
+    from jaxckpt.cli import listing
+
+    listing.show(path, stats=stats, select=select, json=json)
+
+
+@_command
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A checkpoint, run or legacy model.")],
+    b: Annotated[str, Argument(metavar="B", help="Another, of any format.")],
+    json: Json = False,
+) -> None:
+    """Compare two checkpoints, and exit with 1 if they differ.
+
+    Leaves are compared bit for bit. Shardings and metadata are not compared.
+
+    \b
+    Examples:
+      jaxckpt diff runs/a/100 runs/a/200
+      jaxckpt diff gpu_model.pkl ckpt && echo same
+    """
+    from jaxckpt.cli import reports
+
+    if reports.show_diff(a, b, json=json):
+        raise typer.Exit(DIFFERENT)
+
+
+@_command
+def verify(path: Checkpoint, json: Json = False) -> None:
+    """Check every byte, and name each damaged leaf and file.
+
+    In a run, every step is checked. Damage exits with 3.
+
+    \b
+    Examples:
+      jaxckpt verify ckpt
+      jaxckpt verify runs/a --json
+    """
+    from jaxckpt.cli import reports
+
+    reports.show_verification(path, json=json)
+
+
+@_command
+def history(
+    path: Checkpoint,
+    select: Select = None,
+    csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
+    json: Json = False,
+) -> None:
+    """Print the training curves of a run or a legacy model.
+
+    \b
+    Examples:
+      jaxckpt history runs/a
+      jaxckpt history model.pkl --select 'valid_*' --csv > curves.csv
+    """
+    if csv and json:
+        raise typer.BadParameter("choose one of --csv and --json.")
+    from jaxckpt.cli import curves
+
+    found = curves.read(path, select)
+    if json:
+        say_json(found)
+    else:
+        say(curves.as_csv(found) if csv else curves.as_table(found))
+
+
+@_command
+def plot(
+    path: Checkpoint,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The picture: .png, .svg or .pdf.")
+    ],
+    history: Annotated[
+        bool, Option("--history", help="Draw the training curves, not the weights.")
+    ] = False,
+    select: Select = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Draw weights and their histograms, or training curves.
+
+    Dense weights become image tiles, and convolution filters a grid.
+
+    \b
+    Examples:
+      jaxckpt plot ckpt -o weights.png
+      jaxckpt plot ckpt --select params/conv1 -o filters.png
+      jaxckpt plot runs/a --history -o curves.png
+    """
+    _check_output(path, output, overwrite)
+    from jaxckpt.cli import plotting
+
+    (say_json if json else say)(plotting.plot(path, output, history=history, select=select))
+
+
+@_command
+def devices(json: Json = False) -> None:
+    """List the host and each device, with their memory.
+
+    \b
+    Examples:
+      jaxckpt devices
+      jaxckpt devices --json
+    """
+    from jaxckpt.cli import reports
+
+    reports.show_devices(json=json)
 
 
 @_command

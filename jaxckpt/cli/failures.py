@@ -19,6 +19,7 @@ DIFFERENT, FAILED, DAMAGED, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
 # The library's advice names Python arguments, which here are flags.
 _FLAGS = {
     r"(?<=\s)overwrite=True\b": "--overwrite",
+    r"or overwrite it\.$": "or pass --overwrite.",
     r'(?<=\s)(at|select|format)="([^"\n]*)"': r"--\1 '\2'",
     r"^keep_state(?= is)": "--keep-state",
 }

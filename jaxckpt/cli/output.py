@@ -1,4 +1,4 @@
-"""What the commands print: lines of text, and strict JSON."""
+"""What the commands print: lines of text, numbers for people, and strict JSON."""
 
 import dataclasses
 import json
@@ -22,8 +22,10 @@ def say_json(data: Any) -> None:
 
 def plain(data: Any) -> Any:
     """Return data in JSON's types. What JSON lacks becomes text, such as `"nan"` and `"-inf"`."""
-    if data is None or isinstance(data, str | int):
+    if data is None or isinstance(data, str):
         return data
+    if isinstance(data, int):
+        return data if data.bit_length() < 1024 else hex(data)
     if isinstance(data, float):
         return data if math.isfinite(data) else str(data)
     if isinstance(data, Mapping):
@@ -38,3 +40,23 @@ def plain(data: Any) -> Any:
     if hasattr(data, "tolist") and type(values := data.tolist()) is not type(data):
         return plain(values)
     return str(data)
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """Return a number in few characters. An integer keeps all its digits."""
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def duration(seconds: float) -> str:
+    """Return a time span, such as `340 ms`, `12.5 s`, `3 min 20 s` or `2 d 5 h`."""
+    if not math.isfinite(seconds) or seconds < 0:
+        return f"{seconds:.3g} s"
+    if seconds < 59.95:
+        return f"{seconds * 1000:.0f} ms" if 0 < seconds < 0.9995 else f"{seconds:.3g} s"
+    if round(seconds) < 3600:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    if round(seconds / 60) < 24 * 60:
+        return "{} h {} min".format(*divmod(round(seconds / 60), 60))
+    return "{} d {} h".format(*divmod(round(seconds / 3600), 24))

@@ -21,7 +21,13 @@ def summary(findings: Sequence[Finding], kept_state: bool) -> list[str]:
     if len(rows) > _MOST_ROWS:
         lines.append(f"  and {len(rows) - _MOST_ROWS:,} more")
     fate = "written under state/" if kept_state else "not written (--keep-state keeps them)"
-    for role, title in (("state", f"of state, {fate}"), ("left out", "left out")):
+    return lines + other_arrays(findings, f"of state, {fate}")
+
+
+def other_arrays(findings: Sequence[Finding], fate: str) -> list[str]:
+    """Count the arrays that are no parameters by their reason. `fate` titles the state."""
+    lines = []
+    for role, title in (("state", fate), ("left out", "left out")):
         if reasons := Counter(one.reason for one in findings if one.role == role):
             lines.append(f"{count(reasons.total(), 'array')} {title}")
             lines += [f"  {n:>6,}  {printable(reason)}" for reason, n in reasons.most_common()]

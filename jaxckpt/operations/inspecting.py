@@ -1,21 +1,29 @@
 """`inspect` and `verify`."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass
 from typing import Any
 
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CorruptError, NotFoundError
+from jaxckpt.formats.native import manifest
+from jaxckpt.formats.native.steps import step_folders
 from jaxckpt.formats.source import Damage, Source
+from jaxckpt.operations import background
+from jaxckpt.operations.contents import as_html, as_text, leaves_of, totals_text
 from jaxckpt.operations.opening import reading
-from jaxckpt.stores import Location
+from jaxckpt.operations.saving import OWN
+from jaxckpt.stores import Location, open_store
+from jaxckpt.stores.base import Store
+from jaxckpt.stores.local import LocalStore
 from jaxckpt.tree.display import count, printable, size, text_table
 from jaxckpt.tree.outline import Outline, Value, leaves
-from jaxckpt.tree.paths import label
+from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.progress import progress
 from jaxckpt.tree.rebuild import rebuild
 from jaxckpt.tree.values import decode_value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Inspection:
     """What a checkpoint holds.
 
@@ -30,7 +38,21 @@ class Inspection:
     metadata: Any
     format: str
     nbytes: int
-    _outline: Outline = field(repr=False)
+    _outline: Outline
+
+    def __repr__(self) -> str:
+        title, rows = self._table()
+        used = [column for column in zip(*rows, strict=True) if any(column)]
+        return as_text(printable(title), list(zip(*used, strict=True)))
+
+    def _repr_html_(self) -> str:
+        title, rows = self._table()
+        return as_html(title, ("leaf", "holds", "sharding", "name"), rows)
+
+    def _table(self) -> tuple[str, list[tuple[str, ...]]]:
+        found = leaves_of(self._outline, self.metadata)
+        title = f"{self.format} checkpoint: {totals_text(found)}"
+        return title, [(label(leaf.path), leaf.text, leaf.note, leaf.name or "") for leaf in found]
 
 
 def inspect(path: Location) -> Inspection:
@@ -51,49 +73,87 @@ def inspect(path: Location) -> Inspection:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """The outcome of a `verify` that found no damage.
+    """The outcome of a `verify`.
 
     Attributes:
         format: The format's name.
         nbytes: The size of the arrays that were read.
         has_checksums: False if the format has none, so that wrong numbers would go unnoticed.
+        steps: For a run, the steps that were checked.
     """
 
     format: str
     nbytes: int
     has_checksums: bool
+    steps: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         if self.has_checksums:
-            return f"Sound: all {size(self.nbytes)} match their checksums."
+            where = f" in {count(len(self.steps), 'step')}" if self.steps else ""
+            return f"Sound: all {size(self.nbytes)}{where} match their checksums."
         return (
-            f"Readable, but not verified: the {printable(self.format)} format has no checksums, "
-            "so changed numbers would go unnoticed."
+            f"Readable, but not verified: this {printable(self.format)} checkpoint has no "
+            "checksums over its values, so changed numbers would go unnoticed."
         )
 
 
 def verify(path: Location) -> Verification:
-    """Read and check every byte of a checkpoint, in bounded memory.
+    """Read and check every byte of a checkpoint, or of each step of a run, in bounded memory.
 
     Raises:
         CorruptError: It names each damaged leaf and file.
     """
+    outcome, damage = examine(path)
+    if damage:
+        raise CorruptError(explain_damage(path, damage))
+    return outcome
 
-    def check(source: Source) -> Verification:
-        with progress("Verifying", source.outline.nbytes) as advance:
-            damage = source.check(advance)
-        if damage:
-            raise CorruptError(explain_damage(path, damage))
-        return Verification(source.format, source.outline.nbytes, source.has_checksums)
 
-    return reading(path, check)
+def examine(path: Location) -> tuple[Verification, list[Damage]]:
+    """Check every byte, and return the damage. A run's files are named with their step."""
+    run = open_store(path)
+    if not (steps := steps_of(run)):
+        return reading(run, _check)
+    sizes, damage = {}, []
+    for step in steps:
+        try:
+            outcome, found = reading(run.child(str(step)), _check)
+        except NotFoundError:
+            continue  # A running job has just deleted it.
+        except CorruptError as error:
+            outcome, found = Verification(OWN, 0, True), [Damage(None, "", str(error))]
+        sizes[step] = outcome.nbytes
+        damage += [one._replace(file=f"{step}/{one.file}") for one in found]
+    if not sizes:
+        return reading(run, _check)
+    return Verification(OWN, sum(sizes.values()), True, tuple(sizes)), damage
+
+
+def steps_of(store: Store) -> list[int]:
+    """Return the committed steps of a run. Anything else has none."""
+    background.wait_for(store.location)
+    if isinstance(store, LocalStore) and not os.path.isdir(store.location):
+        return []
+    if manifest.NAME in store.list():
+        return []
+    return [n for n in step_folders(store) if manifest.NAME in store.child(str(n)).list()]
+
+
+def _check(source: Source) -> tuple[Verification, list[Damage]]:
+    with progress("Verifying", source.outline.nbytes) as advance:
+        damage = source.check(advance)
+    return Verification(source.format, source.outline.nbytes, source.has_checksums), damage
 
 
 def explain_damage(path: Location, damage: list[Damage]) -> str:
     """Return the message that lists some damage."""
     rows = [("" if d.path is None else label(d.path), d.file, d.problem) for d in damage]
-    hurt = len({d.path for d in damage if d.path is not None})
+    listed = text_table(list(zip(*filter(any, zip(*rows, strict=True)), strict=True)))
+    hurt = [d.path for d in damage if d.path is not None]
+    if not any(hurt):
+        return f"{path} is damaged\n{listed}"
     return (
-        f"{path} is damaged ({count(hurt, 'leaf', 'leaves')})\n{text_table(rows)}\n"
-        'The other leaves can still be restored: leave these out with select="!path".'
+        f"{path} is damaged ({count(len(set(hurt)), 'leaf', 'leaves')})\n{listed}\n"
+        "The other leaves can still be restored: leave these out, as with "
+        f'select="!{printable(format_path(hurt[0]))}".'
     )

@@ -1,0 +1,120 @@
+"""Training curves: reading them from a run or a legacy model, and printing them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxckpt.cli.models import as_model
+from jaxckpt.cli.output import duration, number
+from jaxckpt.cli.steps import saved_steps
+from jaxckpt.cli.tables import Column, table
+from jaxckpt.errors import MismatchError, NotFoundError
+from jaxckpt.formats.source import Source
+from jaxckpt.operations.contents import is_legacy
+from jaxckpt.operations.opening import reading
+from jaxckpt.tree.display import printable
+from jaxckpt.tree.paths import Selection
+from jaxckpt.tree.rearrange import check_patterns
+
+Curve = dict[str, list[float]]
+"""A list `value`, and beside it one for each of the `AXES` that is known."""
+
+AXES = ("epoch", "step", "batch", "example", "time")
+
+_Table = list[tuple[str, list[float | None]]]
+
+# A spreadsheet runs a cell that starts with one of these, and some split cells at semicolons.
+_FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
+
+
+def read(path: str, select: Sequence[str] | None) -> dict[str, Curve]:
+    """Return the curves that `select` names, or all."""
+    curves = _of_run(path)
+    if curves is None:
+        curves = reading(path, lambda source: _of_model(path, source))
+    if not curves:
+        raise NotFoundError(
+            f"{path} holds no training curves. A run has them if it was saved with metrics, and "
+            "a legacy model if it has a monitor or a log."
+        )
+    if not select:
+        return curves
+    selection, paths = Selection(list(select)), {name: tuple(name.split("/")) for name in curves}
+    check_patterns(selection, list(paths.values()))
+    if not (chosen := {name: curves[name] for name in curves if paths[name] in selection}):
+        raise MismatchError("select leaves no curve: its ! patterns drop them all.")
+    return chosen
+
+
+def _of_run(path: str) -> dict[str, Curve] | None:
+    steps = saved_steps(path)
+    curves: dict[str, Curve] = {}
+    for saved in steps:
+        for name, value in saved.metrics.items():
+            curve = curves.setdefault(name, {"value": [], "step": []})
+            curve["value"].append(value)
+            curve["step"].append(saved.step)
+    return curves if steps else None
+
+
+def _of_model(path: str, source: Source) -> dict[str, Curve]:
+    if not is_legacy(source.metadata):
+        source = as_model(path, source, however_large=True) or source
+    history = source.metadata["history"] if is_legacy(source.metadata) else None
+    if not isinstance(history, Mapping):
+        return {}
+    return {str(name): curve for name, stored in history.items() if (curve := _checked(stored))}
+
+
+def _checked(stored: Any) -> Curve | None:
+    """Return what is sound of a stored curve. Metadata can hold anything."""
+
+    def numbers(points: Any) -> bool:
+        return isinstance(points, list) and {int, float}.issuperset(map(type, points))
+
+    if not isinstance(stored, Mapping) or not numbers(values := stored.get("value")) or not values:
+        return None
+    axes = [a for a in AXES if numbers(stored.get(a)) and len(stored[a]) == len(values)]
+    return {name: stored[name] for name in ("value", *axes)}
+
+
+def _merged(curves: Mapping[str, Curve]) -> tuple[_Table, _Table]:
+    """Return the axes and the curves as columns, with one row for each moment."""
+    axes = [axis for axis in AXES if any(axis in curve for curve in curves.values())]
+    rows: dict[tuple[Any, ...], dict[str, float]] = {}
+    for name, curve in curves.items():
+        seen: Counter[tuple[Any, ...]] = Counter()
+        for n, value in enumerate(curve["value"]):
+            moment = tuple(curve[axis][n] if axis in curve else None for axis in axes)
+            rows.setdefault((*moment, seen[moment]), {})[name] = value
+            seen[moment] += 1
+    order = sorted(rows, key=lambda moment: [(at is None, at or 0) for at in moment])
+    moments: _Table = [
+        (axis, [row[n] for row in order]) for n, axis in enumerate(axes or ["index"])
+    ]
+    return moments, [(name, [rows[row].get(name) for row in order]) for name in curves]
+
+
+def as_table(curves: Mapping[str, Curve]) -> str:
+    """Return curves as a table for people."""
+
+    def tick(axis: str, at: float | None) -> str:
+        return duration(at) if axis == "time" and at is not None else number(at, 10)
+
+    moments, values = _merged(curves)
+    first, *axes = [Column(axis, [tick(axis, at) for at in ats], True) for axis, ats in moments]
+    return table(first, axes, *([Column(name, list(map(number, v)), True)] for name, v in values))
+
+
+def as_csv(curves: Mapping[str, Curve]) -> str:
+    """Return curves as CSV. A name that a spreadsheet would run gets an apostrophe before it."""
+    moments, values = _merged(curves)
+    names, columns = zip(*moments, *values, strict=True)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_FORMULA.sub(r"\1'", printable(name)) for name in names)
+    writer.writerows(zip(*columns, strict=True))
+    return text.getvalue().removesuffix("\n")

@@ -1,0 +1,83 @@
+"""What `diff`, `verify` and `devices` print."""
+
+import time
+from typing import Any
+
+import jax
+
+from jaxckpt.cli.output import duration, number, plain, say, say_json
+from jaxckpt.cli.tables import Column, table
+from jaxckpt.devices.memory import memory
+from jaxckpt.errors import CorruptError
+from jaxckpt.formats.source import Damage
+from jaxckpt.operations import diffing
+from jaxckpt.operations.inspecting import examine, explain_damage
+from jaxckpt.tree.display import size
+from jaxckpt.tree.paths import format_path
+
+
+def show_diff(a: str, b: str, *, json: bool) -> bool:
+    """Print every change, and tell whether there is one."""
+    found = diffing.diff(a, b)
+    if json:
+        say_json({"equal": not found, **plain(found)})
+        return bool(found)
+    if changes := found.changes:
+        leaves = Column("leaf", [one.path or "(the root)" for one in changes])
+        what = Column("change", list(map(diffing.what_changed, changes)))
+        amounts = {
+            "differ": [f"{one.count:,} of {one.size:,}" if one.count else "" for one in changes],
+            "max": [number(one.max_abs, 3) for one in changes],
+            "relative": [number(one.relative, 3) for one in changes],
+        }
+        say(table(leaves, [what], [Column(*item, right=True) for item in amounts.items()]), "")
+    say(diffing.headline(found))
+    return bool(found)
+
+
+def show_verification(path: str, *, json: bool) -> None:
+    """Print the outcome of checking every byte. Damage is also raised."""
+    start = time.monotonic()
+    try:
+        outcome, damage = examine(path)
+    except CorruptError as error:
+        if json:
+            say_json(_verdict([Damage(None, "", str(error))]))
+        raise
+    if json:
+        say_json(_verdict(damage) | plain(outcome))
+    if damage:
+        raise CorruptError(explain_damage(path, damage))
+    if not json:
+        say(f"{outcome} Took {duration(time.monotonic() - start)}.")
+
+
+def _verdict(damage: list[Damage]) -> dict[str, Any]:
+    listed = [
+        {"path": None if path is None else format_path(path), "file": file, "problem": problem}
+        for path, file, problem in damage
+    ]
+    return {"damaged": bool(damage), "damage": listed}
+
+
+def show_devices(*, json: bool) -> None:
+    """Print the host and each local device. One that reports no memory has none listed."""
+    usages = memory()
+    kinds = {"host": "main memory"}
+    kinds |= {f"{one.platform}:{n}": one.device_kind for n, one in enumerate(jax.local_devices())}
+    parts = ("used", "free", "total")
+    rows: list[dict[str, Any]] = [
+        {"name": name, "kind": kind}
+        | {part: getattr(usages.get(name), part, None) for part in parts}
+        for name, kind in kinds.items()
+    ]
+    if json:
+        say_json(rows)
+        return
+    sizes = [
+        Column(part, ["-" if row[part] is None else size(row[part]) for row in rows], right=True)
+        for part in parts
+    ]
+    say(table(Column("device", list(kinds)), [Column("kind", list(kinds.values())), *sizes]))
+    if any(name.startswith("cpu:") and name not in usages for name in kinds):
+        say("", "CPU devices share the host's memory.")
