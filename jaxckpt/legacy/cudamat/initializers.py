@@ -1,0 +1,48 @@
+"""cudamat's four ways to initialise a parameter."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt.errors import MismatchError, NotFoundError
+from jaxckpt.legacy.cudamat.layout import Params, Slot, nest, slots
+from jaxckpt.legacy.cudamat.schema import Message
+from jaxckpt.legacy.loading import objects
+
+
+def init(config: Message, key: jax.Array) -> Params:
+    """Return new float32 parameters, each made as its `init_type` says.
+
+    Args:
+        config: A model's config. A `PRETRAINED` parameter is read from the HDF5 file that it
+            names, relative to the working directory.
+        key: The JAX random key for `GAUSSIAN` and `UNIFORM` parameters.
+    """
+    return nest(
+        {
+            name: _initial_value(name, slot, jax.random.fold_in(key, index))
+            for index, (name, slot) in enumerate(slots(config).items())
+        }
+    )
+
+
+def _initial_value(name: str, slot: Slot, key: jax.Array) -> jax.Array:
+    shape, settings = slot
+    if settings.init_type == settings.CONSTANT:
+        return jnp.full(shape, settings.scale, jnp.float32)
+    if settings.init_type == settings.GAUSSIAN:
+        return settings.scale * jax.random.normal(key, shape, jnp.float32)
+    if settings.init_type == settings.UNIFORM:
+        return settings.scale * jax.random.uniform(key, shape, jnp.float32, -1, 1)
+    source = f"{name} is to be read from {settings.dataset_name!r} in {settings.file_name!r}"
+    if not os.path.isfile(settings.file_name):
+        raise NotFoundError(f"{source}, which does not exist. Set file_name in the config.")
+    datasets = objects(settings.file_name)
+    if not isinstance(datasets, dict) or settings.dataset_name.lstrip("/") not in datasets:
+        raise MismatchError(f"{source}, which has no such dataset.")
+    value = np.atleast_2d(datasets[settings.dataset_name.lstrip("/")])
+    if value.shape != shape:
+        raise MismatchError(f"{source}, whose shape is {value.shape} and not {shape}.")
+    return jnp.asarray(value, jnp.float32)

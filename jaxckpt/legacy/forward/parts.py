@@ -1,0 +1,91 @@
+"""`Model.function`: any stored graph, layer or link as a function."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from jaxckpt import pickles
+from jaxckpt.errors import MismatchError
+from jaxckpt.legacy.forward.chainer.weights import link_function
+from jaxckpt.legacy.forward.lasagne import network
+from jaxckpt.legacy.forward.locate import locate
+from jaxckpt.legacy.forward.running import run
+from jaxckpt.legacy.forward.stored import Scope, Stored, is_variable
+from jaxckpt.legacy.forward.theano import function as graphs
+from jaxckpt.legacy.origin import Origin
+from jaxckpt.pickles import Global, Instance, Node
+from jaxckpt.tree.display import printable
+
+Forward = Callable[..., Any]
+
+
+def function(origin: Origin, outputs: Any, inputs: Any = None) -> Callable[..., Any]:
+    """Return what lies at some paths as a pure function `fn(params, *inputs)`."""
+    forward = _forward(origin, outputs, inputs)
+
+    def fn(params: Any, *values: Any, **options: Any) -> Any:
+        return run(lambda *arguments: forward(*arguments, **options), origin, params, values)
+
+    return fn
+
+
+def _forward(origin: Origin, outputs: Any, inputs: Any) -> Forward:
+    if origin.library == "chainer" and _holds_only_arrays(origin):
+        return link_function(outputs)
+    found = [locate(origin.root, path) for path in _paths(origin, outputs)]
+    target: Node = found[0] if _is_one_path(origin, outputs) else found
+    fed = None
+    if graphs.is_compiled(target):
+        target, fed = graphs.compiled_outputs(target), graphs.compiled_inputs(target)
+    several = pickles.as_list(target)
+    nodes = [target] if several is None else several
+    if nodes and all(map(is_variable, nodes)):
+        if inputs is not None:
+            fed = [_variable(origin, path, nodes) for path in _paths(origin, inputs)]
+        forward = graphs.graph_function(nodes, fed)
+    elif nodes and all(map(network.is_layer, nodes)):
+        if inputs is not None:
+            fed = [locate(origin.root, path) for path in _paths(origin, inputs)]
+        forward = network.network_function(nodes, fed)
+    elif several is None and inputs is None and type(target) in (Instance, Global):
+        return lambda scope, *values, **options: Stored(target, scope)(*values, **options)
+    else:
+        raise MismatchError(
+            printable(f"Cannot make a function of {outputs!r}. ")
+            + "Name Theano variables, one compiled function, Lasagne layers, or (without inputs) "
+            "one link or pylearn2 layer."
+        )
+    return forward if several is not None else _only(forward)
+
+
+def _holds_only_arrays(origin: Origin) -> bool:
+    return not any(type(node) is Instance for node in pickles.walk(origin.root))
+
+
+def _is_one_path(origin: Origin, given: Any) -> bool:
+    """Tell a path from several. A tuple is one path if its keys lead somewhere."""
+    if isinstance(given, tuple) and given:
+        with contextlib.suppress(MismatchError):
+            return locate(origin.root, given) is not None
+    return not isinstance(given, list | tuple)
+
+
+def _paths(origin: Origin, given: Any) -> list[Any]:
+    return [given] if _is_one_path(origin, given) else list(given)
+
+
+def _variable(origin: Origin, path: Any, outputs: list[Instance]) -> Node:
+    """Return the variable at a path, else the one of that name: few pickles keep `x` in reach."""
+    try:
+        return locate(origin.root, path)
+    except MismatchError:
+        if (variable := graphs.named(outputs, path)) is None:
+            raise
+        return variable
+
+
+def _only(forward: Forward) -> Forward:
+    def first(scope: Scope, *values: Any) -> Any:
+        return forward(scope, *values)[0]
+
+    return first

@@ -1,0 +1,5 @@
+"""Symbolic graphs of Theano, Aesara and PyTensor. Importing this files their rules."""
+
+from jaxckpt.legacy.forward.theano import algebra, elementwise, images, indexing, reductions, shapes
+
+__all__ = ["algebra", "elementwise", "images", "indexing", "reductions", "shapes"]

@@ -1,0 +1,90 @@
+"""`Model.apply`: finding the model in a file, and running all of it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxckpt import pickles
+from jaxckpt.errors import MismatchError, NotFoundError, UnsupportedError
+from jaxckpt.legacy import cudamat
+from jaxckpt.legacy.cudamat.config import find_config
+from jaxckpt.legacy.forward import registry
+from jaxckpt.legacy.forward.lasagne import network
+from jaxckpt.legacy.forward.locate import listing, outermost
+from jaxckpt.legacy.forward.running import run
+from jaxckpt.legacy.forward.stored import Scope, Stored, is_variable, owner_of
+from jaxckpt.legacy.forward.theano.function import is_compiled
+from jaxckpt.legacy.origin import Origin
+from jaxckpt.pickles import Instance
+
+
+def apply(origin: Origin, params: Any, *inputs: Any) -> Any:
+    """Run the model that a file stores, in inference mode."""
+    return run(_forward, origin, params, inputs)
+
+
+def is_model(node: Instance) -> bool:
+    """Tell whether an object is a link, a pylearn2 model, or of a class that has a rule."""
+    if registry.find_rule(node.cls) is not None:
+        return not registry.key_of(node.cls).startswith(("theano.", "functools."))
+    is_link = "_persistent" in node
+    return is_link or "names_to_del" in node or ("input_space" in node and "layers" in node)
+
+
+def _forward(scope: Scope, *inputs: Any) -> Any:
+    origin = scope.origin
+    if origin.library == "cudamat" and isinstance(origin.root, dict):
+        return _videos(origin, scope.params, inputs)
+    paths = outermost(origin.root, lambda node: is_model(node) or network.is_layer(node))
+    if any(map(network.is_layer, paths)):
+        ends = network.output_layers(origin.root, paths)
+        outputs = network.network_function(ends)(scope, *inputs)
+        return outputs[0] if len(ends) == 1 else outputs
+    if not paths:
+        raise _no_architecture(origin)
+    if pickles.as_list(origin.root) == list(paths) and origin.library == "pylearn2":
+        return jnp.stack([Stored(model, scope)(*inputs) for model in paths])
+    if len(paths) > 1 or _is_users_own(origin):
+        raise UnsupportedError(
+            "The forward pass of this model was the user's own Python, which the file does not "
+            f"hold. Compose it from its parts, {listing(list(paths.values()))}: "
+            "model.function(PATH) gives each as a function."
+        )
+    return Stored(next(iter(paths)), scope)(*inputs)
+
+
+def _is_users_own(origin: Origin) -> bool:
+    """Whether the root is an object around the model, whose own code may have done more."""
+    root = origin.root
+    if type(root) is not Instance or is_model(root) or root.module.startswith("pylearn2."):
+        return False
+    return pickles.as_dict(root) is None and pickles.as_list(root) is None
+
+
+def _videos(origin: Origin, params: Any, inputs: tuple[Any, ...]) -> Any:
+    config = find_config(origin.path, origin.config)
+    if config is None:
+        raise NotFoundError(
+            f"There is no .pbtxt of the same name beside {origin.path}, and the weights alone do "
+            "not give the architecture. Name the config: legacy.load(path, config=...)."
+        )
+    if len(inputs) != 1:
+        raise MismatchError("After params, pass one array of shape (batch, frames * features).")
+    return cudamat.apply(config, params, *inputs)
+
+
+def _no_architecture(origin: Origin) -> UnsupportedError:
+    graphs = outermost(
+        origin.root,
+        lambda node: is_compiled(node) or (is_variable(node) and bool(owner_of(node))),
+    )
+    if graphs:
+        return UnsupportedError(
+            "This file holds symbolic graphs, and does not say which is the forward pass. Choose "
+            f"with model.function(PATH), from {listing(list(graphs.values()))}."
+        )
+    links = ", or compose it from model.function(LINK)" if origin.library == "chainer" else ""
+    return UnsupportedError(
+        "This file holds weights but no architecture: the forward pass was the user's own Python. "
+        f"Write it in JAX over model.params{links}."
+    )
