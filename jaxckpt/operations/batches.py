@@ -1,0 +1,105 @@
+"""Data of any kind, cut into batches of NumPy arrays."""
+
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.errors import MismatchError, UnsupportedError
+
+
+def in_batches(data: Any, batch_size: int) -> tuple[Iterator[Any], int | None]:
+    """Return the batches of `data`, and its number of examples where that is known."""
+    if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
+        data = dict(data)
+    if _holds_arrays(data):
+        total = count_rows(data, "the data")
+        starts = range(0, max(total, 1), batch_size)
+        return (take_rows(data, start, start + batch_size) for start in starts), total
+    return _stacked(_examples(data), batch_size), len(data) if isinstance(data, Sized) else None
+
+
+def count_rows(tree: Any, what: str) -> int:
+    """Return the length that all the arrays of `tree` share."""
+    shapes = {
+        jax.tree_util.keystr(path, simple=True, separator="/") or "the array": np.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_column)
+    }
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise MismatchError(
+            f"Every array in {what} needs one row per example, but {found or 'there is none'}."
+        )
+    return lengths.pop()[0]
+
+
+def take_rows(tree: Any, start: int, stop: int) -> Any:
+    """Return some rows of each array. Only those are read from an array on disk."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf[start:stop]), tree, is_leaf=_is_column)
+
+
+def pad_rows(tree: Any, size: int) -> Any:
+    """Fill a batch up with its last example, which is valid input where zeros may not be."""
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        if len(array) == 0:
+            return np.zeros((size, *array.shape[1:]), array.dtype)
+        if len(array) == size:
+            return array
+        return array[np.minimum(np.arange(size), len(array) - 1)]
+
+    return jax.tree.map(pad, tree)
+
+
+def join_rows(batches: list[Any]) -> Any:
+    """Concatenate batches that have one structure."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches, is_leaf=_is_column)
+
+
+def _is_column(node: Any) -> bool:
+    """Whether a node is a list of numbers or strings, maybe nested, which counts as one array."""
+    if not isinstance(node, list) or not node:
+        return False
+    return isinstance(node[0], numbers.Number | str | np.generic) or _is_column(node[0])
+
+
+def _holds_arrays(data: Any) -> bool:
+    if isinstance(data, list):
+        return False
+    return hasattr(data, "shape") or not jax.tree_util.all_leaves([data])
+
+
+def _examples(data: Any) -> Iterator[Any]:
+    if not isinstance(data, str | bytes):
+        # Many datasets never raise IndexError, so their length has to end the loop.
+        if isinstance(data, Sized) and hasattr(data, "__getitem__"):
+            return (data[index] for index in range(len(data)))
+        if isinstance(data, Iterable):
+            return iter(data)
+    raise UnsupportedError(
+        f"Cannot take batches from a {type(data).__name__}. Pass an array, a dict or tuple of "
+        "arrays, or a list, dataset or iterator of examples."
+    )
+
+
+def _stacked(examples: Iterator[Any], batch_size: int) -> Iterator[Any]:
+    # Each example is copied as it arrives, because a generator may reuse its buffer.
+    copies = (jax.tree.map(np.array, example, is_leaf=_is_column) for example in examples)
+    start = 0
+    while chunk := list(itertools.islice(copies, batch_size)):
+        try:
+            batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chunk)
+        except ValueError as error:
+            raise MismatchError(
+                f"Examples {start} to {start + len(chunk) - 1} differ in shape or structure "
+                f"({error}). Pad them to one shape. A list counts as a list of examples: to pass "
+                "several arrays, use a tuple or a dict."
+            ) from None
+        yield batch
+        start += len(chunk)
+    if start == 0:
+        raise MismatchError("The dataset has no examples, so the output's shape is unknown.")
