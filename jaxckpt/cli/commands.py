@@ -1,7 +1,5 @@
-"""The commands, their arguments and their help. Each imports what it needs when it runs."""
+"""The commands and their help. Each imports what it needs when it runs."""
 
-import os
-import re
 from collections.abc import Callable
 from typing import Annotated, Literal
 
@@ -9,18 +7,9 @@ import typer
 from typer import Argument, Option
 
 import jaxckpt
+from jaxckpt.cli.arguments import Checkpoint, Json, Overwrite, Select, check_output, renames
 from jaxckpt.cli.failures import DIFFERENT, guarded
 from jaxckpt.cli.output import say, say_json
-from jaxckpt.errors import ExistsError
-
-# Paths are text, because pathlib would fold the slashes of a URL.
-Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint, run or legacy model.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
-Select = Annotated[
-    list[str] | None,
-    Option(metavar="PATTERN", help="Only what matches: * and ** are wild, ! leaves out. Repeats."),
-]
 
 app = typer.Typer(
     add_completion=False,
@@ -171,7 +160,7 @@ def plot(
       jaxckpt plot ckpt --select params/conv1 -o filters.png
       jaxckpt plot runs/a --history -o curves.png
     """
-    _check_output(path, output, overwrite)
+    check_output(path, output, overwrite)
     from jaxckpt.cli import plotting
 
     (say_json if json else say)(plotting.plot(path, output, history=history, select=select))
@@ -205,11 +194,12 @@ def convert(
     ] = None,
     at: Annotated[str | None, Option(metavar="PATH", help="Take this subtree as the root.")] = None,
     rename: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="Move a leaf or subtree. Repeats.")
+        list[str] | None, Option(metavar="OLD=NEW", help="Move a leaf or subtree. May be repeated.")
     ] = None,
     select: Select = None,
     dtype: Annotated[
-        str | None, Option(metavar="NAME", help="Cast the floating leaves, as to bfloat16.")
+        str | None,
+        Option(metavar="NAME", help="Cast the floating leaves, for example to bfloat16."),
     ] = None,
     keep_state: Annotated[
         bool,
@@ -234,24 +224,13 @@ def convert(
         dst,
         format=format,
         at=at,
-        rename=_renames(rename) if rename else None,
+        rename=renames(rename) if rename else None,
         select=select or None,
         dtype=dtype,
         keep_state=keep_state,
         overwrite=overwrite,
     )
     (say_json if json else say)(report)
-
-
-def _renames(pairs: list[str]) -> dict[str, str]:
-    renames: dict[str, str] = {}
-    for pair in pairs:
-        parts = re.fullmatch(r"((?:\\.|[^\\=])*)=(.*)", pair, re.DOTALL)
-        if parts is None or parts[1] in renames:
-            problem = "is not OLD=NEW" if parts is None else "renames a path a second time"
-            raise typer.BadParameter(f"{pair!r} {problem}.", param_hint="--rename")
-        renames[parts[1]] = parts[2]
-    return renames
 
 
 @_command
@@ -274,20 +253,5 @@ def rewrite(
       jaxckpt rewrite gpu.pkl cpu.pkl
       jaxckpt rewrite cpu.pkl gpu.pkl --device gpu
     """
-    _check_output(src, dst, overwrite)
+    check_output(src, dst, overwrite)
     (say_json if json else say)(jaxckpt.legacy.rewrite(src, dst, device=device))
-
-
-def _check_output(src: str, dst: str, overwrite: bool) -> None:
-    """Refuse to write a local file where something must be kept."""
-    origin, target = map(os.path.expanduser, (src, dst))
-    if "://" in dst:
-        raise jaxckpt.UnsupportedError(f"{dst} is a URL. Write a local file, then upload it.")
-    if os.path.isdir(target):
-        raise ExistsError(f"{dst} is a folder. Give the name of a file.")
-    if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
-        raise ExistsError(f"{dst} is both the input and the output. Give the output another name.")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise ExistsError(f"{dst} is not a regular file. Give the output another name.")
-    if os.path.lexists(target) and not overwrite:
-        raise ExistsError(f"{dst} exists. To replace it, pass --overwrite.")

@@ -66,7 +66,9 @@ def _of_model(path: str, source: Source) -> dict[str, Curve]:
     history = source.metadata["history"] if is_legacy(source.metadata) else None
     if not isinstance(history, Mapping):
         return {}
-    return {str(name): curve for name, stored in history.items() if (curve := _checked(stored))}
+    # Python 2 kept a monitor's channels in no order.
+    names = sorted(history, key=str)
+    return {str(name): curve for name in names if (curve := _checked(history[name]))}
 
 
 def _checked(stored: Any) -> Curve | None:

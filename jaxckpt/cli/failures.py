@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,12 +17,20 @@ P = ParamSpec("P")
 
 DIFFERENT, FAILED, DAMAGED, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
 
+
+def _as_flag(argument: re.Match[str]) -> str:
+    # The value may be a name from a file, and people paste advice into a shell.
+    value = re.sub(r'\\([\\"])', r"\1", argument[2])
+    return f"--{argument[1]} {shlex.quote(value)}"
+
+
 # The library's advice names Python arguments, which here are flags.
-_FLAGS = {
+_FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<=\s)overwrite=True\b": "--overwrite",
-    r"or overwrite it\.$": "or pass --overwrite.",
-    r'(?<=\s)(at|select|format)="([^"\n]*)"': r"--\1 '\2'",
+    r"or (overwrite it|allow overwriting)\.$": "or pass --overwrite.",
+    r'(?<=\s)(at|select|format)="((?:\\.|[^"\\\n])*)"': _as_flag,
     r"^keep_state(?= is)": "--keep-state",
+    r'(?<=: )dtype takes a floating type or "like"': "--dtype takes a floating type like bfloat16",
 }
 
 
@@ -51,7 +60,8 @@ def report(error: BaseException) -> int:
         _complain("".join(traceback.format_exception(error)))
     status, message = _explain(error)
     _settle_output()
-    _complain(message)
+    if message:
+        _complain(message)
     return status
 
 
@@ -69,7 +79,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
             message = re.sub(argument, flag, message)
         return DAMAGED if isinstance(error, CorruptError) else FAILED, message
     if isinstance(error, BrokenPipeError):
-        return BROKEN_PIPE, "the output was cut short: broken pipe."
+        return BROKEN_PIPE, ""  # A reader such as `head` has seen enough.
     if isinstance(error, OSError):
         where = "" if error.filename is None else f"{printable(error.filename)}: "
         return FAILED, f"{where}{error.strerror or error}"

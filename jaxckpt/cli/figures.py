@@ -11,6 +11,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from jaxckpt.cli.curves import AXES, Curve
 from jaxckpt.cli.output import number
@@ -126,12 +127,15 @@ def curves_figure(groups: Mapping[str, Mapping[str, str]], curves: Mapping[str, 
     for n, (title, group) in enumerate(groups.items()):
         axes = figure.add_subplot(down, across, n + 1)
         axis = _common_axis([curves[name] for name in group])
-        for name, label in group.items():
+        # Curves often coincide, so each is thinner than the one that it may cover.
+        widths = np.linspace(min(1.2 * len(group), 3.2), 1.2, len(group))
+        for (name, label), width in zip(group.items(), widths, strict=True):
             values = np.array(curves[name]["value"], float)
             values[~(np.abs(values) < _LARGEST)] = np.nan
             ats = curves[name][axis] if axis else range(len(values))
             marker = "." if len(values) <= 30 else ""
-            axes.plot(ats, values, marker=marker, color=colours[label], label=label, linewidth=1.3)
+            axes.plot(ats, values, marker=marker, color=colours[label], label=label, lw=width)
+        _choose_scale(axes)
         if len(group) > 1 and any(group.values()):
             axes.legend()
         axes.set_title(_short(title if len(group) > 1 else next(iter(group)), 44))
@@ -139,6 +143,17 @@ def curves_figure(groups: Mapping[str, Mapping[str, str]], curves: Mapping[str, 
         axes.locator_params("x", nbins=5, integer=axis != "time")
         axes.grid(alpha=0.25)
     return figure
+
+
+def _choose_scale(axes: Axes) -> None:
+    """Go logarithmic where a few large values, such as a first loss, would flatten the rest."""
+    values = np.concatenate([np.asarray(line.get_ydata()) for line in axes.get_lines()])
+    values = values[np.isfinite(values)]
+    if values.size and values.min() > 1e-30 and 1e30 > values.max() > 30 * np.median(values):
+        axes.set_yscale("log")
+        # The default labels are math text, which is turned off.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _common_axis(curves: Sequence[Curve]) -> str | None:

@@ -1,15 +1,14 @@
 """What `ls` prints: a checkpoint's leaves, or a run's steps."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxckpt.cli import steps
+from jaxckpt.cli import rows, steps
 from jaxckpt.cli.models import as_model
 from jaxckpt.cli.output import number, say, say_json
-from jaxckpt.cli.tables import Column, table, terminal_width
+from jaxckpt.cli.tables import Column, fits, table, terminal_width
 from jaxckpt.formats.source import Source
 from jaxckpt.legacy import Model
 from jaxckpt.operations import contents
@@ -18,11 +17,12 @@ from jaxckpt.operations.findings import other_arrays
 from jaxckpt.operations.opening import reading
 from jaxckpt.operations.statistics import Statistics, measure
 from jaxckpt.tree.display import count, printable, size
-from jaxckpt.tree.paths import Path, format_path, label
+from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.progress import progress
 from jaxckpt.tree.values import decode_value
 
-_MOST_METADATA = 10
+_MOST_LINES = 10
+"""Of metadata, and of ties."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,7 @@ class _Listing:
     leaves: list[Leaf]
     statistics: dict[int, Statistics] | None
     model: Model | None
-
-
-class _Row(NamedTuple):
-    """A leaf, or a subtree with all its leaves."""
-
-    text: str
-    leaf: Leaf | None
-    members: Sequence[Leaf]
+    separator: str | None
 
 
 def show(path: str, *, stats: bool, select: Sequence[str] | None, json: bool) -> None:
@@ -54,7 +47,7 @@ def show(path: str, *, stats: bool, select: Sequence[str] | None, json: bool) ->
             with progress("Reading", contents.totals(leaves)[2]) as advance:
                 statistics = measure(source, (leaf.array for leaf in leaves if leaf.spec), advance)
         model = legacy.model if (legacy := as_model(path, source)) else None
-        return _Listing(source.format, source.metadata, leaves, statistics, model)
+        return _Listing(source.format, source.metadata, leaves, statistics, model, source.separator)
 
     listing = reading(path, look)
     if json:
@@ -64,47 +57,34 @@ def show(path: str, *, stats: bool, select: Sequence[str] | None, json: bool) ->
         say(*body, *map(printable, _footer(listing)))
 
 
-def _rows(leaves: Sequence[Leaf], indented: bool) -> Iterator[_Row]:
-    """Yield an indented tree, or else whole paths, which suit grep, under the top subtrees."""
-    members: dict[Path, list[Leaf]] = defaultdict(list)
-    for leaf in leaves:
-        for depth in range(1, len(leaf.path) if indented else min(2, len(leaf.path))):
-            members[leaf.path[:depth]].append(leaf)
-    shown: set[Path] = set()
-    for leaf in leaves:
-        prefixes = [p for n in range(len(leaf.path)) if (p := leaf.path[:n]) in members]
-        # A subtree with one child shares that child's line.
-        sizes = [*(len(members[prefix]) for prefix in prefixes), 1]
-        forks = [prefix for n, prefix in enumerate(prefixes) if sizes[n] > sizes[n + 1]]
-        start = 0
-        for level, prefix in enumerate(forks):
-            if prefix not in shown:
-                shown.add(prefix)
-                yield _Row(f"{'  ' * level}{format_path(prefix[start:])}/", None, members[prefix])
-            start = len(prefix)
-        text = "  " * len(forks) + label(leaf.path[start:]) if indented else label(leaf.path)
-        yield _Row(text, leaf, [leaf])
-
-
 def _as_table(listing: _Listing) -> str:
-    rows = list(_rows(listing.leaves, indented=terminal_width() is not None))
-    leaves, totals = [row.leaf for row in rows], [contents.totals(row.members) for row in rows]
+    if terminal_width() is None:
+        lines = list(rows.whole_paths(listing.leaves))
+    else:
+        lines = list(rows.indented(listing.leaves, listing.separator))
+    leaves, totals = [row.leaf for row in lines], [contents.totals(row.members) for row in lines]
+    paths = Column("leaf", [row.text for row in lines])
+    # Nothing stands to the right of a Python value, so a long one may run on.
+    widest = max([len("holds"), *(len(leaf.text) for leaf in listing.leaves if leaf.spec)])
     facts = [
-        Column("holds", [leaf.text if leaf else "" for leaf in leaves]),
+        Column("holds", [leaf.text if leaf else "" for leaf in leaves], widest=min(widest, 60)),
         Column("values", [f"{values:,}" if n else "" for n, values, _ in totals], right=True),
         Column("size", [size(nbytes) if n else "" for n, _, nbytes in totals], right=True),
     ]
     notes = [
-        Column("sharding", [leaf.note if leaf else "" for leaf in leaves]),
+        Column("sharding", [leaf.sharding if leaf else "" for leaf in leaves]),
         Column("original name", [(leaf and leaf.name) or "" for leaf in leaves]),
     ]
+    # The size follows from the rest, so it makes way for a listing in one piece.
+    if not fits(paths, *facts, *notes) and fits(paths, *facts[:-1], *notes):
+        facts.pop()
     found = [(listing.statistics or {}).get(leaf.array) if leaf else None for leaf in leaves]
     measures = [
         Column(name, [number(getattr(one, name, None), 3) for one in found], right=True)
         for name in ("min", "max", "mean", "norm", "nans", "infs")
         if name != "infs" or any(one and one.infs for one in found)
     ]
-    return table(Column("leaf", [row.text for row in rows]), facts, notes, measures)
+    return table(paths, facts, notes, measures)
 
 
 def _footer(listing: _Listing) -> Iterator[str]:
@@ -112,6 +92,8 @@ def _footer(listing: _Listing) -> Iterator[str]:
     layouts = (leaf.spec.layout for leaf in listing.leaves if leaf.spec and leaf.spec.layout)
     for platform, mesh in dict.fromkeys((one.platform, one.mesh) for one in layouts if one.mesh):
         yield f"mesh: {contents.mesh_text(mesh)} ({platform})"
+    ties = [leaf for leaf in listing.leaves if leaf.tied_to is not None]
+    yield from _some([f"{label(leaf.path)} is {leaf.note}" for leaf in ties], "ties")
     metadata, model = listing.metadata, listing.model
     if model is not None and model.library != listing.format:
         shapes = [one.shape for one in model.report if one.role == "parameter"]
@@ -135,10 +117,13 @@ def _metadata_lines(metadata: Any) -> Iterator[str]:
         yield f"metadata: {contents.brief(metadata)}"
     elif metadata:
         yield "metadata:"
-        for key, value in list(metadata.items())[:_MOST_METADATA]:
-            yield f"  {key}: {contents.brief(value)}"
-        if len(metadata) > _MOST_METADATA:
-            yield f"  and {len(metadata) - _MOST_METADATA:,} more, which --json prints"
+        entries = [f"{key}: {contents.brief(value)}" for key, value in metadata.items()]
+        yield from (f"  {line}" for line in _some(entries, "entries"))
+
+
+def _some(lines: list[str], what: str) -> list[str]:
+    rest = f"and more, {len(lines):,} {what} in all, which --json prints"
+    return lines[:_MOST_LINES] + [rest] * (len(lines) > _MOST_LINES)
 
 
 def _as_json(listing: _Listing) -> dict[str, Any]:

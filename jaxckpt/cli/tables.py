@@ -11,23 +11,25 @@ from rich.cells import cell_len
 from jaxckpt.tree.display import printable
 
 _GAP = "  "
-_WIDEST = 60
-"""One very long cell pushes its own row aside, and does not widen the others."""
 
 
 @dataclass(frozen=True)
 class Column:
-    """A title and its cells. Numbers go to the `right`."""
+    """A title and its cells. Numbers go to the `right`.
+
+    A cell that is longer than `widest` pushes its own row aside, and does not widen the others.
+    """
 
     title: str
     cells: Sequence[str]
     right: bool = False
+    widest: int = 60
 
     @cached_property
     def lines(self) -> list[str]:
         """The title, a rule and the cells, padded to one width."""
         texts = [printable(text) for text in (self.title, *self.cells)]
-        width = min(_WIDEST, max(map(cell_len, texts)))
+        width = min(self.widest, max(map(cell_len, texts)))
         texts.insert(1, "-" * width)
         padded = ((text, " " * (width - cell_len(text))) for text in texts)
         return [pad + text if self.right else text + pad for text, pad in padded]
@@ -44,19 +46,20 @@ def table(first: Column, *groups: Sequence[Column]) -> str:
     Columns that do not fit the terminal continue below, after `first` again. A group of them is
     split only if it does not fit on its own.
     """
-    limit = terminal_width() or sys.maxsize
     panels = [[first]]
     for group in groups:
         used = [column for column in group if any(column.cells)]
-        for together in [used] if _width([first, *used]) <= limit else [[one] for one in used]:
-            if len(panels[-1]) > 1 and _width(panels[-1] + together) > limit:
+        for together in [used] if fits(first, *used) else [[one] for one in used]:
+            if together and len(panels[-1]) > 1 and not fits(*panels[-1], *together):
                 panels.append([first])
             panels[-1] += together
     return "\n\n".join(map(_render, panels))
 
 
-def _width(columns: Sequence[Column]) -> int:
-    return len(_GAP.join(column.lines[1] for column in columns))
+def fits(*columns: Column) -> bool:
+    """Tell whether columns fit side by side. An empty one takes no room."""
+    rules = (column.lines[1] for column in columns if any(column.cells))
+    return (limit := terminal_width()) is None or len(_GAP.join(rules)) <= limit
 
 
 def _render(columns: Sequence[Column]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from jaxckpt.formats.source import Source
 from jaxckpt.tree.display import count, html_table, size, text_table
 from jaxckpt.tree.fitting import with_either_naming
-from jaxckpt.tree.outline import ArraySpec, Layout, MeshLayout, Outline, Value, leaves, signature
+from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline, Value, leaves, signature
 from jaxckpt.tree.paths import Path, Selection, format_path, key_text, label
 from jaxckpt.tree.rearrange import pruned
 from jaxckpt.tree.values import decode_value
@@ -48,11 +48,20 @@ class Leaf:
         return self.spec.shape[:-1] if self.spec.prng else self.spec.shape
 
     @property
+    def sharding(self) -> str:
+        """A partition spec such as `P(None,model)`, a device such as `gpu:0`, or nothing."""
+        layout = self.spec and self.spec.layout
+        if not layout:
+            return ""
+        if layout.mesh is None:
+            return f"{layout.platform}:{layout.device}"
+        axes = (f"({','.join(a)})" if isinstance(a, tuple) else str(a) for a in layout.spec)
+        return f"P({','.join(axes)})" if any(layout.spec) else "replicated"
+
+    @property
     def note(self) -> str:
         """Its tie, or else its sharding."""
-        if self.tied_to is not None:
-            return f"tied to {label(self.tied_to)}"
-        return sharding_text(self.spec.layout) if self.spec and self.spec.layout else ""
+        return self.sharding if self.tied_to is None else f"tied to {label(self.tied_to)}"
 
 
 def leaves_of(outline: Outline, metadata: Any = None) -> list[Leaf]:
@@ -120,16 +129,6 @@ def totals_text(rows: Iterable[Leaf]) -> str:
     return f"{count(arrays, 'array')}, {count(values, 'value')}, {size(nbytes)}"
 
 
-def sharding_text(layout: Layout) -> str:
-    """Return a partition spec such as `P(None,model)`, or a device such as `gpu:0`."""
-    if layout.mesh is None:
-        return f"{layout.platform}:{layout.device}"
-    if not any(layout.spec):
-        return "replicated"
-    axes = (f"({','.join(axis)})" if isinstance(axis, tuple) else str(axis) for axis in layout.spec)
-    return f"P({','.join(axes)})"
-
-
 def mesh_text(mesh: MeshLayout) -> str:
     """Return a mesh's axes, as in `data=2, model=4`."""
     return ", ".join(f"{name}={n}" for name, n in zip(mesh.names, mesh.shape, strict=False))
@@ -144,7 +143,7 @@ class _Brief(reprlib.Repr):
 def brief(value: Any) -> str:
     """Return a value's repr, cut short where it is long."""
     short = _Brief()
-    short.maxother, short.maxlevel = 40, 3
+    short.maxstring, short.maxother, short.maxlevel = 50, 50, 3
     return short.repr(value)
 
 

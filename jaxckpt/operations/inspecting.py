@@ -152,8 +152,8 @@ def explain_damage(path: Location, damage: list[Damage]) -> str:
     hurt = [d.path for d in damage if d.path is not None]
     if not any(hurt):
         return f"{path} is damaged\n{listed}"
+    quoted = printable(format_path(hurt[0]).replace("\\", "\\\\").replace('"', '\\"'))
     return (
         f"{path} is damaged ({count(len(set(hurt)), 'leaf', 'leaves')})\n{listed}\n"
-        "The other leaves can still be restored: leave these out, as with "
-        f'select="!{printable(format_path(hurt[0]))}".'
+        f'To restore or convert the other leaves, leave these out, as with select="!{quoted}".'
     )
