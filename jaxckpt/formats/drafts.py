@@ -49,7 +49,7 @@ class Drafts:
 
 @contextlib.contextmanager
 def drafting(target: Path) -> Iterator[Drafts]:
-    """Yield the drafts of a save. What is unpublished at the end goes, as do those of dead saves."""
+    """Yield the drafts of a save. Unpublished ones go at the end, as do those of dead saves."""
     folder = target.parent
     LocalStore(folder).prepare()
     for name in os.listdir(folder):

@@ -8,8 +8,12 @@ from typing import Any
 
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.damage import parsing
+from jaxckpt.limits import Limit
 from jaxckpt.stores.files import open_regular
 from jaxckpt.tree.display import printable
+
+LISTING_BYTES = Limit("JAXCKPT_MAX_LISTING_BYTES", 200_000_000, "bytes in a listing of arrays")
+LISTING_ITEMS = Limit("JAXCKPT_MAX_LISTING_ITEMS", 4_000_000, "items of JSON")
 
 
 def leads_outside(name: str) -> bool:
@@ -17,18 +21,15 @@ def leads_outside(name: str) -> bool:
     return bool(PureWindowsPath(name).anchor) or ".." in re.split(r"[\\/]", name) or "\0" in name
 
 
-def reach_of(listing: Path) -> Path:
-    """Return the folder within which the links beside a listing of files may point.
+def is_within(path: Path, folder: Path) -> bool:
+    """Tell whether a path belongs to a folder once every link is followed.
 
-    That is its own folder, unless the listing is a link itself. Then it is part of a cache such as
-    Hugging Face's, where every file is a link into a common store.
+    In Hugging Face's cache, a snapshot's files are links into the model's or the cache's blobs.
     """
-    return Path(os.path.commonpath([listing.parent.resolve(), listing.resolve().parent]))
-
-
-def is_within(path: Path, reach: Path) -> bool:
-    """Tell whether a path lies in a folder once every link is followed."""
-    return Path(os.path.realpath(path)).is_relative_to(reach)
+    folder = Path(os.path.realpath(folder))
+    models = [above.parent for above in folder.parents if above.name == "snapshots"]
+    stores = [top / "blobs" for m in models for top in (m, m.parent)]
+    return any(map(Path(os.path.realpath(path)).is_relative_to, [folder, *stores]))
 
 
 def outside(listing: Path, name: str) -> CorruptError:
@@ -41,7 +42,9 @@ def outside(listing: Path, name: str) -> CorruptError:
 
 def read_bytes(path: Path) -> bytes:
     """Return the content of a regular file."""
-    with open(open_regular(str(path))[0], "rb") as file:
+    descriptor, size = open_regular(str(path))
+    with open(descriptor, "rb") as file:
+        LISTING_BYTES.check(size, printable(path))
         return file.read()
 
 
@@ -50,7 +53,7 @@ def read_json(path: Path) -> Any:
     data = read_bytes(path)
     with parsing(path):
         try:
-            return parse_json(data)
+            return parse_json(data, path)
         except UnicodeDecodeError:
             cause = "is not text in UTF-8, UTF-16 or UTF-32. If it was edited, save it as UTF-8"
         except json.JSONDecodeError as error:
@@ -61,7 +64,7 @@ def read_json(path: Path) -> Any:
     raise CorruptError(f"{printable(path)} {cause}.")
 
 
-def parse_json(data: bytes) -> Any:
+def parse_json(data: bytes, path: Path) -> Any:
     """Parse JSON. A key that is given twice, with two values, is a `ValueError`."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -71,4 +74,6 @@ def parse_json(data: bytes) -> Any:
                 raise ValueError(f"it gives {key!r} twice")
         return found
 
+    # Each item costs Python up to 30 times its bytes.
+    LISTING_ITEMS.check(sum(map(data.count, (b",", b"[", b"{"))), printable(path))
     return json.loads(data, object_pairs_hook=unambiguous)

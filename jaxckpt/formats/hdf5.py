@@ -28,7 +28,8 @@ def open_file(path: Path, file: IO[bytes]) -> LazySource:
     stored = raw.size_of_file(file)
     with parsing(path):
         # Given a Python file, HDF5 takes no lock and has no folder in which to look for others.
-        root = h5py.File(file, "r")
+        # Every dataset stays open, and would keep a cache of its own.
+        root = h5py.File(file, "r", rdcc_nbytes=0)
         try:
             walker = _Walker(root, printable(path), stored)
             tree, _ = walker.visit(root, ())
@@ -108,6 +109,8 @@ class _Walker:
         filters = {settings.get_filter(n)[0] for n in range(settings.get_nfilters())}
         if not filters <= _BUILT_IN_FILTERS:
             return unreadable(name, "is compressed by a plugin: undo that with h5repack")
+        if not _has_dtype(dataset.id):
+            return unreadable(name, "is of a type that NumPy does not have")
         if dataset.shape is None:
             return None
         chunk = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
@@ -138,8 +141,17 @@ class _Walker:
     def _note_attributes(self, item: Any, keys: tuple[str, ...]) -> None:
         for key in item.attrs:
             attribute = item.attrs.get_id(key)
+            if not _has_dtype(attribute):
+                continue
             self._load(math.prod(attribute.shape or ()) * attribute.dtype.itemsize)
             self.attributes["/".join((*keys, _text(key)))] = _value(item.attrs[key])
+
+
+def _has_dtype(item: Any) -> bool:
+    try:
+        return item.dtype is not None
+    except TypeError:
+        return False
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:

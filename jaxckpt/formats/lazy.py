@@ -16,7 +16,7 @@ from jaxckpt.formats.source import STREAM_BYTES, Lazy, Request, Source, batches,
 from jaxckpt.stores.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.display import printable
-from jaxckpt.tree.outline import ArraySpec, Outline
+from jaxckpt.tree.outline import ArrayKind, ArraySpec, Outline
 from jaxckpt.tree.progress import Advance, no_progress
 from jaxckpt.tree.regions import Grid, Region, extent, overlap, slices, whole
 
@@ -112,10 +112,10 @@ def _read_regions(array: Lazy, regions: list[Region | None]) -> list[np.ndarray]
     return results
 
 
-def in_memory(values: np.ndarray) -> Lazy:
+def in_memory(values: np.ndarray, kind: ArrayKind = "any") -> Lazy:
     """Return an array that has been read already."""
     return Lazy(
-        ArraySpec(values.shape, values.dtype),
+        ArraySpec(values.shape, values.dtype, kind),
         lambda region: values[slices(region or ())].copy(),
     )
 

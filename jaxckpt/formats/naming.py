@@ -30,7 +30,7 @@ class Rules(NamedTuple):
     format: str
     name: Callable[[Path], tuple[str, ...]]
     value_types: tuple[type, ...]
-    """The Python values that it has a form for. The others are kept in the note alone."""
+    """The Python values that it has a form for."""
     objection: Callable[[tuple[str, ...], ArraySpec | None], str | None]
     """Says why a name, or the array under it, cannot be written."""
 
@@ -41,13 +41,20 @@ def texts(path: Path) -> tuple[str, ...]:
 
 
 def name_leaves(outline: Outline, rules: Rules) -> list[Entry]:
-    """Return the entries of a tree, or refuse it and name every leaf that is in the way."""
+    """Return the entries of a tree, or refuse it and name every leaf that is in the way.
+
+    Functions, and the settings of a class, are no data. Those that the format has no form for are
+    kept in the note alone.
+    """
     entries, problems = [], []
+    classes = {p for p, node in walk(outline.root) if isinstance(node, Node) and _is_class(node)}
     for path, leaf in leaves(outline.root):
         if not isinstance(leaf, Value):
             entries.append(Entry(path, rules.name(path), leaf))
         elif _is_plain(leaf) and type(value := decode_value(leaf.data)) in rules.value_types:
             entries.append(Entry(path, rules.name(path), None, value))
+        elif not leaf.is_function and not any(path[:n] in classes for n in range(len(path))):
+            problems.append((path, f"is {_described(leaf)}"))
     for entry in entries:
         spec = None if entry.array is None else outline.arrays[entry.array]
         if not all(map(_is_unicode, entry.name)):
@@ -82,6 +89,17 @@ def nested_entries(
         return None if node.kind == "none" else container(node, kept)
 
     return fold(outline.root, lambda _: next(found), on_node)
+
+
+def _is_class(node: Node) -> bool:
+    return node.kind in ("custom", "nnx")
+
+
+def _described(leaf: Value) -> str:
+    value = decode_value(leaf.data)
+    if type(value) is int:
+        return "an integer of more than 64 bits"
+    return f"a Python value of type {type(value).__name__}"
 
 
 def _bad_key(path: Path) -> bool:

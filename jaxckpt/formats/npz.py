@@ -1,4 +1,4 @@
-"""NumPy's npy and npz files. Nothing is unpickled, and no header is believed before it is checked."""
+"""NumPy's npy and npz files. Nothing is unpickled, and no header is believed unchecked."""
 
 import ast
 import io

@@ -59,7 +59,7 @@ def open_file(path: Path, file: IO[bytes]) -> LazySource:
         require(start - 8 <= _LONGEST_HEADER, "the length of its header")
         if start > stored:
             raise EOFError
-        header = parse_json(file.read(start - 8))
+        header = parse_json(file.read(start - 8), path)
         metadata = dict(header.pop(_METADATA, None) or {})
         note = metadata.pop(split.NOTE_KEY, "").encode()
         _check_offsets(header, stored - start)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats import notes
-from jaxckpt.formats.folders import is_within, leads_outside, outside, reach_of, read_json
+from jaxckpt.formats.folders import is_within, leads_outside, outside, read_json
 from jaxckpt.formats.lazy import LazySource
 from jaxckpt.formats.naming import texts
 from jaxckpt.formats.source import ReplacedError
@@ -33,13 +33,11 @@ def read_index(index: Path) -> tuple[dict[str, str], dict[str, Any]]:
             f'{printable(index)} is no index of weights: it needs a "weight_map" from the name of '
             "each array to the name of its file."
         )
-    reach = reach_of(index)
+    # An index that is a link stands for a folder elsewhere, as after `ln -s model/* .`.
+    homes = index.parent, Path(os.path.realpath(index)).parent
     for name in dict.fromkeys(files.values()):
-        if (
-            leads_outside(name)
-            or not name.isprintable()
-            or not is_within(index.parent / name, reach)
-        ):
+        odd = leads_outside(name) or not name.isprintable()
+        if odd or not any(is_within(index.parent / name, home) for home in homes):
             raise outside(index, name)
     metadata = found.get("metadata")
     return files, metadata if isinstance(metadata, dict) else {}

@@ -70,6 +70,7 @@ class Member:
             if not self._unchecked:
                 self._read(offset, buffer)
                 return
+            limits.check_expansion(self.size, raw.size_of_file(self._file), self.name)
             checksum = self._checksum(0, offset, 0)
             self._read(offset, buffer)
             checksum = zlib.crc32(buffer.data, checksum)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxckpt.errors import ExistsError, MismatchError, UnsupportedError
@@ -90,14 +91,19 @@ def convert(
     """
     origin, store, options = open_store(src), open_store(dst), Options(overwrite)
     chosen = choose_format(store, format, options)
+    same = ExistsError(f"{store} is the source itself. Convert to another path.")
     if os.path.realpath(origin.location) == os.path.realpath(store.location):
-        raise ExistsError(f"{store} is the source itself. Convert to another path.")
+        raise same
     background.wait_for(store.location)
     if chosen == OWN:
         check_target(store, overwrite)
     choices = Choices(at, rename, select, dtype)
 
     def copy(source: Source) -> Conversion:
+        from jaxckpt.operations.foreign import would_replace
+
+        if chosen != OWN and would_replace(source, Path(store.location), chosen):
+            raise same
         try:
             view = View(source, choices, ("state",) if keep_state else None)
         except MismatchError as error:

@@ -17,7 +17,10 @@ from jaxckpt.formats.damage import parsing
 from jaxckpt.formats.drafts import already_there
 from jaxckpt.formats.gathering import refuse_per_process, write_on_first
 from jaxckpt.formats.lazy import LazySource
+from jaxckpt.formats.native import manifest
+from jaxckpt.formats.native.steps import newest_step
 from jaxckpt.formats.source import Source
+from jaxckpt.stores.local import LocalStore
 from jaxckpt.tree.display import printable
 from jaxckpt.tree.progress import Advance
 
@@ -138,6 +141,11 @@ def _target(path: Path, format: str, overwrite: bool) -> Path:
     if path.is_dir():
         if format not in _HUB_FILES or path.suffix.lower() == _SUFFIXES[format]:
             raise ExistsError(f"{path} is a folder, and {format} is a file. Choose another path.")
+        if _is_checkpoint(path):
+            raise ExistsError(
+                f"{path} is a checkpoint of another format, which restore would go on reading. "
+                "Choose another path."
+            )
         path /= _HUB_FILES[format]
     if not os.path.lexists(path):
         return path
@@ -146,6 +154,23 @@ def _target(path: Path, format: str, overwrite: bool) -> Path:
     if path.exists() and not (path.is_file() and _is_replaceable(path, format)):
         raise ExistsError(f"{path} is a file of another kind. Remove it, or choose another path.")
     return path
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    from jaxckpt.formats.orbax import folders
+
+    if (folder / manifest.NAME).exists() or newest_step(LocalStore(folder)):
+        return True
+    return bool(
+        folders.is_tree(folder) or folders.tree_items(folder) or folders.manager_steps(folder)
+    )
+
+
+def would_replace(source: Source, path: Path, format: str) -> bool:
+    """Tell whether exporting to a path would replace the file that a source reads."""
+    target = path / _HUB_FILES.get(format, "") if path.is_dir() else path
+    forms = map(os.path.realpath, (target, split.index_of(target)))
+    return isinstance(source, LazySource) and os.path.realpath(source.path) in forms
 
 
 def _is_replaceable(path: Path, format: str) -> bool:

@@ -6,7 +6,6 @@ how each array is stored, and TensorStore, which Orbax reads with, fetches the r
 
 import dataclasses
 import math
-import os
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +18,7 @@ from jaxckpt.errors import CorruptError
 from jaxckpt.formats.damage import declared
 from jaxckpt.formats.folders import leads_outside, outside
 from jaxckpt.formats.orbax.folders import TREE
-from jaxckpt.formats.orbax.library import orbax
+from jaxckpt.formats.orbax.library import disk_failures, orbax
 from jaxckpt.formats.raw import new_array
 from jaxckpt.formats.source import Lazy
 from jaxckpt.tree.display import printable
@@ -102,11 +101,10 @@ class Arrays:
 
     def _result(self, name: str, future: Any) -> Any:
         try:
-            return future.result()
+            with disk_failures(self._folder):
+                return future.result()
         except ValueError as error:
             status = str(error).partition(":")[0]
-            if status == "PERMISSION_DENIED":
-                raise PermissionError(13, os.strerror(13), str(self._folder)) from None
             problem = "is missing" if status == "NOT_FOUND" else f"cannot be decoded ({status})"
             raise CorruptError(
                 f"{printable(self._folder)} is damaged: the data of {printable(name)} "

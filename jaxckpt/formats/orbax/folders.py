@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.formats.folders import is_within, outside, reach_of, read_json
+from jaxckpt.formats.folders import is_within, outside, read_json
 from jaxckpt.tree.display import printable
 
 TREE = "_METADATA"
@@ -15,6 +15,8 @@ AGGREGATE = "checkpoint"
 STEP = "_CHECKPOINT_METADATA"
 COMMITTED = "commit_success.txt"
 UNFINISHED = ".orbax-checkpoint-tmp"
+STRINGS = "_strings.json"
+NOTE = "_JAXCKPT"
 JSON_FILES = ("metadata", "metrics")
 
 _STEP_NAME = re.compile(r"(?:(.+)_)?([0-9]{1,19})")
@@ -46,9 +48,14 @@ def tree_items(step: Path) -> list[Path]:
     return [item for item in subfolders(step) if is_tree(item) and not (item / STEP).exists()]
 
 
+def is_own_file(path: Path, folder: Path) -> bool:
+    """Tell whether a file exists, and is no link out of its folder."""
+    return os.path.isfile(path) and is_within(path, folder)
+
+
 def step_record(step: Path) -> dict[str, Any]:
     """Return what Orbax has recorded about a step. Its older versions record nothing."""
-    record = read_json(step / STEP) if (step / STEP).is_file() else {}
+    record = read_json(step / STEP) if is_own_file(step / STEP, step) else {}
     return record if isinstance(record, dict) else {}
 
 
@@ -82,12 +89,11 @@ def manager_steps(folder: Path) -> dict[int, Path]:
 
 def checked_size(tree: Path) -> int:
     """Return the bytes in a tree's folder, once it is sure that only its own files are in it."""
-    reach = reach_of(tree / (TREE if (tree / TREE).exists() else AGGREGATE))
     total, folders = 0, [str(tree)]
     for folder in folders:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.is_symlink() and (entry.is_dir() or not is_within(Path(entry), reach)):
+                if entry.is_symlink() and (entry.is_dir() or not is_within(Path(entry), tree)):
                     raise outside(Path(entry), os.readlink(entry))
                 if entry.is_dir():
                     folders.append(entry.path)

@@ -1,8 +1,11 @@
-"""Orbax itself, without its effect on the user's logging."""
+"""Orbax itself, without its effect on the user's logging, and with the disk's own errors."""
 
 import contextlib
 import logging
+import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -22,3 +25,15 @@ def orbax() -> Iterator[Any]:
         yield orbax.checkpoint
     finally:
         logging.root.removeHandler(stand_in)
+
+
+@contextlib.contextmanager
+def disk_failures(path: Path) -> Iterator[None]:
+    """Raise a failure of the disk as an `OSError`. TensorStore makes a `ValueError` of it."""
+    try:
+        yield
+    except ValueError as error:
+        code = re.search(r"\[os_error_code='(\d+)'\]", str(error))
+        if code is None or str(error).startswith("NOT_FOUND"):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error

@@ -1,6 +1,8 @@
 """Open an Orbax manager's folder, step or item."""
 
 import dataclasses
+import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,8 @@ from jaxckpt import limits
 from jaxckpt.errors import NotFoundError
 from jaxckpt.formats import flax
 from jaxckpt.formats.damage import parsing
-from jaxckpt.formats.folders import is_within, reach_of, read_bytes, read_json
-from jaxckpt.formats.lazy import LazySource, in_memory
+from jaxckpt.formats.folders import outside, read_bytes, read_json
+from jaxckpt.formats.lazy import LazySource, in_memory, unreadable
 from jaxckpt.formats.notes import apply_note
 from jaxckpt.formats.orbax import folders, shardings
 from jaxckpt.formats.orbax.arrays import Arrays
@@ -18,9 +20,7 @@ from jaxckpt.tree.display import printable
 from jaxckpt.tree.encoding import require
 from jaxckpt.tree.outline import Layout
 
-NOTE = "_JAXCKPT"
-
-_EMPTY = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": None}
+_EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": None}
 _SEQUENCE_KEY = 1
 _PLACEHOLDER = "PLACEHOLDER://"
 # Orbax always compresses, and Zstandard shrinks an empty replay buffer some 32,000 times.
@@ -45,14 +45,17 @@ def open_folder(folder: Path) -> LazySource | None:
         raise NotFoundError(
             f"{printable(folder)} is an Orbax save that did not finish. Use an earlier step."
         )
+    for item in items:
+        if item != folder and item.is_symlink():
+            raise outside(item, os.readlink(item))
     with parsing(folder):
         sizes = [folders.checked_size(item) * _COMPRESSION_CREDIT for item in items]
         trees = {item.name: _tree(item, size) for item, size in zip(items, sizes, strict=True)}
         tree = trees if len(trees) > 1 else trees[items[0].name]
         metadata = _metadata(folder, items)
         source = LazySource("orbax", folder, tree, stored=sum(sizes), metadata=metadata)
-    if (folder / NOTE).is_file():
-        apply_note(source, read_bytes(folder / NOTE))
+    if folders.is_own_file(folder / folders.NOTE, folder):
+        apply_note(source, read_bytes(folder / folders.NOTE))
     return source
 
 
@@ -61,11 +64,8 @@ def _metadata(folder: Path, items: list[Path]) -> Any:
     if not custom and len(items) == 1 and (items[0] / folders.TREE).is_file():
         custom = read_json(items[0] / folders.TREE).get("custom_metadata")
     others = [] if items == [folder] else [f for f in folders.subfolders(folder) if f not in items]
-    reach = reach_of(folder / folders.STEP)
     files = [(item.name, item / name) for item in others for name in folders.JSON_FILES]
-    found = {
-        key: read_json(file) for key, file in files if file.is_file() and is_within(file, reach)
-    }
+    found = {key: read_json(file) for key, file in files if folders.is_own_file(file, folder)}
     if not found or isinstance(custom, dict) or custom is None:
         return {**(custom or {}), **found} if found else custom
     return {"custom_metadata": custom, **found}
@@ -76,14 +76,18 @@ def _tree(folder: Path, stored: int) -> Any:
     aggregate = _aggregate(folder / folders.AGGREGATE)
     kinds, values = _leaves(description, aggregate)
     names = {keys: ".".join(map(str, keys)) for keys in kinds}
-    require(len(set(names.values())) == len(names), "a name that two of its leaves share")
+    uses = Counter(name.removesuffix("/") for name in names.values())
+    for keys in [keys for keys in kinds if uses[names[keys].removesuffix("/")] > 1]:
+        problem = "is the name of several leaves, of which Orbax has kept only one"
+        values[keys] = unreadable(f"{names[keys]} in {folder}", problem)
+        del kinds[keys]
     zarr3, complete = (
         bool(description.get(key)) for key in ("use_zarr3", "store_array_data_equal_to_fill_value")
     )
     # Zarr 2, as Orbax sets it up, has no fill value, so it never leaves a chunk out.
     opener = Arrays(folder, zarr3, complete or not zarr3, stored)
     arrays = opener.open(names[keys] for keys, kind in kinds.items() if kind != "string")
-    strings = read_json(folder / "_strings.json") if "string" in kinds.values() else {}
+    strings = read_json(folder / folders.STRINGS) if "string" in kinds.values() else {}
     layouts, prngs = shardings.saved_layouts(folder), shardings.saved_prngs(folder)
     for keys, kind in kinds.items():
         name = names[keys]
@@ -105,6 +109,7 @@ def _leaves(
     """Return the type of each leaf that is stored apart, and every leaf's value so far."""
     kinds: dict[_Keys, str] = {}
     values: dict[_Keys, Any] = {}
+    keys: _Keys
     for keys, value in () if description else aggregate.items():
         values[keys] = value
         if isinstance(value, str) and value.startswith(_PLACEHOLDER):

@@ -22,7 +22,8 @@ def saved_layouts(folder: Path) -> dict[str, Layout]:
         entries = dict(read_json(folder / "_sharding"))
     except (FileNotFoundError, CorruptError, TypeError, ValueError):
         return {}
-    layouts, meshes = {}, {}  # type: tuple[dict[str, Layout], dict[MeshLayout, MeshLayout]]
+    layouts: dict[str, Layout] = {}
+    meshes: dict[MeshLayout, MeshLayout] = {}
     for key, text in entries.items():
         with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
             saved = json.loads(text)

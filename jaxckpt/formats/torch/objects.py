@@ -1,6 +1,5 @@
 """The inert graph of a PyTorch pickle as a pytree, with `Lazy` arrays for its tensors."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from jaxckpt.formats.damage import declared
 from jaxckpt.formats.lazy import in_memory, unreadable
 from jaxckpt.formats.source import Lazy
 from jaxckpt.pickles import Blob, Global, Instance, Node, Persistent
+from jaxckpt.pickles.arrays import to_numpy_scalar
 from jaxckpt.tree.dtypes import DType, decode_dtype
 from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.record import Origin, Record
@@ -124,10 +124,12 @@ class _Converter:
     def _special(self, node: Instance, depth: int) -> Any:
         """Return what an instance of PyTorch or NumPy stands for, or else NotImplemented."""
         maker, args = node.class_name, node.args
-        if (array := pickles.to_array(node)) is not None and not array.dtype.hasobject:
-            lazy = in_memory(array)
-            kind: Any = "scalar" if maker == "scalar" else "numpy"
-            return Lazy(dataclasses.replace(lazy.spec, kind=kind), lazy.read)
+        if (array := to_numpy_scalar(node)) is not None:
+            return in_memory(array, "scalar")
+        if (array := pickles.to_array(node)) is not None:
+            return in_memory(array, "numpy")
+        if maker == "complex" and {type(part) for part in args} == {float}:
+            return complex(*args)
         if maker in ("encode", "bytes") and (data := pickles.as_bytes(node)) is not None:
             return bytes(data)
         if "_parameters" in node and "_modules" in node:
@@ -148,7 +150,7 @@ class _Converter:
 
     def _state_dict(self, module: Instance, depth: int) -> dict[str, Any]:
         passing = pickles.as_list(module.get("_non_persistent_buffers_set")) or ()
-        found = {}
+        found: dict[str, Any] = {}
         for part in ("_parameters", "_buffers", "_modules"):
             for key, item in (pickles.as_dict(module.get(part)) or {}).items():
                 value = None if key in passing else self.convert(item, depth)

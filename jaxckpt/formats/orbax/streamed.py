@@ -1,0 +1,115 @@
+"""Leaves that are written a slab at a time, for which Orbax only records the name and type.
+
+Its own handlers want every NumPy array in memory at once, and write on process 0 alone.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore
+
+from jaxckpt.formats.naming import Entry
+from jaxckpt.formats.orbax.folders import STRINGS
+from jaxckpt.formats.source import STREAM_BYTES, Source, batches
+from jaxckpt.formats.streaming import spec_of
+from jaxckpt.tree.dtypes import DType, is_numeric, native
+from jaxckpt.tree.progress import Advance
+from jaxckpt.tree.regions import Grid, extent, slices
+
+
+class _Array:
+    typestr = "np.ndarray"
+
+
+class _Number:
+    typestr = "scalar"
+
+
+class _Text:
+    typestr = "string"
+
+
+def stand_in(entry: Entry) -> Any:
+    """Return what Orbax is given in place of a leaf that `write_leaves` writes."""
+    if entry.array is not None:
+        return _Array()
+    return _Text() if isinstance(entry.value, str) else _Number()
+
+
+def stand_in_handlers(ocp: Any) -> list[tuple[type, Any]]:
+    """Return the type handlers of the stand-ins."""
+
+    class Written(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
+        def __init__(self, typestr: str) -> None:
+            super().__init__()
+            self._typestr = typestr
+
+        def typestr(self) -> str:
+            return self._typestr
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            return []
+
+        def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+            return [(0, 0)] * len(values)
+
+    return [(cls, Written(cls.typestr)) for cls in (_Array, _Number, _Text)]
+
+
+@cache
+def is_storable(dtype: DType) -> bool:
+    """Tell whether this TensorStore has a Zarr 2 form for a dtype."""
+    if not is_numeric(dtype):
+        return False
+    place = {"driver": "zarr", "kvstore": "memory://"}
+    try:
+        tensorstore.open(place, create=True, dtype=native(dtype), shape=[1]).result()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def write_leaves(
+    ocp: Any, source: Source, entries: Sequence[Entry], folder: Path, process: int, advance: Advance
+) -> None:
+    """Write leaves into one process's part of a checkpoint, in bounded memory."""
+    if texts := {".".join(e.name): e.value for e in entries if isinstance(e.value, str)}:
+        (folder / STRINGS).write_text(json.dumps(texts))
+    context = ocp.type_handlers.get_ts_context()
+
+    def create(entry: Entry, chunk: tuple[int, ...]) -> Any:
+        spec = spec_of(source, entry)
+        info = ocp.type_handlers.ParamInfo(
+            name=".".join(entry.name), parent_dir=folder, ts_context=context
+        )
+        description = ocp.type_handlers.get_json_tspec_write(
+            info, True, spec.shape, chunk, native(spec.dtype), process
+        )
+        return tensorstore.open(description, create=True, context=context)
+
+    def put(target: Any, values: np.ndarray) -> Any:
+        values = values.astype(native(values.dtype), copy=False)
+        return target.write(values, can_reference_source_data_indefinitely=True)
+
+    numbers = [entry for entry in entries if not isinstance(entry.value, str)]
+    for batch in batches(numbers, lambda entry: spec_of(source, entry).nbytes, STREAM_BYTES):
+        if (spec := spec_of(source, batch[0])).nbytes > STREAM_BYTES:
+            assert batch[0].array is not None
+            slabs = list(Grid.of_slabs(spec.shape, spec.dtype.itemsize, STREAM_BYTES))
+            store = create(batch[0], extent(slabs[0])).result()
+            for slab in slabs:
+                (values,) = source.read([(batch[0].array, slab)], advance)
+                put(store[slices(slab)], values).result()
+            continue
+        stores = [create(entry, spec_of(source, entry).shape) for entry in batch]
+        found = iter(source.read([(e.array, None) for e in batch if e.array is not None], advance))
+        writes = [
+            put(store.result(), np.asarray(entry.value) if entry.array is None else next(found))
+            for entry, store in zip(batch, stores, strict=True)
+        ]
+        for write in writes:
+            write.result()

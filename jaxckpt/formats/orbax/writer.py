@@ -1,0 +1,211 @@
+"""Write what Orbax's `StandardCheckpointer` writes: one tree, with each shard from its own host.
+
+Orbax's handler writes the content. Its `Checkpointer` is not used, because that waits in barriers
+which one host's failure never ends.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath  # type: ignore[import-untyped]
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxckpt.devices.hosts import Meeting, this_process
+from jaxckpt.errors import ExistsError, UnsupportedError
+from jaxckpt.formats import notes
+from jaxckpt.formats.drafts import drafting
+from jaxckpt.formats.live import LiveSource
+from jaxckpt.formats.naming import Entry, Rules, clashes, name_leaves, nested_entries, refuse, texts
+from jaxckpt.formats.orbax import folders, streamed
+from jaxckpt.formats.orbax.library import disk_failures, orbax
+from jaxckpt.formats.source import Source
+from jaxckpt.stores import system
+from jaxckpt.tree.outline import ArraySpec, Node
+from jaxckpt.tree.progress import Advance
+
+
+def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
+    if name and not ".".join(name).strip("/"):
+        return "has no name"
+    if spec is not None and not streamed.is_storable(spec.dtype):
+        return f"is of dtype {spec.dtype}"
+    return "has no elements" if spec is not None and not spec.nbytes else None
+
+
+_RULES = Rules("orbax", texts, (bool, int, float, str), _objection)
+
+
+def write(source: Source, path: Path, meeting: Meeting, advance: Advance) -> None:
+    """Write a new folder. Every process of the meeting calls this."""
+    entries = name_leaves(source.outline, _RULES)
+    flat = [(entry.path, (".".join(entry.name).removesuffix("/"),)) for entry in entries]
+    refuse("orbax", clashes(flat))
+    tree = nested_entries(source.outline, entries, "orbax", _container)
+    if not entries or not isinstance(tree, dict | list | tuple):
+        refuse("orbax", [((), "must be a dict or another container, with a leaf in it")])
+    # Orbax finds its own files by a pattern that holds the path, and goes on if there are none.
+    if re.search(r"\[.+\]|\*\*", str(path.parent)):
+        raise UnsupportedError(
+            f"Orbax cannot write under {path.parent}, whose name it takes for a pattern. Choose a "
+            "folder without [...] or ** in its path."
+        )
+    note, started = notes.write_note(source, entries), time.time_ns()
+    custom = _visible(source.metadata)
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> str:
+            if os.path.lexists(path) and not (path.is_dir() and not os.listdir(path)):
+                raise _in_the_way(path)
+            draft = stack.enter_context(drafting(path)).new()
+            draft.mkdir()
+            return draft.name
+
+        draft = path.with_name(meeting.on_first(begin))
+        if not draft.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "The hosts do not share", str(path.parent))
+        arrays = _device_arrays(source, entries, meeting)
+        item = jax.tree.map(
+            lambda entry: arrays[entry.path] if entry.path in arrays else streamed.stand_in(entry),
+            tree,
+            is_leaf=lambda node: isinstance(node, Entry),
+        )
+        stack.enter_context(_pulsing(meeting))
+        stack.enter_context(disk_failures(path))
+        ocp = stack.enter_context(orbax())
+        first = 0 if meeting.count > 1 else this_process()[0]
+        handler = stack.enter_context(contextlib.closing(_handler(ocp, first)))
+        if meeting.index == 0:
+            others = [entry for entry in entries if entry.path not in arrays]
+            streamed.write_leaves(ocp, source, others, draft, first, advance)
+        folder = epath.Path(draft)
+        handler.save(folder, args=ocp.args.PyTreeSave(item, custom_metadata=custom))
+
+        def commit() -> None:
+            handler.finalize(folder)
+            record = {
+                "item_handlers": ocp.StandardCheckpointHandler.typestr(),
+                "init_timestamp_nsecs": started,
+                "commit_timestamp_nsecs": time.time_ns(),
+                "custom_metadata": custom or {},
+            }
+            (draft / folders.STEP).write_text(json.dumps(record))
+            (draft / folders.NOTE).write_bytes(note)
+            (draft / folders.COMMITTED).touch()
+            _publish(draft, path)
+
+        meeting.on_first(commit)
+
+
+def _container(node: Node, items: dict[str, Any]) -> Any:
+    """Return the plain container that Orbax would record as it records this node."""
+    if node.name and not node.keys:
+        return None
+    is_mapping = node.kind in ("dict", "OrderedDict", "defaultdict", "nnx")
+    if is_mapping or list(node.keys) != list(range(len(items))):
+        return items
+    return tuple(items.values()) if node.kind == "tuple" else list(items.values())
+
+
+def _visible(metadata: Any) -> dict[str, Any] | None:
+    """Return the metadata that Orbax can show, which is a dict of JSON."""
+    shown: dict[str, Any] = {}
+    for key, value in metadata.items() if isinstance(metadata, dict) else ():
+        with contextlib.suppress(TypeError, ValueError):
+            shown |= json.loads(json.dumps({key: value}))
+    return shown or None
+
+
+def _device_arrays(source: Source, entries: Sequence[Entry], meeting: Meeting) -> dict[Any, Any]:
+    """Return, by path, the leaves that Orbax writes from their devices.
+
+    Among many hosts it takes only the arrays that span them. Of the others, process 0's is saved.
+    """
+    found, alone = {}, this_process()[1] == 1
+    for entry in entries:
+        if entry.array is None:
+            continue
+        prng, array = source.outline.arrays[entry.array].prng, None
+        if isinstance(source, LiveSource) and (sharding := source.shardings[entry.array]):
+            taken = alone or (meeting.count > 1 and not sharding.is_fully_addressable)
+            array = source.arrays[entry.array] if taken else None
+        # Orbax records the type of a key only when it is given one.
+        if prng is not None and array is None and (alone or meeting.count > 1):
+            array = source.read([(entry.array, None)])[0]
+            array = array if alone else _everywhere(array, meeting)
+        if array is not None:
+            with jax.set_mesh(None):
+                found[entry.path] = jax.random.wrap_key_data(array, impl=prng) if prng else array
+    return found
+
+
+def _everywhere(bits: np.ndarray, meeting: Meeting) -> jax.Array:
+    """Return process 0's values on every device of the job."""
+    first = np.array(meeting.on_first(bits.tolist), bits.dtype)
+    sharding = NamedSharding(Mesh(jax.devices(), ("devices",)), PartitionSpec())
+    return jax.make_array_from_callback(first.shape, sharding, lambda _: first)
+
+
+def _handler(ocp: Any, first: int) -> Any:
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
+        *streamed.stand_in_handlers(ocp),
+    )
+    return ocp.PyTreeCheckpointHandler(
+        type_handler_registry=registry,
+        multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=first),
+    )
+
+
+@contextlib.contextmanager
+def _pulsing(meeting: Meeting) -> Iterator[None]:
+    """Keep the other hosts waiting for as long as Orbax works, since it reports no progress."""
+    done = threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(Exception):  # The meeting's next wait raises it again.
+            while not done.wait(1):
+                meeting.pulse()
+
+    thread = threading.Thread(target=beat, name="jaxckpt-pulse", daemon=True)
+    if meeting.count > 1:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()
+
+
+def _publish(draft: Path, path: Path) -> None:
+    for folder, _, names in os.walk(draft):
+        for name in names:
+            with open(os.path.join(folder, name), "rb+") as file:
+                system.flush(file.fileno())
+        system.flush_folder(folder)
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            path.rmdir()
+        draft.rename(path)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+            raise
+        raise _in_the_way(path) from None
+    system.flush_folder(str(path.parent))
+
+
+def _in_the_way(path: Path) -> ExistsError:
+    return ExistsError(
+        f"{path} already exists, and an Orbax folder cannot be replaced safely. Remove it, or "
+        "choose another path."
+    )
