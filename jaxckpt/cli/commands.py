@@ -41,7 +41,7 @@ def _options(
     Examples:
       jaxckpt ls ckpt --stats
       jaxckpt diff runs/a/100 runs/a/200
-      jaxckpt convert gpu_model.pkl ckpt
+      jaxckpt convert gpu_model.pkl converted
       jaxckpt plot runs/a --history -o curves.png
 
     \b
@@ -88,7 +88,7 @@ def diff(
     \b
     Examples:
       jaxckpt diff runs/a/100 runs/a/200
-      jaxckpt diff gpu_model.pkl ckpt && echo same
+      jaxckpt diff gpu_model.pkl converted && echo same
     """
     from jaxckpt.cli import reports
 
@@ -124,7 +124,7 @@ def history(
     \b
     Examples:
       jaxckpt history runs/a
-      jaxckpt history model.pkl --select 'valid_*' --csv > curves.csv
+      jaxckpt history model.pkl --select '*objective' --csv > curves.csv
     """
     if csv and json:
         raise typer.BadParameter("choose one of --csv and --json.")
@@ -215,8 +215,8 @@ def convert(
 
     \b
     Examples:
-      jaxckpt convert gpu_model.pkl ckpt
-      jaxckpt convert runs/a model.safetensors --at params --dtype bfloat16
+      jaxckpt convert gpu_model.pkl converted
+      jaxckpt convert runs/a out.safetensors --at params --dtype bfloat16
       jaxckpt convert ckpt body --rename encoder=body --select '!head'
     """
     report = jaxckpt.convert(
@@ -251,7 +251,7 @@ def rewrite(
     \b
     Examples:
       jaxckpt rewrite gpu.pkl cpu.pkl
-      jaxckpt rewrite cpu.pkl gpu.pkl --device gpu
+      jaxckpt rewrite cpu.pkl back.pkl --device gpu
     """
     check_output(src, dst, overwrite)
     (say_json if json else say)(jaxckpt.legacy.rewrite(src, dst, device=device))

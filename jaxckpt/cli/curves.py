@@ -75,7 +75,9 @@ def _checked(stored: Any) -> Curve | None:
     """Return what is sound of a stored curve. Metadata can hold anything."""
 
     def numbers(points: Any) -> bool:
-        return isinstance(points, list) and {int, float}.issuperset(map(type, points))
+        return isinstance(points, list) and all(
+            type(point) is float or (type(point) is int and abs(point) < 1e308) for point in points
+        )
 
     if not isinstance(stored, Mapping) or not numbers(values := stored.get("value")) or not values:
         return None

@@ -140,7 +140,8 @@ def _grid(tiles: np.ndarray, across: int | None = None) -> np.ndarray:
     count, rows, columns, channels = tiles.shape
     if across is None:
         wide = min(count, math.ceil(math.sqrt(2.5 * count * rows / columns)))
-        across = next((n for n in range(wide, 3 * wide // 2 + 1) if count % n == 0), wide)
+        even = (n for n in range(wide - wide // 4, wide + wide // 2 + 1) if count % n == 0)
+        across = min(even, key=lambda n: abs(n - wide), default=wide)
     down = -(-count // across)
     pixels = np.full((down * (rows + 1) - 1, across * (columns + 1) - 1, channels), np.nan)
     corners = itertools.product(range(down), range(across))

@@ -1,0 +1,20 @@
+import json
+
+import pytest
+
+
+@pytest.mark.shared
+def test_each_command_reads_each_public_legacy_file(cli, shared, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.touch())
+    folder = shared / "legacy/public"
+    names = [entry["name"] for entry in json.loads((folder / "expected.json").read_text())]
+    assert len(names) == 28
+    for name in names:
+        path = folder / name
+        listed = cli("ls", path, "--stats", columns=80).out
+        assert " array" in listed, name
+        written = cli("convert", path, "out", "--overwrite", "--json").json
+        assert written["nbytes"] == cli("verify", path, "--json").json["nbytes"], name
+        cli("diff", path, "out")
+        assert cli("plot", path, "-o", "out.png", "--overwrite", "--json").json["drawn"], name
+        cli("history", path, status=0 if "which the history command prints" in listed else 2)
