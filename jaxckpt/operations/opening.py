@@ -84,18 +84,20 @@ def _open_other(store: Store) -> Source:
     if not isinstance(store, LocalStore):
         raise _nothing_there(store, " Other formats are read from local paths only.")
     path = Path(store.location)
-    if not path.exists():
-        raise NotFoundError(f"{path} does not exist. Check the path.")
-    if not path.is_dir() and not path.is_file():
+    if path.exists() and not path.is_dir() and not path.is_file():
         raise UnsupportedError(
             f"{path} is neither a file nor a folder. Copy its content to a file."
         )
-    if path.name == manifest.NAME and any(map(names.save_of, os.listdir(path.parent))):
+    is_manifest = path.name == manifest.NAME and path.exists()
+    if is_manifest and any(map(names.save_of, os.listdir(path.parent))):
         return NativeSource(LocalStore(path.parent))
     from jaxckpt.operations.foreign import open_foreign
 
+    # A split safetensors file is found under a name that no file has, so this comes first.
     if (source := open_foreign(path)) is not None:
         return source
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist. Check the path.")
     if path.is_dir():
         raise _nothing_there(store, "")
     return LegacySource(path, keep_state=False)
