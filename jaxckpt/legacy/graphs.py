@@ -52,6 +52,12 @@ def updates(node: Instance) -> list[Node]:
     return [attribute(one, field) for one in updated for field in ("variable", "update")]
 
 
+def is_update(target: Node, value: Node) -> bool:
+    """Tell whether two nodes are a shared variable and an expression for its next value."""
+    is_expression = type(value) is Instance and is_symbolic(value) and not as_variable(value)
+    return is_expression and as_variable(target) is not None
+
+
 def shared_inputs(expressions: list[Node], seen: set[int]) -> Iterator[Variable]:
     """Yield the shared variables that expressions read, depth first, skipping nodes in `seen`."""
     pending = expressions[::-1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxckpt import pickles
 from jaxckpt.legacy.files.parts import Absent
-from jaxckpt.legacy.graphs import is_symbolic
+from jaxckpt.legacy.graphs import is_symbolic, is_update
 from jaxckpt.legacy.variables import as_variable
 from jaxckpt.pickles import Instance, Node, Persistent
 
@@ -24,7 +24,7 @@ PARAMETER_LISTS = ("params", "_params", "parameters", "_parameters")
 _LONGEST_PATH = 32
 _ATTRIBUTE, _ITEM, _ARGUMENT, _ALIAS, _DICT_KEY = 1.0, 1.1, 4.0, 20.0, 50.0
 # These list again what has a better name elsewhere.
-_ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "updates", "state_updates"})
+_ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "freeze_set", "updates", "state_updates"})
 _HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent})
 
 
@@ -73,6 +73,19 @@ def explore(root: Node) -> Iterator[Step]:
                 if child is not root:
                     entry = (cost + price, next(order), step.child(key, child, keyed_by))
                     heapq.heappush(queue, entry)
+
+
+def is_in_update(step: Step) -> bool:
+    """Tell whether a step is either side of an update, in a dict or in a list of pairs."""
+    if step.parent is None:
+        return False
+    holder = step.parent.node
+    if step.keyed_by is not None:
+        return is_update(step.keyed_by, step.node)
+    if (mapping := pickles.as_dict(holder)) is not None:
+        return is_update(step.node, mapping.get(step.node))
+    in_list = step.parent.parent is not None and type(step.parent.parent.node) is list
+    return in_list and type(holder) in (list, tuple) and len(holder) == 2 and is_update(*holder)
 
 
 def _edges(node: Node) -> Iterator[Edge]:

@@ -11,11 +11,19 @@ from jaxckpt import limits, pickles
 from jaxckpt.legacy import graphs
 from jaxckpt.legacy.files.parts import UNINITIALISED, Absent
 from jaxckpt.legacy.report import Role
-from jaxckpt.legacy.routes import Key, Keys, Step, clean, explore, split
-from jaxckpt.legacy.variables import Variable, as_variable, is_random, stored_array, value_of
+from jaxckpt.legacy.routes import Key, Keys, Step, clean, explore, is_in_update, split
+from jaxckpt.legacy.variables import (
+    Variable,
+    as_variable,
+    is_random,
+    promote_scalar,
+    stored_array,
+    value_of,
+)
 from jaxckpt.legacy.wrappers import Contents
 from jaxckpt.pickles import Instance, Node
 
+_ATOMS = "an array of Python objects, such as text, which legacy.objects gives"
 _LARGEST_VALUE = 200
 """How many objects make up a variable's value that is no array: a generator, or a sparse matrix."""
 
@@ -50,14 +58,19 @@ class Survey:
         found: The arrays, in the order in which they were met.
         instances: Every instance, inside graphs too.
         packages: The top-level package of every class that the file names.
-        only_updated: The ids of the arrays that compiled functions use in updates and nowhere else.
+        only_updated: The ids of the arrays that are used in updates and nowhere else.
+        closed: Whether the library's adapter has claimed all of the model's parameters.
     """
 
     def __init__(self, contents: Contents, config: object = None) -> None:
         self.contents, self.config = contents, config
         self.instances = instances_of(contents)
         self.packages = {node.module.partition(".")[0] for node in self.instances}
+        self._variables = list(filter(None, map(as_variable, self.instances)))
+        for variable in self._variables:
+            promote_scalar(variable)
         self.steps = list(explore(contents.root))
+        self.closed = False
         self.found: list[Found] = []
         self.only_updated: set[int] = set()
         self._by_array: dict[int, Found] = {}
@@ -121,29 +134,51 @@ class Survey:
         entries = [
             step for step in steps if type(step.node) is Instance and graphs.is_symbolic(step.node)
         ]
+        targets = []
         for step, variable in variables:
-            if pickles.is_array(variable.data):
-                self.add(step.node, step)
-            elif variable.data is None:
+            if variable.data is None:
                 self.found.append(Found(None, step, variable.name, None, "left out", UNINITIALISED))
-        self._follow_data_flow([step for step in entries if not as_variable(step.node)])
-        for node in self.instances:
-            if hidden := as_variable(node):
-                self._add_from_graph(hidden, steps[0])
+            elif not pickles.is_array(variable.data):
+                self._add_number(variable, step)
+            elif is_in_update(step) and not is_random(variable):
+                targets.append(step)
+            else:
+                self.add(step.node, step)
+        self._follow_data_flow([step for step in entries if not as_variable(step.node)], targets)
+        for variable in self._variables:
+            self._add_from_graph(variable, steps[0])
         for step in steps:
             name = step.key if self.contents.named and step.depth == 1 else None
             if isinstance(step.node, Absent):
                 self.found.append(Found(None, step, None, None, "left out", step.node.reason))
             elif pickles.is_array(step.node):
                 self.add(step.node, step, None if name is None else str(name))
+            elif _holds_only_atoms(step.node):
+                self.found.append(Found(None, step, None, None, "left out", _ATOMS))
         self._find_hidden([*entries, *(step for step, _ in variables), steps[0]])
 
-    def _follow_data_flow(self, entries: list[Step]) -> None:
+    def _add_number(self, variable: Variable, step: Step) -> None:
+        if type(variable.data) in (bool, int, float):
+            value = np.asarray(variable.data)
+            if not value.dtype.hasobject:
+                found = self.add(value, self.extend(step, None, value), variable.name)
+                found.claim("state", "a counter or a setting")
+
+    def _follow_data_flow(self, entries: list[Step], targets: list[Step]) -> None:
+        """Add what expressions read, and then the `targets`, which only updates name."""
         seen: set[int] = set()
         computed: set[int] = set()
-        for step in entries:
+        for step in itertools.filterfalse(is_in_update, entries):
             for variable in graphs.shared_inputs(graphs.results(step.node), seen):
                 computed.add(id(stored_array(variable.node)))
+                self._add_from_graph(variable, step)
+        has_model = bool(self._by_array)
+        for step in targets:
+            if has_model and not self.find(step.node):
+                self.only_updated.add(id(stored_array(step.node)))
+            self.add(step.node, step)
+        for step in filter(is_in_update, entries):
+            for variable in graphs.shared_inputs([step.node], seen):
                 self._add_from_graph(variable, step)
         for step in entries:
             for variable in graphs.shared_inputs(graphs.updates(step.node), seen):
@@ -204,6 +239,14 @@ _INSIDE = {
     "": "a constant or scratch value of a symbolic graph",
     "chainer": "the gradient or initial value of a variable",
 }
+
+
+def _holds_only_atoms(node: Node) -> bool:
+    """Tell whether a node is an array of objects that is more than a box for other arrays."""
+    items = pickles.object_items(node) or ()
+    return any(isinstance(item, str | bytes | int | float) for item in items) and not any(
+        type(item) in pickles.nodes.COMPOUND for item in items
+    )
 
 
 def instances_of(contents: Contents) -> list[Instance]:

@@ -49,6 +49,12 @@ def stored_array(node: Node) -> np.ndarray | None:
     return pickles.to_array(variable.data if variable else node)
 
 
+def promote_scalar(variable: Variable) -> None:
+    """Make a NumPy scalar that is a variable's value count as a 0-d array."""
+    if type(variable.data) is Instance and variable.data.value is None:
+        variable.data.value = pickles.arrays.to_numpy_scalar(variable.data)
+
+
 def value_of(node: Node) -> np.ndarray | None:
     """Return the array of a variable or array node, in its own shape and native byte order."""
     array = stored_array(node)

@@ -111,6 +111,8 @@ def _archive_root(archive: Archive, contents: Contents) -> Node:
 
     roots = {key: root_of(key) for key, part in members.items() if not isinstance(part, Other)}
     roots = {key: root for key, root in roots.items() if key not in sides}
+    if not roots and not arrays:
+        _refuse_stand_ins(members, contents.budget.name)
     if not any(key.endswith(".npy") for key in roots) and len(roots) == 1:
         (key,) = roots
         return root_of(key) if len(members) > 1 and not sides else roots[key]
@@ -123,6 +125,14 @@ def _archive_root(archive: Archive, contents: Contents) -> Node:
     values = [named[key] for key in sorted(named, key=lambda key: int(key[4:]))]
     contents.named = False
     return values[0] if len(values) == 1 and isinstance(values[0], pickles.Instance) else values
+
+
+def _refuse_stand_ins(members: dict[str, Part], name: object) -> None:
+    """Say what an archive holds in place of a model, if that is plain to see."""
+    for key, part in members.items():
+        if isinstance(part, Other) and (len(members) == 1 or sniff.is_pointer(part.data)):
+            head, label = part.data[: sniff.HEAD], f"{printable(key)} in {name}"
+            raise sniff.no_model(head, label) or sniff.unknown(head, label)
 
 
 def _take_stored_arrays(members: dict[str, Part]) -> dict[str, np.ndarray]:

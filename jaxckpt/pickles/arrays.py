@@ -179,6 +179,8 @@ def _dtype(node: Node, budget: list[int], depth: int) -> np.dtype[Any]:
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, code.name))
+    if type(code) is Global and code.name == "record":
+        code = "V0"
     if not _TYPE_CODE.fullmatch(code := as_text(code) or ""):
         raise ValueError(code)
     if code[0] == "O":

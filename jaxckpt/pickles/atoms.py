@@ -27,6 +27,7 @@ class Atoms:
             file.seek(start)
         self.crlf = False
         """Whether the last line ended as on Windows."""
+        self._returns = 0
 
     def take(self, count: int) -> bytes:
         """Read a few bytes."""
@@ -43,7 +44,21 @@ class Atoms:
                 raise ValueError("its line ends were changed to bare carriage returns")
             raise EOFError if len(line) < _LONGEST_LINE else ValueError("a line has no end")
         self.crlf = line.endswith(b"\r\n")
+        if self.crlf:
+            self._returns = max(self._returns, len(line) - len(line.rstrip(b"\r\n")) - 1)
         return line.rstrip()
+
+    def integer(self) -> int:
+        """Read an `int` or a `bool` of protocol 0."""
+        text = self.line()
+        return text == b"01" if text in (b"00", b"01") else int(text)
+
+    def real(self) -> float:
+        """Read a `float` of protocol 0."""
+        text = self.line()
+        if b"#" in text:  # Python 2.5 on Windows wrote `1.#INF` and `-1.#IND`.
+            return float(text.partition(b"1")[0] + (b"inf" if b"INF" in text else b"nan"))
+        return float(text)
 
     def buffer(self, count: int) -> memoryview:
         """Read bytes into new writable memory, never allocating more than the stream holds."""
@@ -90,10 +105,12 @@ class Atoms:
 
     def escaped_unicode(self) -> str | Blob:
         """Read text of protocol 0."""
-        # Old picklers leave a carriage return unescaped, so one is dropped only among CRLF lines.
-        ending = b"\r" if self.crlf else b""
-        pieces = self._escaped_pieces(lambda last: last[:-1].removesuffix(ending))
+        pieces = self._escaped_pieces(self._without_line_end)
         return _join_text(str(piece, "raw-unicode-escape") for piece in pieces)
+
+    def _without_line_end(self, line: bytes) -> bytes:
+        # Old picklers leave a carriage return unescaped, so only as many go as other lines have.
+        return line[: max(len(line[:-1].rstrip(b"\r")), len(line) - 1 - self._returns)]
 
     def _pieces(self, count: int) -> Iterator[bytes]:
         for start in range(0, count, _PIECE):

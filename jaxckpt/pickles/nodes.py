@@ -167,8 +167,7 @@ def as_text(node: Node) -> str | None:
     """Return a string of any kind as plain text, or None for another node."""
     if type(node) is str:
         return node
-    data = as_bytes(node) if isinstance(node, str | bytes | Blob) else None
-    if data is None:
+    if (data := as_bytes(node)) is None:
         return None
     if isinstance(node, Blob) and node.kind == "unicode":
         return str(data, "latin-1")

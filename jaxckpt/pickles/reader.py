@@ -38,6 +38,7 @@ def read_all(file: IO[bytes], name: object = "The pickle") -> Iterator[Pickle]:
         machine.count_opcodes(_OPCODES_PER_PICKLE)
         if first not in b" \t\r\n\0\x1a":
             yield machine.read(first)
+            machine.whole_bytes = file.tell() if file.seekable() else 0
 
 
 class _Machine:
@@ -48,6 +49,7 @@ class _Machine:
         self.actions = self._actions()
         # It outlives a pickle, since a pickler that dumps again refers back to what it has dumped.
         self.memo: dict[int, Node] = {}
+        self.whole_bytes = 0
 
     def read(self, first: bytes) -> Pickle:
         self.stack: list[Node] = []
@@ -60,16 +62,19 @@ class _Machine:
         except CheckpointError:
             raise
         except EOFError:
-            raise CorruptError(
-                f"{self.name} is cut short: it ends inside a pickle. Copy or download it again."
-            ) from None
+            raise self._corrupt("is cut short: it ends inside a pickle") from None
         except (ValueError, LookupError, OverflowError, Warning) as error:
             reason = "it refers to something missing" if isinstance(error, LookupError) else error
-            raise CorruptError(
-                f"{self.name} is a damaged pickle: {printable(reason)[:200]}. "
-                "Copy or download it again, as a binary file."
-            ) from None
+            raise self._corrupt(f"is a damaged pickle: {printable(reason)[:200]}") from None
         return self.pickle
+
+    def _corrupt(self, what: str) -> CorruptError:
+        cure = "Copy or download it again, as a binary file."
+        if self.whole_bytes:
+            cure += (
+                f" A copy of its first {self.whole_bytes:,} bytes gives the pickles before that."
+            )
+        return CorruptError(f"{self.name} {what}. {cure}")
 
     def _run(self, code: bytes) -> None:
         read, actions, stop = self.file.read, self.actions, op.STOP
@@ -121,14 +126,14 @@ class _Machine:
             op.NONE: push(lambda: None),
             op.NEWTRUE: push(lambda: True),
             op.NEWFALSE: push(lambda: False),
-            op.INT: push(lambda: _integer(line())),
+            op.INT: push(atoms.integer),
             op.BININT: push(number("<i")),
             op.BININT1: push(u1),
             op.BININT2: push(number("<H")),
             op.LONG: push(lambda: int(line().removesuffix(b"L"))),
             op.LONG1: counted(long, u1),
             op.LONG4: counted(long, u4),
-            op.FLOAT: push(lambda: _float(line())),
+            op.FLOAT: push(atoms.real),
             op.BINFLOAT: push(number(">d")),
             op.STRING: push(atoms.quoted_string),
             op.SHORT_BINSTRING: counted(atoms.string, u1),
@@ -287,16 +292,6 @@ class _Machine:
         if node is fresh:
             self.pickle.persistents.append(node)
         self.stack.append(node)
-
-
-def _integer(text: bytes) -> int:
-    return text == b"01" if text in (b"00", b"01") else int(text)
-
-
-def _float(text: bytes) -> float:
-    if b"#" in text:  # Python 2.5 on Windows wrote `1.#INF` and `-1.#IND`.
-        return float(text.partition(b"1")[0] + (b"inf" if b"INF" in text else b"nan"))
-    return float(text)
 
 
 def _named(module: Node, name: Node) -> Global:

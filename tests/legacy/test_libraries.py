@@ -1,10 +1,12 @@
 """Files that the real libraries wrote, against the values that those libraries held."""
 
+import io
+
 import jax
 import numpy as np
 import pytest
 
-from jaxckpt import MismatchError, UnsupportedError, legacy
+from jaxckpt import MismatchError, UnsupportedError, legacy, pickles
 from tests.legacy.corpus import (
     DATA,
     description,
@@ -72,6 +74,7 @@ def test_users_theano_class_keeps_its_own_structure(name):
 
 def test_pylearn2_parameters_are_named_by_layer(repository):
     model = legacy.load(repository / "examples/data/pylearn2_mlp_gpu.pkl")
+    assert list(model.params) == ["h0", "h1", "h2", "y"]
     assert all(sorted(layer) == ["W", "b"] for layer in model.params.values())
     assert (model.names["h0/W"], model.names["y/b"]) == ("h0_W", "softmax_b")
 
@@ -92,6 +95,17 @@ def test_lasagne_running_statistics_are_parameters_but_not_trainable():
     model = legacy.load(CASES / "lasagne-bn-gpu/model.pkl")
     assert list(model.params) == ["conv1", "conv1_bn", "fc", "fc_bn", "out"]
     assert frozen(model) == ["inv_std", "inv_std", "mean", "mean"]
+
+
+def test_variable_beside_lasagnes_layers_is_state(written):
+    network = pickles.read(io.BytesIO((CASES / "lasagne-dense-gpu/model.pkl").read_bytes()))
+    other = pickles.read(io.BytesIO((CASES / "theano-tutorial-gpu/model.pkl").read_bytes()))
+    network.root = {"network": network.root, "batch": other.root["top"]["W"]}
+    pickles.write(network, file := io.BytesIO())
+    model = legacy.load(written(file.getvalue()))
+    wanted = expected_parameters(CASES / "lasagne-dense-gpu")
+    assert fingerprints(model.params) == fingerprints(wanted)
+    assert "batch" in model.state
 
 
 def test_lasagne_value_dump_keeps_its_order_past_ten():
@@ -131,6 +145,13 @@ def test_chainer_gives_one_tree_from_pickle_npz_and_hdf5():
         assert [one.path for one in model.report if "never initialised" in one.reason] == [
             "unused/W"
         ]
+
+
+def test_chainers_names_alone_do_not_mislead(tmp_path):
+    np.savez(tmp_path / "link.npz", W=np.ones((2, 2)), b=np.ones(2))
+    assert paths(legacy.load(tmp_path / "link.npz", expect="chainer")) == ["W", "b"]
+    np.savez(tmp_path / "chain.npz", **{"l/W": np.ones(2), "l/N": np.ones(2), "bn/N": 3})
+    assert paths(legacy.load(tmp_path / "chain.npz")) == ["l/W", "l/N"]
 
 
 def test_chainer_snapshot_separates_the_model_from_adam_and_gives_its_log():

@@ -87,6 +87,32 @@ def test_variables_of_a_graph_are_in_the_order_of_its_data_flow(written):
     assert [w[0] for w in legacy.load(written(output)).params] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("container", [dict, collections.OrderedDict, list])
+@pytest.mark.parametrize("name", ["updates", "steps"])
+def test_what_only_stored_updates_use_is_state(written, container, name):
+    w, b, slot = (shared(value, key) for value, key in zip(weights(1, 2, 3), "Wbm", strict=True))
+    updates = container((one, expression(one, slot)) for one in (w, b, slot))
+    model = legacy.load(written(Own(b=b, output=expression(w, b), **{name: updates})))
+    assert sorted(model.params) == ["W", "b"]
+    assert fingerprints(model.state) == fingerprints(weights(3))
+
+
+def test_variable_that_holds_a_scalar_is_state(written):
+    own = Own(w=shared(*weights(1)), lr=shared(np.float32(0.5)), epoch=shared(7))
+    state = legacy.load(written(own)).state
+    assert fingerprints(state) == fingerprints([np.float32(0.5), 7])
+
+
+def test_array_of_python_objects_is_reported_as_left_out(written):
+    model = legacy.load(written({"w": np.ones(2), "words": np.array(["cat", "dog"], object)}))
+    assert (paths(model), paths(model, "left out")) == (["w"], ["words"])
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_key_of_bytes_is_text_under_every_protocol(written, protocol):
+    assert paths(legacy.load(written(pickle.dumps({b"W": np.ones(2)}, protocol)))) == ["W"]
+
+
 def test_repeated_names_and_colliding_keys_lose_nothing(written):
     values = weights(*range(6))
     v = [shared(value, "W") for value in values]
@@ -146,6 +172,14 @@ def test_own_adapter_chooses_the_parameters_and_the_rest_is_state():
     np.testing.assert_array_equal(model.params["encoder"][0], whole.params["hidden"]["W"])
     np.testing.assert_array_equal(model.params["encoder"][1], whole.params["top"]["W"].T)
     assert not fingerprints(whole.params, whole.state) - fingerprints(model.params, model.state)
+
+
+def test_adapter_may_compute_with_jax():
+    def adapter(net):
+        return [jax.numpy.negative(np.asarray(net["top"]["W"])), np.float32(2)]
+
+    model = legacy.load(TUTORIAL / "model.pkl", adapter=adapter)
+    assert fingerprints(model.params) == fingerprints(-model.state["top"]["W"], np.float32(2))
 
 
 def test_adapter_that_returns_something_else_is_told_where():

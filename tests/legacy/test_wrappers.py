@@ -82,6 +82,18 @@ def test_flipped_bit_under_a_checksum_is_noticed(written):
         legacy.load(written(bytes(data)))
 
 
+@pytest.mark.parametrize("protocol", [0, 1])
+def test_member_is_a_pickle_however_it_begins(written, protocol):
+    data = pickle.dumps((7, TREE["b"]), protocol)
+    assert legacy.load(written(zipped(data, "weights"))).params["1"].tolist() == [0, 1, 2]
+
+
+def test_bytes_after_a_pickle_are_refused_with_the_length_to_keep(written):
+    data = CONTENTS["protocol 2"]
+    with pytest.raises(CorruptError, match=f"first {len(data):,} bytes"):
+        legacy.load(written(data + b"saved by train.py"))
+
+
 def test_pickles_in_a_row_each_keep_their_index(written):
     settings, weight = pickle.dumps({"lr": 1}, 0), pickle.dumps(TREE["w"], 2)
     assert paths(legacy.load(written(settings + weight + weight))) == ["1", "2"]
@@ -99,11 +111,11 @@ def test_pickles_in_a_row_each_keep_their_index(written):
     ],
     ids=["crlf", "crlf twice", "mixed", "byte-order mark"],
 )
-def test_protocol_0_that_was_saved_as_text_gives_the_same_model(written, change):
-    clean, changed = (
-        legacy.load(TEXT_PICKLE),
-        legacy.load(written(change(TEXT_PICKLE.read_bytes()))),
-    )
+@pytest.mark.parametrize(
+    "data", [TEXT_PICKLE.read_bytes(), CONTENTS["protocol 0"]], ids=["python 2", "python 3"]
+)
+def test_protocol_0_that_was_saved_as_text_gives_the_same_model(written, change, data):
+    clean, changed = legacy.load(written(data)), legacy.load(written(change(data)))
     assert changed.report == clean.report
     assert fingerprints(changed.params, changed.state) == fingerprints(clean.params, clean.state)
 
@@ -113,6 +125,7 @@ BAD_FILES = {
     "is empty": b"",
     "web page": b"\n\n<!DOCTYPE html>\n<html></html>",
     "Git LFS pointer": LFS,
+    "model.pkl in .* Git LFS pointer": zipped(LFS, "model.pkl"),
     "nothing but zeros": bytes(5000),
     "UTF-16": TEXT_PICKLE.read_text().encode("utf-16"),
     "carriage returns": TEXT_PICKLE.read_bytes().replace(b"\n", b"\r"),

@@ -54,6 +54,11 @@ def test_jax_array_of_bfloat16_is_decoded(protocol):
     assert found.tolist() == [0, 1, 2]
 
 
+def test_record_array_is_decoded():
+    records = np.rec.array([(1, 2.5)], [("epoch", "i4"), ("loss", "f4")])
+    assert pickles.to_array(read(pickle.dumps(records)))["loss"].tolist() == [2.5]
+
+
 @pytest.mark.parametrize("piece", [11, 12, 13, 64])
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
 def test_long_string_is_decoded_wherever_its_pieces_end(monkeypatch, piece, line_end):

@@ -52,7 +52,10 @@ def could_be(expect: str, library: str, survey: Survey) -> bool:
         raise UnsupportedError(f"expect={expect!r} is not one of {', '.join(_LIBRARIES)}.")
     if given == "nolearn" and "nolearn" in survey.packages:
         return True
-    # Lasagne's dumps are bare lists, which name no library or only Theano.
-    is_dump = library in ("numpy", "theano") and all(f.step.depth <= 2 for f in survey.found)
-    is_dump = is_dump and all(isinstance(found.step.key, int) for found in survey.found)
-    return wanted == library or (wanted == "lasagne" and is_dump)
+    if wanted == "lasagne" and library in ("numpy", "theano"):
+        # Its dumps are bare lists, which name no library or only Theano.
+        return all(f.step.depth <= 2 and isinstance(f.step.key, int) for f in survey.found)
+    if wanted == "chainer" and library == "numpy" and survey.contents.named:
+        # The names of a single link have no prefix to tell it by.
+        return survey.contents.root.keys() <= {"W", "b", "gamma", "beta"}
+    return wanted == library

@@ -28,6 +28,7 @@ def adapt(survey: Survey) -> History:
             bricks, _, last = name.rpartition(".")
             paths[id(found.step)] = (*split(clean(bricks), "|"), clean(last))
             found.claim("parameter", "a stored parameter", trainable="population" not in last)
+    survey.closed = any(found.role == "parameter" for found in survey.found)
     survey.rename(lambda step: paths.get(id(step)) or None)
     for found, _ in survey.under(lambda step: _is_log(step.node)):
         found.claim("left out", IN_HISTORY)

@@ -12,7 +12,7 @@ from jaxckpt.legacy.survey import Survey
 from jaxckpt.legacy.variables import as_variable, attribute
 from jaxckpt.pickles import Instance
 
-_STATISTICS = ("avg_mean", "avg_var")
+_STATISTICS = ("avg_mean", "avg_var", "avg_projection")
 _TYPICAL = re.compile(r"/(W|b|gamma|w0|W/t)$|\bavg_mean$|^updater/")
 _IN_SNAPSHOT = re.compile(r"updater/model:([^/]*)/(.*)", re.DOTALL)
 _LOG_AXES = {"epoch": "epoch", "iteration": "step", "elapsed_time": "time"}
@@ -116,7 +116,7 @@ def _adapt_serialized(survey: Survey) -> History:
         name = found.name or ""
         if is_optimizer or (is_snapshot and name not in in_snapshot):
             found.claim("state", "the state of the optimiser or the trainer")
-        elif found.step.keys[-1:] == ("N",):
+        elif found.step.keys[-1:] == ("N",) and np.ndim(found.array) == 0:
             found.claim("state", "a step count")
         elif found.step.keys[-1:] and found.step.keys[-1] in _STATISTICS:
             found.claim("parameter", "a running statistic", trainable=False)

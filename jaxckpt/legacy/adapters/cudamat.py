@@ -47,7 +47,8 @@ def _adapt_datasets(survey: Survey) -> None:
 
     contents = survey.contents
     arrays = {name: one for name, one in contents.root.items() if isinstance(one, np.ndarray)}
-    check_file(contents.path, survey.config, {name: one.shape for name, one in arrays.items()})
+    shapes = {name: one.shape for name, one in arrays.items()}
+    survey.config = check_file(contents.path, survey.config, shapes)
     for name, array in arrays.items():
         found = survey.add(array, survey.steps[0])
         weight = name.removesuffix("_grad")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxckpt import limits, pickles
@@ -26,6 +27,8 @@ def choose(adapter: Callable[[Any], Any], root: Any) -> Choice:
         limits.NODES.check(len(pending), "The adapter's result")
         if stored_array(node) is not None:
             choice.append((keys, node))
+        elif isinstance(node, np.generic | jax.Array):
+            choice.append((keys, np.asarray(node)))
         elif (mapping := pickles.as_dict(node)) is not None:
             pending += [((*keys, str(key)), child) for key, child in mapping.items()]
         elif (items := pickles.as_list(node) if node is not None else []) is not None:

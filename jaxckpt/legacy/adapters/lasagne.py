@@ -30,6 +30,7 @@ def adapt(survey: Survey) -> History:
             paths[id(steps[id(layer)])] = path = (*prefix, name)
             for step, key in _claim(layer, survey):
                 paths.setdefault(id(step), (*path, key))
+    survey.closed = any(found.role == "parameter" for found in survey.found)
     survey.rename(lambda step: paths.get(id(step)))
     rank = {key: index for index, key in enumerate(paths)}
     survey.found.sort(key=lambda found: rank.get(id(found.step), len(rank)))

@@ -62,7 +62,9 @@ def _guess(found: Found, survey: Survey, has_variables: bool, in_object: bool) -
     if found.variable is None and has_variables:
         found.claim("state", "a plain array beside the model's variables")
     elif id(stored_array(found.step.node)) in survey.only_updated:
-        found.claim("state", "used only in a function's updates")
+        found.claim("state", "used only in updates")
+    elif survey.closed:
+        found.claim("state", "not among the library's parameters")
     elif found.variable and _SLOTS.search(found.name or ""):
         found.claim("state", "an optimiser's state, by its name")
     elif single and (found.variable or in_object) and _is_counter(found, label):

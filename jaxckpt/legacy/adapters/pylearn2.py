@@ -27,6 +27,8 @@ def library(survey: Survey) -> str | None:
 
 def adapt(survey: Survey) -> History:
     """Name parameters by their layer, as in `h0/W`."""
+    # While layers still go by their position, this puts them in forward order.
+    survey.found.sort(key=lambda found: [(type(key) is str, key) for key in found.step.keys])
     survey.rename(_path)
     for found, _ in survey.under(lambda step: _is(step, "MonitorChannel")):
         if found.variable is None:

@@ -65,8 +65,18 @@ class _Reader:
         if kind == "hdf5":
             return hdf5.read(_seekable(file), name, self.budget)
         if kind is None and not required:
-            return Other(file.whole().getvalue())
+            return self._unmarked(file.whole(), head, name)
         return _pickles(file, head, name, certain=kind == "pickle")
+
+    def _unmarked(self, file: io.BytesIO, head: bytes, name: str) -> Part:
+        """Read a member with no mark: a pickle of protocol 0 or 1 may begin in many ways."""
+        try:
+            part = _pickles(Stream(file, name, self.budget), head, name, certain=False)
+        except (CorruptError, UnsupportedError) as error:
+            if _is_refusal(error):
+                raise
+            return Other(file.getvalue())
+        return part if any(one.events for one in part.pickles) else Other(file.getvalue())
 
     def _archive(self, kind: str, file: Any, name: str, depth: int) -> Archive:
         archive = Archive(kind, {})
@@ -95,15 +105,20 @@ def _pickles(file: Any, head: bytes, name: str, certain: bool) -> Pickles:
         raise error
     if head.startswith(codecs.BOM_UTF8):
         file.read(len(codecs.BOM_UTF8))
+    found: list[pickles.Pickle] = []
     try:
-        found = list(pickles.read_all(file, name))
+        for pickle in pickles.read_all(file, name):
+            found.append(pickle)
     except (CorruptError, UnsupportedError) as error:
-        if certain or "JAXCKPT_MAX" in str(error):
+        if certain or found or _is_refusal(error):
             raise
-        found = []
     if not found:
         raise sniff.unknown(head, name)
     return Pickles(found)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return "JAXCKPT_MAX" in str(error)
 
 
 def _seekable(file: Any) -> Any:

@@ -25,7 +25,7 @@ _KINDS = {
         rb"([ld]p\d+\s|[ic][\w.]+[ \t]*[\r\n]+\w+[ \t]*[\r\n]|[\]}]q[\x00\x01]|S'.*'\s+p\d)"
     ),
 }
-_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script)", re.I)
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|\?xml|!--|[a-z][a-z\d]*[\s>])", re.I)
 _OTHER_FILES = {
     b"Rar!": "a RAR archive",
     b"7z\xbc\xaf": "a 7-Zip archive",
@@ -39,13 +39,18 @@ def kind_of(head: bytes) -> str | None:
     return next((kind for kind, start in _KINDS.items() if start.match(head)), None)
 
 
+def is_pointer(head: bytes) -> bool:
+    """Tell whether a file is what Git LFS leaves in place of a large one."""
+    return b"git-lfs" in head[:60] and b"version " in head[:12]
+
+
 def no_model(head: bytes, name: object) -> CheckpointError | None:
     """Return the error for something that people often have in place of their model."""
     if not head.strip():
         return CorruptError(f"{name} is empty. Copy or download it again.")
     if not head.strip(b"\0"):
         return CorruptError(f"{name} begins with nothing but zeros. Copy or download it again.")
-    if b"git-lfs" in head[:60] and b"version " in head[:12]:
+    if is_pointer(head):
         return CorruptError(
             f"{name} is a Git LFS pointer, not the model. Run `git lfs pull` in its repository."
         )
