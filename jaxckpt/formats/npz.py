@@ -52,6 +52,8 @@ def open_npz(path: Path, file: IO[bytes], archive: zipfile.ZipFile) -> LazySourc
         for info in members:
             member, name = Member(archive, file, info), info.filename.removesuffix(_SUFFIX)
             require(name not in tree, "a name that two members share")
+            # No CRC covers the directory, and a wrong length there hides the members that follow.
+            require(not _swallows_an_entry(info), "its directory")
             with member.open() as stream:
                 if name != info.filename or stream.read(len(MAGIC)) == MAGIC:
                     stream.seek(0)
@@ -63,6 +65,10 @@ def open_npz(path: Path, file: IO[bytes], archive: zipfile.ZipFile) -> LazySourc
         source = LazySource("npz", path, tree, stored=stored, separator="/", has_checksums=True)
     notes.apply_note(source, archive.comment + b"".join(info.comment for info in members))
     return source
+
+
+def _swallows_an_entry(info: zipfile.ZipInfo) -> bool:
+    return b"PK\x01\x02" in info.comment or b"PK\x01\x02" in info.extra[28:]
 
 
 def _array(stream: IO[bytes], length: int, fill: raw.Fill, name: object) -> Lazy | None:

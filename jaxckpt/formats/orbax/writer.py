@@ -51,7 +51,7 @@ def write(source: Source, path: Path, meeting: Meeting, advance: Advance) -> Non
     flat = [(entry.path, (".".join(entry.name).removesuffix("/"),)) for entry in entries]
     refuse("orbax", clashes(flat))
     tree = nested_entries(source.outline, entries, "orbax", _container)
-    if not entries or not isinstance(tree, dict | list | tuple):
+    if not entries or isinstance(tree, Entry):
         refuse("orbax", [((), "must be a dict or another container, with a leaf in it")])
     # Orbax finds its own files by a pattern that holds the path, and goes on if there are none.
     if re.search(r"\[.+\]|\*\*", str(path.parent)):
