@@ -29,6 +29,7 @@ _FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<=\s)overwrite=True\b": "--overwrite",
     r"or (overwrite it|allow overwriting)\.$": "or pass --overwrite.",
     r'(?<=\s)(at|select|format)="((?:\\.|[^"\\\n])*)"': _as_flag,
+    r"To read the rest, use": "To list or convert the rest, use",
     r"^keep_state(?= is)": "--keep-state",
     r'(?<=: )dtype takes a floating type or "like"': "--dtype takes a floating type like bfloat16",
 }

@@ -14,8 +14,10 @@ from jaxckpt.legacy import Model
 from jaxckpt.operations import contents
 from jaxckpt.operations.contents import Leaf
 from jaxckpt.operations.findings import other_arrays
+from jaxckpt.operations.inspecting import orbax_steps_of
 from jaxckpt.operations.opening import reading
 from jaxckpt.operations.statistics import Statistics, measure
+from jaxckpt.stores import open_store
 from jaxckpt.tree.display import count, printable, size
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.progress import progress
@@ -55,6 +57,8 @@ def show(path: str, *, stats: bool, select: Sequence[str] | None, json: bool) ->
     else:
         body = [_as_table(listing), ""] if listing.leaves else []
         say(*body, *map(printable, _footer(listing)))
+        if listing.format == "orbax" and (managed := orbax_steps_of(open_store(path))):
+            say(f"This is step {max(managed)}, the newest of {len(managed):,} in the folder.")
 
 
 def _as_table(listing: _Listing) -> str:

@@ -89,7 +89,8 @@ def _plan_weights(path: str, source: Source, select: Sequence[str] | None) -> _P
     described = (model or source).metadata
     library = str(described["library"]) if is_legacy(described) else source.format
     # Patterns name what `ls` lists. Without any, a model's parameters say more than all its file.
-    source = source if select else model or source
+    if model and model.outline.arrays and not select:
+        source = model
     every = [
         leaf
         for leaf in selected(source, select)

@@ -19,7 +19,7 @@ _SHORTEST_SIDE = 5
 
 # The axes that are out, in, rows and columns.
 _OIHW, _HWIO, _IHWO = (0, 1, 2, 3), (3, 2, 0, 1), (3, 0, 1, 2)
-_OUT_FIRST = ("chainer", "cudamat", "pytorch")
+_OUT_FIRST = ("chainer", "cudamat", "torch")
 _KERNELS_OUT_FIRST = (*_OUT_FIRST, "theano", "aesara", "pytensor", "lasagne", "blocks", "pylearn2")
 
 

@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.steps import step_folders
+from jaxckpt.formats.orbax import manager_steps
 from jaxckpt.formats.source import Damage, Source
 from jaxckpt.operations import background
 from jaxckpt.operations.contents import as_html, as_text, leaves_of, totals_text
@@ -112,21 +114,21 @@ def verify(path: Location) -> Verification:
 def examine(path: Location) -> tuple[Verification, list[Damage]]:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
-    if not (steps := steps_of(run)):
-        return reading(run, _check)
+    folders = {step: str(step) for step in steps_of(run)}
+    format = OWN if folders else "orbax"
     sizes, damage = {}, []
-    for step in steps:
+    for step, name in (folders or orbax_steps_of(run)).items():
         try:
-            outcome, found = reading(run.child(str(step)), _check)
+            outcome, found = reading(run.child(name), _check)
+            sizes[step] = outcome.nbytes
         except NotFoundError:
             continue  # A running job has just deleted it.
         except CorruptError as error:
-            outcome, found = Verification(OWN, 0, True), [Damage(None, "", str(error))]
-        sizes[step] = outcome.nbytes
-        damage += [one._replace(file=f"{step}/{one.file}") for one in found]
+            sizes[step], found = 0, [Damage(None, "", str(error))]
+        damage += [one._replace(file=f"{name}/{one.file}") for one in found]
     if not sizes:
         return reading(run, _check)
-    return Verification(OWN, sum(sizes.values()), True, tuple(sizes)), damage
+    return Verification(format, sum(sizes.values()), format == OWN, tuple(sizes)), damage
 
 
 def steps_of(store: Store) -> list[int]:
@@ -137,6 +139,13 @@ def steps_of(store: Store) -> list[int]:
     if manifest.NAME in store.list():
         return []
     return [n for n in step_folders(store) if manifest.NAME in store.child(str(n)).list()]
+
+
+def orbax_steps_of(store: Store) -> dict[int, str]:
+    """Return the steps of an Orbax manager, with their folders' names. Anything else has none."""
+    if not isinstance(store, LocalStore) or os.path.lexists(Path(store.location, manifest.NAME)):
+        return {}
+    return {step: folder.name for step, folder in manager_steps(Path(store.location)).items()}
 
 
 def _check(source: Source) -> tuple[Verification, list[Damage]]:

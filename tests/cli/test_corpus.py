@@ -12,9 +12,9 @@ def test_each_command_reads_each_public_legacy_file(cli, shared, monkeypatch):
     for name in names:
         path = folder / name
         listed = cli("ls", path, "--stats", columns=80).out
-        assert " array" in listed, name
         written = cli("convert", path, "out", "--overwrite", "--json").json
         assert written["nbytes"] == cli("verify", path, "--json").json["nbytes"], name
+        assert f": {written['arrays']:,} array" in listed, name
         cli("diff", path, "out")
-        assert cli("plot", path, "-o", "out.png", "--overwrite", "--json").json["drawn"], name
+        cli("plot", path, "-o", "out.png", "--overwrite", status=0 if written["nbytes"] else 2)
         cli("history", path, status=0 if "which the history command prints" in listed else 2)

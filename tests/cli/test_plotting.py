@@ -63,7 +63,7 @@ def test_colour_is_found_whether_interleaved_or_in_planes(order):
 
 @pytest.mark.parametrize(
     ("library", "order"),
-    [("jaxckpt", (1, 2, 3, 0)), ("chainer", (0, 3, 1, 2)), ("pylearn2", (3, 1, 2, 0))],
+    [("jaxckpt", (1, 2, 3, 0)), ("torch", (0, 3, 1, 2)), ("pylearn2", (3, 1, 2, 0))],
 )
 @pytest.mark.parametrize("side", [3, 5])
 def test_filters_are_found_in_the_layout_of_each_library(library, order, side):
@@ -128,6 +128,10 @@ def test_parameters_come_first_and_what_is_left_out_is_counted(cli, drawn):
     jaxckpt.save({"opt_state": np.ones(2), "params": params}, "in")
     assert drawn("in")[0].get_title("left").startswith("params/0 ")
     assert "with 12 of 16. Choose others with --select" in cli("plot", "in", "-o", "b.png").out
+
+
+def test_a_legacy_file_without_parameters_shows_what_it_has(drawn, case):
+    assert drawn(case.parent / "chainer-snapshot/optimizer.npz")[0].images
 
 
 def test_a_checkpoint_without_numbers_says_so(cli):

@@ -3,6 +3,7 @@
 import shlex
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import jaxckpt
@@ -76,3 +77,31 @@ def test_each_command_reads_each_format(cli, ckpt, format, checked):
     cli("diff", ckpt, "out")
     drawn = cli("plot", "out", "-o", "out.svg", "--select", "params/w", "--json").json["drawn"]
     assert drawn == ["params/w"]
+
+
+def test_an_orbax_manager_is_listed_at_its_newest_step_and_verified_at_each(cli, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "manager") as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(3, step)}))
+    assert "This is step 2, the newest of 2" in cli("ls", "manager").out
+    found = cli("verify", "manager", "--json").json
+    assert (found["format"], found["steps"], found["has_checksums"]) == ("orbax", [1, 2], False)
+    for file in tmp_path.glob("manager/1/**/d/*"):
+        file.write_bytes(b"")
+    damage = cli("verify", "manager", "--json", status=3).json["damage"]
+    assert {one["file"].partition("/")[0] for one in damage} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("formats/data/torch/module.pt", "torch"),
+        ("legacy/data/cases/chainer-chain/model.h5", "hdf5"),
+    ],
+)
+def test_each_command_reads_the_formats_that_are_only_read(cli, repository, name, format):
+    path = repository / "tests" / name
+    assert cli("ls", path, "--stats", "--json").json["format"] == format
+    assert cli("verify", path, "--json").json["nbytes"] > 0
+    cli("convert", path, "out")
+    cli("diff", path, "out")
