@@ -1,7 +1,6 @@
 """What the formats need from a place that holds files. The whole contract is in this file.
 
-A failure is an `OSError` that names the file. A `ConnectionError` or `TimeoutError` means that the
-operation may have taken effect, or may yet. Every method may be called from several threads.
+A failure is an `OSError` that names the file. Every method may be called from several threads.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +11,11 @@ import numpy as np
 
 Bytes = bytes | bytearray | memoryview | np.ndarray
 """Flat, contiguous bytes. An array has dtype uint8."""
+
+
+def leaves_doubt(error: BaseException) -> bool:
+    """Tell whether an operation that failed may yet take effect: a request of it had no answer."""
+    return any(isinstance(e, ConnectionError | TimeoutError) for e in (error, error.__cause__))
 
 
 class Entry(NamedTuple):

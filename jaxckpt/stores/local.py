@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterable
 
+from jaxckpt.errors import UnsupportedError
 from jaxckpt.stores import system
 from jaxckpt.stores.base import Entry, FileReader, FileWriter, Store
 from jaxckpt.stores.buffers import Pool
@@ -13,6 +14,7 @@ from jaxckpt.stores.files import LocalReader, LocalWriter, naming, open_regular
 from jaxckpt.stores.threads import cores
 
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
+_STALE_ATTEMPTS = 3
 
 
 class LocalStore(Store):
@@ -24,7 +26,9 @@ class LocalStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.path.expanduser(os.fsdecode(path))
         if not text:
-            raise ValueError("The path is empty. Name the checkpoint's folder.")
+            raise UnsupportedError("The path is empty. Name the checkpoint's folder.")
+        if "\0" in text:
+            raise UnsupportedError(f"The path {text!r} holds a NUL character. Remove it.")
         # abspath would fold `link/..` by its text, and so name another folder than the system does.
         self.location = os.path.realpath(text) if ".." in text else os.path.abspath(text)
         self.readers = min(16, 2 * cores())
@@ -51,6 +55,16 @@ class LocalStore(Store):
         return entries
 
     def get(self, name: str) -> bytes:
+        # On NFS, a file that another client replaces fails to be read, even if it is open.
+        for _ in range(_STALE_ATTEMPTS):
+            try:
+                return self._get(name)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return self._get(name)
+
+    def _get(self, name: str) -> bytes:
         try:
             descriptor, _ = open_regular(self._path(name))
         except NotADirectoryError:

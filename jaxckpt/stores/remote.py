@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.stores.base import Bytes, Entry, FileReader, FileWriter, Store
+from jaxckpt.stores.base import Bytes, Entry, FileReader, FileWriter, Store, leaves_doubt
 from jaxckpt.stores.buckets import Bucket, connect
 from jaxckpt.stores.failures import no_bucket
 
@@ -153,24 +153,36 @@ class RemoteStore(Store):
     def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
         bucket, key = self._bucket, self._key(name)
         mode = "overwrite" if replace else "create"
-        before, sent = (self._head(key) or {}).get("e_tag"), False
+        before = (self._head(key) or {}).get("e_tag")
+        unanswered: list[OSError] = []
 
         def attempt() -> bool:
-            nonlocal sent
             # If only the answer was lost, another save may since have replaced ours and deleted its
             # files. Sending it again would then publish a checkpoint without data.
-            if sent and (self._head(key) or {}).get("e_tag") != before:
+            if unanswered and (self._head(key) or {}).get("e_tag") != before:
                 return False
-            sent = True
-            bucket.client.put(key, data, mode=mode, use_multipart=False)
+            try:
+                bucket.once(
+                    key, lambda: bucket.client.put(key, data, mode=mode, use_multipart=False)
+                )
+            except (ConnectionError, TimeoutError) as error:
+                unanswered.append(error)
+                raise
             return True
 
-        if not bucket.call(key, attempt):
-            with contextlib.suppress(FileNotFoundError):
-                if self.get(name) == data:
-                    return
-            reason = "The connection broke, and meanwhile another writer changed it"
-            raise ConnectionError(errno.ECONNRESET, reason, f"{self}/{name}")
+        try:
+            if bucket.call(key, attempt):
+                return
+        except BaseException as error:
+            # After Ctrl-C, or a refusal of the second request, the first may still arrive.
+            if unanswered and not leaves_doubt(error):
+                raise error from unanswered[0]
+            raise
+        with contextlib.suppress(FileNotFoundError):
+            if self.get(name) == data:
+                return
+        reason = "The connection broke, and meanwhile another writer changed it"
+        raise ConnectionError(errno.ECONNRESET, reason, f"{self}/{name}")
 
     def sync(self) -> None:
         pass

@@ -157,6 +157,27 @@ def test_a_manifest_that_arrives_late_still_finds_its_data(server, impatient):
     assert_identical(jaxckpt.restore(URL), OLD)
 
 
+@pytest.mark.parametrize("end", [PermissionError, KeyboardInterrupt])
+def test_a_late_manifest_finds_its_data_however_the_retries_end(server, monkeypatch, end):
+    delayed = []
+
+    def script(verb, key, serve):
+        if (verb, key) != ("PUT", MANIFEST):
+            return serve()
+        return error(403, "ExpiredToken") if delayed else delayed.append(serve)
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    server.script = script
+    with monkeypatch.context() as patch, pytest.raises(end):
+        if end is KeyboardInterrupt:
+            patch.setattr("time.sleep", interrupt)
+        jaxckpt.save(OLD, URL)
+    delayed[0]()
+    assert_identical(jaxckpt.restore(URL), OLD)
+
+
 def test_a_single_object_says_to_download_it(server):
     server.objects["model.safetensors"] = b"something"
     with pytest.raises(jaxckpt.UnsupportedError, match="download"):

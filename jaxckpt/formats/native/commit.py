@@ -12,7 +12,7 @@ from jaxckpt.errors import CheckpointError, CorruptError, ExistsError
 from jaxckpt.formats.native import manifest, names
 from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.stores import Store
-from jaxckpt.stores.base import Entry
+from jaxckpt.stores.base import Entry, leaves_doubt
 from jaxckpt.tree.display import printable
 
 ABANDONED_AFTER = 24 * 3600
@@ -52,9 +52,10 @@ class Commit:
         except FileExistsError:
             if _current_save(store) != self._save:  # Else a retry has met its own first attempt.
                 raise _exists(store) from None
-        except (ConnectionError, TimeoutError):
-            self._clean_up = False
-            names.leave_in_doubt(self._save)
+        except BaseException as error:
+            if leaves_doubt(error):
+                self._clean_up = False
+                names.leave_in_doubt(self._save)
             raise
         # The save has succeeded. What cannot be deleted now is swept by a later one.
         with contextlib.suppress(OSError, CheckpointError):
@@ -132,11 +133,13 @@ def sweep(store: Store, entries: dict[str, Entry], now: float | None = None) -> 
         return
     # Read only now: a save that has ended cannot publish after this. A damaged manifest raises,
     # and so keeps every file.
+    current = None
     with contextlib.suppress(FileNotFoundError):
-        ended.discard(manifest.read_save(store))
-    if ended:
+        current = manifest.read_save(store)
+    debris = [n for save in ended for n in by_save[save] if save != current or names.is_scratch(n)]
+    if debris:
         store.sync()
-        store.delete(name for save in ended for name in by_save[save])
+        store.delete(debris)
 
 
 def delete(store: Store) -> None:

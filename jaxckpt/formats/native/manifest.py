@@ -110,7 +110,7 @@ def read_save(store: Store) -> str:
     with contextlib.suppress(*_MALFORMED):
         for _ in range(fields.read_map_header()):
             if fields.unpack() == b"save":
-                return fields.unpack().decode()
+                return _save_name(fields.unpack().decode())
             fields.skip()
     raise CorruptError(f"{store}/{NAME} is malformed. {_CURE}")
 
@@ -145,6 +145,12 @@ def _unseal(data: bytes, where: str) -> bytes:
     return body
 
 
+def _save_name(name: str) -> str:
+    """Return the name of a save if it is well formed. It becomes a part of file names."""
+    require(names.SAVE.fullmatch(name), "the save's name")
+    return name
+
+
 def _checked(fields: dict[str, Any], where: str) -> Manifest:
     piece_files = np.frombuffer(fields["piece_files"], "<u4").astype(np.int64)
     offsets = np.frombuffer(fields["piece_offsets"], "<u8").astype(np.int64)
@@ -152,7 +158,7 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
     table = Table.decode(fields, len(piece_files))
     files = [DataFile(name, naturals([size])[0], bool(old)) for name, size, old in fields["files"]]
     require(all(names.save_of(file.name) == fields["save"] for file in files), "a file's name")
-    require(type(fields["save"]) is str and type(fields["checksums"]) is bytes, "the header")
+    require(_save_name(fields["save"]) and type(fields["checksums"]) is bytes, "the header")
     require(table.first_piece[-1] == len(piece_files) == len(offsets), "the number of pieces")
     block_count = int(table.first_block[-1])
     require(len(fields["checksums"]) == block_count * blocks.CHECKSUM, "the number of checksums")

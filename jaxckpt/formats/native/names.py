@@ -11,7 +11,8 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-_FILE = re.compile(r"([0-9a-f]{16}-[0-9]{1,9}-[0-9a-f]{12})-[0-9a-z-]{1,40}\.(?:data|tmp)")
+SAVE = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9a-f]{12}")
+_FILE = re.compile(rf"({SAVE.pattern})-[0-9a-z-]{{1,40}}\.(?:data|tmp)")
 _running: set[str] = set()
 _in_doubt: set[str] = set()
 
@@ -51,6 +52,11 @@ def data_file(save: str, process: int, number: int) -> str:
 def scratch_file(save: str, purpose: str) -> str:
     """Return the name of a file that lives no longer than its save."""
     return f"{save}-{purpose}.tmp"
+
+
+def is_scratch(name: str) -> bool:
+    """Tell whether a file is one of ours that no manifest refers to."""
+    return name.endswith(".tmp") and save_of(name) is not None
 
 
 def save_of(name: str) -> str | None:
