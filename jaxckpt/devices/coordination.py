@@ -10,8 +10,6 @@ from typing import Any
 
 import jax
 
-_ABSENT = ("NOT_FOUND", "DEADLINE_EXCEEDED")
-
 
 class Board:
     """Bytes by key, seen by every process of the job."""
@@ -28,15 +26,13 @@ class Board:
 
     def get(self, key: str, wait: float = 0) -> bytes | None:
         """Return a key's value, or None if nobody sets it within `wait` seconds."""
-        with _connected():
-            try:
-                if wait:
-                    return self._client.blocking_key_value_get_bytes(key, int(wait * 1000))
-                return self._client.key_value_try_get_bytes(key)
-            except jax.errors.JaxRuntimeError as error:
-                if str(error).startswith(_ABSENT):
-                    return None
-                raise
+        if wait:
+            with _connected(), _unless("DEADLINE_EXCEEDED"):
+                return self._client.blocking_key_value_get_bytes(key, int(wait * 1000))
+        # The deadline above covers the transfer too, which for a large value may never fit in it.
+        with _connected(), _unless("NOT_FOUND"):
+            return self._client.key_value_try_get_bytes(key)
+        return None
 
     def under(self, prefix: str) -> dict[str, bytes]:
         """Return the keys in a folder, by their last part."""
@@ -53,6 +49,15 @@ class Board:
         """Remove a key and all below it."""
         with _connected():
             self._client.key_value_delete(prefix)
+
+
+@contextmanager
+def _unless(status: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not str(error).startswith(status):
+            raise
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Operations that every process of a job takes part in. Each wait has a time limit."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -25,6 +27,11 @@ class LeftError(errors.CheckpointError):
 
 
 _POLL = 1.0
+_ENDED = "jaxckpt/ended"
+_GRACE = 3.0
+"""The seconds for which a process whose program has ended may still come, from an exit handler."""
+_exiting = threading.Event()
+_ALL_CALL = "Every process must make the call; to act on one alone, pass collective=False."
 _TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
 _SHARED_ERRORS: list[type[Exception]] = [
     errors.CorruptError, errors.NotFoundError, errors.MismatchError, errors.UnsupportedError,
@@ -37,6 +44,18 @@ def this_process() -> tuple[int, int]:
     if not jax.distributed.is_initialized():
         return 0, 1
     return jax.process_index(), jax.process_count()
+
+
+@functools.cache
+def _announce_exit(index: int) -> None:
+    """Spare the others the whole time limit if this process ends while they count on it."""
+
+    @atexit.register
+    def announce() -> None:
+        _exiting.set()
+        if jax.distributed.is_initialized():
+            with contextlib.suppress(ConnectionError):
+                Board().put(f"{_ENDED}/{index}", b"ended")
 
 
 class Meeting:
@@ -56,6 +75,9 @@ class Meeting:
         if self.count > 1:
             self._board = Board()
             self._folder = f"jaxckpt/{verb}/{next(_TURNS[verb])}"
+            _announce_exit(self.index)
+            if _exiting.is_set():
+                self._board.delete(f"{_ENDED}/{self.index}")
 
     def __enter__(self) -> "Meeting":
         return self
@@ -83,8 +105,8 @@ class Meeting:
         self._round += 1
         self._board.put(f"{folder}/from/{self.index}", pack(message))
         if self.index != 0:
-            return self._await(f"{folder}/verdict", folder)
-        messages = [self._await(f"{folder}/from/{i}", folder) for i in range(self.count)]
+            return self._await(f"{folder}/verdict", folder, 0)
+        messages = [self._await(f"{folder}/from/{i}", folder, i) for i in range(self.count)]
         verdict = pack(decide(messages))
         self._board.put(f"{folder}/verdict", verdict)
         self._board.delete(f"{folder}/from")
@@ -115,24 +137,35 @@ class Meeting:
             self._raise_any_failure()
             self._board.put(f"{self._folder}/alive", pack([self.index, self._last_pulse]))
 
-    def _await(self, key: str, folder: str) -> Any:
+    def _await(self, key: str, folder: str, sender: int) -> Any:
         since, alive = time.monotonic(), None
         while (value := self._board.get(key, _POLL)) is None:
             self._raise_any_failure()
             if (sign := self._board.get(f"{self._folder}/alive")) != alive:
                 since, alive = time.monotonic(), sign
-            if time.monotonic() - since > TIMEOUT.value:
+            waited = time.monotonic() - since
+            if waited > _GRACE and not _exiting.is_set() and self._has_ended(sender, key):
+                raise TimeoutError(
+                    f"Process {sender} has ended without coming to this {self._verb}. {_ALL_CALL}"
+                )
+            if waited > TIMEOUT.value:
                 raise self._timeout(folder)
         return unpack(value)
+
+    def _has_ended(self, sender: int, key: str) -> bool:
+        # In this order, since it may have answered or failed just before it ended.
+        if self._board.get(f"{_ENDED}/{sender}") is None:
+            return False
+        self._raise_any_failure()
+        return self._board.get(key) is None
 
     def _timeout(self, folder: str) -> TimeoutError:
         came = self._board.under(f"{folder}/from")
         absent = [i for i in range(self.count) if str(i) not in came] or [0]
         who = ", ".join(map(str, absent[:16])) + (" and more" if len(absent) > 16 else "")
         return TimeoutError(
-            f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s. Every "
-            "process must make the call; to act on one alone, pass collective=False. "
-            f"To wait longer, set {TIMEOUT.variable}."
+            f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s. "
+            f"{_ALL_CALL} To wait longer, set {TIMEOUT.variable}."
         )
 
     def _announce(self, error: BaseException) -> None:

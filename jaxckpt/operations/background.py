@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 SPARE_BYTES = 1 << 30
 """A second copy of the state may wait behind the one being written, if both fit in this."""
+_LAST_WORD = "_jaxckpt_last_word"
 
 
 class SaveFuture(Future[None]):
@@ -44,7 +45,7 @@ class Slot:
 
 _changed = threading.Condition()
 _slots: deque[Slot] = deque()
-_unseen: dict[SaveFuture, BaseException] = {}
+_unseen: dict[SaveFuture, str] = {}
 _worker: threading.Thread | None = None
 
 
@@ -122,7 +123,7 @@ def _work() -> None:
         if error is None:
             slot.future.set_result(None)
         else:
-            _unseen[slot.future] = error
+            _note_failure(slot.future, error)
             slot.future.set_exception(error)
 
 
@@ -138,28 +139,45 @@ def _attempt(slot: Slot) -> BaseException | None:
     return None
 
 
-class _FailureStatus:
-    """Ends the process with status 1 when it is torn down, after all exit handlers have run."""
+class _LastWord:
+    """At exit, prints the failures that nobody has seen, and makes the status 1.
+
+    An exit handler cannot set the status, and `os._exit` in one would skip the other handlers and
+    leave open files unflushed. So this object lives in `sys`, which the interpreter always tears
+    down, and last. It holds all that it needs by then.
+    """
 
     def __init__(self) -> None:
-        self._exit, self._streams = os._exit, (sys.stdout, sys.stderr)
+        self._unseen, self._printed = _unseen, set[SaveFuture]()
+        self._exit, self._sys = os._exit, sys
+        # JAX's own handler may abort the process, so the printing does not wait for the end.
+        atexit.register(_print_unseen)
+
+    def print(self) -> None:
+        for future, message in self._unseen.copy().items():
+            if future not in self._printed:
+                self._printed.add(future)
+                self._sys.stderr.write(f"{message}\n")
 
     def __del__(self) -> None:
-        try:
-            for stream in self._streams:
-                stream.flush()
-        finally:
-            self._exit(1)
+        if self._unseen:
+            try:
+                self.print()
+                self._sys.stderr.flush()
+                self._sys.stdout.flush()
+            finally:
+                self._exit(1)
 
 
-@atexit.register
-def _report_unseen() -> None:
-    for future, error in list(_unseen.items()):
-        reason = "".join(traceback.format_exception_only(error)).strip()
-        print(f"jaxckpt: the save to {future.location} failed: {reason}", file=sys.stderr)
-    if _unseen:
-        # An exit handler cannot set the status, and os._exit here would skip the other handlers.
-        globals()["_status"] = _FailureStatus()
+def _note_failure(future: SaveFuture, error: BaseException) -> None:
+    reason = "".join(traceback.format_exception_only(error)).strip()
+    _unseen[future] = f"jaxckpt: the save to {future.location} failed: {reason}"
+    if not hasattr(sys, _LAST_WORD):
+        setattr(sys, _LAST_WORD, _LastWord())
+
+
+def _print_unseen() -> None:
+    getattr(sys, _LAST_WORD).print()
 
 
 def _forget_after_fork() -> None:

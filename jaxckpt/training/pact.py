@@ -30,7 +30,10 @@ class Pact:
         self._agreed: dict[int, int] = {}
         self._error: Exception | None = None
         self._ended = threading.Event()
-        self._listener: threading.Thread | None = None
+        self._reason: BaseException | None = None
+        self._caller = threading.current_thread()
+        self._listener = threading.Thread(target=self._listen, name="jaxckpt-pact", daemon=False)
+        self._listener.start()
 
     @property
     def promised(self) -> int:
@@ -45,9 +48,6 @@ class Pact:
                 if self._error is not None:
                     raise self._error
                 return 0
-            if self._listener is None or not self._listener.is_alive():
-                self._listener = threading.Thread(target=self._listen, name="jaxckpt-pact")
-                self._listener.start()
             if wishes and wishes & ~self.promised:
                 self._meeting.summon()
                 self._agree(wishes)
@@ -73,13 +73,20 @@ class Pact:
         # It is no daemon, so that it is over before JAX disconnects at exit.
         pause = max(_SHORTEST_PAUSE, self._meeting.count / _POLLS_PER_SECOND)
         try:
-            while not self._ended.wait(pause) and self._caller.is_alive():
+            while not self._ended.wait(pause) and self._may_call_again():
                 if self._meeting.is_summoned():
                     with self._lock:
                         if not self._ended.is_set() and self._meeting.is_summoned():
                             self._agree(0)
         except Exception as error:
             self._fail(error)
+        finally:
+            with self._lock:
+                self._ended.set()
+                self._meeting.leave(self._error or self._reason or LeftError("It left the run."))
+
+    def _may_call_again(self) -> bool:
+        return self._caller.is_alive() or threading.main_thread().is_alive()
 
     def abandon(self) -> None:
         """Let the thread end, without waiting for it."""
@@ -87,10 +94,9 @@ class Pact:
 
     def leave(self, error: BaseException | None) -> None:
         """Stop answering, and tell any host that asks from now on why."""
+        self._reason = error
         self._ended.set()
-        if self._listener is not None:
-            self._listener.join()
-        self._meeting.leave(error or LeftError("It has left the run."))
+        self._listener.join()
 
 
 def _first_free_call(reports: list[list[int]]) -> list[int]:

@@ -12,7 +12,7 @@ from jaxckpt.stores import Store
 from jaxckpt.stores.threads import run_all
 from jaxckpt.training.following import is_leased
 from jaxckpt.training.history import DAMAGE_MARK, read_step, save_in
-from jaxckpt.training.retention import Rules, contenders, steps_to_delete
+from jaxckpt.training.retention import Rules, Steps, contenders, steps_to_delete
 
 _RECHECKED = 16
 """How many of the steps that stay are seen to be there still, before others go for their sake."""
@@ -37,18 +37,27 @@ class Pruner:
         """Read the folder again at the next save."""
         self._steps = None
 
-    def prune(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take note of a step that has become durable, and delete what that makes needless."""
+    def prune(self, step: int, metrics: Mapping[str, float]) -> Steps:
+        """Take note of a step that has become durable, and delete what that makes needless.
+
+        Returns:
+            The steps that were weighed, or none if there was no choice to make.
+        """
         self.damaged.pop(step, None)
         # It stays unset if anything below fails, so that the next pass starts from the folder.
         steps, self._steps = self._steps, None
         if steps is not None:
             steps[step] = metrics
+            if len(steps) <= (self._rules.last or 1):
+                self._sweep()
+                self._steps = steps
+                return {}
         if steps is None or not self._can_rely_on(steps, step):
             steps = self._survey(step)
         spared = [old for old in steps_to_delete(steps, self._rules) if not self._retire(old)]
         self._sweep()
         self._steps = {n: steps[n] for n in contenders(steps, self._rules) + spared}
+        return steps
 
     def _can_rely_on(self, steps: dict[int, Mapping[str, float]], newest: int) -> bool:
         if not steps_to_delete(steps, self._rules):
@@ -103,7 +112,7 @@ def sweep_step(folder: Store) -> bool:
         return False
     saves = set(filter(None, map(names.save_of, entries)))
     if manifest.NAME in entries:
-        if len(saves) > 1:
+        if len(saves) > 1 or any(map(names.is_scratch, entries)):
             with contextlib.suppress(CheckpointError):
                 commit.sweep(folder, entries, time.time())
         return False

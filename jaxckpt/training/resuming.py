@@ -1,11 +1,12 @@
 """Find where a run stands: its newest sound step, which may be one that Orbax wrote."""
 
+import functools
 import warnings
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxckpt.devices.hosts import Meeting
+from jaxckpt.devices.hosts import Meeting, this_process
 from jaxckpt.errors import (
     CorruptError,
     ExistsError,
@@ -14,7 +15,7 @@ from jaxckpt.errors import (
     outside_jaxckpt,
 )
 from jaxckpt.formats.native import manifest, names
-from jaxckpt.formats.native.steps import step_folders
+from jaxckpt.formats.native.steps import step_folders, steps_among
 from jaxckpt.formats.source import ReplacedError
 from jaxckpt.operations.opening import open_source
 from jaxckpt.operations.restoring import restore
@@ -37,34 +38,49 @@ def orbax_steps(run: Store) -> dict[int, Path]:
 def committed_steps(run: Store) -> Iterator[tuple[int, Path | None]]:
     """Yield the steps, newest first and sound or not. One of Orbax's comes with its path."""
     try:
-        folders = step_folders(run)
+        entries = run.list()
     except NotADirectoryError:
         raise ExistsError(f"{run} is a file, and a run is a folder. Choose another path.") from None
+    folders = steps_among(entries)
     if not folders and save_in(run):
         raise ExistsError(
             f"{run} is one checkpoint, and a run is a folder of them. Read it with "
             "jaxckpt.restore, and give the run a folder of its own."
         )
-    foreign = orbax_steps(run)
-    for step in sorted(folders.keys() | foreign.keys(), reverse=True):
+
+    # Finding Orbax's steps opens every folder, so it waits for a sign of them.
+    @functools.cache
+    def foreign() -> dict[int, Path]:
+        try:
+            return orbax_steps(run)
+        except UnsupportedError:
+            if not folders:
+                raise
+            return {}  # They are exports that lie beside the run's own steps.
+
+    prefixed = sum(e.is_folder and name[-1:].isdigit() for name, e in entries.items()) > len(
+        folders
+    )
+    for step in sorted(folders.keys() | (foreign() if prefixed else ()), reverse=True):
         if step in folders and manifest.NAME in run.child(str(step)).list():
             yield step, None
-        elif step in foreign:
-            yield step, foreign[step]
+        elif step in foreign():
+            yield step, foreign()[step]
 
 
 def restore_newest(run: Store, like: Any, damaged: dict[int, str]) -> tuple[Any, int]:
     """Return the newest sound state and its step, or `like` and `NO_STEP`. Add to `damaged`."""
     passed: dict[int, CorruptError] = {}
     vanished: dict[int, Exception] = {}
-    while (chosen := _choose(run, passed)) is not None:
+    steps = committed_steps(run)
+    while (chosen := _choose(steps, passed)) is not None:
         step, foreign = chosen
         if step in vanished:
             raise vanished[step]
         try:
             state = restore(foreign or run.child(str(step)), like)
         except (NotFoundError, ReplacedError) as error:  # The run's writer may have moved on.
-            vanished[step] = error
+            vanished[step], steps = error, committed_steps(run)
         except CorruptError as error:
             passed[step] = error
             _note_damage(run, step, damaged)
@@ -79,17 +95,18 @@ def restore_newest(run: Store, like: Any, damaged: dict[int, str]) -> tuple[Any,
             f"Every step of {run} is damaged ({', '.join(map(str, passed))}). Put back a copy, or "
             f"call run.rewind(-1) to delete them and start afresh. {passed[max(passed)]}"
         )
-    _warn_of_lost_manifests(run)
+    if this_process()[0] == 0:
+        _warn_of_lost_manifests(run)
     return like, NO_STEP
 
 
-def _choose(run: Store, passed: Container[int]) -> tuple[int, str | None] | None:
-    def newest() -> tuple[int, str | None] | None:
-        steps = (pair for pair in committed_steps(run) if pair[0] not in passed)
-        return next(((step, str(path) if path else None) for step, path in steps), None)
-
+def _choose(
+    steps: Iterator[tuple[int, Path | None]], passed: Container[int]
+) -> tuple[int, str | None] | None:
+    """Return the next step to try. Only process 0 looks at the folder."""
+    untried = ((step, str(path) if path else None) for step, path in steps if step not in passed)
     with Meeting("resume") as meeting:
-        return meeting.on_first(newest)
+        return meeting.on_first(lambda: next(untried, None))
 
 
 def _note_damage(run: Store, step: int, damaged: dict[int, str]) -> None:

@@ -1,5 +1,6 @@
 """Which steps to keep. These are pure functions of step numbers and metrics."""
 
+import contextlib
 import heapq
 import math
 import operator
@@ -58,9 +59,10 @@ def _parse_best(keep_best: Any) -> Best:
 
 def positive(name: str, value: Any) -> int:
     """Return an argument that counts steps, or refuse it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and (number := operator.index(value)) >= 1:
+            return number
+    raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.")
 
 
 def best_steps(steps: Steps, rule: Best) -> list[int]:

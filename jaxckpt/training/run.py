@@ -1,5 +1,6 @@
 """`Run`: the numbered checkpoints of one training run."""
 
+import numbers
 import operator
 import warnings
 import weakref
@@ -122,7 +123,7 @@ class Run:
             OSError: An earlier save has failed in the background.
             SystemExit: SIGTERM has come, and this step is now durable.
         """
-        step, writer = _as_step(step), self._writer
+        step, writer = _as_step(step, hint=" The order is run.save(step, state)."), self._writer
         agreed = self._agree()
         if agreed & STOP:
             self._save_and_exit(step, state, metrics)
@@ -226,6 +227,10 @@ class Run:
         """
         self._writer.pause()
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
+            raise UnsupportedError(
+                f"timeout must be None, or seconds or a timedelta from 0 up, not {timeout!r:.80}."
+            )
         return following.follow(self._store, seconds)
 
     def path(self, step: SupportsIndex) -> Path | str:
@@ -251,14 +256,14 @@ class Run:
         return {s.step: s.metrics for s in self._history.read() if damaged.get(s.step) != s.save}
 
 
-def _as_step(step: Any, name: str = "step", lowest: int = 0) -> int:
+def _as_step(step: Any, name: str = "step", lowest: int = 0, hint: str = "") -> int:
     try:
         if lowest <= (number := operator.index(step)) <= LAST_STEP:
             return number
-        what = str(number)
+        what = f"{number}."
     except TypeError:
-        what = f"a {type(step).__name__}"
-    raise UnsupportedError(f"{name} must be a whole number from {lowest} up, not {what}.")
+        what = f"a {type(step).__name__}.{hint}"
+    raise UnsupportedError(f"{name} must be a whole number from {lowest} up, not {what}")
 
 
 def _state_and_metrics(result: Any) -> tuple[Any, Metrics]:

@@ -16,7 +16,8 @@ from jaxckpt.training import resuming
 from jaxckpt.training.history import read_step, save_in
 from jaxckpt.training.metrics import as_floats
 from jaxckpt.training.pruning import Pruner, delete_step
-from jaxckpt.training.retention import Rules
+from jaxckpt.training.retention import Rules, Steps, steps_to_delete
+from jaxckpt.tree.display import printable
 
 
 class Writer:
@@ -28,6 +29,7 @@ class Writer:
 
     def __init__(self, run: Store, rules: Rules, incremental: bool, compress: bool) -> None:
         self._run, self._incremental, self._compress = run, incremental, compress
+        self._rules, self._ranking_checked = rules, False
         self.pruner = Pruner(run, rules)
         self.newest: float = math.inf
         self._latest: tuple[int, dict[str, float]] | None = None
@@ -111,11 +113,24 @@ class Writer:
 
     def _prune(self, step: int, metrics: dict[str, float]) -> None:
         try:
-            self.pruner.prune(step, metrics)
+            self._check_ranking(self.pruner.prune(step, metrics))
         except (OSError, CheckpointError) as error:
             self._complaints.append(
                 f"Step {step} is saved, but older ones could not be deleted: {error}. "
                 "The next save tries again."
+            )
+
+    def _check_ranking(self, steps: Steps) -> None:
+        """Warn, once, when steps begin to go while none has the metric of `keep_best`."""
+        rule = self._rules.best
+        if rule is None or self._ranking_checked or not steps_to_delete(steps, self._rules):
+            return
+        self._ranking_checked = True
+        given = {name for metrics in steps.values() for name in metrics}
+        if given and rule.metric not in given:
+            self._complaints.append(
+                f"keep_best ranks by {rule.metric!r}, but so far the metrics have only "
+                f"{printable(', '.join(sorted(given)[:10]))}. No step is best without it."
             )
 
     def rewind(self, step: int) -> None:

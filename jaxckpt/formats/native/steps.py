@@ -12,7 +12,11 @@ _STEP = re.compile(r"0|[1-9][0-9]{0,18}")
 
 def step_folders(run: Store) -> dict[int, Entry]:
     """Return, in order, the steps that have a folder. One may still lack its manifest."""
-    entries = run.list()
+    return steps_among(run.list())
+
+
+def steps_among(entries: dict[str, Entry]) -> dict[int, Entry]:
+    """Return, in order, the folders of a listing that are named as steps."""
     steps = (int(name) for name in entries if entries[name].is_folder and _STEP.fullmatch(name))
     return {step: entries[str(step)] for step in sorted(steps)}
 

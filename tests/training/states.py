@@ -1,0 +1,83 @@
+"""Small states that tell which step they are, and the ways in which a test hurts or holds a run."""
+
+import contextlib
+import errno
+import threading
+
+import numpy as np
+import pytest
+
+import jaxckpt
+from jaxckpt.stores.local import LocalStore
+from tests.trees import assert_identical
+
+MANIFEST = "manifest.msgpack"
+
+
+def state_of(step):
+    return {"step": step, "w": np.arange(64.0) + step}
+
+
+def fill(folder, steps, **options):
+    with jaxckpt.Run(folder, **options) as run:
+        for step in steps:
+            run.save(step, state_of(step), metrics={"loss": step})
+    return run
+
+
+def folders(run):
+    return sorted(int(path.name) for path in run.iterdir() if path.name.isdigit())
+
+
+def content(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_resumes(run, step):
+    assert_identical(run.resume(state_of(0)), (state_of(step), step + 1))
+
+
+def damage(step, how="flip"):
+    """Hurt the checkpoint in a folder. Doing it twice does not undo it."""
+    file = step / MANIFEST if how == "manifest" else max(step.glob("*.data"))
+    data = file.read_bytes()
+    if how == "remove":
+        file.unlink()
+    elif how == "cut":
+        file.write_bytes(data[: len(data) // 2])
+    else:
+        middle = len(data) // 2
+        file.write_bytes(data[:middle] + bytes([(data[middle] + 1) % 256]) + data[middle + 1 :])
+
+
+@contextlib.contextmanager
+def before_each_commit(action):
+    """Run `action(folder)` in the saving thread, once the data is written."""
+    publish = LocalStore.publish
+
+    def act_and_publish(store, name, *arguments, **options):
+        if name == MANIFEST:
+            action(store.location)
+        publish(store, name, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalStore, "publish", act_and_publish)
+        yield
+
+
+def full_disk():
+    def refuse(folder):
+        raise OSError(errno.ENOSPC, "No space left on device", folder)
+
+    return before_each_commit(refuse)
+
+
+@contextlib.contextmanager
+def slow_disk():
+    """Hold every commit until the event that this yields is set, or the block ends."""
+    release = threading.Event()
+    with before_each_commit(lambda _: release.wait(60)):
+        try:
+            yield release
+        finally:
+            release.set()

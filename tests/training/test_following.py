@@ -1,0 +1,91 @@
+import threading
+from datetime import timedelta
+
+import pytest
+
+import jaxckpt
+from tests import processes
+from tests.training.states import content, damage, fill, folders, state_of
+from tests.trees import assert_identical
+
+
+def test_it_yields_what_is_there_then_what_comes_and_leaves_nothing_behind(tmp_path):
+    fill(tmp_path, [1, 2, 3])
+    damage(tmp_path / "2", "manifest")
+    steps = jaxckpt.Run(tmp_path).follow(timeout=timedelta(seconds=0.1))
+    assert [next(steps), next(steps)] == [1, 3]
+    fill(tmp_path, [10])
+    before = {path for path in content(tmp_path) if path.suffix != ".tmp"}
+    assert list(steps) == [10]
+    assert content(tmp_path).keys() == before
+
+
+def test_it_waits_for_a_folder_that_does_not_exist_yet(tmp_path):
+    writer = threading.Timer(0.1, fill, [tmp_path / "run", [5]])
+    writer.start()
+    assert next(jaxckpt.Run(tmp_path / "run").follow()) == 5
+    writer.join()
+
+
+def test_a_step_stays_while_it_is_evaluated_and_one_deleted_meanwhile_is_skipped(tmp_path):
+    writer = fill(tmp_path, [0, 1], keep_last=2)
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert next(steps) == 0
+    for step in (2, 3):
+        writer.save(step, state_of(step))
+    assert writer.steps == [0, 2, 3]
+    assert list(steps) == [2, 3]
+    writer.save(4, state_of(4))
+    writer.wait()
+    assert folders(tmp_path) == [3, 4]
+
+
+def test_after_a_rewind_the_steps_that_are_saved_anew_come_again(tmp_path):
+    writer = fill(tmp_path, range(3))
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert [next(steps) for _ in range(3)] == [0, 1, 2]
+    writer.rewind(0)
+    fill(tmp_path, [1, 2])
+    assert list(steps) == [1, 2]
+
+
+@pytest.mark.parametrize("timeout", ["1", -1, float("nan")])
+def test_a_bad_timeout_is_refused_at_once(tmp_path, timeout):
+    with pytest.raises(jaxckpt.UnsupportedError, match="timeout must be"):
+        jaxckpt.Run(tmp_path).follow(timeout)
+
+
+def test_another_process_evaluates_while_steps_are_deleted_and_its_death_frees_them(tmp_path):
+    code = """
+        import sys, time
+        import jaxckpt
+
+        run = jaxckpt.Run(sys.argv[1])
+        for count, step in enumerate(run.follow(120)):
+            time.sleep(0.05)
+            assert jaxckpt.restore(run.path(step))["w"][0] == step
+            print(step, flush=True)
+            if count == 5:
+                time.sleep(120)
+    """
+    writer, seen = fill(tmp_path, [0], keep_last=1), []
+    follower = processes.start(code, tmp_path)
+    try:
+        seen.append(int(follower.stdout.readline()))
+        reader = threading.Thread(
+            target=lambda: seen.extend(int(follower.stdout.readline()) for _ in range(5))
+        )
+        reader.start()
+        step = 0
+        while reader.is_alive():
+            writer.save(step := step + 1, state_of(step))
+            reader.join(0.02)
+        writer.save(step + 1, state_of(step + 1))
+        assert writer.steps == [seen[5], step + 1]
+    finally:
+        follower.kill()
+        errors = processes.finish(follower).stderr
+    assert (seen, errors) == (sorted(set(seen)), "")
+    writer.save(step + 2, state_of(step + 2))
+    assert_identical(jaxckpt.restore(writer.path(step + 2)), state_of(step + 2))
+    assert folders(tmp_path) == [step + 2]

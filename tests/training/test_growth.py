@@ -1,0 +1,86 @@
+"""A long run costs linear time: counted in operations on the store, which no load disturbs."""
+
+import shutil
+from collections import Counter
+
+import pytest
+
+import jaxckpt
+from jaxckpt.stores.local import LocalStore
+from jaxckpt.training import history, resuming
+from tests.training.states import damage, fill, state_of
+
+RULES = [
+    {},
+    {"keep_last": 30},
+    {"keep_last": 3, "keep_every": 2, "keep_best": ("loss", "min", 2), "incremental": True},
+]
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the files that are read and the names that are listed."""
+    counts, get, listing = Counter(), LocalStore.get, LocalStore.list
+
+    def counted_get(store, name):
+        counts["files"] += 1
+        return get(store, name)
+
+    def counted_list(store):
+        entries = listing(store)
+        counts["names"] += len(entries)
+        return entries
+
+    monkeypatch.setattr(LocalStore, "get", counted_get)
+    monkeypatch.setattr(LocalStore, "list", counted_list)
+    monkeypatch.setattr(resuming, "orbax_steps", lambda run: pytest.fail("It opened every step."))
+    return counts
+
+
+def copies(folder, count):
+    fill(folder, [0])
+    for step in range(1, count):
+        shutil.copytree(folder / "0", folder / str(step))
+
+
+def cost(work, action):
+    work.clear()
+    action()
+    return Counter(work)
+
+
+@pytest.mark.parametrize("rules", RULES, ids=str)
+def test_a_save_costs_the_same_after_400_steps_as_after_40(tmp_path, work, rules):
+    def later_saves(count):
+        copies(tmp_path / str(count), count)
+        run = fill(tmp_path / str(count), range(count, count + 4), **rules)
+
+        def go_on():
+            for step in range(count + 4, count + 10):
+                run.save(step, state_of(step), metrics={"loss": step})
+            run.wait()
+
+        return cost(work, go_on)
+
+    assert later_saves(400) == later_saves(40)
+
+
+def test_opening_reads_nothing_and_resuming_lists_the_run_once(tmp_path, work):
+    copies(tmp_path, 200)
+    assert not cost(work, lambda: jaxckpt.Run(tmp_path, keep_last=3))
+    resume = cost(work, lambda: jaxckpt.Run(tmp_path).resume(state_of(0)))
+    assert resume["files"] == 1
+    assert 200 <= resume["names"] < 220
+    for step in range(190, 200):
+        damage(tmp_path / str(step), "manifest")
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert cost(work, lambda: jaxckpt.Run(tmp_path).resume(state_of(0)))["names"] < 300
+
+
+def test_asking_for_the_steps_again_reads_only_the_new_ones(tmp_path, work, monkeypatch):
+    monkeypatch.setattr(history, "_SETTLED_AFTER", -1.0)
+    copies(tmp_path, 50)
+    run = jaxckpt.Run(tmp_path)
+    assert cost(work, lambda: run.steps)["files"] == 50
+    fill(tmp_path, [50])
+    assert cost(work, lambda: run.steps)["files"] == 1
