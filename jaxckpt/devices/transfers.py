@@ -1,6 +1,7 @@
 """Move bytes between the host and its devices, holding little on the host at a time."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ from jaxckpt.tree.regions import Region, Shape, extent, from_slices, whole
 
 HOST_BUDGET = 512 << 20
 """The bytes that a blocking save or a restore holds on the host on behalf of accelerators."""
+
+_SMALL = 16 << 10
+_WORTH_COMPILING = 1000
+"""From this many small arrays of one shape, `_upload` saves more time than it takes to compile."""
 
 
 def in_host_memory(sharding: Sharding | None) -> bool:
@@ -83,7 +88,28 @@ def join(shape: Shape, sharding: Sharding, shards: list[jax.Array]) -> jax.Array
 
 def put_uncommitted(arrays: list[np.ndarray]) -> list[jax.Array]:
     """Put arrays on the default device, leaving `jit` free to move them."""
-    return jax.device_put(arrays) if arrays else []
+    if len(arrays) < _WORTH_COMPILING:
+        return jax.device_put(arrays) if arrays else []
+    kinds = [(array.shape, array.dtype) if array.nbytes <= _SMALL else None for array in arrays]
+    common = {kind for kind, count in Counter(kinds).items() if kind and count >= _WORTH_COMPILING}
+    others = iter(
+        jax.device_put([a for a, k in zip(arrays, kinds, strict=True) if k not in common])
+    )
+    with (
+        jax.set_mesh(None),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard_host_to_device("allow"),
+    ):
+        pairs = zip(arrays, kinds, strict=True)
+        return [_upload(array) if kind in common else next(others) for array, kind in pairs]
+
+
+@jax.jit
+def _upload(array: Any) -> jax.Array:
+    """Move an array through jit's C++ dispatch, in a third of the time that `device_put` takes."""
+    return array
 
 
 def key_data(key: jax.Array) -> jax.Array:

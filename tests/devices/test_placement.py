@@ -213,3 +213,19 @@ def test_abstract_mesh_binds_to_the_argument_else_the_current_mesh_else_the_save
         assert restore(saved, like, at="w", to=explicit(x=2)).sharding.mesh == explicit(x=2)
     expected = NamedSharding(make_mesh(x=2, y=4), P("y", "x"))
     assert_shards(restore(saved, like, at="w"), VALUES, expected)
+
+
+def test_thousands_of_small_leaves_return_uncommitted_under_any_jax_setting(tmp_path):
+    bits = np.arange(1200 * 2, dtype="u4").reshape(-1, 2) + 0x7F800000  # Infinity, then NaNs.
+    state = jax.device_put([*bits.view("f4"), VALUES])
+    jaxckpt.save(state, tmp_path)
+    with (
+        jax.set_mesh(make_mesh(x=2)),
+        jax.disable_jit(),
+        jax.debug_nans(),
+        jax.debug_infs(),
+        jax.transfer_guard("disallow"),
+    ):
+        restored = restore(tmp_path)
+    assert_identical(restored, state)
+    assert {(leaf.committed, leaf.device) for leaf in restored} == {(False, jax.devices()[0])}
