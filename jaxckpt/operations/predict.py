@@ -1,5 +1,6 @@
 """Batched inference."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxckpt.devices.targets import find_device
@@ -41,8 +43,9 @@ def predict(
     must treat each example on its own, and return arrays with one row per example.
 
     Args:
-        fn: A JAX function of one batch. A tuple is spread over the arguments of a function that
-            needs several or takes `*args`. The same goes for `preprocess` and `postprocess`.
+        fn: A JAX function of one batch, which may close over its weights. A tuple is spread over
+            the arguments of a function that needs several or takes `*args`. The same goes for
+            `preprocess` and `postprocess`.
         data: An array (it may be memory-mapped, or an HDF5 dataset), a dict, tuple or other pytree
             of arrays, or a list, dataset or iterator of single examples.
         batch_size: The number of examples in a batch.
@@ -82,8 +85,7 @@ def _dispatch(
     fn: Callable[..., Any], batches: Iterator[Any], sharding: Sharding | None
 ) -> Iterator[_Result]:
     """Start each batch's transfer, computation and return, without waiting for any of them."""
-    # A new function each time: a cached trace would keep the weights that `fn` closed over then.
-    compiled = jax.jit(lambda batch: _call(fn, batch))
+    compiled = _compile(lambda batch: _call(fn, batch), sharding)
     parts = _parts(sharding)
     size = parts
     for batch in batches:
@@ -96,6 +98,48 @@ def _dispatch(
                 f"fn returned {returned} rows for a batch of {size}. Put the batch axis first."
             )
         yield _Result(inputs, jax.copy_to_host_async(outputs), rows)
+
+
+def _compile(fn: Callable[[Any], Any], sharding: Sharding | None) -> Callable[[Any], Any]:
+    """Like `jax.jit`, but the weights that `fn` closes over become arguments.
+
+    As constants they would be copied into the program and folded, which takes seconds a layer.
+    """
+    programs: dict[Any, Callable[[Any], Any]] = {}
+
+    def build(batch: Any) -> Callable[[Any], Any]:
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(batch)
+        weights = {
+            index: _beside_batches(constant, sharding)
+            for index, constant in enumerate(traced.consts)
+            if isinstance(constant, jax.Array | np.ndarray) and constant.size > 1
+        }
+
+        def predict_batch(weights: dict[int, jax.Array], batch: Any) -> Any:
+            constants = [weights.get(index, other) for index, other in enumerate(traced.consts)]
+            outputs = jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(batch))
+            return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+        return functools.partial(jax.jit(predict_batch), weights)
+
+    def call(batch: Any) -> Any:
+        leaves, structure = jax.tree.flatten(batch)
+        key = structure, *map(jax.typeof, leaves)
+        if key not in programs:
+            programs[key] = build(batch)
+        return programs[key](batch)
+
+    return call
+
+
+def _beside_batches(weight: Any, sharding: Sharding | None) -> jax.Array:
+    """Copy a weight to each device that gets batches, unless it is already spread over those."""
+    if isinstance(sharding, NamedSharding):
+        own = getattr(weight, "sharding", None)
+        if isinstance(own, NamedSharding) and own.mesh == sharding.mesh:
+            return weight
+        sharding = NamedSharding(sharding.mesh, PartitionSpec())
+    return jax.device_put(weight, sharding)
 
 
 def _run_ahead(results: Iterator[_Result]) -> Iterator[_Result]:

@@ -131,6 +131,48 @@ def test_new_weights_are_used_by_the_next_call():
         assert_array_equal(predict(scale, X), weight * X)
 
 
+def test_weights_are_not_compiled_into_the_program(monkeypatch):
+    weights, programs, jit = np.full((3, 3), 0.125, np.float32), [], jax.jit
+
+    def recording_jit(fn):
+        def call(*arguments):
+            programs.append(jit(fn).lower(*arguments).as_text())
+            return jit(fn)(*arguments)
+
+        return call
+
+    monkeypatch.setattr(jax, "jit", recording_jit)
+    assert_array_equal(predict(lambda x: x @ weights, X), X @ weights)
+    assert "dot_general" in programs[0]
+    assert "constant" not in programs[0]
+
+
+@pytest.mark.parametrize("target", [None, "cpu:2", "mesh"])
+@pytest.mark.parametrize("home", ["host", "cpu:1", "mesh"])
+def test_weights_follow_the_batches(home, target):
+    mesh = jax.make_mesh((2,), ("a",), axis_types=(AxisType.Auto,))
+    places = {"cpu:1": jax.devices()[1], "mesh": NamedSharding(mesh, P(None, "a"))}
+    matrix = np.arange(6, dtype=np.float32).reshape(3, 2)
+    weights = matrix if home == "host" else jax.device_put(matrix, places[home])
+    to = mesh if target == "mesh" else target
+    assert_array_equal(predict(lambda x: x @ weights, X, batch_size=4, to=to), X @ matrix)
+
+
+def test_a_function_may_close_over_random_keys_and_be_compiled_already():
+    keys = jax.random.split(jax.random.key(0))
+    noise = jax.random.normal(keys[1], (3,))
+    add = jax.jit(lambda x, keys: x + jax.random.normal(keys[1], (3,)))
+    np.testing.assert_allclose(predict(lambda x: add(x, keys), X), X + noise, atol=1e-5)
+
+
+def test_batches_may_be_padded_to_different_widths():
+    def trim(x):
+        return x[:, : 1 + int(x[0, 0]) % 2]
+
+    result = predict(lambda x: x.sum(1), X[:2], batch_size=1, preprocess=trim)
+    assert result.tolist() == [0, 3 + 4]
+
+
 def test_later_batches_start_before_the_first_is_fetched():
     events = []
 
