@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Mapping
@@ -64,12 +65,25 @@ def find_config(weights: PathLike, given: PathLike | Message | None) -> Message 
 
 def check_file(
     weights: PathLike, given: PathLike | Message | None, shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    """Raise if an HDF5 file, whose datasets have these shapes, lacks what its config names."""
-    # An unknown option stops the forward pass, which reports it, but the weights still load.
-    with contextlib.suppress(UnsupportedError):
-        if (config := find_config(weights, given)) is not None:
-            check_shapes(config, shapes, str(weights))
+) -> PathLike | Message | None:
+    """Raise if an HDF5 file, whose datasets have these shapes, lacks what its config names.
+
+    Returns:
+        The config as it is now, so that the model outlives changes to its files.
+    """
+    if not (given is None or isinstance(given, str | os.PathLike) or hasattr(given, "lstm")):
+        raise UnsupportedError(
+            f"config cannot be a {type(given).__name__}. Pass the path of a .pbtxt file, or what "
+            "cudamat.read_model returns."
+        )
+    try:
+        config = find_config(weights, given)
+    except UnsupportedError:
+        # An unknown option stops the forward pass, which reports it, but the weights still load.
+        return given
+    if config is not None:
+        check_shapes(config, shapes, str(weights))
+    return copy.deepcopy(config)
 
 
 def _read(path: PathLike, kind: str) -> Message:
@@ -103,7 +117,7 @@ def _decode(raw: bytes, path: PathLike) -> str:
 
 def _explain(error: Exception, path: PathLike, lines: list[str]) -> Exception:
     reason = str(error)[:200].rstrip(".")
-    if re.search(r"has no (field|value) named", reason):
+    if re.search(r'has no (field|value) named "?[^\W\d]', reason):
         return UnsupportedError(
             f"{path}, line {reason}. If that is not a slip, or a config of the other kind (model "
             "or data), it comes from a fork: delete the line, and write that option's effect in "
@@ -111,6 +125,9 @@ def _explain(error: Exception, path: PathLike, lines: list[str]) -> Exception:
         )
     position = re.match(r"(\d+):", reason)
     line = lines[int(position[1]) - 1] if position and int(position[1]) <= len(lines) else ""
-    odd = next((char for char in line.partition("#")[0] if not char.isascii()), None)
-    hint = f" That line has the character {odd!r}: type it in plain ASCII." if odd else ""
+    code, hint = line.partition("#")[0], ""
+    if odd := next((char for char in code if not char.isascii()), None):
+        hint = f" That line has the character {odd!r}: type it in plain ASCII."
+    elif number := re.search(r"\d+,\d+", code):
+        hint = f" Write {number[0]} with a decimal point, and no separator of thousands."
     return CorruptError(f"{path} is not a valid config, at line {reason}.{hint}")

@@ -6,15 +6,18 @@ from typing import Any
 
 from jaxckpt import pickles
 from jaxckpt.errors import MismatchError
+from jaxckpt.legacy.forward import registry
 from jaxckpt.legacy.forward.chainer.weights import link_function
 from jaxckpt.legacy.forward.lasagne import network
-from jaxckpt.legacy.forward.locate import locate
+from jaxckpt.legacy.forward.locate import listing, locate, members
 from jaxckpt.legacy.forward.running import run
 from jaxckpt.legacy.forward.stored import Scope, Stored, is_variable
 from jaxckpt.legacy.forward.theano import function as graphs
+from jaxckpt.legacy.forward.whole import is_model
 from jaxckpt.legacy.origin import Origin
 from jaxckpt.pickles import Global, Instance, Node
 from jaxckpt.tree.display import printable
+from jaxckpt.tree.paths import format_path, parse_path
 
 Forward = Callable[..., Any]
 
@@ -48,6 +51,7 @@ def _forward(origin: Origin, outputs: Any, inputs: Any) -> Forward:
             fed = [locate(origin.root, path) for path in _paths(origin, inputs)]
         forward = network.network_function(nodes, fed)
     elif several is None and inputs is None and type(target) in (Instance, Global):
+        _refuse_a_holder_of_graphs(target, outputs)
         return lambda scope, *values, **options: Stored(target, scope)(*values, **options)
     else:
         raise MismatchError(
@@ -56,6 +60,17 @@ def _forward(origin: Origin, outputs: Any, inputs: Any) -> Forward:
             "one link or pylearn2 layer."
         )
     return forward if several is not None else _only(forward)
+
+
+def _refuse_a_holder_of_graphs(target: Instance | Global, path: Any) -> None:
+    if isinstance(target, Global) or registry.find_rule(target.cls) or is_model(target):
+        return
+    found = [name for name, node in members(target).items() if graphs.is_graph(node)]
+    if paths := [format_path([*parse_path(path), name]) for name in found]:
+        raise MismatchError(
+            printable(f"{path!r} is an object, which holds graphs at ")
+            + f"{listing(paths)}. Name one of those."
+        )
 
 
 def _holds_only_arrays(origin: Origin) -> bool:

@@ -1,6 +1,7 @@
 """The tables from an old class or function to the JAX function that stands for it."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
@@ -56,8 +57,8 @@ def _add(name: str, fn: Rule | str | None) -> Any:
         raise UnsupportedError(f"Name the old class as text, such as 'MyLayer', not {name!r}.")
     if fn is None:
         return lambda fn: _add(name, fn)
-    if not callable(fn) and fn not in _built_in:
-        example = _likeliest(str(fn))
+    if not callable(fn) and not (isinstance(fn, str) and fn in _built_in):
+        example = _likeliest(str(fn)) or "lasagne.DenseLayer"
         raise UnsupportedError(f"{fn!r} is no function, and no known class such as {example!r}.")
     _added[name] = fn
     return fn
@@ -130,17 +131,19 @@ def unknown_ops(classes: Iterable[Global]) -> UnsupportedError:
 
 def unknown_layer(cls: Global) -> UnsupportedError:
     """Return the error for a layer or function that has no rule."""
+    known = _likeliest(cls.name)
+    alias = f" If it computes the same as {known!r}, give that name in place of the function."
     return UnsupportedError(
-        f"{printable(cls.full_name)} has no JAX version: its forward pass was Python code, which "
-        f"the file does not hold. Add it with {extension_point(cls)}. If it computes the same as "
-        f"a known class, such as {_likeliest(cls.name)!r}, give that name in place of the function. "
-        "Each layer or link inside it is also a function to compose: model.function(PATH)."
+        f"{printable(cls.full_name)} has no JAX version: its forward pass was the user's own "
+        "Python, or a part of the library that is not covered, and the file holds no code. Add it "
+        f"with {extension_point(cls)}.{alias if known else ''} Each layer or link inside it is "
+        "also a function to compose: model.function(PATH)."
     )
 
 
-def _likeliest(name: str) -> str:
-    """Return the known class whose name makes up most of another, as `MLP` in `SparseMLP`."""
-    names = {key: key.rpartition(".")[2] for key in _built_in}
-    inside = [key for key in names if names[key] in name and names[key][0].isupper()]
+def _likeliest(name: str) -> str | None:
+    """Return the known layer whose name makes up most of another, as `MLP` in `SparseMLP`."""
+    names = {key: key.rpartition(".")[2] for key in _built_in if not key.startswith("theano.")}
+    inside = [key for key, own in names.items() if re.search(f"(?=[A-Z]){own}(?![a-z])", name)]
     # Where two libraries have the name, it is pylearn2's that people derived classes from.
-    return max(inside, key=lambda k: (len(names[k]), k), default="lasagne.DenseLayer")
+    return max(inside, key=lambda key: (len(names[key]), key), default=None)

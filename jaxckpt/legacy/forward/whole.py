@@ -12,8 +12,8 @@ from jaxckpt.legacy.forward import registry
 from jaxckpt.legacy.forward.lasagne import network
 from jaxckpt.legacy.forward.locate import listing, outermost
 from jaxckpt.legacy.forward.running import run
-from jaxckpt.legacy.forward.stored import Scope, Stored, is_variable, owner_of
-from jaxckpt.legacy.forward.theano.function import is_compiled
+from jaxckpt.legacy.forward.stored import Scope, Stored
+from jaxckpt.legacy.forward.theano.function import is_graph
 from jaxckpt.legacy.origin import Origin
 from jaxckpt.pickles import Instance
 
@@ -74,11 +74,7 @@ def _videos(origin: Origin, params: Any, inputs: tuple[Any, ...]) -> Any:
 
 
 def _no_architecture(origin: Origin) -> UnsupportedError:
-    graphs = outermost(
-        origin.root,
-        lambda node: is_compiled(node) or (is_variable(node) and bool(owner_of(node))),
-    )
-    if graphs:
+    if graphs := outermost(origin.root, is_graph):
         return UnsupportedError(
             "This file holds symbolic graphs, and does not say which is the forward pass. Choose "
             f"with model.function(PATH), from {listing(list(graphs.values()))}."

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxckpt import pickles
 from jaxckpt.errors import MismatchError
-from jaxckpt.legacy.forward.stored import Scope, is_variable
+from jaxckpt.legacy.forward.stored import Scope, is_variable, owner_of
 from jaxckpt.legacy.forward.theano.graph import Graph, cast, declared_type, describe
 from jaxckpt.legacy.graphs import maker_settings
 from jaxckpt.pickles import Instance, Node
@@ -16,6 +16,11 @@ from jaxckpt.pickles import Instance, Node
 def is_compiled(node: Node) -> bool:
     """Tell whether a node is the result of `theano.function`."""
     return type(node) is Instance and node.class_name == "_constructor_Function"
+
+
+def is_graph(node: Node) -> bool:
+    """Tell whether a node is a compiled function, or a variable that is computed from others."""
+    return is_compiled(node) or (is_variable(node) and owner_of(node) is not None)
 
 
 def compiled_outputs(function: Instance) -> Node:

@@ -1,0 +1,50 @@
+"""Compares a generated model with the results that its own library gave."""
+
+import jax
+import numpy as np
+
+from jaxckpt import legacy
+
+
+def assert_close(actual, expected, what=""):
+    assert np.shape(actual) == np.shape(expected), what
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, err_msg=what)
+
+
+def forward(model):
+    is_graph = model.library in ("theano", "aesara", "pytensor")
+    return model.function("output") if is_graph else model.apply
+
+
+def compare(stem):
+    """Check the model `STEM.pkl` against `STEM.npz`."""
+    model = legacy.load(f"{stem}.pkl")
+    with np.load(f"{stem}.npz") as file:
+        expected = dict(file)
+    inputs = [expected[name] for name in sorted(expected) if name.startswith("x")]
+    recipe = str(expected["recipe"].astype(str))
+    if "hidden" in expected:
+        compare_graph(model, inputs, expected, recipe)
+    else:
+        assert_close(jax.jit(forward(model))(model.params, *inputs), expected["y"], recipe)
+
+
+def compare_graph(model, inputs, expected, recipe):
+    def everything(params, *inputs):
+        return (
+            model.function(["hidden", "output"])(params, *inputs),
+            model.function("compiled/maker/fgraph/outputs")(params, *inputs)[:2],
+            jax.grad(model.function("cost"))(params, *inputs),
+        )
+
+    written, optimised, gradients = jax.jit(everything)(model.params, *inputs)
+    for outputs, form in [(written, "as written"), (optimised, "optimised")]:
+        assert_close(outputs[0], expected["hidden"], f"{recipe}, {form}")
+        assert_close(outputs[1], expected["y"], f"{recipe}, {form}")
+    by_name = {
+        model.names[jax.tree_util.keystr(path, simple=True, separator="/")]: gradient
+        for path, gradient in jax.tree.leaves_with_path(gradients)
+    }
+    assert set(by_name) == {name for name in expected if name.startswith("w")}
+    for name, gradient in by_name.items():
+        assert_close(gradient, expected[name], f"{recipe}, gradient of {name}")
