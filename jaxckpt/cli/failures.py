@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import shlex
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -48,11 +50,23 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
+            _import_jax()
             command(*args, **kwargs)
         except (OSError, EOFError, KeyboardInterrupt) as error:
             raise FailedError(error) from None
 
     return run
+
+
+def _import_jax() -> None:
+    """Let Ctrl-C end the process meanwhile: an extension module would turn it into a traceback."""
+    if "jax" in sys.modules or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        importlib.import_module("jax")
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def report(error: BaseException) -> int:

@@ -1,5 +1,6 @@
 """Bad input gets a short message on stderr and an exit status, and nothing is lost."""
 
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -191,6 +192,23 @@ def test_no_other_failure_looks_like_a_difference(monkeypatch, capsys, error, st
     monkeypatch.setattr("jaxckpt.operations.diffing.diff", fail)
     assert main(["diff", "a", "b"]) == status
     assert words in capsys.readouterr().err
+
+
+def test_ctrl_c_while_jax_is_imported_ends_the_process_quietly():
+    code = """
+        import signal, sys
+        from jaxckpt.cli import main
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "numpy":
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        main(["devices"])
+        """
+    result = processes.finish(processes.start(code))
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
 
 
 @pytest.mark.filterwarnings("default")
