@@ -89,7 +89,7 @@ def test_distilgpt2_compresses(dtype, most, tmp_path):
 )
 def test_real_gpu_pickle_converts_and_restores_onto_a_mesh(name, count, shared, tmp_path):
     folder, mesh = shared / "legacy" / "public", make_mesh(x=2, y=4)
-    run("from jaxckpt.cli import main; main()", "convert", folder / name, tmp_path / "out")
+    run("from jaxckpt.cli import main; exit(main())", "convert", folder / name, tmp_path / "out")
     leaves = jax.tree.leaves(jaxckpt.restore(tmp_path / "out", to=mesh))
     assert [leaf.sharding for leaf in leaves] == [NamedSharding(mesh, P())] * count
     (entry,) = [e for e in json.loads((folder / "expected.json").read_text()) if e["name"] == name]

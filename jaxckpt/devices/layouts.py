@@ -37,7 +37,7 @@ def _offered(device: jax.Device, memory_kind: str | None) -> str | None:
 
 def layout_of(sharding: Sharding, meshes: dict[Any, MeshLayout]) -> Layout | None:
     """Describe the sharding of a committed array. `meshes` remembers those already described."""
-    device = next(iter(sharding.device_set))
+    device: Any = next(iter(sharding.device_set))
     memory_kind = special_memory(sharding)
     if isinstance(sharding, NamedSharding):
         if sharding.spec.unreduced:

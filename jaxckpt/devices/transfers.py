@@ -27,7 +27,8 @@ def in_host_memory(sharding: Sharding | None) -> bool:
     """Tell whether arrays there are plain host memory. None stands for the default device."""
     if sharding is None:
         return jax.default_backend() == "cpu"
-    return next(iter(sharding.device_set)).platform == "cpu"
+    device: Any = next(iter(sharding.device_set))
+    return device.platform == "cpu"
 
 
 def local_shards(sharding: Sharding, shape: Shape, stored: Shape) -> dict[Region, list[Any]]:

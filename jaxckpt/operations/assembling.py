@@ -78,7 +78,8 @@ def _jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list[_Jo
     by_identity: dict[Any, _Recipe] = {}
     recipes: dict[Any, _Recipe] = {}
     numbers: dict[Any, int] = {}
-    jobs, positions = [], []
+    jobs: list[_Job] = []
+    positions = []
     for one, target in zip(wanted, targets, strict=True):
         spec = one.spec
         weak = spec.weak if spec.kind == "jax" else getattr(one.template, "weak_type", False)

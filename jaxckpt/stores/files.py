@@ -22,6 +22,8 @@ def naming(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ESTALE and not os.path.exists(path):  # As NFS puts it.
+            raise FileNotFoundError(errno.ENOENT, "Deleted while it was open", path) from error
         if error.errno is not None and error.filename is None:
             error.filename = path
         raise

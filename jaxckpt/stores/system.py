@@ -99,4 +99,4 @@ def is_cached(descriptor: int, size: int) -> bool:
             failed = _mincore()(address(np.frombuffer(mapping, np.uint8)), size, address(pages))
     except (OSError, ValueError):
         return True
-    return bool(failed) or 2 * np.count_nonzero(pages & 1) >= len(pages)
+    return bool(failed or 2 * np.count_nonzero(pages & 1) >= len(pages))

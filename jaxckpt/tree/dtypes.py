@@ -24,7 +24,7 @@ def encode_dtype(dtype: DType) -> Any:
     if dtype.subdtype is not None:
         return [encode_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
     if dtype.names is not None and dtype.fields is not None:
-        fields = [(name, *dtype.fields[name]) for name in dtype.names]
+        fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
         return {
             "fields": [[name, encode_dtype(inner), *rest] for name, inner, *rest in fields],
             "itemsize": dtype.itemsize,

@@ -63,11 +63,16 @@ def origin_of(record: Record) -> Origin:
     return record._origin
 
 
-jax.tree_util.register_pytree_with_keys(
-    Record,
-    lambda r: ([(jax.tree_util.DictKey(k), v) for k, v in r.items()], (origin_of(r), tuple(r))),
-    lambda static, children: Record(static[0], zip(static[1], children, strict=True)),
-)
+def _flatten(record: Record) -> tuple[list[tuple[Any, Any]], Any]:
+    children = [(jax.tree_util.DictKey(key), child) for key, child in record.items()]
+    return children, (origin_of(record), tuple(record))
+
+
+def _unflatten(static: Any, children: Iterable[Any]) -> Record:
+    return Record(static[0], zip(static[1], children, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(Record, _flatten, _unflatten)
 
 
 @jax.tree_util.register_static

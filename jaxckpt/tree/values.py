@@ -18,6 +18,7 @@ from jaxckpt.tree.dtypes import decode_dtype, encode_dtype
 from jaxckpt.tree.record import Origin, Placeholder, Record, origin_of
 
 _MAX_DEPTH = 100
+_HARMLESS = 1 << 10
 _AS_THEY_ARE = (type(None), bool, float, str, bytes)
 _SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 
@@ -33,6 +34,14 @@ def pack(data: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     """Return the plain data in MessagePack bytes."""
+    if len(data) > _HARMLESS:
+        # unpackb allocates each list as declared, before it sees whether the items are there.
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("it is cut short") from None
     return msgpack.unpackb(data, unicode_errors="surrogatepass")
 
 

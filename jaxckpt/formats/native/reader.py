@@ -28,7 +28,7 @@ from jaxckpt.tree.values import decode_value
 FAILED_CHECKSUMS: set[str] = set()
 """The saves in which this process has found damage. No later save builds on one."""
 
-_LARGE = 1 << 32
+_LARGE = 1 << 28
 _MISSING, _CUT, _WRONG = "is missing", "is cut short", "fails its checksum"
 
 

@@ -155,7 +155,8 @@ def for_requests(
         places = positions[chosen]
         starts = (manifest.piece_offsets[run.members] - run.offset).tolist()
         for place, kind, start in zip(places.tolist(), types[places].tolist(), starts, strict=True):
-            results[place] = np.ndarray(*forms[kind], buffer, start)
+            shape, dtype = forms[kind]
+            results[place] = np.ndarray(shape, dtype, buffer, start)
         segments.append(run)
 
     targets: dict[int, list[Target]] = defaultdict(list)
