@@ -78,7 +78,7 @@ class Results:
         for measure, by_name in self.samples.items():
             cells = [_spread(by_name.get(name), self.units[measure]) for name in names]
             medians.append([measure, *cells])
-        return f"{_markdown([r for r in ratios if any(r[1:])])}\n\n{_markdown(medians)}"
+        return f"{markdown([r for r in ratios if any(r[1:])])}\n\n{markdown(medians)}"
 
     def _ratios(self, measure: str) -> list[str]:
         times = {name: median(values) for name, values in self.samples[measure].items()}
@@ -130,7 +130,8 @@ def _spread(values: list[float] | None, unit: str) -> str:
     return f"{median(values):.3g} s ({min(values):.2g} to {max(values):.2g})"
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
+    """Return a table whose first row is the header."""
     return "\n".join(
         f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     )

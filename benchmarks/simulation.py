@@ -1,0 +1,106 @@
+"""A simulation of a 70B-parameter save from many hosts: python -m benchmarks.simulation.
+
+The real planner, report and manifest code run on shapes alone. No array exists, nothing is
+written, and no network is used.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.report import markdown
+from jaxckpt.formats.native import agreement, blocks, manifest, names, plan
+from jaxckpt.formats.native.share import Share
+from jaxckpt.tree.display import size
+from jaxckpt.tree.encoding import encode_tree
+from jaxckpt.tree.outline import ArraySpec, Node
+from jaxckpt.tree.values import pack, unpack
+
+_WIDTH, _HIDDEN, _KEYS, _VOCABULARY, _LAYERS = 8192, 28672, 1024, 128256, 80
+_DEVICES_PER_HOST = 4
+
+
+def _specs() -> list[ArraySpec]:
+    """A dense transformer: bfloat16 weights, their float32 master copy, and two Adam moments."""
+    layer = [(_WIDTH, _WIDTH), (_WIDTH, _KEYS), (_WIDTH,)] * 2 + [(_WIDTH, _HIDDEN)] * 3
+    shapes = layer * _LAYERS + [(_WIDTH, _VOCABULARY)] * 2 + [(_WIDTH,)]
+    dtypes = [np.dtype(jnp.bfloat16), *[np.dtype("f4")] * 3]
+    known = {(s, d): ArraySpec(s, d, "jax") for s in set(shapes) for d in dtypes}
+    return [known[shape, dtype] for dtype in dtypes for shape in shapes]
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def _share(own: plan.Plan, save: str, host: int) -> Share:
+    """Return what a host would have written, with zeros for its checksums."""
+    sizes = own.table.sizes_of(own.pieces)
+    padded = -(-sizes // blocks.ALIGNMENT) * blocks.ALIGNMENT
+    files, numbers, offsets = [], np.zeros_like(sizes), np.zeros_like(sizes)
+    for number, group in enumerate(plan.files(sizes, 4)):
+        numbers[group], offsets[group] = number, np.cumsum(padded[group]) - padded[group]
+        files.append(
+            manifest.DataFile(names.data_file(save, host, number), int(padded[group].sum()))
+        )
+    checksums = bytes(blocks.CHECKSUM * int(blocks.count(sizes).sum()))
+    return Share(files, own.pieces, numbers, offsets, checksums, sizes[:0])
+
+
+def simulate(hosts: int, replicas: int) -> dict[str, str]:
+    """Shard each matrix by rows over the devices of `hosts / replicas` hosts."""
+    specs = _specs()
+    holders = np.arange(hosts).reshape(replicas, -1).T.repeat(_DEVICES_PER_HOST, axis=0)
+    by_rank = {1: plan.Tiling.replicated(range(hosts)), 2: plan.Tiling(holders)}
+    tilings = [by_rank[len(spec.shape)] for spec in specs]
+    root = Node("list", range(len(specs)), list(range(len(specs))))
+    reports, planning, loads = [], [], []
+    with names.new_save() as save:
+        for host in range(hosts):
+            own, seconds = _timed(plan.plan, specs, tilings, host)
+            share = _share(own, save, host)
+            reports.append(pack(agreement.report(share, own.table, len(specs), root)))
+            planning.append(seconds)
+            loads.append(sum(file.size for file in share.files))
+
+    def commit() -> bytes:
+        share, table, tree = agreement.merged(
+            list(map(unpack, reports)), own.table, len(specs), root
+        )
+        return share.manifest(save, encode_tree(tree), None, table).encode()
+
+    data, merging = _timed(commit)
+    opened, opening = _timed(manifest.decode, data, "the manifest")
+    return {
+        "State": size(opened.outline.nbytes),
+        "Pieces / files": f"{len(opened.piece_files):,} / {len(opened.files):,}",
+        "Planning on each host": f"{np.median(planning) * 1000:.0f} ms",
+        "Busiest host over the mean": f"{max(loads) / np.mean(loads):.3f}",
+        "Sent to process 0": size(sum(map(len, reports))),
+        "Merging there": f"{merging:.2f} s",
+        "Manifest": size(len(data)),
+        "Opening it": f"{opening:.2f} s",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
+    parser.add_argument("--hosts", type=int, choices=[16, 128, 1024], default=1024)
+    hosts = parser.parse_args().hosts
+    columns = {
+        f"{hosts // 8:,} hosts, fully sharded": simulate(hosts // 8, 1),
+        f"{hosts:,} hosts, fully sharded": simulate(hosts, 1),
+        f"{hosts:,} hosts, 16 replicas": simulate(hosts, 16),
+    }
+    figures = next(iter(columns.values()))
+    rows = [[name, *(column[name] for column in columns.values())] for name in figures]
+    print(markdown([["Simulation", *columns], *rows]))
+
+
+if __name__ == "__main__":
+    main()
