@@ -1,0 +1,40 @@
+site_name: jaxckpt
+theme:
+  name: readthedocs
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - Checkpoints:
+      - saving.md
+      - training.md
+      - many-hosts.md
+      - object-stores.md
+      - other-formats.md
+      - cli.md
+  - Old models:
+      - legacy.md
+      - old-models.md
+      - migrating.md
+  - Evidence:
+      - performance.md
+      - reliability.md
+      - compatibility.md
+  - Reference:
+      - api.md
+      - format.md
+      - architecture.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]

@@ -1,0 +1,37 @@
+"""The manual's Python blocks run, in order, and so does the quickstart."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.processes import REPOSITORY, run
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')"
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_code_blocks_run(page, tmp_path):
+    shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
+    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
+    run(RUN_FILE, "page.py", cwd=tmp_path, devices=8)
+
+
+def test_quickstart_learns_restores_and_converts(tmp_path):
+    output = run(RUN_FILE, REPOSITORY / "examples" / "quickstart.py", cwd=tmp_path)
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 3
+    assert "on the CPU: the same values, with 'hidden' in 1 x (8, 64)" in output
+    assert "2 x 2 mesh: the same values, with 'hidden' in 4 x (4, 32)" in output
+    assert "h0/W" in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_readme_links_lead_somewhere():
+    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[0].read_text("utf-8"))
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - {"docs/index.md"} <= set(links)
+    assert [link for link in links if not (REPOSITORY / link).exists()] == []
