@@ -7,6 +7,8 @@ from jaxckpt.errors import UnsupportedError
 from jaxckpt.stores.base import Store
 from jaxckpt.stores.local import LocalStore
 
+__all__ = ["Location", "Store", "is_url", "open_store"]
+
 Location = str | os.PathLike[str] | Store
 
 _SCHEMES = ("s3", "gs", "az")

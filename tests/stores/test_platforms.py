@@ -1,0 +1,164 @@
+"""Take away each call that only some systems have, and let the others do less than was asked."""
+
+import errno
+import fcntl
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import jaxckpt
+from jaxckpt.formats.native import names
+from jaxckpt.stores import system
+from tests.stores.kinds import mount_bucket, refuse
+from tests.trees import assert_identical
+
+STATE = {"odd": np.arange(999, dtype=np.int8), "w": np.random.default_rng(0).random(700_001)}
+
+
+def without(*calls):
+    def take_away(patch):
+        for name in calls:
+            patch.delattr(os, name, raising=False)
+
+    return take_away
+
+
+def refusing(name, code):
+    return lambda patch: patch.setattr(os, name, refuse(code), raising=False)
+
+
+def direct_io_fails_on_use(patch):
+    """Some file systems take the flag, and then refuse each read and write."""
+    direct = set()
+
+    def set_direct(descriptor, on):
+        (direct.add if on else direct.discard)(os.fstat(descriptor).st_ino)
+        return on
+
+    def guarded(call):
+        def guard(descriptor, *rest):
+            if (inode := os.fstat(descriptor).st_ino) in direct:
+                if call.__name__ == "preadv":
+                    direct.discard(inode)
+                refuse(errno.EINVAL)()
+            return call(descriptor, *rest)
+
+        return guard
+
+    patch.setattr(system, "set_direct", set_direct)
+    for name in ("write", "preadv"):
+        patch.setattr(os, name, guarded(getattr(os, name)))
+
+
+def short_transfers(most):
+    def shorten(patch):
+        write, preadv = os.write, os.preadv
+        patch.setattr(os, "write", lambda file, data: write(file, data[:most]))
+        patch.setattr(os, "preadv", lambda file, to, at: preadv(file, [to[0][:most]], at))
+
+    return shorten
+
+
+def folders_cannot_be_opened(patch):
+    real = os.open
+    patch.setattr(
+        os, "open", lambda p, *rest: refuse(errno.EACCES)() if os.path.isdir(p) else real(p, *rest)
+    )
+
+
+SYSTEMS = {
+    "no O_DIRECT": without("O_DIRECT"),
+    "no fallocate": without("posix_fallocate"),
+    "no preadv": without("preadv"),
+    "no affinity": without("sched_getaffinity"),
+    "no O_NONBLOCK": without("O_NONBLOCK"),
+    "fallocate refused": refusing("posix_fallocate", errno.EOPNOTSUPP),
+    "no hard links": refusing("link", errno.EPERM),
+    "direct I/O fails on use": direct_io_fails_on_use,
+    "short transfers, aligned": short_transfers(1 << 16),
+    "short transfers, unaligned": short_transfers(50_001),
+    "folders cannot be opened": folders_cannot_be_opened,
+    "bucket mount": mount_bucket,
+}
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_a_checkpoint_is_created_reused_and_read(tmp_path, monkeypatch, name, cached):
+    with monkeypatch.context() as patch:
+        SYSTEMS[name](patch)
+        patch.setattr(system, "is_cached", lambda *_: cached)
+        jaxckpt.save(STATE, tmp_path / "a", overwrite=False)
+        with pytest.raises(FileExistsError):
+            jaxckpt.save(1, tmp_path / "a", overwrite=False)
+        jaxckpt.save(STATE, tmp_path / "b", base=tmp_path / "a")
+        assert_identical(jaxckpt.restore(tmp_path / "b"), STATE)
+    assert jaxckpt.verify(tmp_path / "a").nbytes == 999 + 8 * 700_001
+
+
+def test_without_mincore_a_file_is_read_through_the_page_cache(tmp_path, monkeypatch):
+    jaxckpt.save(STATE, tmp_path)
+    monkeypatch.setattr(system, "_mincore", lambda: None)
+    monkeypatch.setattr(system, "set_direct", lambda *_: pytest.fail("It used direct I/O"))
+    assert_identical(jaxckpt.restore(tmp_path), STATE)
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_macos_flushes_the_drives_cache_where_it_can(monkeypatch, supported):
+    calls = []
+
+    def control(descriptor, command):
+        calls.append(command)
+        if not supported:
+            refuse(errno.ENOTSUP)()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
+        patch.setattr(fcntl, "fcntl", control)
+        patch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
+        system.flush(99)
+    assert calls == (["full"] if supported else ["full", "plain"])
+
+
+def test_without_proc_no_other_process_is_taken_for_dead(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "readlink", refuse(errno.ENOENT))
+    here, there = names.machine.__wrapped__(), names.machine.__wrapped__()
+    monkeypatch.setattr(names, "machine", lambda: here)
+    (other := tmp_path / f"{there}-999999999-0123456789ab-0-0.data").touch()
+    jaxckpt.save(STATE, tmp_path)
+    jaxckpt.save(1, tmp_path)
+    assert set(os.listdir(tmp_path)) == {other.name, "manifest.msgpack"}
+
+
+def test_a_file_that_nfs_calls_stale_after_an_overwrite_is_read_anew(tmp_path, monkeypatch):
+    """Deleted by another client, an open file fails with ESTALE where a local one reads on."""
+    jaxckpt.save(np.zeros(9), tmp_path)
+
+    def stale(*_):
+        monkeypatch.undo()
+        jaxckpt.save(np.ones(9), tmp_path)
+        refuse(errno.ESTALE)()
+
+    monkeypatch.setattr(os, "preadv", stale)
+    assert_identical(jaxckpt.restore(tmp_path), np.ones(9))
+
+
+def test_a_stale_file_that_is_still_there_is_not_called_damaged(tmp_path, monkeypatch):
+    jaxckpt.save(np.zeros(9), tmp_path)
+    monkeypatch.setattr(os, "preadv", refuse(errno.ESTALE))
+    with pytest.raises(OSError, match=r"Stale.*\.data"):
+        jaxckpt.restore(tmp_path)
+
+
+def test_a_manifest_that_goes_stale_as_it_is_opened_is_opened_again(tmp_path, monkeypatch):
+    jaxckpt.save(1, tmp_path)
+
+    def stale(*_):
+        monkeypatch.undo()
+        refuse(errno.ESTALE)()
+
+    monkeypatch.setattr(os, "open", stale)
+    assert jaxckpt.restore(tmp_path) == 1
