@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxckpt.errors import MismatchError
-from jaxckpt.tree import rearrange
+from jaxckpt.tree import nnx, rearrange
 from jaxckpt.tree.classes import CODEC_BY_TYPE
 from jaxckpt.tree.describe import describe, is_function
 from jaxckpt.tree.display import printable, text_table
 from jaxckpt.tree.dtypes import DType, cast, is_numeric, native, on_device
-from jaxckpt.tree.outline import ArraySpec, Child, Value, leaves, signature, walk
+from jaxckpt.tree.outline import ArraySpec, Child, Node, Value, leaves, signature, walk
 from jaxckpt.tree.paths import Path, format_path, key_text, label
 from jaxckpt.tree.rebuild import rebuild_like
 from jaxckpt.tree.record import Record
@@ -39,7 +39,7 @@ def match(root: Child, specs: Sequence[ArraySpec], like: Any, choices: Choices, 
     if selection is not None:
         rearrange.check_patterns(selection, [p for t in (root, template.root) for p, _ in walk(t)])
         saved = {path: leaf for path, leaf in saved.items() if path in selection}
-    aliases = _aliases(saved, [path for path, _ in wanted]) if loose else {}
+    aliases = _aliases(saved, [path for path, _ in wanted], [root, template.root], loose)
     found, problems = [], []
     for path, leaf in wanted:
         try:
@@ -62,18 +62,37 @@ def match(root: Child, specs: Sequence[ArraySpec], like: Any, choices: Choices, 
     return Fit(found, lambda values: rebuild_like(template.root, values))
 
 
-def _aliases(saved: dict[Path, Any], wanted: list[Path]) -> dict[Path, Path]:
-    """Pair the paths that are left over on each side and read the same, where that is unique."""
+def _aliases(
+    saved: dict[Path, Any], wanted: list[Path], roots: list[Child], loose: bool
+) -> dict[Path, Path]:
+    """Pair the paths that are left over on each side and mean the same, where that is unique.
 
-    def by_text(paths: set[Path]) -> dict[str, list[Path]]:
-        groups: dict[str, list[Path]] = {}
+    An NNX Variable stands for its array. With `loose`, so do paths that only read the same.
+    """
+    unsaved, unwanted = set(wanted) - saved.keys(), saved.keys() - set(wanted)
+    if not unsaved or not unwanted:
+        return {}
+    boxes = {path for root in roots for path, node in walk(root) if _is_variable(node)}
+
+    def grouped(paths: set[Path]) -> dict[Any, list[Path]]:
+        groups: dict[Any, list[Path]] = {}
         for path in paths:
-            groups.setdefault(".".join(map(key_text, path)).replace("/", "."), []).append(path)
+            bare = path[:-1] if path[:-1] in boxes else path
+            meaning = ".".join(map(key_text, bare)).replace("/", ".") if loose else bare
+            groups.setdefault(meaning, []).append(path)
+            if loose and bare != path:
+                groups.setdefault(f"{meaning}.{key_text(path[-1])}", []).append(path)
         return groups
 
-    ours, theirs = by_text(set(wanted) - saved.keys()), by_text(saved.keys() - set(wanted))
-    pairs = ((paths, theirs.get(text, [])) for text, paths in ours.items())
+    ours, theirs = grouped(unsaved), grouped(unwanted)
+    pairs = ((paths, theirs.get(meaning, [])) for meaning, paths in ours.items())
     return {a[0]: b[0] for a, b in pairs if len(a) == len(b) == 1}
+
+
+def _is_variable(node: Child) -> bool:
+    if not isinstance(node, Node) or node.kind != "custom" or tuple(node.keys) != ("value",):
+        return False
+    return node.name.startswith("flax.nnx.") or nnx.is_variable(node.live)
 
 
 def _array(
@@ -162,8 +181,11 @@ def _explain(problems: list[tuple[Path, str]], total: int) -> str:
         if common
         else 'Move leaves with at= or rename=, or leave them out with select="!path".'
     )
-    lines.append('A dtype that differs is cast by dtype="like".')
-    return "\n".join(lines if any(map(_only_dtypes_differ, problems)) else lines[:-1])
+    if any(map(_only_dtypes_differ, problems)):
+        lines.append('A dtype that differs is cast by dtype="like".')
+    if len({format_path(path) for path, _ in problems}) < len(problems):
+        lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
+    return "\n".join(lines)
 
 
 def _only_dtypes_differ(problem: tuple[Path, str]) -> bool:

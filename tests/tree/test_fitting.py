@@ -143,3 +143,9 @@ def test_integer_that_does_not_fit_a_device_is_an_error(tmp_path):
     with pytest.raises(MismatchError, match=r"tokens.*jax_enable_x64"):
         restore(tmp_path, to="cpu")
     assert_identical(restore(tmp_path, to="cpu", at="fits"), jnp.array([5]))
+
+
+def test_keys_of_another_type_do_not_match_and_the_error_says_why(tmp_path):
+    jaxckpt.save({0: 1}, tmp_path)
+    with pytest.raises(MismatchError, match="keys of two types"):
+        restore(tmp_path, {"0": 0})

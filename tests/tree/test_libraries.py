@@ -152,3 +152,17 @@ def test_function_without_a_template_is_a_placeholder_that_says_so(tmp_path):
     assert_identical(restored.layers[0].weight, equinox_model(0).layers[0].weight)
     with pytest.raises(jaxckpt.UnsupportedError, match="like="):
         restored.activation(1.0)
+
+
+@pytest.mark.parametrize("name", ["own", "weights.safetensors", "weights.msgpack"])
+def test_bare_arrays_and_nnx_variables_accept_each_other(name, tmp_path):
+    def make(seed):
+        return nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(seed)))
+
+    def bare(model):
+        return nnx.to_pure_dict(nnx.state(model))
+
+    for saved in (make(0), bare(make(0))):
+        jaxckpt.save(saved, tmp_path / name)
+        assert_identical(jaxckpt.restore(tmp_path / name, make(1))(X), make(0)(X))
+        assert_identical(jaxckpt.restore(tmp_path / name, bare(make(1))), bare(make(0)))
