@@ -164,8 +164,8 @@ class Meeting:
         absent = [i for i in range(self.count) if str(i) not in came] or [0]
         who = ", ".join(map(str, absent[:16])) + (" and more" if len(absent) > 16 else "")
         return TimeoutError(
-            f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s. "
-            f"{_ALL_CALL} To wait longer, set {TIMEOUT.variable}."
+            f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s, or "
+            f"has died. {_ALL_CALL} To wait longer, set {TIMEOUT.variable}."
         )
 
     def _announce(self, error: BaseException) -> None:
