@@ -15,7 +15,7 @@ from jaxckpt.formats.native import blocks, names
 from jaxckpt.formats.native.table import Table, starts
 from jaxckpt.stores import Store
 from jaxckpt.tree.encoding import check_depth, decode_tree, naturals, require
-from jaxckpt.tree.outline import Outline
+from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.values import pack, unpack
 
 NAME = "manifest.msgpack"
@@ -175,6 +175,16 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
     if len(block_sizes):
         last = block_sizes[table.first_block[1:] - 1]
         require((last <= (table.piece_sizes - 1) % blocks.BLOCK + 1).all(), "a block's size")
+    require(all(map(_holds_whole_keys, table.specs)), "a PRNG key's size")
     require(manifest.outline, "the tree")
     check_depth(manifest.tree, where)
     return manifest
+
+
+def _holds_whole_keys(spec: ArraySpec) -> bool:
+    if spec.prng is None:
+        return True
+    try:
+        return spec.abstract().dtype.itemsize == spec.shape[-1] * spec.dtype.itemsize
+    except UnsupportedError:  # The other leaves can be restored without this generator.
+        return True
