@@ -57,9 +57,10 @@ def read_json(path: Path) -> Any:
         except UnicodeDecodeError:
             cause = "is not text in UTF-8, UTF-16 or UTF-32. If it was edited, save it as UTF-8"
         except json.JSONDecodeError as error:
+            found = repr(rest) if (rest := error.doc[error.pos : error.pos + 12]) else "nothing"
             cause = (
-                f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
-                "Correct it, or download it again"
+                f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, "
+                f"where it has {found}. Correct it, or download it again"
             )
     raise CorruptError(f"{printable(path)} {cause}.")
 

@@ -73,7 +73,7 @@ class _Walker:
             path = (*keys, _text(key))
             item = self._follow(group, key.encode() if isinstance(key, str) else key, [])
             if isinstance(item, str):
-                tree[path[-1]], nodes = unreadable(self._label(path), item), 1
+                tree[path[-1]], nodes = unreadable(item), 1
             else:
                 tree[path[-1]], nodes = self.visit(item, path)
             total += nodes
@@ -105,12 +105,12 @@ class _Walker:
         # Even the shape of a virtual dataset can come from other files, so this goes first.
         settings = dataset.id.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
-            return unreadable(name, "keeps its data in another file, which is never read")
+            return unreadable("keeps its data in another file, which is never read")
         filters = {settings.get_filter(n)[0] for n in range(settings.get_nfilters())}
         if not filters <= _BUILT_IN_FILTERS:
-            return unreadable(name, "is compressed by a plugin: undo that with h5repack")
+            return unreadable("is compressed by a plugin: undo that with h5repack")
         if not _has_dtype(dataset.id):
-            return unreadable(name, "is of a type that NumPy does not have")
+            return unreadable("is of a type that NumPy does not have")
         if dataset.shape is None:
             return None
         chunk = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize

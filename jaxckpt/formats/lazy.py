@@ -17,6 +17,7 @@ from jaxckpt.stores.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.display import printable
 from jaxckpt.tree.outline import ArrayKind, ArraySpec, Outline
+from jaxckpt.tree.paths import label
 from jaxckpt.tree.progress import Advance, no_progress
 from jaxckpt.tree.regions import Grid, Region, extent, overlap, slices, whole
 
@@ -69,14 +70,22 @@ class LazySource(Source):
         def read_arrays(arrays: list[int]) -> None:
             for array in arrays:
                 regions = [requests[position][1] for position in positions[array]]
-                with parsing(self.path):
-                    found = _read_regions(self.arrays[array], regions)
+                found = self._read_array(array, regions)
                 for position, values in zip(positions[array], found, strict=True):
                     results[position] = values
                 advance(size(array))
 
         run_all(read_arrays, list(batches(positions, size, _JOB_BYTES)), min(_WORKERS, cores()))
         return results
+
+    def _read_array(self, array: int, regions: list[Region | None]) -> list[np.ndarray]:
+        try:
+            with parsing(self.path):
+                return _read_regions(self.arrays[array], regions)
+        except _UnreadableError as problem:
+            path = label(self.outline.array_paths()[array])
+            text = f'{path} in {self.path} {problem}. To read the rest, use select="!{path}".'
+            raise UnsupportedError(printable(text)) from None
 
     def _charge(self, arrays: dict[int, Any]) -> None:
         """Refuse to read far more than is stored. A file can still be listed, and read in part."""
@@ -120,12 +129,14 @@ def in_memory(values: np.ndarray, kind: ArrayKind = "any") -> Lazy:
     )
 
 
-def unreadable(name: object, problem: str, spec: ArraySpec | None = None) -> Lazy:
+class _UnreadableError(Exception):
+    """Says what is wrong with a leaf, which does not know its own path."""
+
+
+def unreadable(problem: str, spec: ArraySpec | None = None) -> Lazy:
     """Return a leaf that refuses to be read, so that the rest of its file still can be."""
 
     def refuse(_: Region | None) -> NoReturn:
-        raise UnsupportedError(
-            f'{printable(name)} {printable(problem)}. To read the rest, use select="!path".'
-        )
+        raise _UnreadableError(problem)
 
     return Lazy(spec or ArraySpec((), np.dtype("V1")), refuse)

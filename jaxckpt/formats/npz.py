@@ -76,7 +76,7 @@ def _array(stream: IO[bytes], length: int, fill: raw.Fill, name: object) -> Lazy
     offset = stream.tell()
     if dtype.hasobject:
         # Any other pickle makes the whole file a legacy one. This is an unset Chainer parameter.
-        return None if shape == () else unreadable(name, "holds pickled Python objects")
+        return None if shape == () else unreadable("holds pickled Python objects")
     spec = declared(shape, dtype, name)
     if offset + spec.nbytes > length:
         raise EOFError

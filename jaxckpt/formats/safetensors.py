@@ -85,7 +85,7 @@ def _array(name: str, entry: dict[str, Any], fill: raw.Fill, start: int) -> Lazy
     first, last = entry["data_offsets"]
     if entry["dtype"] not in _DTYPES:
         spec = declared(entry["shape"], np.dtype("V1"), name)
-        return unreadable(name, f"is of dtype {entry['dtype']}, which jaxckpt cannot read", spec)
+        return unreadable(f"is of dtype {entry['dtype']}, which jaxckpt cannot read", spec)
     spec = declared(entry["shape"], _DTYPES[entry["dtype"]], name)
     require(spec.nbytes == last - first, "an array's length")
     return raw.stored_array(spec, fill, start + first)

@@ -1,6 +1,7 @@
 """A small file that asks for much is refused before it gets it."""
 
 import io
+import itertools
 import json
 import pickle
 import zipfile
@@ -25,10 +26,12 @@ def huge_npy(path):
 
 
 def npz_of_zeros(path, declared=200 << 20):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open("w.npy", "w") as member:
-            member.write(npy_header((declared,)))
-            member.writelines([bytes(1 << 20)] * 300)
+    with (
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("w.npy", "w") as member,
+    ):
+        member.write(npy_header((declared,)))
+        member.writelines([bytes(1 << 20)] * 300)
 
 
 def npz_with_a_long_tail(path):
@@ -67,7 +70,7 @@ def unwritten_hdf5_strings(path):
 def doubling_hdf5(path):
     with h5py.File(path, "w") as file:
         groups = [file.create_group(str(level)) for level in range(60)]
-        for group, below in zip(groups, groups[1:], strict=False):
+        for group, below in itertools.pairwise(groups):
             group.update(left=below, right=below)
 
 
@@ -84,11 +87,9 @@ def doubling_torch(path):
     torch_file(path, pickle.dumps(tree, 2))
 
 
-def doubling_torch_key(path):
-    key = ()
-    for _ in range(9):
-        key = (key, key)
-    torch_file(path, pickle.dumps([{key: n} for n in range(100_000)], 2))
+def repeated_torch_key(path):
+    key = tuple(range(1000))
+    torch_file(path, pickle.dumps([{key: n} for n in range(1100)], 2))
 
 
 def long_torch(path):
@@ -119,7 +120,7 @@ GREEDY = {
     unwritten_hdf5_strings: "EXPANDED_BYTES",
     doubling_hdf5: "NODES",
     doubling_torch: "NODES",
-    doubling_torch_key: "NODES",
+    repeated_torch_key: "NODES",
     long_torch: "EXPANDED_OPCODES",
     huge_orbax: "EXPANDED_BYTES",
 }

@@ -125,7 +125,7 @@ def test_one_device_opens_what_eight_saved_and_logging_is_left_alone(state, tmp_
 
 def test_leaves_that_orbax_merged_are_refused_and_the_rest_is_read(tmp_path):
     path = write({"a.b": W, "a": {"b": -W}, "c": W}, tmp_path / "ckpt")
-    with pytest.raises(jaxckpt.UnsupportedError, match=r"a\.b .* several leaves"):
+    with pytest.raises(jaxckpt.UnsupportedError, match=r"a[./]b .* shares its name"):
         jaxckpt.restore(path)
     assert_identical(jaxckpt.restore(path, select="c"), {"c": W})
 

@@ -151,7 +151,8 @@ def test_two_hosts_write_their_own_shards_and_fail_together(tmp_path):
 def test_the_orbax_of_2024_loads_ours(tmp_path):
     jaxckpt.save({"w": W, "step": 7}, tmp_path / "ckpt", format="orbax")
     code = (
-        "import sys, orbax.checkpoint as ocp; found = ocp.PyTreeCheckpointer().restore(sys.argv[1]);"
+        "import sys, orbax.checkpoint as ocp;"
+        "found = ocp.PyTreeCheckpointer().restore(sys.argv[1]);"
         "print(found['w'].tolist(), found['step'])"
     )
     command = [os.environ["JAXCKPT_OLD_ORBAX_PYTHON"], "-c", code, tmp_path / "ckpt"]

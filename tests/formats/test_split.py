@@ -66,9 +66,10 @@ def test_an_index_that_an_editor_saved_reads_the_same(hub, data):
             "00003-of-00002.safetensors', which is mis",
         ),
         (b"[]", "weight_map"),
-        (b"", "not valid JSON"),
+        (b"", "where it has nothing"),
+        (b"// edited\n" + TEXT.encode(), "where it has '// edited"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_faulty_index_names_the_cause(hub, data, cause):
     (hub / INDEX).write_bytes(data)

@@ -80,7 +80,7 @@ def test_a_training_checkpoint_keeps_its_other_values(files, expected):
 
 
 def test_a_sparse_tensor_is_refused_with_its_cure(files):
-    with pytest.raises(jaxckpt.UnsupportedError, match="to_dense"):
+    with pytest.raises(jaxckpt.UnsupportedError, match=r'to_dense.*select="!sparse"'):
         jaxckpt.restore(files / "training.pt")
 
 
@@ -122,7 +122,7 @@ def test_nothing_that_the_pickle_names_is_called(tmp_path):
 
 @pytest.mark.old_libraries
 def test_torch_loads_our_safetensors(tmp_path):
-    names = "bfloat16 float16 float32 int8 bool float8_e4m3fn float8_e5m2".split()
+    names = ["bfloat16", "float16", "float32", "int8", "bool", "float8_e4m3fn", "float8_e5m2"]
     jaxckpt.save({n: jnp.eye(2, 3, dtype=n).T for n in names}, tmp_path / "model.safetensors")
     code = (
         "import json, sys, safetensors.torch as s; found = s.load_file(sys.argv[1]);"

@@ -78,8 +78,7 @@ def _tree(folder: Path, stored: int) -> Any:
     names = {keys: ".".join(map(str, keys)) for keys in kinds}
     uses = Counter(name.removesuffix("/") for name in names.values())
     for keys in [keys for keys in kinds if uses[names[keys].removesuffix("/")] > 1]:
-        problem = "is the name of several leaves, of which Orbax has kept only one"
-        values[keys] = unreadable(f"{names[keys]} in {folder}", problem)
+        values[keys] = unreadable("shares its name with another leaf, and Orbax has kept only one")
         del kinds[keys]
     zarr3, complete = (
         bool(description.get(key)) for key in ("use_zarr3", "store_array_data_equal_to_fill_value")

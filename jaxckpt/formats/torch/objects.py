@@ -113,11 +113,9 @@ class _Converter:
         return found
 
     def _key(self, node: Node, depth: int) -> Any:
-        if type(node) is tuple:
-            limits.NESTING.check(depth, self.name)
-            return tuple(self._key(item, depth + 1) for item in node)
         key = self.convert(pickles.to_scalar(node), depth)
-        if key is None or isinstance(key, str | bytes | int | float):
+        parts = key if type(key) is tuple else (key,)
+        if all(part is None or isinstance(part, str | bytes | int | float) for part in parts):
             return key
         raise UnsupportedError(f"{self.name} has an object as a key. Save a state_dict() instead.")
 
@@ -145,11 +143,12 @@ class _Converter:
         if maker == "device":
             return ":".join(str(_atom(part)) for part in args if isinstance(part, str | int))
         if maker in _NOT_PLAIN:
-            return unreadable(f"A leaf of {self.name}", _NOT_PLAIN[maker])
+            return unreadable(_NOT_PLAIN[maker])
         return NotImplemented
 
     def _state_dict(self, module: Instance, depth: int) -> dict[str, Any]:
-        passing = pickles.as_list(module.get("_non_persistent_buffers_set")) or ()
+        passing = set(pickles.as_list(module.get("_non_persistent_buffers_set")) or ())
+        self.nodes += len(passing)
         found: dict[str, Any] = {}
         for part in ("_parameters", "_buffers", "_modules"):
             for key, item in (pickles.as_dict(module.get(part)) or {}).items():
@@ -168,12 +167,12 @@ class _Converter:
             try:
                 dtype, rest = decode_dtype(args[6].name), args[7:]
             except UnsupportedError:
-                return unreadable(f"A leaf of {self.name}", f"is of dtype {args[6].full_name}")
+                return unreadable(f"is of dtype {args[6].full_name}")
         else:
             dtype, rest = storage_dtype(cls), args[6:]
         # PyTorch 0.3 and earlier could make a storage of part of another.
         offset = sum(naturals([offset, view[0][1] if view and view[0] else 0]))
-        flags = frozenset(k for k, on in (rest[0] or {}).items() if on) if rest else frozenset()
+        flags = frozenset(flag for flag in ("conj", "neg") if rest and (rest[0] or {}).get(flag))
         spec, strides = declared(pickles.as_list(shape), dtype, self.name), naturals(strides)
         # A state dict holds a new tensor object for each name of a tied weight.
         identity = key, offset, spec, strides, flags
