@@ -45,7 +45,7 @@ class Limit:
 
 DECLARED_BYTES = Limit("JAXCKPT_MAX_DECLARED_BYTES", 1 << 40, "bytes in one array")
 EXPANDED_BYTES = Limit("JAXCKPT_MAX_EXPANDED_BYTES", 128 << 20, "bytes once it is expanded")
-EXPANDED_OPCODES = Limit("JAXCKPT_MAX_EXPANDED_OPCODES", 1_000_000, "pickle opcodes")
+EXPANDED_OPCODES = Limit("JAXCKPT_MAX_EXPANDED_OPCODES", 400_000, "pickle opcodes")
 EXPANSION_RATIO = Limit("JAXCKPT_MAX_EXPANSION_RATIO", 100, "bytes for each stored byte")
 NESTING = Limit("JAXCKPT_MAX_NESTING", 200, "levels of nesting")
 NODES = Limit("JAXCKPT_MAX_NODES", 1_000_000, "nodes once its shared parts are unfolded")

@@ -41,7 +41,11 @@ def load(
         UnsupportedError: It is of no known kind, holds no arrays, or is past a limit.
         MismatchError: It is not from the library that `expect` names.
     """
-    survey = Survey(wrappers.read(path), config)
+    with wrappers.naming(path):
+        return _interpret(Survey(wrappers.read(path), config), expect, adapter)
+
+
+def _interpret(survey: Survey, expect: str | None, adapter: Callable[[Any], Any] | None) -> Model:
     name = survey.contents.budget.name
     chosen, library = adapters.choose(survey)
     if not survey.found and adapter is None:
@@ -67,7 +71,8 @@ def objects(path: PathLike) -> Any:
     `numpy.asarray(node)` the value of an array or a variable. Several pickles in a row give a list,
     and an npz or HDF5 file a dict.
     """
-    return _with_values(Survey(wrappers.read(path)))
+    with wrappers.naming(path):
+        return _with_values(Survey(wrappers.read(path)))
 
 
 def _with_values(survey: Survey) -> Any:

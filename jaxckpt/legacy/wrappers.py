@@ -4,14 +4,15 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 
 from jaxckpt import pickles
-from jaxckpt.errors import CheckpointError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.legacy.files import npy, references, sniff
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
@@ -67,6 +68,18 @@ def read(path: PathLike) -> Contents:
 
     contents.root = _root(contents.part, contents, side_file, {})
     return contents
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Add the file's name to the error of a damaged array, which is decoded far from its file."""
+    try:
+        yield
+    except CorruptError as error:
+        name = printable(os.path.expanduser(os.fsdecode(path)))
+        if name in str(error):
+            raise
+        raise CorruptError(f"{name}: {error}") from None
 
 
 def _root(

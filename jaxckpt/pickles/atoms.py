@@ -27,7 +27,7 @@ class Atoms:
             file.seek(start)
         self.crlf = False
         """Whether the last line ended as on Windows."""
-        self._returns = 0
+        self._padding = b""
 
     def take(self, count: int) -> bytes:
         """Read a few bytes."""
@@ -44,9 +44,10 @@ class Atoms:
                 raise ValueError("its line ends were changed to bare carriage returns")
             raise EOFError if len(line) < _LONGEST_LINE else ValueError("a line has no end")
         self.crlf = line.endswith(b"\r\n")
-        if self.crlf:
-            self._returns = max(self._returns, len(line) - len(line.rstrip(b"\r\n")) - 1)
-        return line.rstrip()
+        text = line.rstrip()
+        if len(line) - len(text) > len(self._padding) + 1:
+            self._padding = line[len(text) : -1]
+        return text
 
     def integer(self) -> int:
         """Read an `int` or a `bool` of protocol 0."""
@@ -109,8 +110,8 @@ class Atoms:
         return _join_text(str(piece, "raw-unicode-escape") for piece in pieces)
 
     def _without_line_end(self, line: bytes) -> bytes:
-        # Old picklers leave a carriage return unescaped, so only as many go as other lines have.
-        return line[: max(len(line[:-1].rstrip(b"\r")), len(line) - 1 - self._returns)]
+        # Text may end in a space or a carriage return, so only what other lines have gained goes.
+        return line[: max(len(line[:-1].rstrip(self._padding)), len(line) - 1 - len(self._padding))]
 
     def _pieces(self, count: int) -> Iterator[bytes]:
         for start in range(0, count, _PIECE):

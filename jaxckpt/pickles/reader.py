@@ -14,6 +14,7 @@ from jaxckpt.tree.display import printable
 
 _OPCODES_PER_CHECK = 1 << 14
 _OPCODES_PER_PICKLE = 20
+_SETS = {name: Global("builtins", name) for name in ("set", "frozenset")}
 
 
 def read(file: IO[bytes], name: object = "The pickle") -> Pickle:
@@ -232,8 +233,8 @@ class _Machine:
         self.pickle.events.append(node)
 
     def _set(self, kind: Any, items: list[Node]) -> None:
-        self._call(kind, Global("builtins", kind), ())
-        self.stack[-1].elements = items
+        self.stack.append(node := Instance(_SETS[kind], (), kind, elements=items))
+        self.pickle.events.append(node)
 
     def _append(self, items: list[Node]) -> None:
         node = target = self.stack[-1]

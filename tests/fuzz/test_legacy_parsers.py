@@ -11,7 +11,9 @@ PICKLES = targets.plain_pickles()
 FILES = targets.files(largest=20_000)
 MODELS = [data for data in FILES if data.startswith(b"\x80") and b"ArrayWrapper" not in data]
 
+HDF5 = next((targets.DATA / "cases/cudamat-lstm").glob("*.h5")).read_bytes()
 FINDINGS = {
+    "an HDF5 name outside its heap": HDF5[:12072] + b"\x00\x01H" + HDF5[12075:],
     "a leaf and a subtree with one path": pickle.dumps({1: np.ones(1), "1": [np.ones(1)]}),
 }
 

@@ -22,7 +22,7 @@ HUGE = b"\x80\x04\x8e" + struct.pack("<Q", 1 << 40)
 
 def inflating(start, filler, compress=gzip.compress):
     """Return a stream of 4 GB, made of members that are each compressed once."""
-    return compress(start) + compress(filler * ((8 << 20) // len(filler))) * 512
+    return compress(start) + compress(filler * ((1 << 20) // len(filler))) * 4096
 
 
 def npy_header(shape):
@@ -82,6 +82,7 @@ GREEDY_FILES = {
     "zeros in xz": (lambda: inflating(HUGE, b"\0", lzma.compress), "JAXCKPT_MAX_EXPANDED_BYTES"),
     "compressed line": (lambda: inflating(b"(lp0\nV", b"a"), "JAXCKPT_MAX_EXPANDED_BYTES"),
     "compressed opcodes": (lambda: inflating(b"\x80\x02", b"]"), "JAXCKPT_MAX_EXPANDED_OPCODES"),
+    "compressed sets": (lambda: inflating(b"\x80\x04", b"\x8f"), "JAXCKPT_MAX_EXPANDED_OPCODES"),
     "compressed pickles": (lambda: inflating(b"\x80\x02", b"N."), "JAXCKPT_MAX_EXPANDED_OPCODES"),
     "nested wrappers": (nested_wrappers, "JAXCKPT_MAX_WRAPPERS"),
     "nested dtype": (nested_dtype, "JAXCKPT_MAX_NESTING"),

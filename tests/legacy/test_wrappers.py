@@ -107,9 +107,10 @@ def test_pickles_in_a_row_each_keep_their_index(written):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: data.replace(b"\n", b"\r\r\n"),
         lambda data: data.replace(b"\n", b"\r\n", 500),
+        lambda data: data.replace(b"\n", b"  \n"),
         lambda data: codecs.BOM_UTF8 + data + b"\r\n\r\n",
     ],
-    ids=["crlf", "crlf twice", "mixed", "byte-order mark"],
+    ids=["crlf", "crlf twice", "mixed", "trailing spaces", "byte-order mark"],
 )
 @pytest.mark.parametrize(
     "data", [TEXT_PICKLE.read_bytes(), CONTENTS["protocol 0"]], ids=["python 2", "python 3"]
@@ -141,8 +142,9 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_bad_file_is_named_for_what_it_is(written, cause):
-    with pytest.raises((CorruptError, UnsupportedError), match=cause):
-        legacy.load(written(BAD_FILES[cause]))
+    with pytest.raises((CorruptError, UnsupportedError), match=cause) as caught:
+        legacy.load(file := written(BAD_FILES[cause]))
+    assert str(file) in str(caught.value)
 
 
 def test_missing_path_and_folder_are_not_found(tmp_path):

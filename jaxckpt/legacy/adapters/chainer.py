@@ -116,7 +116,7 @@ def _adapt_serialized(survey: Survey) -> History:
         name = found.name or ""
         if is_optimizer or (is_snapshot and name not in in_snapshot):
             found.claim("state", "the state of the optimiser or the trainer")
-        elif found.step.keys[-1:] == ("N",) and np.ndim(found.array) == 0:
+        elif found.step.keys[-1:] == ("N",) and getattr(found.array, "ndim", 0) == 0:
             found.claim("state", "a step count")
         elif found.step.keys[-1:] and found.step.keys[-1] in _STATISTICS:
             found.claim("parameter", "a running statistic", trainable=False)

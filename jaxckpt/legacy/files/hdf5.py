@@ -8,6 +8,7 @@ from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.legacy.files.parts import UNINITIALISED, Absent, Datasets
 from jaxckpt.legacy.files.streams import Budget
+from jaxckpt.pickles import as_text
 from jaxckpt.tree.display import printable
 
 # For any other filter, HDF5 would search its plugin folders and load what it finds.
@@ -20,10 +21,10 @@ def read(file: IO[bytes], name: object, budget: Budget) -> Datasets:
 
     try:
         with h5py.File(file, "r") as root:
-            links: dict[Any, Any] = {}
-            root.visititems_links(links.__setitem__)
-            arrays = _datasets(root, links, name, budget)
-            return Datasets(arrays, _numbers(root.attrs))
+            # The callback only collects: h5py turns an error inside it into a SystemError.
+            keys: list[bytes] = []
+            root.id.links.visit(keys.append)
+            return Datasets(_datasets(root, keys, name, budget), _numbers(root.attrs))
     except CheckpointError:
         raise
     except (OSError, RuntimeError, ValueError, TypeError, LookupError, OverflowError) as error:
@@ -33,14 +34,14 @@ def read(file: IO[bytes], name: object, budget: Budget) -> Datasets:
         ) from None
 
 
-def _datasets(root: Any, links: dict[Any, Any], name: object, budget: Budget) -> dict[str, Any]:
+def _datasets(root: Any, keys: list[bytes], name: object, budget: Budget) -> dict[str, Any]:
     import h5py
 
     arrays: dict[str, Any] = {}
     tied: dict[Any, Any] = {}
-    for key, link in links.items():
-        text = key.decode("latin-1") if isinstance(key, bytes) else key
-        if not isinstance(link, h5py.HardLink):
+    for key in keys:
+        text = as_text(key) or ""
+        if root.id.links.get_info(key).type != h5py.h5l.TYPE_HARD:
             arrays[text] = Absent("a link to another name or file, which is not followed")
         elif isinstance(dataset := root[key], h5py.Dataset):
             if dataset.id not in tied:

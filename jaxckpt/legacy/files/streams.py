@@ -18,7 +18,7 @@ from jaxckpt.tree.display import printable
 
 BUFFER = 1 << 14
 _LARGEST_READ = 1 << 20
-_OPCODES_PER_STORED_BYTE = 20
+_OPCODES_PER_STORED_BYTE = 10
 
 
 class Budget:

@@ -66,10 +66,11 @@ def rewrite(src: PathLike, dst: PathLike, *, device: str = "cpu") -> Rewritten:
         raise UnsupportedError(f"{name} holds no pickle, so it loads on any device as it is.")
     instances_of(contents)
     changes: Counter[str] = Counter()
-    for pickle in found:
-        editor = Editor(pickle, changes)
-        (to_cpu if device == "cpu" else to_gpu)(editor)
-        editor.finish(contents.part)
+    with wrappers.naming(src):
+        for pickle in found:
+            editor = Editor(pickle, changes)
+            (to_cpu if device == "cpu" else to_gpu)(editor)
+            editor.finish(contents.part)
     _check(found, device, changes, name)
     os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
     with replacing(target) as draft, open(draft, "xb") as file:
