@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.faults.scenarios", "tests.trees")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("MPLBACKEND", "Agg")
 

@@ -19,10 +19,11 @@ from jaxckpt.tree.outline import (
     Value,
     fold,
 )
-from jaxckpt.tree.values import decode_value, encode_value, unpack
+from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
 
 PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
 _USUAL_DEPTH = 32
+_KEY_BYTES = 16
 _NODE_KINDS = frozenset(typing.get_args(NodeKind))
 _NUMBERED = ("list", "tuple", "none", "per_process")
 _MAX_AXES = 63
@@ -49,11 +50,19 @@ def encode_tree(root: Child) -> list[Any]:
 def check_depth(entries: list[Any], subject: str) -> None:
     """Refuse an encoded tree whose paths are far longer, taken together, than the tree itself."""
     below: list[int] = []
+    total = 0
     for entry in entries:
-        children = entry[2] if len(entry) > 2 else ()
-        nested = min(children, default=0) < 0
-        below.append(len(children) + (nested and sum(below[~c] for c in children if c < 0)))
-    PATH_KEYS.check(sum(below), subject, allowance=_USUAL_DEPTH * below[-1])
+        keys, children = entry[1:3] if len(entry) > 2 else (None, ())
+        below.append(len(children))
+        if min(children, default=0) < 0:
+            for position, child in enumerate(children):
+                if child < 0 and below[~child]:
+                    below[-1] += below[~child]
+                    # A long key is spelled out in every path below it, so it counts as several.
+                    length = len(pack(keys[position])) if keys else 0
+                    total += below[~child] * (length // _KEY_BYTES)
+        total += below[-1]
+    PATH_KEYS.check(total, subject, allowance=_USUAL_DEPTH * below[-1])
 
 
 def decode_tree(entries: Any, array_count: int) -> Child:

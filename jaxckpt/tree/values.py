@@ -1,7 +1,6 @@
 """Python values as MessagePack, with their exact types: scalars, keys, static data, metadata."""
 
 import enum
-import math
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
@@ -188,10 +187,10 @@ def rebuild_namedtuple(
 
 
 def _array(dtype: Any, shape: list[int], data: bytes) -> np.ndarray:
-    dtype = decode_dtype(dtype)
-    if type(data) is not bytes or math.prod(map(int, shape)) * dtype.itemsize != len(data):
-        raise ValueError("an array's bytes do not fill its shape")
-    return np.ndarray(shape, dtype, bytearray(data))
+    array = np.ndarray(shape, decode_dtype(dtype), bytearray(memoryview(data)))
+    if array.nbytes != len(data):
+        raise ValueError("an array's bytes do not fit its shape")
+    return array
 
 
 _ATOMS: dict[str, Callable[..., Any]] = {
