@@ -48,6 +48,7 @@ def _tiling(spec: ArraySpec, sharding: Sharding | None, whole: Tiling, together:
     if sharding.is_fully_addressable or not together:
         return whole if shard == shape else Tiling(np.tile(whole.holders, (*counts, 1)))
     held: dict[Shape, set[int]] = {}
+    device: Any
     for device, where in sharding.devices_indices_map(shape).items():
         corner = tuple(a // n for (a, _), n in zip(from_slices(where, shape), shard, strict=True))
         held.setdefault(corner, set()).add(device.process_index)

@@ -40,7 +40,7 @@ def _mesh(saved: dict[str, Any]) -> MeshLayout:
     types = [
         str(kind).rpartition(".")[2] for kind in saved.get("axis_types") or ["Auto"] * len(shape)
     ]
-    if not len(set(names)) == len(names) == len(shape) == len(types) or min(shape) < 1:
+    if not len(set(names)) == len(names) == len(shape) == len(types) <= 64 or min(shape) < 1:
         raise ValueError("no mesh")
     grid = [saved.get("device_mesh", {"mesh": []})["mesh"]]
     for _ in shape:

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from etils import epath  # type: ignore[import-untyped]
+from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxckpt.devices.hosts import Meeting, this_process
