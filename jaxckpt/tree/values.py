@@ -117,7 +117,9 @@ def decode_value(data: Any, *, exact: bool = False) -> Any:
     except CheckpointError:
         raise
     except (TypeError, ValueError, LookupError, OverflowError, struct.error) as error:
-        raise CorruptError(f"A stored value is malformed ({error}).") from error
+        raise CorruptError(
+            f"A stored value is malformed ({error}). Use another copy, or an earlier checkpoint."
+        ) from error
 
 
 def _decode(data: Any, exact: bool, depth: int) -> Any:

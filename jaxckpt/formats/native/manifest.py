@@ -14,6 +14,7 @@ from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.formats.native import blocks, names
 from jaxckpt.formats.native.table import Table, starts
 from jaxckpt.stores import Store
+from jaxckpt.tree.display import printable
 from jaxckpt.tree.encoding import check_depth, decode_tree, naturals, require
 from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.values import pack, unpack
@@ -122,7 +123,9 @@ def decode(data: bytes, where: str) -> Manifest:
     except CheckpointError:
         raise
     except _MALFORMED as error:
-        raise CorruptError(f"{where} is malformed: {error}. {_CURE}") from error
+        reason = isinstance(error, ValueError) and str(error).rstrip(".")
+        reason = reason or "its parts do not fit together"
+        raise CorruptError(f"{where} is malformed: {printable(reason)}. {_CURE}") from error
 
 
 def _unseal(data: bytes, where: str) -> bytes:

@@ -157,7 +157,8 @@ def integers(net, x):
     n = T.cast(T.floor(5 * x), "int32")
     whole = n // 2 + n % 3 + T.sgn(n) + (n & -n) - (n | 2 * n) + (n ^ 2) + T.eq(n, 1)
     steps = T.ceil(x) + T.round(3 * x) + T.le(x, 0.2) + T.ge(x, 0.1) + T.isnan(x) - T.neq(n, 2)
-    return x * theano.gradient.disconnected_grad(T.cast(whole + steps, "float32")) / 9
+    # The half keeps the result from zero, where Theano's gradient of abs is NaN.
+    return x * theano.gradient.disconnected_grad(T.cast(whole + steps + 0.5, "float32")) / 9
 
 
 def control(net, x):
