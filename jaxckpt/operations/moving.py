@@ -16,6 +16,9 @@ from jaxckpt.tree.paths import label
 from jaxckpt.tree.rebuild import rebuild_like
 from jaxckpt.tree.wanted import Wanted
 
+_Move = tuple[Any, Target]
+"""An array's number, and where it goes."""
+
 
 def to_host(tree: Any) -> Any:
     """Return a tree with NumPy arrays in place of JAX arrays. Other leaves pass through.
@@ -39,25 +42,30 @@ def to_device(tree: Any, to: Any = None) -> Any:
     )
     entries = leaves(found.root)
     wanted = [_wanted(path, n, found.arrays[n]) for path, n in entries if isinstance(n, int)]
-    targets = place(wanted, to)
-    jobs = {(one.array, target): one for one, target in zip(wanted, targets, strict=True)}
-    arrays = {key: _prepared(found.arrays[key[0]], one, key[1]) for key, one in jobs.items()}
-    warn_of_narrowing(
-        [
-            one
-            for key, one in jobs.items()
-            if one.spec.dtype.kind in "fc" and arrays[key].dtype.itemsize < one.dtype.itemsize
-        ]
-    )
-    hostward = {key: array for key, array in arrays.items() if _leaves_device(array, key[1])}
-    moved = arrays | dict(zip(hostward, jax.device_get(list(hostward.values())), strict=True))
-    for key, array in arrays.items():
-        if key[1] is not Place.NUMPY:
-            moved[key] = _put(array, key[1])
-    results = (moved[one.array, target] for one, target in zip(wanted, targets, strict=True))
+    moves = [(one.array, target) for one, target in zip(wanted, place(wanted, to), strict=True)]
+    moved = _move(dict(zip(moves, wanted, strict=True)), found.arrays)
+    results = map(moved.__getitem__, moves)
     return rebuild_like(
         found.root, [v.data if isinstance(v, Value) else next(results) for _, v in entries]
     )
+
+
+def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
+    """Make each distinct move once. The copies to the host all run at the same time."""
+    moved, downloads, narrowed = {}, {}, []
+    for move, one in moves.items():
+        number, target = move
+        array = _prepared(arrays[number], one, target)
+        if one.dtype.kind in "fc" and array.dtype.itemsize < one.dtype.itemsize:
+            narrowed.append(one)
+        if target is not Place.NUMPY:
+            moved[move] = _put(array, target)
+        elif isinstance(array, jax.Array):
+            downloads[move] = array
+        else:
+            moved[move] = array
+    warn_of_narrowing(narrowed)
+    return moved | dict(zip(downloads, jax.device_get(list(downloads.values())), strict=True))
 
 
 def _wanted(path: Any, number: int, array: Any) -> Wanted:
@@ -83,10 +91,6 @@ def _prepared(array: Any, one: Wanted, target: Target) -> Any:
             "jax.experimental.multihost_utils.process_allgather."
         )
     return array
-
-
-def _leaves_device(array: Any, target: Target) -> bool:
-    return target is Place.NUMPY and isinstance(array, jax.Array)
 
 
 def _put(array: Any, target: Target) -> Any:
