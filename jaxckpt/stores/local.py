@@ -21,7 +21,7 @@ class LocalStore(Store):
     """A folder by its path."""
 
     writers = 4
-    read_size = 2 << 20
+    read_size = 4 << 20
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.path.expanduser(os.fsdecode(path))

@@ -19,6 +19,7 @@ if sys.platform != "win32":
 
 BINARY: int = getattr(os, "O_BINARY", 0)
 _UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
+_SAMPLES = 8
 _SEEKING = threading.Lock()
 
 
@@ -82,21 +83,29 @@ def flush_folder(path: str) -> None:
 
 @functools.cache
 def _mincore() -> Any:
-    function = getattr(ctypes.CDLL(None), "mincore", None) if sys.platform == "linux" else None
+    # PyDLL keeps the GIL, which takes far longer to win back than the call does.
+    function = getattr(ctypes.PyDLL(None), "mincore", None) if sys.platform == "linux" else None
     if function is not None:
         function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     return function
 
 
 def is_cached(descriptor: int, size: int) -> bool:
-    """Tell whether most of a file is in the page cache. When that is unknown, say yes."""
+    """Tell whether most of a file is in the page cache. When that is unknown, say yes.
+
+    It asks about a sample: to look up every page takes a sixth as long as to read them.
+    """
     if _mincore() is None:
         return True
-    pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
+    offsets = [(2 * i + 1) * size // (2 * _SAMPLES) for i in range(_SAMPLES)]
+    flag, found = ctypes.c_ubyte(), 0
     try:
         # The mapping is never touched, so a file that shrinks cannot raise SIGBUS.
         with mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) as mapping:
-            failed = _mincore()(address(np.frombuffer(mapping, np.uint8)), size, address(pages))
+            start = address(np.frombuffer(mapping, np.uint8))
+            for offset in offsets:
+                failed = _mincore()(start + offset - offset % mmap.PAGESIZE, 1, ctypes.byref(flag))
+                found += bool(failed or flag.value & 1)
     except (OSError, ValueError):
         return True
-    return bool(failed or 2 * np.count_nonzero(pages & 1) >= len(pages))
+    return 2 * found >= _SAMPLES
