@@ -91,11 +91,9 @@ def put_uncommitted(arrays: list[np.ndarray]) -> list[jax.Array]:
     """Put arrays on the default device, leaving `jit` free to move them."""
     if len(arrays) < _WORTH_COMPILING:
         return jax.device_put(arrays) if arrays else []
-    kinds = [(array.shape, array.dtype) if array.nbytes <= _SMALL else None for array in arrays]
-    common = {kind for kind, count in Counter(kinds).items() if kind and count >= _WORTH_COMPILING}
-    others = iter(
-        jax.device_put([a for a, k in zip(arrays, kinds, strict=True) if k not in common])
-    )
+    counts = Counter((array.shape, array.dtype) for array in arrays if array.nbytes <= _SMALL)
+    common = [counts[array.shape, array.dtype] >= _WORTH_COMPILING for array in arrays]
+    others = iter(jax.device_put([a for a, many in zip(arrays, common, strict=True) if not many]))
     with (
         jax.set_mesh(None),
         jax.disable_jit(False),
@@ -103,8 +101,8 @@ def put_uncommitted(arrays: list[np.ndarray]) -> list[jax.Array]:
         jax.debug_infs(False),
         jax.transfer_guard_host_to_device("allow"),
     ):
-        pairs = zip(arrays, kinds, strict=True)
-        return [_upload(array) if kind in common else next(others) for array, kind in pairs]
+        pairs = zip(arrays, common, strict=True)
+        return [_upload(array) if many else next(others) for array, many in pairs]
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """A pytree in memory as a source, so that saving is converting from it."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class LiveSource(Source):
         self.shardings: list[Sharding | None] = []
         self._on_host: list[bool] = []
         self._meshes: dict[Any, MeshLayout] = {}
+        self._turn = threading.Lock()
         specs: list[ArraySpec] = []
         self.outline = Outline(found.root, specs)
         try:
@@ -97,11 +99,13 @@ class LiveSource(Source):
 
     def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
         arrays, on_host = self.arrays, self._on_host
-        # Every copy from a device is started before the first is waited for.
-        found = [
-            np.asarray(arrays[number]) if on_host[number] else self._start(number, region)
-            for number, region in requests
-        ]
+        # JAX lets go of the GIL for each array, so threads that took no turns would mostly pass it
+        # around. Every copy from a device is started before the first is waited for.
+        with self._turn:
+            found = [
+                np.asarray(arrays[number]) if on_host[number] else self._start(number, region)
+                for number, region in requests
+            ]
         for position, (number, region) in enumerate(requests):
             if not on_host[number]:
                 found[position] = self._finish(number, region, found[position])

@@ -62,7 +62,10 @@ def assemble(
             group = list(run)
             read = [] if large else _read(source, group, advance)
             jax.block_until_ready(in_flight)
-            built = [_in_parts(source, *job, advance) for job in group] if large else _build(read)
+            if large:
+                built = [_in_parts(source, *job, advance) for job in group]
+            else:
+                built = _build(group, read)
             del read
             in_flight = [one for one, job in zip(built, group, strict=True) if job[1].accelerated]
             results += built
@@ -97,8 +100,8 @@ def _jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list[_Jo
     return jobs, positions
 
 
-def _read(source: Source, batch: list[_Job], advance: Advance) -> list[tuple[_Recipe, list[Any]]]:
-    """Return each job's recipe with the values of its regions, in their final dtype."""
+def _read(source: Source, batch: list[_Job], advance: Advance) -> list[Any]:
+    """Return the values of every job's regions, one after another, in their final dtype."""
     requests: list[Request] = [
         (one.array, region)
         for one, recipe in batch
@@ -108,10 +111,9 @@ def _read(source: Source, batch: list[_Job], advance: Advance) -> list[tuple[_Re
     found = source.read(requests, advance)[::-1]
     read = []
     for one, recipe in batch:
-        parts = [found.pop() if type(one.array) is int else one.array for _ in recipe.regions]
-        if recipe.dtype is not recipe.spec.dtype:
-            parts = [_cast(part, one, recipe) for part in parts]
-        read.append((recipe, parts))
+        for _ in recipe.regions:
+            part = found.pop() if type(one.array) is int else one.array
+            read.append(part if recipe.dtype is recipe.spec.dtype else _cast(part, one, recipe))
     return read
 
 
@@ -121,17 +123,23 @@ def _cast(values: Any, one: Wanted, recipe: _Recipe) -> np.ndarray:
     return cast(values, recipe.dtype, printable(label(one.path)))
 
 
-def _build(read: list[tuple[_Recipe, list[Any]]]) -> list[Any]:
-    loose = [parts[0] for recipe, parts in read if recipe.target is Place.UNCOMMITTED]
+def _build(batch: list[_Job], read: list[Any]) -> list[Any]:
+    recipes = [recipe for _, recipe in batch]
+    starts = list(itertools.accumulate((len(recipe.regions) for recipe in recipes), initial=0))
+    loose = [
+        read[start]
+        for recipe, start in zip(recipes, starts, strict=False)
+        if recipe.target is Place.UNCOMMITTED
+    ]
     uncommitted = iter(transfers.put_uncommitted(loose))
     built = []
-    for recipe, parts in read:
+    for recipe, start in zip(recipes, starts, strict=False):
         if recipe.target is Place.UNCOMMITTED:
             array = next(uncommitted)
         elif recipe.sharding is not None:
-            array = _sharded(recipe, recipe.sharding, parts)
+            array = _sharded(recipe, recipe.sharding, read[start : start + len(recipe.regions)])
         else:
-            built.append(_on_host(recipe, parts[0]))
+            built.append(_on_host(recipe, read[start]))
             continue
         if recipe.weak or recipe.spec.prng:
             array = transfers.with_type(array, recipe.spec, recipe.weak, recipe.sharding)
