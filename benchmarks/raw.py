@@ -31,10 +31,10 @@ def _open(path: Path, flags: int, direct: bool) -> int:
 
 
 def write(memory: np.ndarray, folder: Path) -> None:
-    """Write with direct I/O from several threads, and sync."""
+    """Write with direct I/O from several threads, and then sync."""
     folder.mkdir()
 
-    def one(start: int) -> None:
+    def one(start: int) -> int:
         part = memory[start : start + _FILE]
         descriptor = _open(folder / str(start), os.O_WRONLY | os.O_CREAT, direct=True)
         if hasattr(os, "posix_fallocate"):
@@ -42,11 +42,14 @@ def write(memory: np.ndarray, folder: Path) -> None:
         done = 0
         while done < len(part):
             done += os.write(descriptor, part[done : done + _CHUNK])
+        return descriptor
+
+    def finish(descriptor: int) -> None:
         os.fsync(descriptor)
         os.close(descriptor)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(one, range(0, len(memory), _FILE)))
+        list(pool.map(finish, list(pool.map(one, range(0, len(memory), _FILE)))))
 
 
 def read(folder: Path, cold: bool) -> list[np.ndarray]:

@@ -52,8 +52,12 @@ class FileWriter(ABC):
         """Append bytes. The caller may change them once this returns."""
 
     @abstractmethod
+    def end(self) -> None:
+        """Say that no more bytes come. From here to `finish`, the file holds no buffer."""
+
+    @abstractmethod
     def finish(self) -> None:
-        """Make the content durable."""
+        """End the file, if that is still to do, and make its content durable."""
 
     @abstractmethod
     def close(self) -> None:

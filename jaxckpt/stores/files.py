@@ -68,15 +68,20 @@ class LocalWriter(FileWriter):
         buffer[self._held : self._held + len(rest)] = rest
         self._held += len(rest)
 
-    def finish(self) -> None:
-        size = self._written + self._held
-        if self._buffer is not None and self._held:
-            pages = -(-self._held // PAGE) * PAGE
-            self._buffer[self._held : pages] = 0
-            self._write_all(self._buffer[:pages])
-        with naming(self._path):
-            if max(self._reserved, self._written) > size:
+    def end(self) -> None:
+        if self._buffer is None:
+            return
+        size, pages = self._written + self._held, -(-self._held // PAGE) * PAGE
+        self._buffer[self._held : pages] = 0
+        self._write_all(self._buffer[:pages])
+        self._give_back()
+        if max(self._reserved, self._written) > size:
+            with naming(self._path):
                 os.ftruncate(self._descriptor, size)
+
+    def finish(self) -> None:
+        self.end()
+        with naming(self._path):
             system.flush(self._descriptor)
             # A network file system may report a failed write only now.
             descriptor, self._descriptor = self._descriptor, -1
@@ -87,6 +92,9 @@ class LocalWriter(FileWriter):
             descriptor, self._descriptor = self._descriptor, -1
             with contextlib.suppress(OSError):
                 os.close(descriptor)
+        self._give_back()
+
+    def _give_back(self) -> None:
         if self._buffer is not None:
             self._staging.give_back(self._buffer)
             self._buffer = None

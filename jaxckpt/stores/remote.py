@@ -243,6 +243,7 @@ class _Upload(FileWriter):
         import obstore
 
         self._bucket, self._key, self._size = bucket, key, 0
+        self._ended = False
         self._writer = obstore.open_writer(
             bucket.uploader, key, buffer_size=PART, max_concurrency=_PARTS_IN_FLIGHT
         )
@@ -255,7 +256,15 @@ class _Upload(FileWriter):
             piece = view[start : start + PART].tobytes()
             self._send(lambda: self._writer.write(piece))  # noqa: B023
 
+    def end(self) -> None:
+        if not self._ended:
+            self._complete()
+            self._ended = True
+
     def finish(self) -> None:
+        self.end()
+
+    def _complete(self) -> None:
         bucket, key = self._bucket, self._key
         try:
             self._send(self._writer.close)

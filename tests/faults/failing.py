@@ -111,6 +111,9 @@ class _File(FileReader, FileWriter):
         write = self.inner.write
         self.fault.run("write", lambda: write(data), lambda: write(data[: len(data) // 2]))
 
+    def end(self):
+        self.fault.run("end", self.inner.end)
+
     def finish(self):
         self.fault.run("finish", self.inner.finish)
 

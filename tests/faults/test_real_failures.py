@@ -116,6 +116,18 @@ def test_a_limit_on_the_size_of_files_keeps_the_old_checkpoint(tmp_path):
     assert run_under([], code, tmp_path).split() == ["EFBIG"] * 2
 
 
+def test_a_checkpoint_may_have_more_files_than_can_be_open(tmp_path):
+    code = """if True:
+        import os, resource, sys, numpy as np, jaxckpt
+        from jaxckpt.formats.native import plan
+        plan.FILE = 64
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        jaxckpt.save([np.full(8, n) for n in range(200)], sys.argv[1])
+        print(len(os.listdir(sys.argv[1])), sum(jaxckpt.restore(sys.argv[1]))[0])
+    """
+    assert run_under([], code, tmp_path).split() == ["201", str(sum(range(200)))]
+
+
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("options", "harm", "saved", "cure", "code"),

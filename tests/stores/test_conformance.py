@@ -67,6 +67,20 @@ def test_a_writer_may_reuse_its_buffer_and_overestimate(store):
     assert store.get("file") == b"".join(bytes([value]) * len(buffer) for value in range(4))
 
 
+@pytest.mark.parametrize("size", [10, (1 << 20) + 10])
+def test_files_may_all_end_before_the_first_is_finished(store, size):
+    store.prepare()
+    with contextlib.ExitStack() as opened:
+        files = {}
+        for name in "abc":
+            files[name] = opened.enter_context(contextlib.closing(store.create(name, 2 * size)))
+            files[name].write(name.encode() * size)
+            files[name].end()
+        for file in files.values():
+            file.finish()
+    assert [store.get(name) for name in "abc"] == [name.encode() * size for name in "abc"]
+
+
 def test_an_unfinished_file_can_be_closed_and_deleted(store):
     store.prepare()
     file = store.create("file", 20 << 20)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import sys
 
@@ -96,6 +97,21 @@ def test_a_checkpoint_is_created_reused_and_read(tmp_path, monkeypatch, name, ca
         jaxckpt.save(STATE, tmp_path / "b", base=tmp_path / "a")
         assert_identical(jaxckpt.restore(tmp_path / "b"), STATE)
     assert jaxckpt.verify(tmp_path / "a").nbytes == 999 + 8 * 700_001
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0, False), (0.3, False), (0.7, True), (1, True)])
+def test_a_file_counts_as_cached_if_most_of_it_is(tmp_path, monkeypatch, share, expected):
+    size, asked = (8 << 20) + 1, []
+
+    def mincore(start, length, flag):
+        asked.append(start)
+        flag._obj.value = start - asked[0] < share * size
+        return -(start % mmap.PAGESIZE)
+
+    monkeypatch.setattr(system, "_mincore", lambda: mincore)
+    with open(tmp_path / "file", "w+b") as file:
+        file.truncate(size)
+        assert system.is_cached(file.fileno(), size) == expected
 
 
 def test_without_mincore_a_file_is_read_through_the_page_cache(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Write pieces into data files, hashing each block while it is in the CPU's cache."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ SMALL = 64 << 10
 _JOINED = 1 << 20
 _PAGE_ALIGNED_FROM = 1 << 20
 _COMPRESSED_FROM = 1 << 10
+_SYNCED_TOGETHER = 64
+"""A disk that flushes its cache stalls every write, so this many files wait for one another."""
 MOST_WORKERS = HOST_BUDGET // plan.FILE
 
 
@@ -45,16 +48,16 @@ def write_pieces(
     sizes = table.sizes_of(pieces)
     workers = min(MOST_WORKERS, max(store.writers, cores() * compress))
 
-    def write(job: tuple[str, slice]) -> Share:
+    def write(opened: contextlib.ExitStack, job: tuple[str, slice]) -> tuple[FileWriter, Share]:
         name, group = job
         own = sizes[group]
         most = int(own.sum()) + ALIGNMENT * len(own) + PAGE * int((own >= _PAGE_ALIGNED_FROM).sum())
         arrays = source.read(table.requests(pieces[group]))
-        with contextlib.closing(store.create(name, most)) as file:
-            packer = _Packer(file, compress, advance)
-            packer.add(arrays, own.tolist())
-            file.finish()
-        return Share(
+        file = opened.enter_context(contextlib.closing(store.create(name, most)))
+        packer = _Packer(file, compress, advance)
+        packer.add(arrays, own.tolist())
+        file.end()
+        return file, Share(
             [DataFile(name, packer.size)],
             pieces[group],
             np.zeros(len(own), np.int64),
@@ -63,7 +66,19 @@ def write_pieces(
             np.array(packer.block_sizes if compress else [], np.int64),
         )
 
-    return run_all(write, [(new_name(), group) for group in plan.files(sizes, workers)], workers)
+    def finish(file: FileWriter) -> None:
+        file.finish()
+        advance(0)
+
+    jobs = [(new_name(), group) for group in plan.files(sizes, workers)]
+    shares = []
+    for start in range(0, len(jobs), _SYNCED_TOGETHER):
+        with contextlib.ExitStack() as opened:
+            batch = jobs[start : start + _SYNCED_TOGETHER]
+            written = run_all(functools.partial(write, opened), batch, workers)
+            run_all(finish, [file for file, _ in written], workers)
+        shares += [share for _, share in written]
+    return shares
 
 
 def stored_form(values: np.ndarray) -> np.ndarray:
