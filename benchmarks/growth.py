@@ -81,9 +81,10 @@ def saves(count: int, folder: Path) -> Figures:
         files = process.num_fds() + len(list(folder.iterdir()))
         return process.memory_info().rss, threading.active_count(), files
 
-    before, start = repeat(10), time.perf_counter()
-    grown = np.subtract(repeat(count), before).tolist()
-    names = ["resident memory, extra bytes", "threads left", "files left"]
+    start = time.perf_counter()
+    halfway = repeat(count // 2)
+    grown = np.subtract(repeat(count // 2), halfway).tolist()
+    names = [f"second half, {name}" for name in ("extra bytes", "extra threads", "extra files")]
     return {"seconds": time.perf_counter() - start} | dict(zip(names, grown, strict=True))
 
 

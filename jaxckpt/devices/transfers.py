@@ -88,7 +88,10 @@ def join(shape: Shape, sharding: Sharding, shards: list[jax.Array]) -> jax.Array
 
 
 def put_uncommitted(arrays: list[np.ndarray]) -> list[jax.Array]:
-    """Put arrays on the default device, leaving `jit` free to move them."""
+    """Put arrays on the default device, leaving `jit` free to move them.
+
+    It may empty the list, so that small arrays, which are copied, are freed as it goes.
+    """
     if len(arrays) < _WORTH_COMPILING:
         return jax.device_put(arrays) if arrays else []
     counts = Counter((array.shape, array.dtype) for array in arrays if array.nbytes <= _SMALL)
@@ -101,7 +104,8 @@ def put_uncommitted(arrays: list[np.ndarray]) -> list[jax.Array]:
         jax.debug_infs(False),
         jax.transfer_guard_host_to_device("allow"),
     ):
-        pairs = zip(arrays, common, strict=True)
+        arrays.reverse()
+        pairs = ((arrays.pop(), many) for many in common)
         return [_upload(array) if many else next(others) for array, many in pairs]
 
 

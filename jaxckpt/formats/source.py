@@ -14,7 +14,7 @@ from jaxckpt.tree.describe import describe
 from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.paths import Path
 from jaxckpt.tree.progress import Advance, no_progress
-from jaxckpt.tree.regions import Grid, Region, extent, slices
+from jaxckpt.tree.regions import Grid, Region, extent, overlap, slices, whole
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class TreeSource(Source):
         self.metadata = {} if metadata is None else metadata
         self._arrays = found.arrays
         self.outline = Outline(found.root, [_spec(array) for array in found.arrays])
-        self._given: set[int] = set()
+        self._given: dict[int, list[Region]] = {}
         self._lock = threading.Lock()
 
     def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
@@ -138,18 +138,23 @@ class TreeSource(Source):
         for number, region in requests:
             array = self._arrays[number]
             with self._lock:
-                if isinstance(array, Lazy):
-                    values = array.read(region)
-                elif region is None and number not in self._given:
-                    self._given.add(number)
-                    values = np.asarray(array)
-                else:
-                    values = np.array(
-                        array if region is None else np.asarray(array)[slices(region)]
-                    )
+                values = (
+                    array.read(region) if isinstance(array, Lazy) else self._give(number, region)
+                )
             advance(values.nbytes)
             results.append(values)
         return results
+
+    def _give(self, number: int, region: Region | None) -> np.ndarray:
+        """Return an array's own memory, unless it is scattered or some of it has been given."""
+        array, given = np.asarray(self._arrays[number]), self._given.setdefault(number, [])
+        values = array if region is None else array[slices(region)]
+        wanted = whole(array.shape) if region is None else region
+        unbroken = region is None or values.flags.c_contiguous
+        if not unbroken or any(overlap(wanted, earlier) is not None for earlier in given):
+            return np.array(values)
+        given.append(wanted)
+        return values
 
 
 def _spec(array: Lazy | np.ndarray | np.generic) -> ArraySpec:

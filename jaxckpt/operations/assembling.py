@@ -126,11 +126,11 @@ def _cast(values: Any, one: Wanted, recipe: _Recipe) -> np.ndarray:
 def _build(batch: list[_Job], read: list[Any]) -> list[Any]:
     recipes = [recipe for _, recipe in batch]
     starts = list(itertools.accumulate((len(recipe.regions) for recipe in recipes), initial=0))
-    loose = [
-        read[start]
-        for recipe, start in zip(recipes, starts, strict=False)
-        if recipe.target is Place.UNCOMMITTED
-    ]
+    loose = []
+    for recipe, start in zip(recipes, starts, strict=False):
+        if recipe.target is Place.UNCOMMITTED:
+            loose.append(read[start])
+            read[start] = None
     uncommitted = iter(transfers.put_uncommitted(loose))
     built = []
     for recipe, start in zip(recipes, starts, strict=False):

@@ -48,8 +48,10 @@ def is_array(node: Node) -> bool:
         return node.value is not None
     if type(node) is not Instance:
         return isinstance(node, np.ndarray)
+    if node.value is not None:
+        return True
     parts = _parts(node)
-    return node.value is not None or (parts is not None and type(parts[3]) is not list)
+    return parts is not None and type(parts[3]) is not list
 
 
 def to_array(node: Node) -> np.ndarray | None:
