@@ -4,7 +4,7 @@ Its own handlers want every NumPy array in memory at once, and write on process 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -105,11 +105,23 @@ def write_leaves(
                 (values,) = source.read([(batch[0].array, slab)], advance)
                 put(store[slices(slab)], values).result()
             continue
-        stores = [create(entry, spec_of(source, entry).shape) for entry in batch]
         found = iter(source.read([(e.array, None) for e in batch if e.array is not None], advance))
-        writes = [
-            put(store.result(), np.asarray(entry.value) if entry.array is None else next(found))
+        stores = _results(create(entry, spec_of(source, entry).shape) for entry in batch)
+        _results(
+            put(store, np.asarray(entry.value) if entry.array is None else next(found))
             for entry, store in zip(batch, stores, strict=True)
-        ]
-        for write in writes:
-            write.result()
+        )
+
+
+def _results(futures: Iterable[Any]) -> list[Any]:
+    """Start operations, and let all end before any failure is raised.
+
+    One that went on would bring back the folder of a failed save after it was removed.
+    """
+    started: list[Any] = []
+    try:
+        started.extend(futures)
+    finally:
+        for future in started:
+            future.exception()
+    return [future.result() for future in started]
