@@ -13,10 +13,9 @@ from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.tree.display import printable
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.encoding import naturals, require
+from jaxckpt.tree.encoding import MAX_AXES, naturals, require
 from jaxckpt.tree.outline import ArraySpec
 
-_MAX_AXES = 63
 _SYMPTOMS = (
     ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, OSError,
     struct.error, zipfile.BadZipFile, zlib.error,
@@ -48,7 +47,7 @@ def parsing(subject: object) -> Iterator[None]:
 def declared(shape: Any, dtype: DType, subject: object) -> ArraySpec:
     """Return the spec of an array that a file declares. Call it while `parsing`."""
     shape = naturals(shape)
-    require(len(shape) <= _MAX_AXES and not dtype.shape, "an array's shape")
+    require(len(shape) <= MAX_AXES and not dtype.shape, "an array's shape")
     limits.DECLARED_BYTES.check(math.prod(shape) * max(1, dtype.itemsize), printable(subject))
     require(math.prod(filter(None, shape)) * max(1, dtype.itemsize) < 2**62, "an array's shape")
     return ArraySpec(shape, dtype)

@@ -11,13 +11,12 @@ import numpy as np
 from jaxckpt import limits
 from jaxckpt.formats import raw
 from jaxckpt.formats.damage import declared, parsing
+from jaxckpt.formats.hdf5_filters import needs_plugin
 from jaxckpt.formats.lazy import LazySource, unreadable
 from jaxckpt.formats.source import Lazy
 from jaxckpt.tree.display import printable
 from jaxckpt.tree.regions import Region, extent, slices, whole
 
-# For any other filter, HDF5 would search its plugin folders and load what it finds.
-_BUILT_IN_FILTERS = frozenset({1, 2, 3, 4, 5, 6, 32000})
 _MOST_SOFT_LINKS = 16
 _ITEM_BYTES = 128
 """About what Python needs for one item of varying length."""
@@ -106,8 +105,7 @@ class _Walker:
         settings = dataset.id.get_create_plist()
         if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
             return unreadable("keeps its data in another file, which is never read")
-        filters = {settings.get_filter(n)[0] for n in range(settings.get_nfilters())}
-        if not filters <= _BUILT_IN_FILTERS:
+        if needs_plugin(settings):
             return unreadable("is compressed by a plugin: undo that with h5repack")
         if not _has_dtype(dataset.id):
             return unreadable("is of a type that NumPy does not have")

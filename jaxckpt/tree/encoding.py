@@ -26,7 +26,7 @@ _USUAL_DEPTH = 32
 _KEY_BYTES = 16
 _NODE_KINDS = frozenset(typing.get_args(NodeKind))
 _NUMBERED = ("list", "tuple", "none", "per_process")
-_MAX_AXES = 63
+MAX_AXES = 63
 
 
 def encode_tree(root: Child) -> list[Any]:
@@ -140,8 +140,8 @@ def decode_specs(data: dict[str, Any]) -> list[ArraySpec]:
 
 def _decode_spec(entry: dict[str, Any], meshes: list[MeshLayout]) -> ArraySpec:
     shape, dtype, prng = naturals(entry["shape"]), decode_dtype(entry["dtype"]), entry["prng"]
-    volume = math.prod(max(1, length) for length in shape[:_MAX_AXES]) * max(1, dtype.itemsize)
-    require(len(shape) <= _MAX_AXES and volume < 2**62 and not dtype.shape, "an array's shape")
+    volume = math.prod(max(1, length) for length in shape[:MAX_AXES]) * max(1, dtype.itemsize)
+    require(len(shape) <= MAX_AXES and volume < 2**62 and not dtype.shape, "an array's shape")
     require(entry["kind"] in typing.get_args(ArrayKind), "an array's kind")
     require(prng is None or (type(prng) is str and bool(shape) and dtype == "<u4"), "a PRNG key")
     layout = entry["layout"]
@@ -157,7 +157,7 @@ def _decode_spec(entry: dict[str, Any], meshes: list[MeshLayout]) -> ArraySpec:
 def _decode_mesh(entry: dict[str, Any]) -> MeshLayout:
     names, types = _texts(entry["names"]), _texts(entry["types"])
     shape, devices = naturals(entry["shape"]), naturals(entry["devices"])
-    require(len(set(names)) == len(names) == len(shape) == len(types) <= _MAX_AXES, "a mesh")
+    require(len(set(names)) == len(names) == len(shape) == len(types) <= MAX_AXES, "a mesh")
     require(len(set(devices)) == len(devices) in (0, math.prod(shape)), "a mesh's devices")
     return MeshLayout(names, shape, types, devices, bool(entry["local"]))
 

@@ -6,13 +6,11 @@ import numpy as np
 
 from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
+from jaxckpt.formats.hdf5_filters import needs_plugin
 from jaxckpt.legacy.files.parts import UNINITIALISED, Absent, Datasets
 from jaxckpt.legacy.files.streams import Budget
 from jaxckpt.pickles import as_text
 from jaxckpt.tree.display import printable
-
-# For any other filter, HDF5 would search its plugin folders and load what it finds.
-_BUILT_IN_FILTERS = frozenset({1, 2, 3, 4, 5, 6, 32000})
 
 
 def read(file: IO[bytes], name: object, budget: Budget) -> Datasets:
@@ -57,10 +55,7 @@ def _read(dataset: Any, name: str, budget: Budget) -> np.ndarray | Absent:
         return Absent(UNINITIALISED)
     if dataset.dtype.hasobject and dataset.shape:
         return Absent("items of varying length, such as text")
-    settings = dataset.id.get_create_plist()
-    if any(
-        settings.get_filter(i)[0] not in _BUILT_IN_FILTERS for i in range(settings.get_nfilters())
-    ):
+    if needs_plugin(dataset.id.get_create_plist()):
         raise UnsupportedError(f"{name} is compressed by a plugin. Repack the file with h5repack.")
     limits.DECLARED_BYTES.check(dataset.nbytes, name)
     # The data is paid for before it is read, so the bytes that it takes on disk count already.
