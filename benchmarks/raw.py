@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxckpt.stores.buffers import PAGE, aligned
+from jaxckpt.stores.buffers import PAGE, aligned, padded
 
 NAME = "raw I/O"
 
@@ -18,7 +18,7 @@ _THREADS = 4
 
 def prepare(nbytes: int) -> np.ndarray:
     """Return aligned bytes that no disk can compress."""
-    memory = aligned(-(-nbytes // PAGE) * PAGE)
+    memory = aligned(padded(nbytes, PAGE))
     np.random.default_rng(0).random(out=memory.view(np.float64))
     return memory
 

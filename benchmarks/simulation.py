@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.report import markdown
 from jaxckpt.formats.native import agreement, blocks, manifest, names, plan
 from jaxckpt.formats.native.share import Share
+from jaxckpt.stores.buffers import padded
 from jaxckpt.tree.display import size
 from jaxckpt.tree.encoding import encode_tree
 from jaxckpt.tree.outline import ArraySpec, Node
@@ -41,13 +42,11 @@ def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 def _share(own: plan.Plan, save: str, host: int) -> Share:
     """Return what a host would have written, with zeros for its checksums."""
     sizes = own.table.sizes_of(own.pieces)
-    padded = -(-sizes // blocks.ALIGNMENT) * blocks.ALIGNMENT
+    room = padded(sizes, blocks.ALIGNMENT)
     files, numbers, offsets = [], np.zeros_like(sizes), np.zeros_like(sizes)
     for number, group in enumerate(plan.files(sizes, 4)):
-        numbers[group], offsets[group] = number, np.cumsum(padded[group]) - padded[group]
-        files.append(
-            manifest.DataFile(names.data_file(save, host, number), int(padded[group].sum()))
-        )
+        numbers[group], offsets[group] = number, np.cumsum(room[group]) - room[group]
+        files.append(manifest.DataFile(names.data_file(save, host, number), int(room[group].sum())))
     checksums = bytes(blocks.CHECKSUM * int(blocks.count(sizes).sum()))
     return Share(files, own.pieces, numbers, offsets, checksums, sizes[:0])
 

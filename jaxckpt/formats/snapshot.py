@@ -7,7 +7,7 @@ import numpy as np
 from jaxckpt.devices.transfers import HOST_BUDGET
 from jaxckpt.formats.live import LiveSource
 from jaxckpt.formats.source import Request, Source, batches, size_of
-from jaxckpt.stores.buffers import aligned
+from jaxckpt.stores.buffers import aligned, padded
 from jaxckpt.stores.threads import cores, run_all
 from jaxckpt.tree.outline import Outline, fold, without_objects
 from jaxckpt.tree.progress import Advance, no_progress
@@ -41,7 +41,7 @@ class Snapshot(Source):
             for values in live.read(batch):
                 copies.append(np.ndarray(values.shape, values.dtype, memory, offset))
                 copies[-1][...] = values
-                offset += -(-values.nbytes // 64) * 64
+                offset += padded(values.nbytes, 64)
             return copies
 
         copied = run_all(copy, list(batches(requests, size, _BATCH)), min(_WORKERS, cores()))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,11 @@ PAGE = 4096
 def address(array: np.ndarray) -> int:
     """Return where an array starts in memory."""
     return array.ctypes.data
+
+
+def padded(nbytes: Any, alignment: int) -> Any:
+    """Return a size, or each of an array of sizes, rounded up to a multiple of `alignment`."""
+    return -(-nbytes // alignment) * alignment
 
 
 def aligned(nbytes: int, alignment: int = PAGE, skew: int = 0) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxckpt.stores import system
 from jaxckpt.stores.base import Bytes, FileReader, FileWriter
-from jaxckpt.stores.buffers import PAGE, Pool, address
+from jaxckpt.stores.buffers import PAGE, Pool, address, padded
 
 DIRECT_FROM = 1 << 20
 """Smaller files go through the page cache, where they cost little and stay warm."""
@@ -71,7 +71,7 @@ class LocalWriter(FileWriter):
     def end(self) -> None:
         if self._buffer is None:
             return
-        size, pages = self._written + self._held, -(-self._held // PAGE) * PAGE
+        size, pages = self._written + self._held, padded(self._held, PAGE)
         self._buffer[self._held : pages] = 0
         self._write_all(self._buffer[:pages])
         self._give_back()
@@ -154,7 +154,7 @@ class LocalReader(FileReader):
             with self._bounce.borrow() as bounce:
                 skip = offset % PAGE
                 end = min(skip + len(buffer), len(bounce))
-                self._fill(self._second, offset - skip, bounce[: -(-end // PAGE) * PAGE], end)
+                self._fill(self._second, offset - skip, bounce[: padded(end, PAGE)], end)
                 buffer[: end - skip] = bounce[skip:end]
             offset, buffer = offset + end - skip, buffer[end - skip :]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxckpt.formats.native import blocks
 from jaxckpt.formats.native.table import Table
+from jaxckpt.stores.buffers import padded
 from jaxckpt.tree.outline import ArraySpec
 from jaxckpt.tree.regions import Grid
 
@@ -116,7 +117,7 @@ def _own_cells(
 
 def files(sizes: np.ndarray, writers: int) -> list[slice]:
     """Group consecutive pieces into files of similar size, enough to keep the writers busy."""
-    ends = np.cumsum(-(-sizes // blocks.ALIGNMENT) * blocks.ALIGNMENT)
+    ends = np.cumsum(padded(sizes, blocks.ALIGNMENT))
     total = int(ends[-1]) if len(ends) else 0
     limit = min(FILE, max(_SMALLEST_FILE, -(-total // writers)))
     groups, start = [], 0

@@ -17,7 +17,7 @@ from jaxckpt.formats.native.segments import Segment
 from jaxckpt.formats.source import Damage, ReplacedError, Request, Source, batches
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import FileReader
-from jaxckpt.stores.buffers import PAGE, Pool
+from jaxckpt.stores.buffers import PAGE, Pool, padded
 from jaxckpt.stores.threads import run_all
 from jaxckpt.tree.display import printable
 from jaxckpt.tree.dtypes import little_endian
@@ -143,7 +143,7 @@ class NativeSource(Source):
                 buffer = part.buffer
                 if buffer is None:
                     buffer = scratch[used : used + part.length]
-                    used += -(-part.length // PAGE) * PAGE
+                    used += padded(part.length, PAGE)
                 ranges.append((part.offset, buffer))
             try:
                 with files.use(file) as reader:

@@ -17,6 +17,7 @@ from jaxckpt.formats.native.table import Table, ranges
 from jaxckpt.formats.native.writer import MOST_WORKERS, blocks_of
 from jaxckpt.formats.source import Source
 from jaxckpt.stores import Store
+from jaxckpt.stores.buffers import padded
 from jaxckpt.stores.threads import cores, run_all
 from jaxckpt.tree.progress import Advance
 
@@ -65,7 +66,7 @@ def link_unchanged(
         file, pairs = old.files[number], by_file[number]
         twins = np.array(list(pairs.values()))
         distinct = twins[np.unique(old.piece_offsets[twins], return_index=True)[1]]
-        in_use = (-(-old.stored_sizes[distinct] // blocks.ALIGNMENT) * blocks.ALIGNMENT).sum()
+        in_use = padded(old.stored_sizes[distinct], blocks.ALIGNMENT).sum()
         whole = file.name in present and present[file.name].size == file.size
         if in_use < _IN_USE * file.size or not whole or not store.link(base_store, file.name, name):
             return None
