@@ -33,7 +33,7 @@ def test_in_a_pipe_each_leaf_is_one_line_under_its_whole_path(cli, ckpt):
 
 @pytest.fixture
 def sharded(tmp_path):
-    mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model"))
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 4)), ("data", "model"))
 
     def put(shape, *spec):
         return jax.device_put(np.ones(shape, "float32"), NamedSharding(mesh, P(*spec)))

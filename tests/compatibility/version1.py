@@ -88,7 +88,7 @@ def placed():
         "pieces": put(ramp("f4", 1024, 512), make_mesh(x=2, y=4), None, "x"),
         "explicit": put(ramp("f4", 8, 4), make_mesh(AxisType.Explicit, a=2, b=2), ("a", "b")),
         "offloaded": jax.device_put(ramp("f4", 4), offloaded),
-        "one device": jax.device_put(ramp("f4", 2), jax.devices()[3]),
+        "one device": jax.device_put(ramp("f4", 2), jax.devices("cpu")[3]),
         "uncommitted": jnp.int32(7),
     }
 

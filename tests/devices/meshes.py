@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 
-def make_mesh(axis_type=AxisType.Auto, **axes):
-    devices = np.array(jax.devices()[: np.prod([*axes.values()])]).reshape(*axes.values())
+def make_mesh(axis_type=AxisType.Auto, platform="cpu", **axes):
+    devices = np.array(jax.devices(platform)[: np.prod([*axes.values()])]).reshape(*axes.values())
     return Mesh(devices, tuple(axes), axis_types=(axis_type,) * len(axes))
 
 
@@ -21,7 +21,7 @@ def put(values, mesh, *spec):
 def shardings(draw, ndim):
     """Any sharding of an array whose lengths are multiples of 8."""
     shape = draw(st.sampled_from([(1,), (2,), (8,), (2, 2), (2, 4), (4, 2), (2, 2, 2)]))
-    devices = np.array(draw(st.permutations(jax.devices()))[: np.prod(shape)]).reshape(shape)
+    devices = np.array(draw(st.permutations(jax.devices("cpu")))[: np.prod(shape)]).reshape(shape)
     names = ("a", "b", "c")[: len(shape)]
     axes = {name: draw(st.integers(0, ndim)) for name in draw(st.permutations(names))}
     spec = [tuple(name for name in axes if axes[name] == axis) or None for axis in range(ndim)]

@@ -71,7 +71,7 @@ def test_the_state_is_on_the_devices_once_also_past_a_damaged_step(
 
 def test_nothing_goes_until_the_checkpoint_fits(tmp_path):
     jaxckpt.save(state_of(1), tmp_path)
-    odd = NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:3]), "x"), P("x"))
+    odd = NamedSharding(jax.sharding.Mesh(np.array(jax.devices("cpu")[:3]), "x"), P("x"))
     for like, to in (state_of(0, "abc"), None), (state_of(0), odd):
         with pytest.raises(jaxckpt.MismatchError) as caught:
             restore(tmp_path, like, to=to, donate=True)
@@ -92,7 +92,7 @@ def test_what_the_result_keeps_or_shares_stays(tmp_path):
 
 def test_an_older_step_gets_the_leaves_that_it_lacks_and_the_templates_placement(tmp_path):
     mesh = jax.make_mesh((8,), ("x",))
-    odd = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[2]))
+    odd = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices("cpu")[2]))
 
     def make(value):
         w = jax.device_put(jnp.full(LENGTH, value), NamedSharding(mesh, P("x")))

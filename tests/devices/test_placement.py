@@ -82,24 +82,24 @@ def test_numpy_starts_no_backend(saved):
 
 
 def test_replay_buffer_stays_beside_parameters_on_another_device(tmp_path):
-    first, last = jax.devices()[0], jax.devices()[-1]
+    first, last = jax.devices("cpu")[0], jax.devices("cpu")[-1]
     state = {"params": jax.device_put(VALUES, last), "replay": jax.device_put(VALUES, first)}
     jaxckpt.save(state, tmp_path)
     assert jax.tree.map(lambda x: x.device, restore(tmp_path)) == {"params": last, "replay": first}
     placed = restore(tmp_path, to={"params": "cpu:2", "replay": "numpy"})
-    assert placed["params"].device == jax.devices()[2]
+    assert placed["params"].device == jax.devices("cpu")[2]
     assert_identical(placed["replay"], VALUES)
 
 
 def test_device_by_name_moves_every_numeric_array(saved):
-    assert {leaf.device for leaf in restore(saved, to="cpu:5").values()} == {jax.devices()[5]}
+    assert {leaf.device for leaf in restore(saved, to="cpu:5").values()} == {jax.devices("cpu")[5]}
 
 
 def test_template_numpy_leaves_stay_numpy_under_to(saved):
     like = {"w": jnp.zeros((8, 24)), "buffer": np.zeros((8, 24), "f4"), "n": jnp.int32(0)}
-    restored = restore(saved, like, to=jax.devices()[1])
+    restored = restore(saved, like, to=jax.devices("cpu")[1])
     assert type(restored["buffer"]) is np.ndarray
-    assert restored["w"].device == jax.devices()[1]
+    assert restored["w"].device == jax.devices("cpu")[1]
 
 
 @pytest.mark.parametrize("name", ["tpu", "cpu:8", "nonsense!"])
@@ -173,7 +173,7 @@ def test_pmap_state_restores_and_enters_pmap(tmp_path):
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("template", ["none", "concrete", "abstract"])
 def test_restored_state_enters_the_same_donating_jit(axis_type, steps, template, tmp_path):
-    devices = np.array(jax.devices()[::-1]).reshape(2, 4)
+    devices = np.array(jax.devices("cpu")[::-1]).reshape(2, 4)
     mesh, optimizer = Mesh(devices, ("x", "y"), axis_types=(axis_type,) * 2), optax.adam(0.1)
 
     def initial():

@@ -41,7 +41,7 @@ def accelerator(monkeypatch):
 
 def grid(axis_type=AxisType.Auto):
     x, y = next((x, y) for x, y in [(2, 4), (2, 2), (2, 1), (1, 1)] if x * y <= jax.device_count())
-    return make_mesh(axis_type, x=x, y=y)
+    return make_mesh(axis_type, jax.default_backend(), x=x, y=y)
 
 
 def every_pattern(dtype):

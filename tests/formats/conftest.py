@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 @pytest.fixture(scope="session")
 def grid():
     """A mesh of 2 by 4 devices."""
-    return Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y"))
+    return Mesh(np.array(jax.devices("cpu")).reshape(2, 4), ("x", "y"))
 
 
 @pytest.fixture(scope="session")

@@ -120,7 +120,7 @@ HOSTS = """
 
     folder = sys.argv[1]
     values = np.random.default_rng(0).random((8, 4096), np.float32)
-    sharding = NamedSharding(Mesh(jax.devices(), ("x",)), PartitionSpec("x"))
+    sharding = NamedSharding(Mesh(jax.devices("cpu"), ("x",)), PartitionSpec("x"))
     w = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
     state = {"w": w, "count": jnp.int32(RANK + 5), "key": jax.random.key(RANK + 1), "name": "a"}
 

@@ -43,7 +43,13 @@ def states():
     grid = np.arange(32, dtype=np.float32).reshape(4, 8)
     tied = jnp.arange(3, dtype=jnp.bfloat16)
     yield {"w": jax.device_put(grid, NamedSharding(mesh, PartitionSpec("x", "y"))), "n": 1}
-    yield [tied, tied, jax.random.key(0), jnp.asarray(1.0), jax.device_put(1, jax.devices()[1])]
+    yield [
+        tied,
+        tied,
+        jax.random.key(0),
+        jnp.asarray(1.0),
+        jax.device_put(1, jax.devices("cpu")[1]),
+    ]
     yield Layer(Pair(grid.astype(">i2"), np.float32(2)), "name")
     yield {(1, "a"): None, 2: np.zeros((0, 3)), 3.5: np.zeros(2, [("a", "u1"), ("b", "f4", (2,))])}
     yield collections.defaultdict(list, a=collections.OrderedDict(b=jaxckpt.PerProcess(grid)))

@@ -151,7 +151,7 @@ def test_weights_are_not_compiled_into_the_program(monkeypatch):
 @pytest.mark.parametrize("home", ["host", "cpu:1", "mesh"])
 def test_weights_follow_the_batches(home, target):
     mesh = jax.make_mesh((2,), ("a",), axis_types=(AxisType.Auto,))
-    places = {"cpu:1": jax.devices()[1], "mesh": NamedSharding(mesh, P(None, "a"))}
+    places = {"cpu:1": jax.devices("cpu")[1], "mesh": NamedSharding(mesh, P(None, "a"))}
     matrix = np.arange(6, dtype=np.float32).reshape(3, 2)
     weights = matrix if home == "host" else jax.device_put(matrix, places[home])
     to = mesh if target == "mesh" else target
@@ -215,7 +215,7 @@ def test_it_runs_on_the_device_that_is_named():
         return -x
 
     predict(fn, X, to="cpu:3")
-    assert placed[0].device_set == {jax.devices()[3]}
+    assert placed[0].device_set == {jax.devices("cpu")[3]}
 
 
 def test_an_empty_array_gives_an_empty_output():

@@ -99,7 +99,7 @@ def draw_sharding(data, shape):
         fits = [n for n in range(1, 9) if length % n == 0 and math.prod(counts) * n <= 8]
         counts.append(data.draw(st.sampled_from(fits[::-1])))
     names = [f"x{n}" for n in range(len(shape))]
-    devices = np.array(jax.devices()[: math.prod(counts)]).reshape(*counts, 1)
+    devices = np.array(jax.devices("cpu")[: math.prod(counts)]).reshape(*counts, 1)
     return NamedSharding(Mesh(devices, (*names, "rest")), PartitionSpec(*names))
 
 

@@ -23,7 +23,7 @@ from tests.trees import assert_identical
 @pytest.mark.parametrize("name", ["own", "file.npz", "file.safetensors", "file.msgpack"])
 def test_once_it_returns_everything_may_be_donated_or_changed(tmp_path, name):
     values = np.arange(8192, dtype=np.float32)
-    sharding = NamedSharding(Mesh(np.array(jax.devices()), "x"), P("x"))
+    sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")), "x"), P("x"))
     on_devices = {"one": jnp.asarray(values) + 0, "all": jax.device_put(values.copy(), sharding)}
     state, metadata = on_devices | {"numpy": values.copy()}, {"seen": [1]}
     with slow_disk():

@@ -23,7 +23,7 @@ def test_to_host_gives_numpy_and_passes_other_leaves_through():
 
 def test_to_device_passes_other_leaves_through():
     moved = jaxckpt.to_device(OTHERS | {"w": VALUES}, "cpu:2")
-    assert moved["w"].device == jax.devices()[2]
+    assert moved["w"].device == jax.devices("cpu")[2]
     assert all(moved[name] is leaf for name, leaf in OTHERS.items())
 
 
@@ -53,7 +53,7 @@ def test_keys_go_there_and_back():
 def test_nnx_module_moves_whole():
     model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     moved = jaxckpt.to_device(model, "cpu:3")
-    assert moved.kernel[...].device == jax.devices()[3]
+    assert moved.kernel[...].device == jax.devices("cpu")[3]
     assert_identical(moved(VALUES), model(VALUES))
 
 

@@ -118,7 +118,7 @@ def test_prng_keys_are_compared_by_their_data_and_kind():
 
 def test_where_and_how_an_array_lies_does_not_matter():
     values = np.arange(64, dtype="float32").reshape(8, 8)
-    mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("x", "y"))
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 4)), ("x", "y"))
     sharded = jax.device_put(values, NamedSharding(mesh, P("y", "x")))
     for other in (sharded, np.asfortranarray(values), values.astype(">f4")):
         assert not jaxckpt.diff(values, other)

@@ -82,7 +82,9 @@ def test_state_and_metrics_may_be_donated_once_save_returns(tmp_path):
 
 
 def test_resumed_state_enters_the_same_donating_jit_without_compiling_again(tmp_path):
-    sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y")), P("x", "y"))
+    sharding = NamedSharding(
+        Mesh(np.array(jax.devices("cpu")).reshape(2, 4), ("x", "y")), P("x", "y")
+    )
     optimizer, traces = optax.adam(0.1), []
 
     def fresh():

@@ -156,7 +156,7 @@ def test_rename_is_advised_where_it_is_plain_how_leaves_have_moved(tmp_path, lik
 
 
 def test_resume_and_loop_take_the_advice_and_a_new_run_needs_no_branch(tmp_path):
-    options = {"allow_missing": "ema", "dtype": "like", "to": jax.devices()[1], "donate": True}
+    options = {"allow_missing": "ema", "dtype": "like", "to": jax.devices("cpu")[1], "donate": True}
     run, first = jaxckpt.Run(tmp_path), {"w": jnp.ones(3)}
     assert run.resume(first, **options)[0] is first and not first["w"].is_deleted()
     run.save(0, first)
@@ -167,4 +167,4 @@ def test_resume_and_loop_take_the_advice_and_a_new_run_needs_no_branch(tmp_path)
     assert "in its place" not in str(caught.value)
     got = run.loop(lambda state, _: (state, None), like, 2, **options)
     assert (got["w"].tolist(), got["w"].dtype) == ([1, 1, 1], "bfloat16")
-    assert got["w"].devices() == {jax.devices()[1]} and like["w"].is_deleted()
+    assert got["w"].devices() == {jax.devices("cpu")[1]} and like["w"].is_deleted()

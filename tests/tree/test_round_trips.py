@@ -189,4 +189,4 @@ def test_registered_type_can_hold_arrays(tmp_path):
     jaxckpt.save(Quantised(jnp.arange(4, dtype="i1"), 0.5), tmp_path)
     restored = jaxckpt.restore(tmp_path, to="cpu:3")
     assert_identical(vars(restored), {"values": jnp.arange(4, dtype="i1"), "scale": 0.5})
-    assert restored.values.device == jax.devices()[3]
+    assert restored.values.device == jax.devices("cpu")[3]

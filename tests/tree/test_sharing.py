@@ -203,9 +203,9 @@ def test_mutable_variables_and_ordinary_ones_take_each_others_checkpoints(tmp_pa
 def test_what_is_made_from_the_state_of_a_module_still_fits_the_module(tmp_path):
     state = nnx.state(model := Model(7.0))
     save(model, tmp_path)
-    to = jax.tree.map(lambda _: jax.devices()[1], state)
+    to = jax.tree.map(lambda _: jax.devices("cpu")[1], state)
     for got in (restore(tmp_path, model, to=to), jaxckpt.to_device(model, to)):
-        assert is_tied(got) and got.encoder.embed[...].devices() == {jax.devices()[1]}
+        assert is_tied(got) and got.encoder.embed[...].devices() == {jax.devices("cpu")[1]}
     assert not jaxckpt.diff(state, tmp_path)
     assert [c.path for c in jaxckpt.diff(state, Model(7.0, 7.0)).changes] == ["encoder/embed/value"]
 
