@@ -9,7 +9,9 @@ def __getattr__(name: str) -> object:
     import lazy_loader
 
     find, _, names = lazy_loader.attach_stub(__name__, __file__)
-    return globals().setdefault(name, names if name == "__all__" else find(name))
+    # A star import would otherwise load Orbax, and hide the user's own `orbax`.
+    starred = [one for one in names if one != "orbax"]
+    return globals().setdefault(name, starred if name == "__all__" else find(name))
 
 
 def __dir__() -> object:

@@ -1,4 +1,5 @@
 from . import legacy as legacy
+from . import orbax as orbax
 from .devices.memory import Usage as Usage
 from .devices.memory import memory as memory
 from .errors import CheckpointError as CheckpointError
@@ -23,6 +24,7 @@ from .reports.diffing import Diff as Diff
 from .reports.diffing import diff as diff
 from .reports.inspecting import Inspection as Inspection
 from .reports.inspecting import inspect as inspect
+from .reports.statistics import Statistics as Statistics
 from .reports.verifying import Verification as Verification
 from .reports.verifying import verify as verify
 from .sources.omissions import LeftOut as LeftOut

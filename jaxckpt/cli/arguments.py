@@ -11,6 +11,14 @@ from jaxckpt.text import without_secrets
 
 # Paths are text, because pathlib would fold the slashes of a URL.
 Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint, run or legacy model.")]
+Checkpoints = Annotated[
+    list[str],
+    Argument(metavar="PATH...", help="A checkpoint, run or legacy model, or several runs."),
+]
+StepChoice = Annotated[
+    str | None,
+    Option("--step", metavar="N|best", help="Of a run, take this step, or its best by keep_best."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Select = Annotated[
@@ -21,6 +29,15 @@ Select = Annotated[
         "May be repeated.",
     ),
 ]
+
+
+def only_path(paths: list[str], step: str | None, reason: str = "--step") -> str:
+    """Return the one path that a command can take, or that of its `--step`."""
+    from jaxckpt.cli.step_option import chosen  # --help needs no JAX.
+
+    if len(paths) > 1:
+        raise BadParameter(f"{reason} takes one path, and {len(paths)} were given.")
+    return chosen(paths[0], step)
 
 
 def renames(pairs: list[str]) -> dict[str, str]:

@@ -2,13 +2,23 @@
 
 import importlib.util
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 from typer import Argument, Option
 
 import jaxckpt
-from jaxckpt.cli.arguments import Checkpoint, Json, Overwrite, Select, check_output, renames
+from jaxckpt.cli.arguments import (
+    Checkpoint,
+    Checkpoints,
+    Json,
+    Overwrite,
+    Select,
+    StepChoice,
+    check_output,
+    only_path,
+    renames,
+)
 from jaxckpt.cli.failures import DIFFERENT, guarded
 from jaxckpt.cli.output import plain, say, say_json
 
@@ -54,26 +64,30 @@ def _options(
 
 @_command
 def ls(
-    path: Checkpoint,
+    path: Checkpoints,
     stats: Annotated[
         bool, Option("--stats", help="Read the arrays, and add min, max, mean, norm and NaNs.")
     ] = False,
     select: Select = None,
     json: Json = False,
+    step: StepChoice = None,
 ) -> None:
-    """List a checkpoint's leaves, or a run's steps.
+    """List a checkpoint's leaves, a run's steps, or several runs.
 
-    With --stats or --select, a run gives the leaves of its newest step.
+    With --stats or --select, a run gives the leaves of its newest step. Several runs, or a folder
+    of them, give a row for each.
 
     \b
     Examples:
       jaxckpt ls ckpt
       jaxckpt ls model.safetensors --stats --select '*.bias'
-      jaxckpt ls runs/a --json
+      jaxckpt ls runs/a --step best
+      jaxckpt ls runs --json
     """
     from jaxckpt.cli import listing
 
-    listing.show(path, stats=stats, select=select, json=json)
+    paths = path if step is None else [only_path(path, step)]
+    listing.show(paths, stats=stats, select=select, json=json)
 
 
 @_command
@@ -98,10 +112,10 @@ def diff(
 
 
 @_command
-def verify(path: Checkpoint, json: Json = False) -> None:
+def verify(path: Checkpoint, json: Json = False, step: StepChoice = None) -> None:
     """Check every byte, and name each damaged leaf and file.
 
-    In a run, every step is checked. Damage exits with 3.
+    In a run, every step is checked, unless --step names one. Damage exits with 3.
 
     \b
     Examples:
@@ -110,37 +124,43 @@ def verify(path: Checkpoint, json: Json = False) -> None:
     """
     from jaxckpt.cli import reports
 
-    reports.show_verification(path, json=json)
+    reports.show_verification(only_path([path], step), json=json)
 
 
 @_command
 def history(
-    path: Checkpoint,
+    path: Checkpoints,
     select: Select = None,
     csv: Annotated[bool, Option("--csv", help="Print CSV, with every digit.")] = False,
     json: Json = False,
 ) -> None:
     """Print the training curves of a run or a legacy model.
 
+    Several, or a folder of runs, are put side by side.
+
     \b
     Examples:
       jaxckpt history runs/a
+      jaxckpt history runs/a runs/b --select loss
       jaxckpt history model.pkl --select '*objective' --csv > curves.csv
     """
     if csv and json:
         raise typer.BadParameter("choose one of --csv and --json.")
-    from jaxckpt.cli import curves
+    from jaxckpt.cli import comparing, curves
 
-    found = curves.read(path, select)
+    several = comparing.read(path, select)
+    found = comparing.as_columns(several) if several else curves.read(path[0], select)
     if json:
-        say_json(found)
+        say_json(several or found)
+    elif csv:
+        say(curves.as_csv(found))
     else:
-        say(curves.as_csv(found) if csv else curves.as_table(found))
+        say(comparing.as_tables(several) if several else curves.as_table(found))
 
 
 @_command
 def plot(
-    path: Checkpoint,
+    path: Checkpoints,
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The picture: .png, .svg or .pdf.")
     ],
@@ -150,23 +170,29 @@ def plot(
     select: Select = None,
     overwrite: Overwrite = False,
     json: Json = False,
+    step: StepChoice = None,
 ) -> None:
     """Draw weights and their histograms, or training curves.
 
-    Dense weights become image tiles, and convolution filters a grid.
+    Dense weights become image tiles, and convolution filters a grid. With --history, several runs,
+    or a folder of them, share each panel.
 
     \b
     Examples:
       jaxckpt plot ckpt -o weights.png
       jaxckpt plot ckpt --select params/conv1 -o filters.png
-      jaxckpt plot runs/a --history -o curves.png
+      jaxckpt plot runs --history -o curves.png
     """
-    check_output(path, output, overwrite)
+    if history and step is not None:
+        raise typer.BadParameter("--history draws every step. Leave out --step.")
+    paths = path if history else [only_path(path, step, "without --history, plot")]
+    for one in paths:
+        check_output(one, output, overwrite)
     if importlib.util.find_spec("matplotlib") is None:
         raise jaxckpt.UnsupportedError("Pictures need matplotlib: pip install 'jaxckpt[plot]'")
     from jaxckpt.cli.plot import command
 
-    (say_json if json else say)(command.plot(path, output, history=history, select=select))
+    (say_json if json else say)(command.plot(paths, output, history=history, select=select))
 
 
 @_command
@@ -217,6 +243,7 @@ def convert(
     ] = False,
     overwrite: Overwrite = False,
     json: Json = False,
+    step: StepChoice = None,
 ) -> None:
     """Copy a checkpoint or legacy model into any format.
 
@@ -226,16 +253,17 @@ def convert(
     \b
     Examples:
       jaxckpt convert gpu_model.pkl converted
-      jaxckpt convert runs/a out.safetensors --at params --dtype bfloat16
+      jaxckpt convert runs/a out.safetensors --step best --at params
+      jaxckpt convert ckpt small --dtype bfloat16
       jaxckpt convert ckpt body --rename encoder=body --select '!head'
       jaxckpt convert model.safetensors params --mapping table.toml
     """
     from jaxckpt.cli.mapping_files import read_mapping
 
     report = jaxckpt.convert(
-        src,
+        only_path([src], step),
         dst,
-        format=format,
+        format=cast(Any, format),  # The call itself refuses an unknown name.
         at=at,
         rename=renames(rename) if rename else None,
         select=select or None,

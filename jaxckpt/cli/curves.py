@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number
@@ -22,6 +22,8 @@ from jaxckpt.training import history
 from jaxckpt.tree.paths import Selection
 from jaxckpt.tree.rearrange import check_patterns
 
+T = TypeVar("T")
+
 Curve = dict[str, list[float]]
 """A list `value`, and beside it one for each of the `AXES` that is known."""
 
@@ -35,14 +37,27 @@ _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
 
 def read(path: str, select: Sequence[str] | None) -> dict[str, Curve]:
     """Return the curves that `select` names, or all."""
+    if not (curves := every_curve(path)):
+        raise none_in(without_secrets(path))
+    return selected(curves, select)
+
+
+def every_curve(path: str) -> dict[str, Curve]:
+    """Return the curves of a run or a legacy model, which may have none."""
     curves = _of_run(path)
-    if curves is None:
-        curves = reading(path, lambda source: _of_model(path, source))
-    if not curves:
-        raise NotFoundError(
-            f"{without_secrets(path)} holds no training curves. A run has them if it was saved "
-            "with metrics, and a legacy model if it has a monitor or a log."
-        )
+    return reading(path, lambda source: _of_model(path, source)) if curves is None else curves
+
+
+def none_in(where: str) -> NotFoundError:
+    """Return the error for a place without curves."""
+    return NotFoundError(
+        f"{where} holds no training curves. A run has them if it was saved with metrics, and a "
+        "legacy model if it has a monitor or a log."
+    )
+
+
+def selected(curves: dict[str, T], select: Sequence[str] | None) -> dict[str, T]:
+    """Return what some patterns name, or else all."""
     if not select:
         return curves
     selection, paths = Selection(list(select)), {name: tuple(name.split("/")) for name in curves}
@@ -54,11 +69,12 @@ def read(path: str, select: Sequence[str] | None) -> dict[str, Curve]:
 
 def _of_run(path: str) -> dict[str, Curve] | None:
     journal, steps = steps_of_run(path)
-    if not (steps or journal.files or journal.damaged):
+    has_metrics = any(step.kind is Kind.OWN or step.metrics for step in steps)
+    if not (has_metrics or journal.files or journal.damaged):
         return None
     for message in history.damage_warnings(journal):
         show_warning(message)
-    for step in (step for step in steps if step.kind is not Kind.OWN):
+    for step in (step for step in steps if not step.is_readable):
         is_known = history.last_save(journal, step.number) is not None
         show_warning(notice(step) + " The curves go without it." * (not is_known))
     return {
@@ -124,12 +140,14 @@ def as_table(curves: Mapping[str, Curve]) -> str:
         is_fold = fold.isdecimal() and rest and "epoch" in curve
         folds.setdefault(fold if is_fold else "", {})[rest if is_fold else name] = curve
     if "" in folds or len(folds) == 1:
-        return _one_table(curves)
+        return one_table(curves)
     ordered = sorted(folds, key=lambda fold: (len(fold), fold))
-    return "\n\n".join(f"Fold {fold}\n{_one_table(folds[fold])}" for fold in ordered)
+    return "\n\n".join(f"Fold {fold}\n{one_table(folds[fold])}" for fold in ordered)
 
 
-def _one_table(curves: Mapping[str, Curve]) -> str:
+def one_table(curves: Mapping[str, Curve]) -> str:
+    """Return a table with a column for each curve."""
+
     def tick(axis: str, at: float | None) -> str:
         return duration(at) if axis == "time" and at is not None else number(at, 10)
 

@@ -1,27 +1,25 @@
-"""What `ls` prints: a checkpoint's leaves, or a run's steps."""
+"""What `ls` prints: a checkpoint's leaves, a run's steps, or several runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxckpt.cli import rows, steps
+from jaxckpt.cli import rows, runs, steps, sweeps
 from jaxckpt.cli.output import number, say, say_json
 from jaxckpt.cli.tables import Column, fits, table, terminal_width
+from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.legacy.arrays.roles import not_among, other_arrays, parameter_rows, parameter_values
 from jaxckpt.legacy.format import as_model
 from jaxckpt.legacy.model import Model
 from jaxckpt.operations.opening import reading, run_folder
-from jaxckpt.progress import progress
 from jaxckpt.reports.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
-from jaxckpt.reports.statistics import Statistics, measure
+from jaxckpt.reports.statistics import Statistics, measure_leaves
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, titled_text
-from jaxckpt.tree.fitting import refuse_unreadable
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.values import decode_value
-from jaxckpt.tree.wanted import Choices
 
 _MOST_LINES = 10
 """Of metadata, and of ties."""
@@ -36,20 +34,33 @@ class _Listing:
     left_out: tuple[LeftOut, ...]
 
 
-def show(path: str, *, stats: bool, select: Sequence[str] | None, json: bool) -> None:
-    """Print what a path holds."""
+def show(paths: Sequence[str], *, stats: bool, select: Sequence[str] | None, json: bool) -> None:
+    """Print what a path holds, or else a row for each of several runs."""
+    try:
+        if len(paths) == 1:
+            return _show_one(paths[0], stats, select, json)
+        failure = NotFoundError("None of these paths is a run. List one checkpoint at a time.")
+    except NotFoundError as error:
+        failure = error
+    found = [sweeps.runs_in(path) for path in paths]
+    sweep = sweeps.Sweep(
+        [r for one in found for r in one.runs], [o for one in found for o in one.others]
+    )
+    if not sweep.runs or (len(paths) == 1 and sweep.runs == list(paths)):
+        raise failure
+    if stats or select:
+        raise UnsupportedError(f"--stats and --select take one run, such as {sweep.runs[0]}.")
+    return runs.show(sweep, json=json)
+
+
+def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) -> None:
     if not (stats or select) and steps.show(path, json=json):
         return
 
     def look(source: Source) -> _Listing:
-        source.untie_changed(range(len(source.outline.arrays) * stats))
-        leaves = selected(source, select)
-        statistics = None
-        if stats:
-            wanted = ((leaf.path, leaf.array) for leaf in leaves)
-            refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None))
-            with progress("Reading", totals(leaves)[2]) as advance:
-                statistics = measure(source, (leaf.array for leaf in leaves if leaf.spec), advance)
+        leaves, statistics = (
+            measure_leaves(source, select) if stats else (selected(source, select), None)
+        )
         model = legacy.model if (legacy := as_model(path, source)) else None
         return _Listing(source, leaves, statistics, model, public(source.omissions()))
 

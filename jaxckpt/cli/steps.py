@@ -1,30 +1,35 @@
 """What `ls` prints for a run."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
+from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.journal import FOLDER, Journal
+from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.operations.opening import run_folder
 from jaxckpt.stores import names, open_store
+from jaxckpt.stores.base import Entry
+from jaxckpt.stores.listing import Folder
 from jaxckpt.text import count, printable, size
 from jaxckpt.training import history
 from jaxckpt.training.step_cache import StepCache
 
 
 def steps_of_run(path: str) -> tuple[Journal, list[Step]]:
-    """Return a folder's journal, and what it holds if a sound step of ours is among that."""
+    """Return a folder's journal, and every entry of it that is or may be a step."""
     journal = Journal(store := open_store(path))
     if (folder := run_folder(store)) is None:
         return journal, []
     steps = StepCache(store).read()
     journal = journal.read_again() if FOLDER in folder.entries else journal
-    return journal, steps if any(step.kind is Kind.OWN for step in steps) else []
+    return journal, steps
 
 
 def notice(step: Step) -> str:
@@ -42,54 +47,72 @@ def as_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
 def show(path: str, *, json: bool) -> bool:
     """Print a run's steps and metrics, and tell whether it is a run."""
     journal, found = steps_of_run(path)
-    if not found:
+    if not any(step.kind is Kind.OWN for step in found):
         return False
     for message in history.damage_warnings(journal):
         show_warning(message)
-    steps = [history.with_reports(journal, step) for step in found if step.kind is Kind.OWN]
-    others = [step for step in found if step.kind is not Kind.OWN]
-    times = [step.time or step.files[manifest.NAME].modified for step in steps]
-    on_disk = _on_disk(steps)
+    steps = [history.with_reports(journal, step) for step in found if step.is_readable]
+    own, on_disk = [step for step in steps if step.kind is Kind.OWN], bytes_on_disk(found)
     if json:
         listed = [
-            {"step": one.number, "time": time, "nbytes": one.nbytes, "metrics": one.metrics}
-            for one, time in zip(steps, times, strict=True)
+            {"step": one.number, "time": _time(one), "nbytes": one.nbytes, "metrics": one.metrics}
+            for one in own
         ]
+        others = [step for step in found if step.kind is not Kind.OWN]
         unreadable = [s.number for s in others if s.kind in (Kind.DAMAGED, Kind.UNREACHABLE)]
         rest = {"unreadable": unreadable, "others": as_json(others), "nbytes_on_disk": on_disk}
         say_json({"format": "run", "steps": listed, **rest})
         return True
-    saved = [datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M:%S") for time in times]
-    sizes = Column("size", [size(one.nbytes) for one in steps], right=True)
+    times = list(map(_time, steps))
+    saved = [f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}" if time else "" for time in times]
+    facts = [
+        Column("saved", saved),
+        Column("size", [size(one.nbytes) * (one.kind is Kind.OWN) for one in steps], right=True),
+        Column("by", [one.kind.name.title() * one.is_anothers for one in steps]),
+    ]
     metrics = [
         [Column(_title(name), [number(one.metrics.get(name)) for one in steps], right=True)]
         for name in dict.fromkeys(name for one in steps for name in one.metrics)
     ]
     numbers = Column("step", [str(one.number) for one in steps], right=True)
-    span = f" over {duration(abs(times[-1] - times[0]))}" * (len(steps) > 1)
-    total = sum(one.nbytes for one in steps)
-    shared = f", {size(on_disk)} on disk" * (on_disk < total)
-    newest = [step for step in found if step.is_readable][-1]
+    known = list(filter(None, times))
+    span = f" over {duration(abs(known[-1] - known[0]))}" if len(known) > 1 else ""
+    total, sizes = sum(one.nbytes for one in own), [f"{size(on_disk)} on disk"]
+    if len(own) == len(steps):
+        sizes = [size(total), *sizes * (on_disk < total)]
     say(
-        table(numbers, [Column("saved", saved), sizes], *metrics),
+        table(numbers, facts, *metrics),
         "",
-        f"run: {count(len(steps), 'step')}{span}, {size(total)}{shared}",
-        *map(notice, others),
-        f"For the newest step's leaves: jaxckpt ls {printable(path.rstrip('/'))}/{newest.name}",
+        f"run: {count(len(steps), 'step')}{span}, {', '.join(sizes)}",
+        *(notice(step) for step in found if not step.is_readable),
+        f"For the newest step's leaves: jaxckpt ls {printable(path.rstrip('/'))}/{steps[-1].name}",
     )
     return True
 
 
+def _time(step: Step) -> float | None:
+    return step.time or (step.files[manifest.NAME].modified if step.kind is Kind.OWN else None)
+
+
 def _title(metric: str) -> str:
-    return f"{metric} (metric)" if metric in ("step", "saved", "size") else metric
+    return f"{metric} (metric)" if metric in ("step", "saved", "size", "by") else metric
 
 
-def _on_disk(steps: Sequence[Step]) -> int:
-    """Return the size of the steps' files, with one that several link to counted once."""
+def bytes_on_disk(steps: Sequence[Step]) -> int:
+    """Return the size of the readable steps' files, with one that several link to counted once."""
     files = {
         entry.inode or (step.name, name): entry.size
         for step in steps
-        for name, entry in step.files.items()
-        if name == manifest.NAME or names.save_of(name)
+        for name, entry in _files(step).items()
     }
     return sum(files.values())
+
+
+def _files(step: Step) -> Mapping[str, Entry]:
+    if step.kind is Kind.FLAX:
+        return step.folder.split()[0].entries([step.name])
+    if step.kind is Kind.ORBAX:
+        with contextlib.suppress(CorruptError):  # It has a link that leads out of it.
+            return files_under(Folder(step.folder, dict(step.files)))
+    own = (name for name in step.files if name == manifest.NAME or names.save_of(name))
+    return {name: step.files[name] for name in own if step.kind is Kind.OWN}

@@ -14,6 +14,7 @@ from jaxckpt.formats.format import Stamp
 from jaxckpt.formats.native import damage_marks, manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders as orbax
+from jaxckpt.formats.orbax import records
 from jaxckpt.formats.shared import step_names
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
@@ -49,7 +50,7 @@ class Step:
         files: What its folder holds.
         error: Why it is damaged or out of reach.
         save: What tells it from another checkpoint of the same step. This and all after it are
-            known once `opened` has read the manifest.
+            known once `opened` has read the manifest. Orbax's steps have only metrics and a time.
         first_save: What it was saved as, before it was saved again or trimmed.
         time: When it was saved, in seconds since 1970, if the manifest says.
     """
@@ -127,6 +128,11 @@ class RunFolder:
     def number_of(self, name: str) -> int:
         """Return the number in one of `names`."""
         return self._parsed[name].number
+
+    def numbered(self, number: int) -> list[Step]:
+        """Return the entries that are or may be one step, ours first."""
+        found = (self.look(name) for name in self.names() if self.number_of(name) == number)
+        return [step for step in found if step.kind is not Kind.NONE]
 
     def oddly_named(self) -> list[Step]:
         """Return Orbax's steps under a prefix such as `run_`. Beside others they are exports."""
@@ -258,11 +264,29 @@ def look_again(run: Store, number: int) -> Step:
         return dataclasses.replace(step, kind=Kind.UNREACHABLE, error=error)
 
 
+def by_number(steps: Iterable[Step]) -> dict[int, Step]:
+    """Return the readable ones of some steps. Of two with one number, ours counts."""
+    readable = (step for step in steps if step.is_readable)
+    return {s.number: s for s in sorted(readable, key=lambda s: (s.number, s.kind is Kind.OWN))}
+
+
+def folder_of(run: Store, number: int) -> Store:
+    """Return where a step lies, under whichever name, or else where a run would save it."""
+    if (own := look_again(run, number)).kind is Kind.NONE:
+        with contextlib.suppress(NotADirectoryError):
+            return next((s for s in RunFolder(run).numbered(number) if s.is_anothers), own).folder
+    return own.folder
+
+
 def opened(step: Step) -> Step:
-    """Read the manifest of a step of ours. It may turn out damaged, out of reach or gone."""
-    if step.kind is not Kind.OWN:
+    """Read what a step says of itself. It may turn out damaged, out of reach or gone."""
+    if step.kind not in (Kind.OWN, Kind.ORBAX):
         return step
     try:
+        if step.kind is Kind.ORBAX:
+            listed = Folder(step.folder, dict(step.files))
+            numbers = _numbers_in(records.metrics_of(listed))
+            return dataclasses.replace(step, metrics=numbers, time=records.time_of(listed))
         source = open_own(step)
     except (FileNotFoundError, ReplacedError):
         return dataclasses.replace(step, kind=Kind.NONE)
@@ -270,8 +294,9 @@ def opened(step: Step) -> Step:
         return dataclasses.replace(step, kind=Kind.DAMAGED, error=error)
     except (OSError, UnsupportedError) as error:  # A newer format version is no damage.
         return dataclasses.replace(step, kind=Kind.UNREACHABLE, error=error)
-    metrics, nbytes = _metrics_in(source.metadata), source.outline.nbytes
-    step = dataclasses.replace(step, metrics=metrics, nbytes=nbytes)
+    # A step may come from a plain `save` or from `convert`, with any metadata.
+    metrics = source.metadata.get("metrics") if isinstance(source.metadata, dict) else None
+    step = dataclasses.replace(step, metrics=_numbers_in(metrics), nbytes=source.outline.nbytes)
     return as_saved(step, source.identity, source.manifest.stamp or Stamp())
 
 
@@ -291,12 +316,16 @@ def open_own(step: Step) -> NativeSource:
     return source
 
 
-def _metrics_in(metadata: Any) -> dict[str, float]:
-    # A step may come from a plain `save`, with any metadata.
-    metrics = metadata.get("metrics") if isinstance(metadata, dict) else None
-    pairs = metrics.items() if isinstance(metrics, dict) else ()
-    numbers = ((name, _as_number(value)) for name, value in pairs if type(name) is str)
-    return {name: number for name, number in numbers if number is not None}
+def _numbers_in(metrics: Any) -> dict[str, float]:
+    """Return metrics by name. Orbax takes any tree, and a lone number is called `metrics`."""
+    found, pending = dict[str, float](), [("", metrics)]
+    for name, value in pending:
+        if isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{name}/{key}" if name else str(key), inner) for key, inner in items]
+        elif (number := _as_number(value)) is not None:
+            found.setdefault(name or records.METRICS, number)
+    return found
 
 
 def _as_number(value: Any) -> float | None:

@@ -14,7 +14,7 @@ from jaxckpt.legacy.format import as_model, open_model
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import background
 from jaxckpt.operations.opening import reading, run_folder
-from jaxckpt.operations.registry import format_to_write
+from jaxckpt.operations.registry import FormatName, format_to_write
 from jaxckpt.operations.writing import write_changed
 from jaxckpt.progress import progress
 from jaxckpt.sources.base import Source
@@ -74,7 +74,7 @@ def convert(
     src: Location,
     dst: Location,
     *,
-    format: str | None = None,
+    format: FormatName | None = None,
     at: TypedPath | None = None,
     rename: Rename | None = None,
     select: Patterns | None = None,

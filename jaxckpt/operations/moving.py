@@ -1,6 +1,6 @@
 """`to_host` and `to_device`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxckpt.tree.paths import label
 from jaxckpt.tree.rebuild import rebuild_like
 from jaxckpt.tree.wanted import Wanted
 
+Tree = TypeVar("Tree")
 _Move = tuple[Any, Target]
 """An array's number, and where it goes."""
 
@@ -28,7 +29,7 @@ def to_host(tree: Any) -> Any:
     return to_device(tree, "numpy")
 
 
-def to_device(tree: Any, to: Any = None) -> Any:
+def to_device(tree: Tree, to: Any = None) -> Tree:
     """Return a tree with its numeric arrays on devices. Other leaves pass through.
 
     An array that is already in place is not copied, and tied arrays stay tied. The result does not

@@ -3,10 +3,14 @@
 import importlib
 import os
 from collections.abc import Iterator
+from typing import Literal
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.format import Destination, Format
 from jaxckpt.formats.native.format import FORMAT as OWN
+
+FormatName = Literal["jaxckpt", "orbax", "safetensors", "flax", "npz"]
+"""The formats that can be written."""
 
 ROWS = [
     "jaxckpt.formats.native.format",

@@ -7,6 +7,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+from typing_extensions import TypeVar
+
 from jaxckpt.devices.donation import TAKEN, Donation
 from jaxckpt.devices.placement import place
 from jaxckpt.errors import MismatchError, warn
@@ -28,12 +30,14 @@ from jaxckpt.tree.opaque import set_state
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path, label
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
+Template = TypeVar("Template", default=Any)
+
 _LONG_DOWNLOAD = 50_000_000
 
 
 def restore(
     path: Location,
-    like: Any = None,
+    like: Template | None = None,
     *,
     to: Any = None,
     at: TypedPath | None = None,
@@ -46,7 +50,7 @@ def restore(
     allow_extra: Patterns | None = None,
     donate: bool = False,
     mapping: WeightMapping | None = None,
-) -> Any:
+) -> Template:
     """Read a checkpoint of any format, which is recognised by its content.
 
     The order of work is `at`, `rename`, `mapping`, `select`, `dtype`, `like`, `to`, and only the

@@ -13,7 +13,7 @@ from jaxckpt.hosts.meeting import Meeting, this_process
 from jaxckpt.log import log_done
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import background
-from jaxckpt.operations.registry import format_to_write
+from jaxckpt.operations.registry import FormatName, format_to_write
 from jaxckpt.operations.writing import as_stored, write, write_changed, write_mapped_on_first
 from jaxckpt.progress import no_progress
 from jaxckpt.sources.base import size_of
@@ -30,7 +30,7 @@ def save(
     *,
     metadata: Any = None,
     overwrite: bool = True,
-    format: str | None = None,
+    format: FormatName | None = None,
     base: Location | None = None,
     compress: bool = False,
     collective: bool = True,
@@ -102,7 +102,7 @@ def save_async(
     *,
     metadata: Any = None,
     overwrite: bool = True,
-    format: str | None = None,
+    format: FormatName | None = None,
     base: Location | None = None,
     compress: bool = False,
     collective: bool = True,

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt.errors import UnsupportedError
 from jaxckpt.operations.opening import reading
 from jaxckpt.reports.leaves import leaves_of, totals_text
+from jaxckpt.reports.statistics import Statistics, measure_leaves
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import Location
 from jaxckpt.text import printable, titled_html, titled_text
 from jaxckpt.tree.outline import Outline, Value, leaves
-from jaxckpt.tree.paths import label
+from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.rebuild import rebuild
 from jaxckpt.tree.values import decode_value
 
@@ -34,6 +36,14 @@ class Inspection:
     _outline: Outline
     left_out: tuple[LeftOut, ...] = ()
     _is_unordered: bool = False
+    _stats: dict[str, Statistics] | None = None
+
+    @property
+    def stats(self) -> dict[str, Statistics]:
+        """The statistics of each array of numbers, by its path, such as `"params/w"`."""
+        if self._stats is None:
+            raise UnsupportedError("No array has been read. Call inspect(path, stats=True).")
+        return self._stats
 
     def __repr__(self) -> str:
         title, rows = self._table()
@@ -50,10 +60,19 @@ class Inspection:
         return title, [(label(leaf.path), leaf.text, leaf.note, leaf.name or "") for leaf in found]
 
 
-def inspect(path: Location) -> Inspection:
-    """Describe a checkpoint of any format. From our own, it reads no array data."""
+def inspect(path: Location, stats: bool = False) -> Inspection:
+    """Describe a checkpoint of any format. From our own, it reads no array data unless asked.
+
+    Args:
+        path: Anything that `restore` reads.
+        stats: Read every array, in bounded memory, to fill the result's `stats`.
+    """
 
     def describe(source: Source) -> Inspection:
+        by_path = None
+        if stats:
+            every, measured = measure_leaves(source, None)
+            by_path = {format_path(x.path): measured[x.array] for x in every if x.array in measured}
         outline = source.outline
         arrays = [spec.abstract() for spec in outline.arrays]
         found = [
@@ -61,7 +80,7 @@ def inspect(path: Location) -> Inspection:
             for _, leaf in leaves(outline.root)
         ]
         tree = rebuild(outline.root, found)
-        rest = outline, public(source.omissions()), source.is_unordered
+        rest = outline, public(source.omissions()), source.is_unordered, by_path
         return Inspection(tree, source.metadata, source.format, outline.nbytes, *rest)
 
     return reading(path, describe)

@@ -67,7 +67,7 @@ def leaves_of(outline: Outline, metadata: Any = None, *, sort: bool = False) -> 
     names, found = _original_names(metadata), []
     first: dict[int, KeyPath] = {}
     every = leaves(outline.root)
-    for path, leaf in sorted(every, key=lambda item: _natural(item[0])) if sort else every:
+    for path, leaf in sorted(every, key=lambda item: natural_order(item[0])) if sort else every:
         if isinstance(leaf, Value):
             found.append(Leaf(path, value=leaf))
         else:
@@ -77,7 +77,8 @@ def leaves_of(outline: Outline, metadata: Any = None, *, sort: bool = False) -> 
     return found
 
 
-def _natural(path: KeyPath) -> list[str]:
+def natural_order(path: Iterable[object]) -> list[str]:
+    """Return what sorts `arr_2` before `arr_10`."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(key)) for key in path]
 
 

@@ -1,15 +1,18 @@
 """The least, greatest and mean value of an array, and its norm, a chunk at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxckpt.progress import Advance, no_progress
+from jaxckpt.progress import progress
+from jaxckpt.reports.leaves import Leaf, selected
 from jaxckpt.sources.base import Source
 from jaxckpt.tree.dtypes import is_numeric, native
+from jaxckpt.tree.fitting import refuse_unreadable
 from jaxckpt.tree.outline import ArraySpec
+from jaxckpt.tree.wanted import Choices
 
 Chunks = Iterator[np.ndarray]
 """An array's elements in C order, as flat arrays in this machine's byte order."""
@@ -19,7 +22,16 @@ _ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class Statistics:
-    """The first four cover the finite values, if there are any. Complex ones count by modulus."""
+    """What `inspect(path, stats=True)` finds in one array. Complex values count by their modulus.
+
+    Attributes:
+        min: The least of the finite values, or None if there is none.
+        max: The greatest of them.
+        mean: Their mean.
+        norm: Their Euclidean norm.
+        nans: How many values are NaN.
+        infs: How many are infinite.
+    """
 
     min: float | None
     max: float | None
@@ -85,16 +97,21 @@ def _mean(values: np.ndarray) -> float:
         return mean if math.isfinite(mean) else float((values / values.size).sum())
 
 
-def measure(
-    source: Source, arrays: Iterable[int], advance: Advance = no_progress
-) -> dict[int, Statistics]:
-    """Return the statistics of those arrays that hold numbers."""
-    specs, found = source.outline.arrays, {}
-    numeric = [array for array in dict.fromkeys(arrays) if holds_numbers(specs[array])]
-    for array, chunks in zip(numeric, values_of(source, numeric), strict=True):
-        found[array] = summarise(chunks)
-        advance(specs[array].nbytes)
-    return found
+def measure_leaves(
+    source: Source, select: Sequence[str] | None
+) -> tuple[list[Leaf], dict[int, Statistics]]:
+    """Return the leaves that some patterns name, and the statistics of their arrays of numbers."""
+    source.untie_changed(range(len(source.outline.arrays)))
+    leaves = selected(source, select)
+    wanted = ((leaf.path, leaf.array) for leaf in leaves)
+    refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None))
+    specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
+    found = {}
+    with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:
+        for array, chunks in zip(specs, values_of(source, specs), strict=True):
+            found[array] = summarise(chunks)
+            advance(specs[array].nbytes)
+    return leaves, found
 
 
 def values_of(source: Source, arrays: Iterable[int]) -> Iterator[Chunks]:

@@ -80,10 +80,12 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
         if step.kind is Kind.UNREACHABLE and step.error:
             raise step.error
     sizes, damage, left_out = {}, [], list[LeftOut]()
+    with_checksums = {step.name for step in found if step.kind is Kind.OWN}
     for step in (step for step in found if step.is_readable):
         try:
             outcome, faults = reading(step.folder, _check)
             sizes[step.name] = outcome.nbytes
+            with_checksums |= {step.name} if outcome.has_checksums else set()
             left_out += [LeftOut(f"{step.name}/{name}", why) for name, why in outcome.left_out]
         except NotFoundError:
             if step.kind is Kind.OWN and steps.look_again(run, step.number).kind is Kind.OWN:
@@ -101,12 +103,13 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
     if not sizes and not damage:
         return reading(run, _check)
     checked = [step for step in found if step.name in sizes]
-    by_others = tuple(step.number for step in checked if step.is_anothers)
-    only_others = 0 < len(by_others) == len(checked)
+    bare = [step for step in checked if step.name not in with_checksums]
+    only_others = bool(checked) and all(step.is_anothers for step in checked)
     numbers = tuple(dict.fromkeys(step.number for step in checked))
     format = checked[-1].kind.name.lower() if only_others else OWN.name
-    facts = format, sum(sizes.values()), not by_others, numbers, () if only_others else by_others
-    writers = " or ".join({s.kind.name.title(): None for s in checked if s.is_anothers})
+    in_part = tuple(step.number for step in bare if len(bare) < len(checked))
+    facts = format, sum(sizes.values()), not bare, numbers, in_part
+    writers = " or ".join({step.kind.name.title(): None for step in bare})
     return Verification(*facts, others, tuple(left_out), writers), damage
 
 

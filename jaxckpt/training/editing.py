@@ -22,9 +22,7 @@ from jaxckpt.tree.wanted import Choices
 
 def _find(run: Store, number: int) -> Step:
     """Return one of our own steps, sound or not."""
-    folder = open_run(run)
-    named = (name for name in folder.names() if folder.number_of(name) == number)
-    for step in map(folder.look, named):
+    for step in open_run(run).numbered(number):
         if step.is_anothers:
             raise MismatchError(
                 f"{step.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "

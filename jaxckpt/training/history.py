@@ -8,11 +8,13 @@ import numpy as np
 from jaxckpt.formats import steps
 from jaxckpt.formats.native import journal as journals
 from jaxckpt.formats.native.journal import Event, Journal
+from jaxckpt.formats.native.run_settings import Best
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.steps import Kind, Step
+from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.stores import Store
 from jaxckpt.text import printable
 from jaxckpt.threads import run_all
+from jaxckpt.training.retention import best_steps
 from jaxckpt.tree.values import pack
 
 Curves = dict[str, dict[str, np.ndarray]]
@@ -34,8 +36,9 @@ def _opened(run: Store, number: int) -> Step:
 def with_reports(journal: Journal, step: Step) -> Step:
     """Return an opened step with the metrics that have been reported for that very save."""
     metrics = step.metrics
-    for event in journal.events_of(step.number):
-        if event.kind == "report" and event.first_save == step.first_save != "":
+    # Another library's step has no save of ours, and so neither has a report for it.
+    for event in journal.events_of(step.number) if step.first_save or step.is_anothers else ():
+        if event.kind == "report" and event.first_save == step.first_save:
             metrics = {**metrics, **event.metrics}
     return step if metrics is step.metrics else dataclasses.replace(step, metrics=metrics)
 
@@ -71,24 +74,38 @@ def cut(run: Store, number: int) -> None:
 
 
 def unrecorded(journal: Journal) -> list[Step]:
-    """Open the steps that the journal may lack: an older jaxckpt's, a copied one, the newest."""
+    """Open the steps that the journal may lack: the newest, a copied one, another library's."""
     run = journal.run
-    parsed = filter(None, map(step_names.parse, run.names()))
-    numbers, newest = sorted(one.number for one in parsed if one.is_ours), list[Step]()
+    parsed = {name: one for name in run.names() if (one := step_names.parse(name))}
+    numbers, found = sorted(one.number for one in parsed.values() if one.is_ours), list[Step]()
     # A kill may have come between the newest step's second save and the journal's.
-    while numbers and not (newest and newest[-1].kind is Kind.OWN):
-        newest.append(_opened(run, numbers.pop()))
+    while numbers and not (found and found[-1].kind is Kind.OWN):
+        found.append(_opened(run, numbers.pop()))
     lacking = [number for number in numbers if last_save(journal, number) is None]
-    return [*run_all(lambda n: _opened(run, n), lacking, run.readers), *reversed(newest)]
+    found = [*run_all(lambda n: _opened(run, n), lacking, run.readers), *reversed(found)]
+    others = {name for name, one in parsed.items() if not one.is_ours}
+    if others := others | {step.name for step in found if step.kind is Kind.NONE}:
+        folder = RunFolder(run)
+        names = [name for name in folder.names() if name in others]
+        found += run_all(lambda name: steps.opened(folder.look(name)), names, run.readers)
+    return found
+
+
+def best(journal: Journal, opened: Iterable[Step], rule: Best) -> Step | None:
+    """Return the best of some opened steps, with its reports."""
+    found = {n: with_reports(journal, step) for n, step in steps.by_number(opened).items()}
+    ranked = best_steps({number: step.metrics for number, step in found.items()}, rule)
+    return found[ranked[0]] if ranked else None
 
 
 def curves(journal: Journal, opened: Iterable[Step]) -> Curves:
     """Return each metric's values by step. What an opened step holds beats the journal's copy."""
-    present = {step.number: step for step in opened if step.kind is Kind.OWN}
+    present = steps.by_number(opened)
     points: dict[str, tuple[list[int], list[float]]] = {}
     for number in sorted(journal.steps() | present.keys()):
         events = journal.events_of(number)
-        saved = present.get(number) or _last_save(events)
+        step = present.get(number)
+        saved = step if step and step.kind is Kind.OWN else _last_save(events) or step
         metrics = dict(saved.metrics) if saved else {}
         for event in events:
             is_of_another = saved and event.first_save not in ("", saved.first_save)

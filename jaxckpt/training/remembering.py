@@ -7,7 +7,9 @@ from jaxckpt.errors import warn
 from jaxckpt.formats.native import run_settings
 from jaxckpt.formats.native.journal import Journal
 from jaxckpt.formats.native.run_settings import Best, RunSettings
+from jaxckpt.formats.orbax import records
 from jaxckpt.formats.steps import Step
+from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
 from jaxckpt.training.retention import best_steps
 from jaxckpt.tree.configs import differing_keys
@@ -19,6 +21,11 @@ def stored(journal: Journal) -> RunSettings:
     if (found := run_settings.read(journal)) is None:
         warn(f"{_damaged(journal)} Give them to the Run again.")
     return found or RunSettings()
+
+
+def metadata_of(run: Store, settings: RunSettings) -> Any:
+    """Return a run's stored config, else that of an Orbax manager before it, else an empty dict."""
+    return records.managers_metadata(run) if settings.metadata is None else settings.metadata
 
 
 def _damaged(journal: Journal) -> str:

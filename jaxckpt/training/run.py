@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import UnsupportedError, warn
 from jaxckpt.formats.native import journal
 from jaxckpt.formats.shared.step_names import LAST_STEP
-from jaxckpt.formats.steps import Kind, Step
+from jaxckpt.formats.steps import Kind, Step, folder_of
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.progress import progress
@@ -33,7 +33,7 @@ from jaxckpt.training.announcing import Announcer, Saved
 from jaxckpt.training.joint_actions import REPORT, SAVE, STOP, JointActions
 from jaxckpt.training.metrics import as_floats
 from jaxckpt.training.preemption import Notice
-from jaxckpt.training.retention import best_steps, parse_rules
+from jaxckpt.training.retention import parse_rules
 from jaxckpt.training.schedule import Schedule
 from jaxckpt.training.step_cache import StepCache
 from jaxckpt.training.writing import Writer
@@ -44,6 +44,7 @@ from jaxckpt.tree.wanted import Choices
 
 State = TypeVar("State")
 Metrics = Mapping[str, Any] | None
+Mode = Literal["min", "max"]
 
 
 class Run:
@@ -78,7 +79,7 @@ class Run:
         every: int | timedelta = 1,
         keep_last: int | None = None,
         keep_every: int | timedelta | None = None,
-        keep_best: tuple[str, str] | tuple[str, str, int] | None = None,
+        keep_best: tuple[str, Mode] | tuple[str, Mode, int] | None = None,
         incremental: bool = False,
         compress: bool = False,
         on_save: Callable[[Saved], object] | None = None,
@@ -383,15 +384,18 @@ class Run:
         return following.follow(self._store, seconds, self._notice, self._followed)
 
     def path(self, step: SupportsIndex) -> Path | str:
-        """Return the folder or URL of a step, once any save in the background has ended."""
+        """Return the folder or URL of a step, once any save in the background has ended.
+
+        A step of Orbax's is found under its own name, such as `checkpoint_100`.
+        """
         self._writer.pause()
-        folder = self._store.child(str(_as_step(step)))
+        folder = folder_of(self._store, _as_step(step))
         return folder.path or folder.location
 
     @property
     def steps(self) -> list[int]:
-        """The steps in the folder now, in order, but for those known to be damaged."""
-        return [step.number for step in self._read_steps()]
+        """The steps in the folder now, in order, but for Orbax's and those known to be damaged."""
+        return [step.number for step in self._read_steps() if step.kind is Kind.OWN]
 
     @property
     def latest(self) -> int | None:
@@ -401,13 +405,16 @@ class Run:
 
     @property
     def best(self) -> int | None:
-        """The best step by `keep_best`, given or stored. None while no step has its metric."""
+        """The best step by `keep_best`, given or stored. None while no step has its metric.
+
+        It may be one of Orbax's.
+        """
         found = self._read_journal()
         if (rule := self._rules.best or remembering.stored(found).best) is None:
             return None
         warn(*history.damage_warnings(found))
-        metrics = {s.number: history.with_reports(found, s).metrics for s in self._read_steps()}
-        return next(iter(best_steps(metrics, rule)), None)
+        best = history.best(found, self._read_steps(), rule)
+        return None if best is None else best.number
 
     @property
     def history(self) -> dict[str, dict[str, np.ndarray]]:
@@ -422,11 +429,13 @@ class Run:
 
     @property
     def metadata(self) -> Any:
-        """The run's config: the one that was given, else the stored one, else an empty dict."""
+        """The run's config: the one that was given, else the stored one, else an empty dict.
+
+        In a folder that was Orbax's, the manager's `metadata` counts as stored.
+        """
         if self._metadata is not None:
             return decode_value(self._metadata)
-        stored = remembering.stored(self._read_journal()).metadata
-        return {} if stored is None else stored
+        return remembering.metadata_of(self._store, remembering.stored(self._read_journal()))
 
     def _read_journal(self) -> journal.Journal:
         self._writer.pause()
@@ -438,7 +447,7 @@ class Run:
         for step in found:
             if step.kind is Kind.UNREACHABLE:
                 warn(f"The steps of {self._store} go without one. {step}")
-        return [step for step in found if step.kind is Kind.OWN]
+        return found
 
 
 _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()

@@ -3,13 +3,13 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxckpt.cli import curves
+from jaxckpt.cli import comparing, curves
 from jaxckpt.cli.plot import figures, tiles
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.legacy.format import as_model
@@ -47,12 +47,18 @@ class Plot:
         return f"{text} with {len(self.drawn)} of {total:,}. Choose others with --select."
 
 
-def plot(path: str, output: str, *, history: bool, select: Sequence[str] | None) -> Plot:
-    """Write a picture of a checkpoint's weights, or of its training curves."""
+def plot(paths: Sequence[str], output: str, *, history: bool, select: Sequence[str] | None) -> Plot:
+    """Write a picture of a checkpoint's weights, or of the training curves of some runs."""
     format = os.path.splitext(output)[1][1:].lower()
     if format not in _FORMATS:
         raise UnsupportedError(f"{output} must end in .png, .svg or .pdf.")
-    if history:
+    path = paths[0]
+    if history and (several := comparing.read(paths, select)):
+        drawn, every = _headlines_first(several), list(several)
+        draw: Callable[[], Figure] = functools.partial(
+            figures.runs_figure, {metric: several[metric] for metric in drawn}
+        )
+    elif history:
         draw, drawn, every = _plan_curves(curves.read(path, select))
     else:
         draw, drawn, every = reading(path, lambda source: _plan_weights(path, source, select))
@@ -61,10 +67,15 @@ def plot(path: str, output: str, *, history: bool, select: Sequence[str] | None)
     return Plot(output, drawn, [name for name in every if name not in drawn])
 
 
+def _headlines_first(titles: Iterable[str]) -> list[str]:
+    """Return the titles that get a panel."""
+    ranked = sorted(titles, key=lambda title: not any(word in title for word in _HEADLINE_WORDS))
+    return ranked[:_MOST_PANELS]
+
+
 def _plan_curves(found: dict[str, curves.Curve]) -> _Plan:
     groups = figures.panels(list(found))
-    titles = sorted(groups, key=lambda title: not any(word in title for word in _HEADLINE_WORDS))
-    shown = {title: groups[title] for title in titles[:_MOST_PANELS]}
+    shown = {title: groups[title] for title in _headlines_first(groups)}
     drawn = [name for group in shown.values() for name in group]
     return functools.partial(figures.curves_figure, shown, found), drawn, list(found)
 

@@ -3,13 +3,14 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import matplotlib
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
 from jaxckpt.cli.curves import AXES, Curve
@@ -20,6 +21,7 @@ from jaxckpt.text import printable
 
 _WIDTH, _ACROSS = 10.5, 3
 _BLUE, _GREY = "#2f6db3", "#555555"
+_DASHES = "-", "--", ":", "-."
 _LARGEST = 1e300
 """Beyond this, matplotlib's own arithmetic on an axis overflows."""
 _SPLIT = re.compile(r"(?<![a-z])(train|valid|test|val|eval|validation)[_/](?=.)")
@@ -118,30 +120,59 @@ def panels(names: Sequence[str]) -> dict[str, dict[str, str]]:
 
 def curves_figure(groups: Mapping[str, Mapping[str, str]], curves: Mapping[str, Curve]) -> Figure:
     """Draw each group of curves in a panel."""
-    across = min(len(groups), 2 if len(groups) == 4 else _ACROSS)
-    down = -(-len(groups) // across)
-    figure = Figure((_WIDTH if across > 1 else 6, 0.5 + 2.3 * down), layout="constrained")
+    figure, places = _panels(len(groups), 2.3)
     labels = dict.fromkeys(label for group in groups.values() for label in group.values())
     colours = {label: f"C{n}" for n, label in enumerate(labels)}
-    for n, (title, group) in enumerate(groups.items()):
-        axes = figure.add_subplot(down, across, n + 1)
-        axis = _common_axis([curves[name] for name in group])
+    for axes, (title, group) in zip(places, groups.items(), strict=True):
         # Curves often coincide, so each is thinner than the one that it may cover.
         widths = np.linspace(min(1.2 * len(group), 3.2), 1.2, len(group))
-        for (name, label), width in zip(group.items(), widths, strict=True):
-            values = np.array(curves[name]["value"], float)
-            values[~(np.abs(values) < _LARGEST)] = np.nan
-            ats = curves[name][axis] if axis else range(len(values))
-            marker = "." if len(values) <= 30 else ""
-            axes.plot(ats, values, marker=marker, color=colours[label], label=label, lw=width)
-        _choose_scale(axes)
+        lines = [
+            (curves[name], {"color": colours[label], "label": label, "lw": width})
+            for (name, label), width in zip(group.items(), widths, strict=True)
+        ]
+        _draw_curves(axes, title if len(group) > 1 else next(iter(group)), lines)
         if len(group) > 1 and any(group.values()):
             axes.legend()
-        axes.set_title(_short(title if len(group) > 1 else next(iter(group)), 44))
-        axes.set_xlabel("seconds" if axis == "time" else axis or "index", color=_GREY)
-        axes.locator_params("x", nbins=5, integer=axis != "time")
-        axes.grid(alpha=0.25)
     return figure
+
+
+def runs_figure(by_metric: Mapping[str, Mapping[str, Curve]]) -> Figure:
+    """Draw a panel for each metric. A run has the same line in all, which one legend names."""
+    runs = dict.fromkeys(run for curves in by_metric.values() for run in curves)
+    styles = {
+        run: {"color": f"C{n % 10}", "ls": _DASHES[n // 10 % len(_DASHES)], "lw": 1.2}
+        for n, run in enumerate(runs)
+    }
+    figure, places = _panels(len(by_metric), 3.4)
+    for axes, (metric, curves) in zip(places, by_metric.items(), strict=True):
+        _draw_curves(axes, metric, [(curve, styles[run]) for run, curve in curves.items()])
+    labels = [_short(run, 40) for run in runs]
+    across = max(1, int(figure.get_figwidth() / (0.7 + 0.08 * max(map(len, labels)))))
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(runs) // across))
+    handles = [Line2D([], [], **cast(Any, style)) for style in styles.values()]
+    figure.legend(handles, labels, loc="outside lower center", ncols=across)
+    return figure
+
+
+def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    across = min(count, 2 if count == 4 else _ACROSS)
+    down = -(-count // across)
+    figure = Figure((_WIDTH if across > 1 else 6, 0.5 + height * down), layout="constrained")
+    return figure, [figure.add_subplot(down, across, n + 1) for n in range(count)]
+
+
+def _draw_curves(axes: Axes, title: str, lines: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
+    axis = _common_axis([curve for curve, _ in lines])
+    for curve, style in lines:
+        values = np.array(curve["value"], float)
+        values[~(np.abs(values) < _LARGEST)] = np.nan
+        marker = "." if len(values) <= (30 if len(lines) <= 10 else 1) else ""
+        axes.plot(curve[axis] if axis else range(len(values)), values, marker=marker, **style)
+    _choose_scale(axes)
+    axes.set_title(_short(title, 44))
+    axes.set_xlabel("seconds" if axis == "time" else axis or "index", color=_GREY)
+    axes.locator_params("x", nbins=5, integer=axis != "time")
+    axes.grid(alpha=0.25)
 
 
 def _choose_scale(axes: Axes) -> None:

@@ -1,8 +1,10 @@
 """Orbax's folders: a manager holds steps, a step holds items, and an item is a tree or JSON."""
 
+import contextlib
 from typing import Any
 
 from jaxckpt.errors import CorruptError
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared import step_names
 from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.stores.listing import Folder
@@ -14,6 +16,8 @@ STEP = "_CHECKPOINT_METADATA"
 COMMITTED = "commit_success.txt"
 STRINGS = "_strings.json"
 EMBEDDED = "_JAXCKPT"
+OUR_HANDLER = "jaxckpt.orbax"
+"""What a step's record calls the handler of an item in jaxckpt's format. It must never change."""
 OWN_FILES = (
     *(TREE, STEP, COMMITTED, STRINGS, EMBEDDED),
     *("_sharding", "array_metadatas", "manifest.ocdbt", "descriptor"),
@@ -51,13 +55,28 @@ def tree_items(step: Folder) -> list[Folder]:
         if STEP in step.entries and (entry := item.entries.get(TREE)) and entry.error:
             raise entry.error
         if not is_tree(item) and not lacks_its_description(item):
-            return False
+            return is_in_our_format(step, item)
         is_apart = (
             STEP in step.entries or EMBEDDED in item.entries or step_names.is_usual(item.name)
         )
         return STEP not in item.entries or (step_names.is_usual(step.name) and not is_apart)
 
     return list(filter(is_item, items(step)))
+
+
+def is_in_our_format(step: Folder, item: Folder) -> bool:
+    """Tell whether a manager has saved an item with `jaxckpt.orbax.Save`, whole or not."""
+    if manifest.NAME in item.entries and COMMITTED in item.entries:
+        return True
+    return handlers(step).get(item.name) == OUR_HANDLER
+
+
+def handlers(step: Folder) -> dict[str, Any]:
+    """Return the handler of each item, if the step's record has them and can be read."""
+    with contextlib.suppress(CorruptError):  # Whoever reads the step will hear of that.
+        if isinstance(found := own_json(step, STEP).get("item_handlers"), dict):
+            return found
+    return {}
 
 
 def lacks_its_description(folder: Folder) -> bool:
@@ -76,12 +95,6 @@ def own_json(folder: Folder, name: str) -> dict[str, Any]:
     """Return one of Orbax's records, which its older versions do not write."""
     record = read_json(folder.store.child(name)) if is_own_file(folder, name) else {}
     return record if isinstance(record, dict) else {}
-
-
-def custom_metadata(step: Folder) -> dict[str, Any]:
-    """Return the metadata that the user gave a step, if that is a dict."""
-    found = own_json(step, STEP).get("custom_metadata")
-    return found if isinstance(found, dict) else {}
 
 
 def strings(tree: Folder) -> dict[str, str]:

@@ -1,35 +1,34 @@
 """Open an Orbax step, or one of its items."""
 
-import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt.errors import CheckpointError, NotFoundError
-from jaxckpt.formats.orbax import folders
+from jaxckpt.errors import CorruptError, NotFoundError
+from jaxckpt.formats.native import manifest
+from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.formats.orbax import folders, records
 from jaxckpt.formats.orbax.trees import read_tree
-from jaxckpt.formats.shared import embedded_outline, step_names
+from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.folders import files_under, unread_entries
 from jaxckpt.formats.shared.json_files import outside, read_bytes, read_json
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.joined import JoinedSource
 from jaxckpt.sources.lazy import TreeSource, unreadable
 from jaxckpt.sources.omissions import Omission, may_hold_weights
 from jaxckpt.sources.parser_errors import parsing
+from jaxckpt.stores import names
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
 from jaxckpt.tree.paths import Selection, parse_path
 from jaxckpt.tree.wanted import Choices
 
-_JSON_FILES = "metadata", "metrics"
+_NAME = "orbax"
 _LARGEST_BYTES = 1 << 20
 """A file of an item that is neither a tree nor JSON comes back as bytes, up to this size."""
 
 
-def open_folder(folder: Folder) -> TreeSource | None:
-    """Open a folder if it is a step or an item that Orbax wrote.
-
-    A step with one pytree gives that tree, and one with several a dict of them. Its other items
-    are read when they are asked for by name, and those of JSON are in the metadata too.
-    """
+def open_folder(folder: Folder) -> Source | None:
+    """Open a folder if it is a step or an item that Orbax wrote."""
     is_tree = folders.is_tree(folder) or folders.lacks_its_description(folder)
     items = [folder] if is_tree else folders.tree_items(folder)
     if not items:
@@ -38,106 +37,109 @@ def open_folder(folder: Folder) -> TreeSource | None:
         raise NotFoundError(
             f"{printable(unfinished)} is an Orbax save that did not finish. Use an earlier step."
         )
-    others = [] if items == [folder] else [f for f in folders.items(folder) if f not in items]
-    for item in items:
-        if item is not folder and folder.entries[item.name].is_link:
-            raise outside(folder, item.name)
     with parsing(folder):
-        read = {item.name: read_tree(item, "" if item is folder else item.name) for item in items}
-        trees = {name: _unwrapped(folder, name, one.tree) for name, one in read.items()}
-        tree = trees if len(trees) > 1 else trees[items[0].name]
-        stored = sum(one.stored for one in read.values())
-        source = TreeSource("orbax", folder, tree, stored=stored)
-        source.metadata = _metadata(folder, items, others)
-    source.left_out = [omission for one in read.values() for omission in one.left_out]
-    if items != [folder]:
-        source.left_out += map(_omission, others)
-        used = [item.name for item in (*items, *others)]
-        source.left_out += unread_entries(folder, [*used, *folders.OWN_FILES])
-        source.retelling = functools.partial(_by_item, source, folder, trees, others)
+        if not is_tree:
+            return _StepSource(folder, items)
+        source = _open_tree(folder, folder)
+        source.metadata = records.metadata_of(folder, items, [])
     if folders.is_own_file(folder, folders.EMBEDDED):
         embedded_outline.apply(source, read_bytes(folder.store.child(folders.EMBEDDED)))
     return source
 
 
-def _unwrapped(step: Folder, name: str, tree: Any) -> Any:
-    """`ArraySave` writes its array as a tree with one leaf, which it calls `checkpoint`."""
-    if not isinstance(tree, dict) or list(tree) != ["checkpoint"]:
-        return tree
-    handlers = folders.own_json(step, folders.STEP).get("item_handlers")
-    handler = handlers.get(name) if isinstance(handlers, dict) else handlers
-    return tree["checkpoint"] if str(handler).endswith(".ArrayCheckpointHandler") else tree
+class _StepSource(JoinedSource):
+    """A step with one pytree gives that tree, and one with several a dict of them.
 
+    Its other items are read when they are asked for by name. Those of JSON are in the metadata too.
+    """
 
-def _metadata(folder: Folder, items: list[Folder], others: list[Folder]) -> Any:
-    custom = folders.own_json(folder, folders.STEP).get("custom_metadata")
-    if not custom and len(items) == 1:
-        custom = folders.own_json(items[0], folders.TREE).get("custom_metadata")
-    found = {
-        item.name: read_json(item.store.child(name))
-        for item in others
-        for name in _JSON_FILES
-        if item.has_file(name) and folder.store.stays_inside(f"{item.name}/{name}")
-    }
-    if custom is not None and not isinstance(custom, dict):
-        return {"custom_metadata": custom, **found} if found else custom
-    return _managers_metadata(folder) | (custom or {}) | found
+    def __init__(self, step: Folder, trees: list[Folder]) -> None:
+        self._step, self._trees = step, {item.name: _open_item(step, item) for item in trees}
+        self._others = others = [item for item in folders.items(step) if item not in trees]
+        super().__init__(_NAME, step, self._trees)
+        self.metadata = records.metadata_of(step, trees, others)
+        used = [item.name for item in (*trees, *others)]
+        self.left_out = [
+            *(omission for tree in self._trees.values() for omission in tree.left_out),
+            *map(_omission, others),
+            *unread_entries(step, [*used, *folders.OWN_FILES]),
+            *(
+                Omission(name, "an item that was saved, and whose folder is missing")
+                for name, handler in folders.handlers(step).items()
+                if handler == folders.OUR_HANDLER and name not in step.entries
+            ),
+        ]
 
-
-def _managers_metadata(step: Folder) -> dict[str, Any]:
-    if step_names.parse(step.name) is None:
-        return {}
-    with contextlib.suppress(CheckpointError, PermissionError):  # It is not the step's own.
-        kept = Folder(step.store.split()[0].child("metadata"))
-        found = folders.own_json(kept, "_ROOT_METADATA").get("custom_metadata")
-        return found if isinstance(found, dict) else folders.own_json(kept, "metadata")
-    return {}
+    def retell(self, like: Any, choices: Choices) -> bool:
+        """Become a dict by the names of items, if an argument or the template names some."""
+        asked: set[Any] = set(like) if isinstance(like, Mapping) else set()
+        if choices.at is not None:
+            asked = set(parse_path(choices.at)[:1])
+        elif like is None and choices.select is not None:
+            asked = {one.parts[0] for one in Selection(choices.select).patterns if one.parts}
+        trees, wanted = self._trees, [item for item in self._others if item.name in asked]
+        if not wanted and (len(trees) > 1 or not asked or not asked <= trees.keys()):
+            return False
+        with parsing(self._step):
+            more = {item.name: _open_item(self._step, item) for item in wanted}
+        self.set_parts(trees | more, by_name=True)
+        self.left_out = [one for one in self.left_out if one.name not in asked]
+        self.left_out += [omission for item in more.values() for omission in item.left_out]
+        return True
 
 
 def _omission(item: Folder) -> Omission:
     reason = f"an item that is no pytree, which at={item.name!r} or a template with that key reads"
-    if any(map(may_hold_weights, item.entries)):
+    if manifest.NAME in item.entries or any(map(may_hold_weights, item.entries)):
         return Omission(item.name, reason)
-    return Omission(item.name, reason, "aside" if item.name == "metrics" else "item")
+    return Omission(item.name, reason, "aside" if item.name == records.METRICS else "item")
 
 
-def _by_item(
-    source: TreeSource,
-    step: Folder,
-    trees: dict[str, Any],
-    others: list[Folder],
-    like: Any,
-    choices: Choices,
-) -> bool:
-    """Make the tree a dict by the names of items, if an argument or the template names some."""
-    asked: set[Any] = set(like) if isinstance(like, Mapping) else set()
-    if choices.at is not None:
-        asked = set(parse_path(choices.at)[:1])
-    elif like is None and choices.select is not None:
-        asked = {one.parts[0] for one in Selection(choices.select).patterns if one.parts}
-    wanted = [item for item in others if item.name in asked]
-    if not wanted and (len(trees) > 1 or not asked or not asked <= trees.keys()):
-        return False
-    for item in (item for item in wanted if step.entries[item.name].is_link):
+def _open_item(step: Folder, item: Folder) -> Source:
+    if step.entries[item.name].is_link:
         raise outside(step, item.name)
-    source.set_tree(trees | {item.name: _content(item, source) for item in wanted})
-    source.left_out = [one for one in source.left_out if one.name not in asked]
-    return True
+    if manifest.NAME in item.entries or folders.is_in_our_format(step, item):
+        return _open_ours(item)
+    if folders.is_tree(item) or folders.lacks_its_description(item):
+        return _open_tree(step, item)
+    return _open_files(item)
 
 
-def _content(item: Folder, source: TreeSource) -> Any:
-    """Return an item by its files. A lone file, as Grain and `JsonSave` write, is its value."""
-    if folders.is_tree(item):
-        found = read_tree(item, item.name)
-        source.stored = (source.stored or 0) + found.stored
-        return found.tree
+def _open_ours(item: Folder) -> Source:
+    if not item.has_file(manifest.NAME):
+        raise CorruptError(
+            f"{printable(item)} is damaged: its {manifest.NAME} is missing. Use another copy."
+        )
+    source = NativeSource(item.store)
+    own = [manifest.NAME, folders.COMMITTED, *filter(names.save_of, item.entries)]
+    source.left_out = unread_entries(item, own, f"{item.name}/")
+    return source
+
+
+def _open_tree(step: Folder, item: Folder) -> TreeSource:
+    tree, stored, left_out = read_tree(item, "" if item is step else item.name)
+    # `ArraySave` writes its array as a tree with one leaf, which it calls `checkpoint`.
+    if isinstance(tree, dict) and list(tree) == ["checkpoint"]:
+        handlers = folders.own_json(step, folders.STEP).get("item_handlers")
+        handler = handlers.get(item.name) if isinstance(handlers, dict) else handlers
+        tree = tree["checkpoint"] if str(handler).endswith(".ArrayCheckpointHandler") else tree
+    source = TreeSource(_NAME, item, tree, stored=stored)
+    source.left_out = left_out
+    return source
+
+
+def _open_files(item: Folder) -> Source:
+    """Open an item by its files. A lone file, as Grain and `JsonSave` write, is its value."""
     files = {name: entry for name, entry in files_under(item).items() if "/" not in name}
-    content = {one.name: _content(one, source) for one in folders.items(item)}
+    parts = {one.name: _open_item(item, one) for one in folders.items(item)}
     for name in sorted(files.keys() - {folders.COMMITTED, folders.STEP}):
-        if name in _JSON_FILES or name.endswith(".json"):
-            content[name] = read_json(item.store.child(name))
+        if name in records.JSON_FILES or name.endswith(".json"):
+            content = read_json(item.store.child(name))
         elif files[name].size <= _LARGEST_BYTES:
-            content[name] = read_bytes(item.store.child(name))
+            content = read_bytes(item.store.child(name))
         else:
-            content[name] = unreadable("is a large file of a handler that jaxckpt does not know")
-    return next(iter(content.values())) if len(content) == 1 else content
+            content = unreadable("is a large file of a handler that jaxckpt does not know")
+        parts[name] = TreeSource(_NAME, item, content, stored=None)
+    source = JoinedSource(_NAME, item, parts)
+    source.left_out = [omission for part in parts.values() for omission in part.left_out]
+    return source

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jaxckpt import pickles, text
 from jaxckpt.errors import ExistsError, UnsupportedError
@@ -41,7 +41,9 @@ class Rewritten:
         return f"{title}, with these changed:\n{text.text_table(rows)}"
 
 
-def rewrite(src: FilePath, dst: FilePath, params: Any = None, *, device: str = "cpu") -> Rewritten:
+def rewrite(
+    src: FilePath, dst: FilePath, params: Any = None, *, device: Literal["cpu", "gpu"] = "cpu"
+) -> Rewritten:
     """Rewrite a pickle so that its own library loads it on another device, or with other weights.
 
     Neither that library nor a GPU is needed. Classes, names, cycles and wrappers stay as they are,

@@ -1,0 +1,42 @@
+"""`--step`: which of a run's checkpoints a command looks at."""
+
+import re
+
+from jaxckpt.errors import NotFoundError, UnsupportedError
+from jaxckpt.formats.native import journal
+from jaxckpt.formats.steps import RunFolder
+from jaxckpt.operations.opening import run_folder
+from jaxckpt.stores import open_store
+from jaxckpt.text import printable, some
+from jaxckpt.training import remembering
+from jaxckpt.training.run import Run
+
+
+def chosen(path: str, step: str | None) -> str:
+    """Return the path of the step that was typed, or with none the path itself."""
+    if step is None:
+        return path
+    typed, store = step.strip().lower(), open_store(path)
+    if typed != "best" and not re.fullmatch(r"[0-9]{1,19}|[0-9]{1,3}([,_][0-9]{3}){1,6}", typed):
+        raise UnsupportedError(
+            f"--step takes a whole number or best, not {step!r:.40}. For the newest, leave it out."
+        )
+    folder = run_folder(store)
+    if folder is None or next(folder.newest_first(), None) is None:
+        raise NotFoundError(f"--step is for a run, and {store} has no steps. Check the path.")
+    number = _best(folder) if typed == "best" else int(typed.replace(",", ""))
+    if not (found := folder.numbered(number)):
+        numbers = [one.number for one in folder.every_step() if one.is_readable]
+        nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
+        others = f" The nearest that it has: {some(nearest)}." * bool(nearest)
+        raise NotFoundError(f"{store} has no step {number}.{others}")
+    return next((one for one in found if one.is_readable), found[0]).folder.location
+
+
+def _best(folder: RunFolder) -> int:
+    cure = "Give the step's number; jaxckpt history lists the metrics."
+    if (rule := remembering.stored(journal.read(folder.store)).best) is None:
+        raise NotFoundError(f"{folder.store} has no stored keep_best, so no step is best. {cure}")
+    if (number := Run(folder.store).best) is None:
+        raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")
+    return number

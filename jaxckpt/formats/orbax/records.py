@@ -1,0 +1,57 @@
+"""What Orbax notes beside the arrays: metadata, metrics and the time of a save."""
+
+import contextlib
+from typing import Any
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.formats.orbax import folders
+from jaxckpt.formats.shared import step_names
+from jaxckpt.formats.shared.json_files import read_json
+from jaxckpt.stores import Store
+from jaxckpt.stores.listing import Folder
+
+METRICS = "metrics"
+"""The item, and the file in it, to which a manager with a `best_fn` writes a step's metrics."""
+JSON_FILES = "metadata", METRICS
+
+
+def metadata_of(folder: Folder, trees: list[Folder], others: list[Folder]) -> Any:
+    """Return the metadata of a manager and of its step, with the step's JSON items by name."""
+    custom = folders.own_json(folder, folders.STEP).get("custom_metadata")
+    if not custom and len(trees) == 1:
+        custom = folders.own_json(trees[0], folders.TREE).get("custom_metadata")
+    found = _json_items(folder, others)
+    if custom is not None and not isinstance(custom, dict):
+        return {"custom_metadata": custom, **found} if found else custom
+    of_manager = {}
+    if step_names.parse(folder.name) is not None:
+        with contextlib.suppress(CheckpointError, PermissionError):  # It is not the step's own.
+            of_manager = managers_metadata(folder.store.split()[0])
+    return of_manager | (custom or {}) | found
+
+
+def _json_items(step: Folder, items: list[Folder]) -> dict[str, Any]:
+    return {
+        item.name: read_json(item.store.child(name))
+        for item in items
+        for name in JSON_FILES
+        if item.has_file(name) and step.store.stays_inside(f"{item.name}/{name}")
+    }
+
+
+def managers_metadata(run: Store) -> dict[str, Any]:
+    """Return the `metadata` that a manager has stored in its folder, or an empty dict."""
+    kept = Folder(run.child("metadata"))
+    found = folders.own_json(kept, "_ROOT_METADATA").get("custom_metadata")
+    return found if isinstance(found, dict) else folders.own_json(kept, "metadata")
+
+
+def metrics_of(step: Folder) -> Any:
+    """Return the metrics of a step as they were given, or None."""
+    return _json_items(step, [step.child(METRICS)] * (METRICS in step.entries)).get(METRICS)
+
+
+def time_of(step: Folder) -> float | None:
+    """Return when a step was saved, in seconds since 1970, if it says."""
+    nanoseconds = folders.own_json(step, folders.STEP).get("commit_timestamp_nsecs")
+    return nanoseconds / 1e9 if type(nanoseconds) is int and 0 < nanoseconds < 2**63 else None

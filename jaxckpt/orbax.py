@@ -1,0 +1,107 @@
+"""Arguments with which Orbax's own `CheckpointManager` stores an item in jaxckpt's format."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from jaxckpt.errors import warn
+from jaxckpt.formats.format import Destination, Written
+from jaxckpt.formats.native.format import FORMAT
+from jaxckpt.formats.orbax.folders import OUR_HANDLER
+from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.operations.background import SaveFuture
+from jaxckpt.operations.restoring import restore
+from jaxckpt.operations.saving import save, start_save
+from jaxckpt.reports.inspecting import inspect
+from jaxckpt.sources.snapshot import SnapshotMemory
+from jaxckpt.stores import open_store
+
+__all__ = ["Restore", "Save"]
+
+
+@dataclasses.dataclass
+class Save(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """Use it in place of `ocp.args.StandardSave`, alone or in a `Composite`.
+
+    The manager's `save` returns once the state is copied, and the rest runs in the background.
+
+    Args:
+        state: Any pytree, as for `jaxckpt.save`.
+
+    Examples:
+        >>> import orbax.checkpoint as ocp
+        >>> with ocp.CheckpointManager(os.path.abspath("managed")) as manager:
+        ...     manager.save(0, args=jaxckpt.orbax.Save(state))
+        True
+    """
+
+    state: Any
+
+
+class Restore(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """Use it in place of `ocp.args.StandardRestore`. It also reads the steps that Orbax wrote.
+
+    Args:
+        like: A template, as for `jaxckpt.restore`.
+        **options: The keyword arguments of `jaxckpt.restore`.
+
+    Examples:
+        >>> import orbax.checkpoint as ocp
+        >>> with ocp.CheckpointManager(os.path.abspath("managed")) as manager:
+        ...     _ = manager.save(0, args=jaxckpt.orbax.Save(state))
+        ...     manager.wait_until_finished()
+        ...     manager.restore(0, args=jaxckpt.orbax.Restore(state, to="numpy"))["params"]["b"]
+        array([0., 0.], dtype=float32)
+    """
+
+    def __init__(self, like: Any = None, **options: Any) -> None:
+        self.like, self.options = like, options
+
+
+class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
+    """A manager makes one for each item. It keeps the memory of the state's copy between saves."""
+
+    def __init__(self) -> None:
+        self._memory = SnapshotMemory()
+        self._last: SaveFuture | None = None
+
+    @classmethod
+    def typestr(cls) -> str:
+        return OUR_HANDLER
+
+    async def async_save(self, directory: Any, args: Save) -> list[Future[Any]]:
+        # Orbax empties and makes the folder on another thread, and this future ends after that.
+        created = ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0))
+
+        def job(commit: Callable[[], Written], meeting: Meeting) -> None:
+            with meeting.keeping_alive():
+                created.result()
+            warn(*commit().warnings)
+
+        if self._last is not None:
+            self._last.join()  # A manager does not wait for a save that it has given up.
+        destination = Destination(open_store(str(directory)))
+        self._last = start_save(args.state, None, FORMAT, destination, job=job, memory=self._memory)
+        # The manager reports a failure, unless it has cancelled the save and removed the folder.
+        self._last.add_done_callback(SaveFuture.exception)  # type: ignore[arg-type]
+        return [created, self._last]
+
+    def save(self, directory: Any, args: Save) -> None:
+        save(args.state, str(directory), format="jaxckpt")
+
+    def restore(self, directory: Any, args: Restore) -> Any:
+        return restore(str(directory), args.like, **args.options)
+
+    def metadata(self, directory: Any) -> Any:
+        return inspect(str(directory)).tree
+
+    def close(self) -> None:
+        self._memory.free()
+
+
+ocp.args.register_with_handler(_Handler, for_save=True)(Save)
+ocp.args.register_with_handler(_Handler, for_restore=True)(Restore)
