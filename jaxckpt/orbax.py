@@ -8,7 +8,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from jaxckpt.errors import warn
+from jaxckpt.errors import CorruptError, NotFoundError, warn
 from jaxckpt.formats.format import Destination, Written
 from jaxckpt.formats.native.format import FORMAT
 from jaxckpt.formats.orbax.folders import OUR_HANDLER
@@ -94,10 +94,18 @@ class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
         save(args.state, str(directory), format="jaxckpt")
 
     def restore(self, directory: Any, args: Restore) -> Any:
-        return restore(str(directory), args.like, **args.options)
+        try:
+            return restore(str(directory), args.like, **args.options)
+        except NotFoundError:
+            self.metadata(directory)  # This raises if it is the item that is absent.
+            raise
 
     def metadata(self, directory: Any) -> Any:
-        return inspect(str(directory)).tree
+        try:
+            return inspect(str(directory)).tree
+        except NotFoundError as error:
+            # The step is committed. A script would take `FileNotFoundError` for a new run.
+            raise CorruptError(f"An item of this step is damaged. {error}") from None
 
     def close(self) -> None:
         self._memory.free()

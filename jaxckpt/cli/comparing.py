@@ -6,7 +6,7 @@ from jaxckpt.cli import curves
 from jaxckpt.cli.curves import Curve
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.sweeps import runs_in, short_names
-from jaxckpt.errors import NotFoundError
+from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.reports.leaves import natural_order
 from jaxckpt.text import some, without_secrets
 
@@ -27,7 +27,10 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
     for name, path in sorted(short_names(every).items(), key=lambda x: natural_order([x[0]])):
         try:
             own = curves.every_curve(path)
-        except NotFoundError as error:  # A shell's wildcard may have matched anything.
+        except (
+            NotFoundError,
+            UnsupportedError,
+        ) as error:  # A shell's wildcard may have matched anything.
             show_warning(str(error))
             continue
         without += [name] * (not own)

@@ -39,9 +39,10 @@ def test_each_command_has_help_with_examples_in_80_columns(cli, command):
 def test_the_examples_in_the_help_run(cli, command, case, tmp_path):
     params = {"conv1": np.ones((3, 3, 1, 2), "float32")}
     tree = {"params": params, "encoder": np.ones(2), "head": np.ones(2)}
-    for step in (100, 200):
-        metadata = {"metrics": {"loss": 1 / step}}
-        jaxckpt.save(tree, tmp_path / f"runs/a/{step}", metadata=metadata)
+    for name in "ab":
+        with jaxckpt.Run(tmp_path / "runs" / name, keep_last=2, keep_best=("loss", "min")) as run:
+            for step in (100, 200):
+                run.save(step, tree, metrics={"loss": 1 / step})
     jaxckpt.save(tree, tmp_path / "ckpt")
     safetensors.numpy.save_file({"h.bias": np.ones(2)}, tmp_path / "model.safetensors")
     for name in ("model.pkl", "gpu.pkl", "gpu_model.pkl"):

@@ -16,8 +16,8 @@ def test_history_and_ls_name_what_they_go_without(cli, run):
     shutil.rmtree(run / ".history")
     history, listing = cli("history", run, "--csv"), cli("ls", run).out
     assert [line[:2] for line in history.out.splitlines()[1:]] == ["0,", "20"]
-    for text in (history.err, listing):
-        assert "Step 10 cannot be read" in text and "Step 30 is Orbax's" in text
+    assert "Step 10 cannot be read" in history.err and "Step 10 cannot be read" in listing
+    assert cli("ls", run).rows["30"][-1] == "Orbax"
     assert listing.endswith("/30\n")
     others = cli("ls", run, "--json").json["others"]
     assert [(one["step"], one["kind"]) for one in others] == [(10, "damaged"), (30, "orbax")]

@@ -141,3 +141,14 @@ def test_a_folder_without_a_checkpoint_is_not_found(tmp_path, look):
     (tmp_path / "5").mkdir()
     with pytest.raises(jaxckpt.NotFoundError):
         look(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["own", "model.npz"])
+def test_statistics_are_there_by_path_only_if_asked_for(tmp_path, name):
+    tied = np.array([3, -4, np.nan, np.inf], "f4")
+    jaxckpt.save({"a": {"w": tied, "v": tied}, "none": np.ones(0), "step": 1}, tmp_path / name)
+    stats = jaxckpt.inspect(tmp_path / name, stats=True).stats
+    assert set(stats) == {"a/w", "a/v", "none"} and stats["none"].mean is None
+    assert stats["a/v"] == jaxckpt.Statistics(min=-4, max=3, mean=-0.5, norm=5, nans=1, infs=1)
+    with pytest.raises(jaxckpt.UnsupportedError, match="stats=True"):
+        _ = jaxckpt.inspect(tmp_path / name).stats

@@ -154,3 +154,72 @@ def test_a_run_that_has_passed_over_a_step_of_orbaxs_saves_that_step_itself(tmp_
         assert_resumes(run := jaxckpt.Run(tmp_path), 1)
     run.save(2, state_of(2))
     assert_resumes(run, 2)
+
+
+def manage_with_metrics(folder, metrics, **options):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda _: 0, **options)
+    with ocp.CheckpointManager(folder, options=options, metadata={"width": 8}) as manager:
+        for step, given in metrics.items():
+            manager.save(step, args=ocp.args.StandardSave(state_of(step)), metrics=given)
+
+
+def curve(run, name):
+    return dict(zip(*(run.history[name][axis].tolist() for axis in ("step", "value")), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({}, "2"), ({"step_prefix": "step"}, "step_2"), ({"step_format_fixed_length": 3}, "002")],
+)
+def test_orbaxs_steps_count_for_best_history_and_path(tmp_path, options, name):
+    manage_with_metrics(tmp_path, {1: {"loss": 3}, 2: {"loss": 1.0}, 3: {"loss": 2.0}}, **options)
+    before = content(tmp_path)
+    with jaxckpt.Run(tmp_path, keep_best=("loss", "min")) as run:
+        assert (run.best, run.metadata, run.steps) == (2, {"width": 8}, [])
+        for step, loss in {4: 5.0, 5: 4.0}.items():
+            run.save(step, state_of(step), metrics={"loss": loss})
+    run = jaxckpt.Run(tmp_path)
+    assert (run.best, run.metadata, run.steps) == (2, {"width": 8}, [5])
+    assert (run.path(2), run.path(5), run.path(9)) == tuple(tmp_path / n for n in (name, "5", "9"))
+    assert curve(run, "loss") == {1: 3, 2: 1, 3: 2, 4: 5, 5: 4}
+    run.report(1, {"loss": 0.5})
+    assert run.best == 1 and curve(run, "loss")[1] == 0.5
+    run.save(6, state_of(6), metrics={"loss": 0.1})
+    assert run.best == 6 and before.items() <= content(tmp_path).items()
+
+
+def test_orbaxs_metrics_may_be_any_tree(tmp_path):
+    given = {1: 0.5, 2: {"eval": {"loss": 2, "note": "x"}, "top": [3.0]}, 3: None}
+    manage_with_metrics(tmp_path, given)
+    run = jaxckpt.Run(tmp_path)
+    expected = {"metrics": {1: 0.5}, "top/0": {2: 3}, "eval/loss": {2: 2}}
+    assert {name: curve(run, name) for name in run.history} == expected
+    jaxckpt.convert(tmp_path / "2", tmp_path / "new/2")
+    assert curve(jaxckpt.Run(tmp_path / "new"), "eval/loss") == {2: 2}
+
+
+def test_damaged_metrics_of_orbaxs_are_named(tmp_path):
+    manage_with_metrics(tmp_path, {1: {"loss": 2.0}, 2: {"loss": 1.0}})
+    (tmp_path / "2/metrics/metrics").write_text('{"loss": 1.')
+    with pytest.warns(jaxckpt.CheckpointWarning, match="Step 2 is damaged.*not valid JSON"):
+        assert curve(jaxckpt.Run(tmp_path), "loss") == {1: 2}
+
+
+@pytest.mark.parametrize(
+    ("like", "saved"),
+    [
+        ({"n": 0, "shape": (0, 0), "name": ""}, {"n": 2**70, "shape": (3, 4), "name": "é"}),
+        ({"best": float("inf"), "by_class": {0: 0.0}}, {"best": 0.1, "by_class": {0: 0.5}}),
+        (jaxckpt.Opaque({}), {"losses": [1.0, 0.5], "file": None}),
+    ],
+)
+def test_a_json_item_comes_back_as_its_template(tmp_path, like, saved):
+    def both(state):
+        return ocp.args.Composite(state=ocp.args.StandardSave(state), data=ocp.args.JsonSave(saved))
+
+    manage(tmp_path, [1], both)
+    for step in (2, 3):  # The second time, it is the run's own step.
+        with jaxckpt.Run(tmp_path) as run:
+            items, start = run.resume({"state": state_of(0), "data": like})
+            run.save(step, items)
+        assert_identical((getattr(items["data"], "value", items["data"]), start), (saved, step))
