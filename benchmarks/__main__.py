@@ -14,7 +14,7 @@ from benchmarks import report
 from benchmarks.peers import PEERS
 
 CASES = ("large", "many", "varied", "sharded", "background", "transfers")
-CASES += ("hosts", "s3", "memory", "imports")
+CASES += ("manager", "hosts", "s3", "memory", "imports")
 _HEAPS = {"large": 12e9, "many": 1e9, "sharded": 12e9, "background": 8e9, "hosts": 8e9, "s3": 3e9}
 
 

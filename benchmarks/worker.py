@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import bucket, cases
+from benchmarks import bucket, cases, manager
 from benchmarks.method import Setup, keep_the_heap
 
 
@@ -21,7 +21,8 @@ def main(job: dict) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=job["address"],
         )
-    case = bucket.s3 if job["case"] == "s3" else getattr(cases, job["case"])
+    elsewhere = {"s3": bucket.s3, "manager": manager.manager}
+    case = elsewhere.get(job["case"]) or getattr(cases, job["case"])
     case(Setup(job["size"], Path(job["folder"]), job["rounds"], job["peers"]))
 
 
