@@ -9,6 +9,7 @@ another structure or other axes than the file has.
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ import jaxckpt
 EXAMPLE = Path(__file__).parent / "data" / "pylearn2_mlp_gpu.pkl"
 
 
-def adapter(mlp):
+def adapter(mlp: Any) -> dict[str, Any]:
     """Turn a pylearn2 MLP into the tree of a Flax module with one `Dense` for each layer.
 
     The argument is inert: `node["name"]` reads an attribute, `print(node)` lists them, and
@@ -31,7 +32,7 @@ def adapter(mlp):
     return {"params": params}
 
 
-def convert(source, target):
+def convert(source: str | Path, target: str | Path) -> None:
     print(f"What jaxckpt finds by itself:\n{jaxckpt.legacy.load(source)}\n")
     model = jaxckpt.legacy.load(source, adapter=adapter)
     print(f"With the adapter:\n{model}\n")
@@ -43,7 +44,7 @@ def convert(source, target):
     print(f"Saved {target}, and restored the same values from it.")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=EXAMPLE, help="the old file")
     parser.add_argument("checkpoint", nargs="?", help="a new folder; by default a temporary one")

@@ -9,41 +9,43 @@ import argparse
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
+from jaxckpt.legacy import Model
 
 MODEL = Path(__file__).parent / "data" / "pylearn2_mlp_gpu.pkl"
 STEPS = 200
 
 
-def new_task(count, seed):
+def new_task(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return examples of 12 features, whose class is the largest of the first 4."""
     x = np.random.default_rng(seed).normal(size=(count, 12)).astype(np.float32)
     return x, x[:, :4].argmax(axis=1)
 
 
-def accuracy(model, params, mesh):
+def accuracy(model: Model, params: Any, mesh: Mesh) -> float:
     x, labels = new_task(1000, seed=STEPS)
     probabilities = jaxckpt.predict(functools.partial(model.apply, params), x, to=mesh)
-    return np.mean(probabilities.argmax(axis=1) == labels)
+    return float(np.mean(probabilities.argmax(axis=1) == labels))
 
 
-def fine_tune(model, params, mesh):
+def fine_tune(model: Model, params: Any, mesh: Mesh) -> Any:
     # The mask keeps running statistics and frozen weights as they are.
     frozen = jax.tree.map(lambda trainable: not trainable, model.trainable)
     optimizer = optax.selective_transform(optax.adam(1e-2), freeze_mask=frozen)
 
-    def loss(params, x, labels):
+    def loss(params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
         return -jnp.mean(jnp.log(model.apply(params, x)[jnp.arange(len(x)), labels]))
 
     @jax.jit
-    def train_step(params, state, batch):
+    def train_step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         updates, state = optimizer.update(jax.grad(loss)(params, *batch), state, params)
         return optax.apply_updates(params, updates), state
 
@@ -55,7 +57,7 @@ def fine_tune(model, params, mesh):
     return params
 
 
-def run(folder):
+def run(folder: Path) -> None:
     mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
     jaxckpt.convert(MODEL, folder / "converted")
     params = jaxckpt.restore(folder / "converted", to=mesh)
@@ -70,7 +72,7 @@ def run(folder):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", help="for the checkpoints; by default a temporary one")
     arguments = parser.parse_args()

@@ -11,6 +11,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,13 @@ from tokenizers import Tokenizer
 import jaxckpt
 from jaxckpt import From
 
+Tree = dict[str, Any]
+
 MODEL = "openai-community/gpt2"
 SIDE_FILES = ["config.json", "tokenizer.json"]
 
 
-def table(config):
+def table(config: Tree) -> dict[str, str | From]:
     """Return, for each of our arrays, how it is made of the tensors that transformers has."""
     heads = config["n_head"]
     thirds = (heads, heads, heads)
@@ -49,11 +52,11 @@ def table(config):
     }
 
 
-def load(weights, config):
+def load(weights: str, config: Tree) -> Tree:
     """Return the parameters, with each array's last axis spread over the devices."""
     mesh = Mesh(jax.devices(), "model")
 
-    def sharding(_, array):
+    def sharding(_: str, array: jax.ShapeDtypeStruct) -> NamedSharding:
         return NamedSharding(mesh, PartitionSpec(*[None] * (array.ndim - 1), "model"))
 
     # The file also holds a causal mask for each block, which no entry names. It is never read.
@@ -61,11 +64,12 @@ def load(weights, config):
 
 
 @jax.jit
-def logits(params, tokens):
-    def norm(layer, x):
-        return jax.nn.standardize(x, epsilon=1e-5, algorithm="stable") * layer["w"] + layer["b"]
+def logits(params: Any, tokens: jax.Array) -> Any:
+    def norm(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * layer["w"] + layer["b"]
 
-    def dense(layer, x, axes=1):
+    def dense(layer: dict[str, jax.Array], x: jax.Array, axes: int = 1) -> jax.Array:
         return jnp.tensordot(x, layer["w"], axes) + layer["b"]
 
     x = params["tokens"][tokens] + params["positions"][: len(tokens)]
@@ -78,7 +82,7 @@ def logits(params, tokens):
     return norm(params["norm"], x) @ params["tokens"].T
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on the hub")
     parser.add_argument("--output", type=Path, help="by default a temporary folder")

@@ -11,6 +11,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,14 @@ from tokenizers import Tokenizer
 import jaxckpt
 from jaxckpt import From
 
+Config = dict[str, Any]
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDE_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def table(config):
+def table(config: Config) -> dict[str, str | From]:
     """Return, for each array of `Llama`, how it is made of the tensors that transformers has."""
     heads, shared = config["num_attention_heads"], config["num_key_value_heads"]
     layer, embed = "model.layers.{l}.", "model.embed_tokens.weight"
@@ -47,15 +50,15 @@ def table(config):
     }
 
 
-def zeros(*shape):
+def zeros(*shape: int) -> nnx.Param[jax.Array]:
     return nnx.Param(jnp.zeros(shape))
 
 
-def rms_norm(x, scale, epsilon):
+def rms_norm(x: jax.Array, scale: nnx.Param[jax.Array], epsilon: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale[...]
 
 
-def rotated(x, theta):
+def rotated(x: jax.Array, theta: float) -> jax.Array:
     """Turn each pair of features by an angle that grows with its position."""
     first, second = jnp.split(x, 2, axis=-1)
     speeds = theta ** -(jnp.arange(first.shape[-1]) / first.shape[-1])
@@ -67,7 +70,7 @@ def rotated(x, theta):
 class Blocks(nnx.Module):
     """Every layer's arrays, stacked on a leading axis. Under `nnx.scan` it is one layer."""
 
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         n, d, f = (config[k] for k in ("num_hidden_layers", "hidden_size", "intermediate_size"))
         self.heads, self.shared = config["num_attention_heads"], config["num_key_value_heads"]
         self.theta, self.epsilon = float(config["rope_theta"]), config["rms_norm_eps"]
@@ -76,7 +79,7 @@ class Blocks(nnx.Module):
         self.out = zeros(n, self.heads, d // self.heads, d)
         self.gate, self.up, self.down = zeros(n, d, f), zeros(n, d, f), zeros(n, f, d)
 
-    def __call__(self, x):
+    def __call__(self, x: jax.Array) -> jax.Array:
         y = rms_norm(x, self.attention_norm, self.epsilon)
         qkv = jnp.einsum("td,dhk->thk", y, self.qkv[...])
         q, k, v = jnp.split(qkv, [self.heads, self.heads + self.shared], axis=1)
@@ -89,7 +92,7 @@ class Blocks(nnx.Module):
 
 
 class Llama(nnx.Module):
-    def __init__(self, config):
+    def __init__(self, config: Config) -> None:
         if config.get("rope_scaling"):
             raise SystemExit(
                 "This example has no scaled rotary positions, and that model needs them."
@@ -98,17 +101,17 @@ class Llama(nnx.Module):
         self.blocks, self.norm = Blocks(config), zeros(config["hidden_size"])
         self.head = self.embed if config["tie_word_embeddings"] else zeros(*self.embed.shape)
 
-    def __call__(self, tokens):
+    def __call__(self, tokens: jax.Array) -> jax.Array:
         layers = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         x = layers(self.embed[tokens], self.blocks)
         return rms_norm(x, self.norm, self.blocks.epsilon) @ self.head[...].T
 
 
-def load(weights, config):
+def load(weights: str, config: Config) -> Llama:
     """Return the model in float32, with each array's longest axis spread over the devices."""
     mesh = Mesh(jax.devices(), "model")
 
-    def sharding(_, array):
+    def sharding(_: str, array: jax.ShapeDtypeStruct) -> NamedSharding:
         longest = array.shape.index(max(array.shape))
         return NamedSharding(mesh, PartitionSpec(*[None] * longest, "model"))
 
@@ -116,7 +119,7 @@ def load(weights, config):
     return jaxckpt.restore(weights, like, mapping=table(config), dtype="like", to=sharding)
 
 
-def export(model, config, side_files, folder):
+def export(model: Llama, config: Config, side_files: Path, folder: Path) -> None:
     """Write a folder that `transformers` loads. The tied head is written once."""
     weights = Path(folder, "model.safetensors")
     jaxckpt.save(model, weights, mapping=table(config), dtype=jnp.bfloat16)
@@ -125,11 +128,11 @@ def export(model, config, side_files, folder):
 
 
 @nnx.jit
-def next_token(model, tokens, length):
+def next_token(model: Llama, tokens: jax.Array, length: int) -> jax.Array:
     return model(tokens)[length - 1].argmax()
 
 
-def generate(model, tokenizer, question, end, room=32):
+def generate(model: Llama, tokenizer: Tokenizer, question: str, end: int, room: int = 32) -> str:
     """Decode greedily. For brevity there is no cache, so each step runs on the whole text."""
     tokens = tokenizer.encode(CHAT.format(question)).ids
     start = len(tokens)
@@ -140,8 +143,8 @@ def generate(model, tokenizer, question, end, room=32):
 
 
 @nnx.jit
-def train(model, optimizer, tokens):
-    def loss_of(model):
+def train(model: Llama, optimizer: nnx.Optimizer[Llama], tokens: jax.Array) -> Any:
+    def loss_of(model: Llama) -> Any:
         logits = model(tokens[:-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
 
@@ -150,7 +153,7 @@ def train(model, optimizer, tokens):
     return loss
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL, help="a Llama on the hub")
     parser.add_argument("--output", type=Path, help="by default a temporary folder")
@@ -161,7 +164,7 @@ def main():
     tokenizer = Tokenizer.from_file(str(side_files / "tokenizer.json"))
 
     model = load(f"hf://{arguments.model}", config)
-    qkv = model.blocks.qkv[...]
+    qkv: Any = model.blocks.qkv[...]
     print(f"blocks/qkv is {qkv.dtype}{list(qkv.shape)}, as {qkv.sharding.spec}.")
     print(generate(model, tokenizer, "What is the capital of France?", config["eos_token_id"]))
 

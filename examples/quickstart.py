@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +15,19 @@ import jaxckpt
 
 jax.config.update("jax_num_cpu_devices", 8)  # Simulated devices: no accelerator is needed.
 
+State = dict[str, Any]
+
 GPU_PICKLE = Path(__file__).parent / "data" / "pylearn2_mlp_gpu.pkl"
 OPTIMIZER = optax.adam(0.01)
 
 
-def make_mesh(data, model):
+def make_mesh(data: int, model: int) -> Mesh:
     devices = np.array(jax.devices("cpu")[: data * model]).reshape(data, model)
     return Mesh(devices, ("data", "model"))
 
 
-def initial_state(mesh):
-    def weights(seed, shape, spec):
+def initial_state(mesh: Mesh) -> State:
+    def weights(seed: int, shape: tuple[int, int], spec: P) -> Any:
         values = 0.1 * jax.random.normal(jax.random.key(seed), shape)
         return jax.device_put(values, NamedSharding(mesh, spec))
 
@@ -36,11 +39,11 @@ def initial_state(mesh):
 
 
 @jax.jit
-def train_step(state):
+def train_step(state: State) -> tuple[State, jax.Array]:
     key, batch_key = jax.random.split(state["key"])
     x = jax.random.normal(batch_key, (128, 8))
 
-    def loss_of(params):
+    def loss_of(params: dict[str, jax.Array]) -> jax.Array:
         y = jnp.tanh(x @ params["hidden"]) @ params["output"]
         return jnp.mean((y - jnp.sin(x[:, :1])) ** 2)
 
@@ -50,13 +53,13 @@ def train_step(state):
     return {"params": params, "optimizer": optimizer, "key": key}, loss
 
 
-def report(title, restored, original):
+def report(title: str, restored: State, original: State) -> None:
     jax.tree.map(np.testing.assert_array_equal, restored["params"], original["params"])
     shards = restored["params"]["hidden"].addressable_shards
     print(f"{title}: the same values, with 'hidden' in {len(shards)} x {shards[0].data.shape}")
 
 
-def main(folder):
+def main(folder: Path) -> None:
     print("Training on a 2 x 4 mesh")
     state = initial_state(make_mesh(2, 4))
     for step in range(101):

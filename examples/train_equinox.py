@@ -8,6 +8,7 @@ The model is saved as it is, with its function leaves, and needs no filtering.
 
 import argparse
 import tempfile
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -25,7 +26,7 @@ class Model(eqx.Module):
     dropout: eqx.nn.Dropout
     head: eqx.nn.Linear
 
-    def __init__(self, key):
+    def __init__(self, key: jax.Array) -> None:
         body_key, head_key = jax.random.split(key)
         self.body = eqx.nn.MLP(2, 256, 256, 1, activation=jax.nn.tanh, key=body_key)
         self.dropout = eqx.nn.Dropout(0.1)
@@ -33,11 +34,13 @@ class Model(eqx.Module):
 
 
 @eqx.filter_jit(donate="all")
-def train_step(model, opt_state, key, points):
+def train_step(
+    model: Model, opt_state: Any, key: jax.Array, points: Any
+) -> tuple[Model, Any, jax.Array, jax.Array]:
     key, dropout = jax.random.split(key)
     features = model.dropout(jax.vmap(model.body)(points), key=dropout)
 
-    def loss_of(head):
+    def loss_of(head: eqx.nn.Linear) -> Any:
         return optax.l2_loss(jax.vmap(head)(features), points[:, 0] - points[:, 1]).mean()
 
     loss, gradients = eqx.filter_value_and_grad(loss_of)(model.head)
@@ -46,7 +49,7 @@ def train_step(model, opt_state, key, points):
     return model, opt_state, key, loss
 
 
-def train(folder, steps):
+def train(folder: str, steps: int) -> None:
     model_key, key = jax.random.split(jax.random.key(0))
     model, stream = Model(model_key), np.random.default_rng(0)
     opt_state = OPTIMIZER.init(model.head)

@@ -8,6 +8,7 @@ Kill it and start it again with the same folder: it ends bit for bit where an un
 import argparse
 import functools
 import tempfile
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -22,7 +23,7 @@ SIZE, BATCH = 512, 32
 
 class Regressor(nn.Module):
     @nn.compact
-    def __call__(self, points):
+    def __call__(self, points: jax.Array) -> jax.Array:
         hidden = nn.Dropout(0.1, deterministic=False)(nn.gelu(nn.Dense(64)(points)))
         return nn.Dense(1)(hidden)[:, 0]
 
@@ -34,13 +35,13 @@ class State(train_state.TrainState):
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def train_step(state, data):
+def train_step(state: State, data: jax.Array) -> tuple[State, jax.Array]:
     epoch, offset = jnp.divmod(state.position, SIZE)
     order = jax.random.permutation(jax.random.key(epoch), SIZE)
     points = data[jax.lax.dynamic_slice_in_dim(order, offset, BATCH)]
     key, dropout = jax.random.split(state.key)
 
-    def loss_of(params):
+    def loss_of(params: Any) -> Any:
         guess = state.apply_fn({"params": params}, points, rngs={"dropout": dropout})
         return optax.l2_loss(guess, jnp.sin(points.sum(axis=1))).mean()
 
@@ -48,7 +49,7 @@ def train_step(state, data):
     return state.apply_gradients(grads=gradients, key=key, position=state.position + BATCH), loss
 
 
-def train(folder, steps):
+def train(folder: str, steps: int) -> None:
     data_key, weights_key, key = jax.random.split(jax.random.key(0), 3)
     data, model = jax.random.normal(data_key, (SIZE, 2)), Regressor()
     state = State.create(
@@ -59,7 +60,7 @@ def train(folder, steps):
         position=jnp.int32(0),
     )
 
-    def step_fn(state, step):
+    def step_fn(state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         state, loss = train_step(state, data)
         print(f"step {step}: loss {loss:.4f}")
         return state, {"loss": loss}

@@ -7,6 +7,7 @@ Kill it and start it again with the same folder: it ends bit for bit where an un
 
 import argparse
 import tempfile
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,19 +22,19 @@ BATCH = 32
 
 
 class Classifier(nnx.Module):
-    def __init__(self, rngs):
+    def __init__(self, rngs: nnx.Rngs) -> None:
         self.hidden = nnx.Linear(2, 64, rngs=rngs)
         self.norm = nnx.BatchNorm(64, rngs=rngs)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)  # It holds a typed key and a counter.
         self.head = nnx.Linear(64, 2, rngs=rngs)
 
-    def __call__(self, points):
+    def __call__(self, points: jax.Array) -> jax.Array:
         return self.head(self.dropout(nnx.relu(self.norm(self.hidden(points)))))
 
 
 @nnx.jit
-def train_step(model, optimizer, points, labels):
-    def loss_of(model):
+def train_step(model: Classifier, optimizer: Any, points: Any, labels: Any) -> Any:
+    def loss_of(model: Classifier) -> Any:
         return optax.softmax_cross_entropy_with_integer_labels(model(points), labels).mean()
 
     loss, gradients = nnx.value_and_grad(loss_of)(model)
@@ -41,10 +42,10 @@ def train_step(model, optimizer, points, labels):
     return loss
 
 
-def train(folder, steps):
+def train(folder: str, steps: int) -> None:
     model = Classifier(nnx.Rngs(jax.random.key(0)))
     optimizer = nnx.Optimizer(model, optax.adamw(1e-2), wrt=nnx.Param)
-    state = {"model": model, "optimizer": optimizer, "position": 0}
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "position": 0}
 
     with jaxckpt.Run(folder, every=10, keep_last=2, keep_best=("loss", "min")) as run:
         state, start = run.resume(state)  # The modules in it are new objects.

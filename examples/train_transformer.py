@@ -13,6 +13,7 @@ Set JAX_NUM_CPU_DEVICES=4 for a mesh on the CPU.
 
 import argparse
 import zlib
+from typing import Any
 
 import grain
 import jax
@@ -28,14 +29,14 @@ import jaxckpt
 SYMBOLS, LENGTH, WIDTH, BATCH = 16, 12, 32, 16
 
 
-def example(number):
+def example(number: int) -> Any:
     """Return symbols that count up in some stride."""
     start, stride = np.random.default_rng(number).integers(SYMBOLS, size=2)
     return ((start + stride * np.arange(LENGTH + 1)) % SYMBOLS).astype(np.int32)
 
 
 class Block(nnx.Module):
-    def __init__(self, lora, rngs):
+    def __init__(self, lora: bool, rngs: nnx.Rngs) -> None:
         self.norms = nnx.List([nnx.LayerNorm(WIDTH, rngs=rngs) for _ in range(2)])
         self.attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=rngs)
         self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
@@ -43,7 +44,7 @@ class Block(nnx.Module):
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
         self.lora = nnx.LoRA(WIDTH, 4, WIDTH, rngs=rngs) if lora else None  # It starts as zero.
 
-    def __call__(self, x):
+    def __call__(self, x: jax.Array) -> jax.Array:
         x += self.attention(self.norms[0](x), mask=nnx.make_causal_mask(x[..., 0]))
         normed = self.norms[1](x)
         x += self.dropout(self.down(nnx.gelu(self.up(normed))))
@@ -51,13 +52,13 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, lora):
+    def __init__(self, lora: bool) -> None:
         rngs = nnx.Rngs(0)
         self.symbols = nnx.Embed(SYMBOLS, WIDTH, rngs=rngs)
         self.places = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
         self.blocks = nnx.List([Block(lora, rngs) for _ in range(2)])
 
-    def loss(self, batch):
+    def loss(self, batch: Any) -> Any:
         x = self.symbols(batch[:, :-1]) + self.places(jnp.arange(LENGTH))
         for block in self.blocks:
             x = block(x)
@@ -65,17 +66,17 @@ class Transformer(nnx.Module):
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-def placed(state, mesh):
+def placed(state: Any, mesh: Mesh) -> Any:
     """Return the sharding of each array: by row where the rows divide, else on every device."""
 
-    def sharding(array):
+    def sharding(array: jax.Array) -> NamedSharding:
         divides = array.ndim > 1 and len(array) % mesh.size == 0
         return NamedSharding(mesh, P("x") if divides else P())
 
     return jax.tree.map(sharding, state)
 
 
-def train(folder, steps, lora):
+def train(folder: str, steps: int, lora: bool) -> None:
     mesh = Mesh(np.array(jax.devices()), "x")
     model, trained = Transformer(lora), nnx.LoRAParam if lora else nnx.Param
     optimizer = nnx.Optimizer(model, optax.lion(1e-3) if lora else optax.adam(3e-3), wrt=trained)
@@ -84,7 +85,7 @@ def train(folder, steps, lora):
     shardings = placed(state, mesh)
     state = jax.device_put(state, shardings)
 
-    def train_step(state, batch):
+    def train_step(state: dict[str, Any], batch: jax.Array) -> tuple[dict[str, Any], jax.Array]:
         loss_and_gradients = nnx.value_and_grad(Transformer.loss, argnums=nnx.DiffState(0, trained))
         loss, gradients = loss_and_gradients(state["model"], batch)
         state["optimizer"].update(state["model"], gradients)
@@ -104,7 +105,7 @@ def train(folder, steps, lora):
     print(f"{folder} has steps {run.steps}, and the best is {run.best}.")
 
 
-def evaluate(folder, patience):
+def evaluate(folder: str, patience: float) -> None:
     held_out = np.stack([example(number) for number in range(1000, 1064)])
     template, score = Transformer(lora=True), nnx.jit(Transformer.loss)
     template.eval()

@@ -1,4 +1,4 @@
-"""The manual's Python blocks run, in order, and so does the quickstart."""
+"""The manual's Python blocks run, in order, and so do the docstrings' and the quickstart."""
 
 import re
 import shutil
@@ -19,6 +19,11 @@ def test_code_blocks_run(page, tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
     (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     run(RUN_FILE, "page.py", cwd=tmp_path, devices=8)
+
+
+def test_each_public_call_has_an_example_that_runs(tmp_path):
+    output = run("from tests.docstrings import main; main()", cwd=tmp_path)
+    assert re.fullmatch(r"\d\d calls\n", output), output
 
 
 def test_quickstart_learns_restores_and_converts(tmp_path):

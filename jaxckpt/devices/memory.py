@@ -24,6 +24,11 @@ def memory() -> dict[str, Usage]:
 
     The keys are `"host"` and names such as `"gpu:0"`. A device's total is what JAX's allocator
     may take, and CPU devices report nothing of their own.
+
+    Examples:
+        >>> host = jaxckpt.memory()["host"]
+        >>> 0 < host.free < host.total
+        True
     """
     import psutil
 

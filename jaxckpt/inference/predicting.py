@@ -66,6 +66,11 @@ def predict(
     Raises:
         MismatchError: The examples differ in shape, an array has no row per example, or an
             integer needs 64 bits while x64 is off.
+
+    Examples:
+        >>> rows = np.ones((1000, 3), "float32")
+        >>> jaxckpt.predict(lambda x: x @ state["params"]["w"], rows, batch_size=64).shape
+        (1000, 2)
     """
     if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
         raise MismatchError(f"batch_size must be a positive integer, not {batch_size!r}.")

@@ -47,6 +47,11 @@ def load(
         CorruptError: It is cut short or damaged, or a web page or Git LFS pointer.
         UnsupportedError: It is of no known kind, holds no arrays, or is past a limit.
         MismatchError: It is not from the library that `expect` names.
+
+    Examples:
+        >>> model = jaxckpt.legacy.load("examples/data/pylearn2_mlp_gpu.pkl")
+        >>> model.library, model.names["h0/W"]
+        ('pylearn2', 'h0_W')
     """
     with unpacking.naming(path):
         return _interpret(Inventory(unpacking.read(path), config), expect, adapter)
@@ -100,6 +105,11 @@ def objects(path: Location) -> Any:
     built: `node["W"]` is an attribute, `node.attrs` all of them, `node.full_name` its class, and
     `numpy.asarray(node)` the value of an array or a variable. Several pickles in a row give a list,
     and an npz or HDF5 file a dict.
+
+    Examples:
+        >>> mlp = jaxckpt.legacy.objects("examples/data/pylearn2_mlp_gpu.pkl")
+        >>> mlp["layers"][0].class_name
+        'RectifiedLinear'
     """
     with unpacking.naming(path):
         return _with_values(Inventory(unpacking.read(path)))

@@ -53,6 +53,11 @@ class Model:
 
         Raises:
             UnsupportedError: The file stores no architecture, or has an unknown layer.
+
+        Examples:
+            >>> model = jaxckpt.legacy.load("examples/data/pylearn2_mlp_gpu.pkl")
+            >>> model.apply(model.params, np.ones((5, 12), "float32")).shape
+            (5, 4)
         """
         from jaxckpt.legacy import forward
 
@@ -70,6 +75,12 @@ class Model:
 
         Raises:
             UnsupportedError: The graph has an unknown op.
+
+        Examples:
+            >>> net = jaxckpt.legacy.load("examples/data/theano_graph_gpu.pkl")
+            >>> hidden = net.function("hidden/output")
+            >>> len(hidden(net.params, np.ones((2, 10), "float32")))
+            2
         """
         from jaxckpt.legacy import forward
 

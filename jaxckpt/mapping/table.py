@@ -19,12 +19,6 @@ _ALTERNATIVES = re.compile(r"(?<!\{)\{([^{}]*,[^{}]*)\}")
 class From:
     """How another library's arrays make one of ours. It is a value in the table of `mapping=`.
 
-    ```python
-    From("layers.{l}.up.weight", "l f d -> l d f")                      # stacked and transposed
-    From(["q.weight", "k.weight"], "(h k) d -> d h k", h=(9, 3))        # joined
-    From("norm.weight", via=(lambda x: x + 1, lambda x: x - 1))         # stored minus one
-    ```
-
     Args:
         names: Their name, or a list of names to join. `{l}` matches a whole number. If the key has
             it too, it pairs leaves, and otherwise the arrays are stacked on a new leading axis.
@@ -33,6 +27,18 @@ class From:
             at least float32, and their result is rounded once, to the final dtype.
         **sizes: For an axis its size, or a tuple with its size in each part that is joined or
             split. For a placeholder, the `range` of its numbers.
+
+    Examples:
+        >>> jaxckpt.save({"fc.weight": np.ones((2, 3), "float32")}, "theirs.safetensors")
+        >>> table = {"kernel": jaxckpt.From("fc.weight", "out in -> in out")}
+        >>> jaxckpt.restore("theirs.safetensors", mapping=table)["kernel"].shape
+        (3, 2)
+
+        One entry may also stack layers, join arrays, or change their values:
+
+        >>> stacked = jaxckpt.From("layers.{l}.up.weight", "l f d -> l d f")
+        >>> joined = jaxckpt.From(["q.weight", "k.weight"], "(h k) d -> d h k", h=(9, 3))
+        >>> scale = jaxckpt.From("norm.weight", via=(lambda x: x + 1, lambda x: x - 1))
     """
 
     def __init__(

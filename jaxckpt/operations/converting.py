@@ -103,6 +103,11 @@ def convert(
 
     Returns:
         A report of what was found and written, which prints well.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> jaxckpt.convert("ckpt", "model.safetensors", at="params").arrays
+        2
     """
     if backwards and mapping is None:
         raise UnsupportedError(

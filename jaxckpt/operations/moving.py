@@ -25,6 +25,10 @@ def to_host(tree: Any) -> Any:
     """Return a tree with NumPy arrays in place of JAX arrays. Other leaves pass through.
 
     As with `jax.device_get`, the arrays may be read-only, and PRNG keys keep their type.
+
+    Examples:
+        >>> jaxckpt.to_host(state)["params"]["b"]
+        array([0., 0.], dtype=float32)
     """
     return to_device(tree, "numpy")
 
@@ -38,6 +42,10 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
     Args:
         tree: Any pytree.
         to: As in `restore`. Left out, NumPy arrays go to the default device and JAX arrays stay.
+
+    Examples:
+        >>> jaxckpt.to_device({"x": np.arange(3)}, "cpu")
+        {'x': Array([0, 1, 2], dtype=int32)}
     """
     found = describe(
         tree, "template", is_array=lambda leaf: isinstance(leaf, jax.Array | np.ndarray)

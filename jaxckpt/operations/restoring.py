@@ -87,6 +87,13 @@ def restore(
         CorruptError: A byte that was needed is damaged.
         MismatchError: The checkpoint does not fit the template, the mapping, a pattern or `to`.
         UnsupportedError: The file is of an unknown kind, or of a newer format version.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> jaxckpt.restore("ckpt", state)["step"]
+        7
+        >>> jaxckpt.restore("ckpt", at="params", select="b", to="numpy")
+        {'b': array([0., 0.], dtype=float32)}
     """
     if not isinstance(path, str | os.PathLike | Store):
         raise TypeError(f"The order is restore(path, like), but path is a {type(path).__name__}.")

@@ -62,6 +62,10 @@ def save(
         MismatchError: The state does not fit `mapping`. Nothing has been written.
         FileExistsError: `path` holds something else, or a checkpoint while `overwrite` is false.
         OSError: The disk or the network failed.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt", metadata={"dataset": "v2"})
+        >>> jaxckpt.save(state["params"], "model.safetensors", dtype="bfloat16")
     """
     chosen, destination = _arguments(path, format, overwrite, base, compress)
     _save(state, metadata, chosen, destination, collective, _changes(mapping, dtype))
@@ -115,6 +119,10 @@ def save_async(
     come faster than the disk, this call waits. A leaf that cannot be stored raises at once; any
     later failure is in the future. Pending saves finish at exit, and a failure that nobody has
     looked at is printed then and makes the exit status 1.
+
+    Examples:
+        >>> future = jaxckpt.save_async(state, "ckpt")
+        >>> future.result()  # Wait until it is durable.
     """
     chosen, destination = _arguments(path, format, overwrite, base, compress)
     changes = _changes(mapping, dtype)

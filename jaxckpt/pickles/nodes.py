@@ -122,7 +122,13 @@ class Instance:
         return as_dict(state) or {}
 
     def get(self, name: str, default: Inert = None) -> Inert:
-        """Return an attribute, or `default`."""
+        """Return an attribute, or `default`.
+
+        Examples:
+            >>> mlp = jaxckpt.legacy.objects("examples/data/pylearn2_mlp_gpu.pkl")
+            >>> mlp.get("dropout", 0.0)
+            0.0
+        """
         return self.attrs.get(name, default)
 
     def __getitem__(self, key: Inert) -> Inert:

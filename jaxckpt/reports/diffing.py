@@ -125,6 +125,13 @@ def diff(a: Any, b: Any) -> Diff:
 
     Returns:
         A report that prints well and is falsy when they are equal. `.changes` lists the leaves.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> bool(jaxckpt.diff("ckpt", state))
+        False
+        >>> [change.path for change in jaxckpt.diff("ckpt", state | {"step": 8}).changes]
+        ['step']
     """
 
     def against_b(first: Source) -> Diff:

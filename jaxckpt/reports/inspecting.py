@@ -66,6 +66,13 @@ def inspect(path: Location, stats: bool = False) -> Inspection:
     Args:
         path: Anything that `restore` reads.
         stats: Read every array, in bounded memory, to fill the result's `stats`.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> jaxckpt.inspect("ckpt").tree["params"]["w"].shape
+        (3, 2)
+        >>> jaxckpt.inspect("ckpt", stats=True).stats["params/w"].mean
+        1.0
     """
 
     def describe(source: Source) -> Inspection:

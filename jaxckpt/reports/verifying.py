@@ -65,6 +65,11 @@ def verify(path: Location) -> Verification:
         CorruptError: It names each damaged leaf and file. Several unfinished steps count as damage,
             since no single kill leaves those.
         OSError: A step cannot be looked at.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> jaxckpt.verify("ckpt")
+        Sound: all 32 B match their checksums.
     """
     outcome, damage = examine(path)
     if damage:

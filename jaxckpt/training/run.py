@@ -70,6 +70,14 @@ class Run:
         compress: Compress without loss. It is slower than a fast disk.
         on_save: Gets a `Saved` for each durable step: on process 0, inside a later call of the run.
         metadata: The run's config, which its first save stores. Left out, the stored one stays.
+
+    Examples:
+        >>> with jaxckpt.Run("run", every=10, keep_last=2) as run:
+        ...     state, start = run.resume(state)
+        ...     for step in range(start, 31):
+        ...         _ = run.save(step, state, metrics={"loss": 1 / (1 + step)})
+        >>> run.steps
+        [20, 30]
     """
 
     def __init__(
@@ -174,6 +182,11 @@ class Run:
                 this one. See `rewind`.
             OSError: An earlier save has failed in the background.
             SystemExit: SIGTERM has come, and the step that followed it is durable.
+
+        Examples:
+            >>> with jaxckpt.Run("run", every=10) as run:
+            ...     run.save(9, state), run.save(10, state, metrics={"loss": 0.5})
+            (False, True)
         """
         step, writer = _as_step(step, hint=" The order is run.save(step, state)."), self._writer
         actions = self._actions(step)
@@ -193,6 +206,11 @@ class Run:
         `if run.due(step): run.save(step, costly())` behaves as the plain call does, under SIGTERM
         and on many hosts too. It raises what `save` would. The answer holds until that step's
         `save`, or a call for another step.
+
+        Examples:
+            >>> run = jaxckpt.Run("run", every=10)
+            >>> run.due(9), run.due(10)
+            (False, True)
         """
         actions = self._actions(step := _as_step(step))
         if not actions & STOP:
@@ -239,7 +257,15 @@ class Run:
         self._notice.after_storing(step)
 
     def wait(self) -> None:
-        """Wait until the last save is durable and old steps are deleted, or raise its failure."""
+        """Wait until the last save is durable and old steps are deleted, or raise its failure.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.wait()
+            >>> os.path.isdir("run/0")
+            True
+        """
         self._writer.wait()
 
     def resume(
@@ -265,6 +291,15 @@ class Run:
             MismatchError: The newest sound step does not fit `state`.
             OSError: The newest step cannot be looked at.
             UnsupportedError: The only steps are in a form that a run cannot read.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> run.resume(state)[1]
+            0
+            >>> _ = run.save(100, state)
+            >>> state, start = run.resume(state)
+            >>> start
+            101
         """
         choices = Choices(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
         options = RestoreOptions(to, choices, Donation() if donate else None, read_once)
@@ -295,6 +330,12 @@ class Run:
             step_fn: Takes the state and the step's number, and returns `(state, metrics)`.
             state: The state before step 0.
             steps: How many steps the whole run has.
+
+        Examples:
+            >>> def step_fn(total, step):
+            ...     return total + step, {"total": total}
+            >>> jaxckpt.Run("run", every=2).loop(step_fn, 0, 5)
+            10
         """
         steps = _as_step(steps, "steps")
         with self:
@@ -322,6 +363,14 @@ class Run:
 
         Raises:
             NotFoundError: `step` is above 0, and no step would be left.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> run.rewind(0)
+            >>> run.steps
+            [0]
         """
         last, self._asked = _as_step(step, lowest=-1), None
         self._writer.change("rewind", lambda advance: ordering.rewind(self._store, last, advance))
@@ -331,6 +380,14 @@ class Run:
 
         Raises:
             NotFoundError: The run has no such step.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> run.delete(1)
+            >>> run.steps
+            [0, 2]
         """
         number = _as_step(step)
         self._writer.change("delete", lambda _: editing.delete(self._store, number))
@@ -347,6 +404,13 @@ class Run:
         Raises:
             NotFoundError: The run has no such step.
             MismatchError: A pattern matches nothing, or no leaf would be left.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.trim(0, "params")
+            >>> list(jaxckpt.restore(run.path(0)))
+            ['params']
         """
         number, store = _as_step(step), self._store
         self._writer.change("trim", lambda advance: editing.trim(store, number, select, advance))
@@ -356,6 +420,13 @@ class Run:
 
         `keep_best` sees them, also in a trainer that is running. For a step that is not there,
         they only join the history.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.report(0, {"accuracy": 0.9})
+            >>> run.history["accuracy"]
+            {'step': array([0]), 'value': array([0.9])}
         """
         number, values = (
             _as_step(step, hint=" The order is run.report(step, metrics)."),
@@ -374,6 +445,13 @@ class Run:
 
         Args:
             timeout: End after this many seconds without a new step. None waits for ever.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> list(run.follow(timeout=0))
+            [0, 1, 2]
         """
         self._writer.pause()
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -387,6 +465,12 @@ class Run:
         """Return the folder or URL of a step, once any save in the background has ended.
 
         A step of Orbax's is found under its own name, such as `checkpoint_100`.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(5, state)
+            >>> jaxckpt.restore(run.path(5), at="step")
+            7
         """
         self._writer.pause()
         folder = folder_of(self._store, _as_step(step))

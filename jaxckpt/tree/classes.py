@@ -68,6 +68,13 @@ def register(
         decode: Turns that back into an instance.
         name: What checkpoints call the type, `module:Class` by default. Give one, and the class
             can later be moved or renamed. To read an old name too, register that one first.
+
+    Examples:
+        >>> from fractions import Fraction
+        >>> jaxckpt.register(Fraction, str, Fraction, name="fraction")
+        >>> jaxckpt.save({"rate": Fraction(1, 3)}, "ckpt")
+        >>> jaxckpt.restore("ckpt")
+        {'rate': Fraction(1, 3)}
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise TypeError("register takes a class, an encode function and a decode function")

@@ -26,6 +26,11 @@ class Opaque(Generic[T]):
     """Plain data and arrays that come back as they were saved, whatever the template's holds.
 
     Use it for a list that grows, or a `None` that becomes a number. Read it as `.value`.
+
+    Examples:
+        >>> jaxckpt.save({"losses": jaxckpt.Opaque([0.9, 0.5])}, "ckpt")
+        >>> jaxckpt.restore("ckpt", {"losses": jaxckpt.Opaque([])})["losses"].value
+        [0.9, 0.5]
     """
 
     value: T
@@ -43,6 +48,14 @@ class Stateful(Generic[T]):
     Attributes:
         obj: Something with `get_state` and `set_state`, or with `state_dict` and
             `load_state_dict`, or a random generator of NumPy or Python.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> jaxckpt.save(jaxckpt.Stateful(rng), "ckpt")
+        >>> first = rng.random()
+        >>> _ = jaxckpt.restore("ckpt", jaxckpt.Stateful(rng))
+        >>> rng.random() == first
+        True
     """
 
     obj: T

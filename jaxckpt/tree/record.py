@@ -94,6 +94,11 @@ class PerProcess(Generic[T]):
     """Marks a subtree that differs from host to host, such as a data position.
 
     Each process gets its own back. Read it as `.value`.
+
+    Examples:
+        >>> jaxckpt.save({"file": jaxckpt.PerProcess(jax.process_index())}, "ckpt")
+        >>> jaxckpt.restore("ckpt")["file"].value
+        0
     """
 
     value: T

@@ -9,6 +9,9 @@ import typer.main
 import jaxckpt
 from jaxckpt.cli.commands import app
 
+MADE_BY_USERS = jaxckpt.Run, jaxckpt.PerProcess, jaxckpt.Opaque, jaxckpt.Stateful, jaxckpt.From
+MADE_BY_USERS += jaxckpt.orbax.Save, jaxckpt.orbax.Restore
+
 
 def signature(function):
     found = inspect.signature(function)
@@ -33,8 +36,7 @@ def describe(name, thing):
     elif inspect.isclass(thing) and issubclass(thing, Exception):
         yield f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
     elif inspect.isclass(thing):
-        made_by_users = thing in (jaxckpt.Run, jaxckpt.PerProcess, jaxckpt.Opaque, jaxckpt.Stateful)
-        yield name + (signature(thing) if made_by_users else "")
+        yield name + (signature(thing) if thing in MADE_BY_USERS else "")
         yield from members(name, thing)
     else:
         yield name + signature(thing)
@@ -45,6 +47,7 @@ def describe(name, thing):
 
 def surface():
     yield from describe("jaxckpt", jaxckpt)
+    yield from describe("jaxckpt.orbax", jaxckpt.orbax)
     group = typer.main.get_command(app)
     for name, command in [("", group), *sorted(group.commands.items())]:
         for parameter in command.params:

@@ -15,7 +15,7 @@ def test_public_surface_is_the_pinned_one():
 
 
 def public(module=jaxckpt):
-    for name in module.__all__:
+    for name in module.__all__ + ["orbax"] * (module is jaxckpt):
         thing = getattr(module, name)
         yield from (
             public(thing) if inspect.ismodule(thing) else [(f"{module.__name__}.{name}", thing)]

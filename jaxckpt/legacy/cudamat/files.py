@@ -24,6 +24,10 @@ def load(
 
     Raises:
         MismatchError: The config names a parameter that the file lacks.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> params, momentum = cudamat.load("examples/data/lstm_classifier.h5")
     """
     model = loading.load(path, expect="cudamat", config=config)
     state = model.state if isinstance(model.state, dict) else {}
@@ -44,6 +48,11 @@ def save(path: FilePath, params: Params, state: MomentumState | None = None) -> 
         path: A local file.
         params: The parameters, which are stored as float32.
         state: The state of `optimizer`. Without it, the momentum and the counts are zero.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> params, momentum = cudamat.load("examples/data/lstm_classifier.h5")
+        >>> cudamat.save("next.h5", params, momentum)
     """
     import h5py
 

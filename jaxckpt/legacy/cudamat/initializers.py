@@ -19,6 +19,11 @@ def init(config: Message, key: jax.Array) -> Params:
         config: A model's config. A `PRETRAINED` parameter is read from the HDF5 file that it
             names, relative to the working directory.
         key: The JAX random key for `GAUSSIAN` and `UNIFORM` parameters.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> config = cudamat.read_model("examples/data/lstm_classifier.pbtxt")
+        >>> params = cudamat.init(config, jax.random.key(0))
     """
     return nest(
         {

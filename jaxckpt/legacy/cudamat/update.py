@@ -37,6 +37,13 @@ def optimizer(config: Message, *, decay: bool = False) -> Transformation:
         config: A model's config.
         decay: Multiply `epsilon` by `eps_decay_factor` after every `eps_decay_after` updates. The
             original works this rate out and never uses it, so it is off by default.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> config = cudamat.read_model("examples/data/lstm_classifier.pbtxt")
+        >>> params, momentum = cudamat.load("examples/data/lstm_classifier.h5")
+        >>> grads = jax.tree.map(np.ones_like, params)
+        >>> updates, momentum = cudamat.optimizer(config).update(grads, momentum, params)
     """
     settings = {name: parameter.settings for name, parameter in parameters_of(config).items()}
 

@@ -49,6 +49,13 @@ def apply(config: Message, params: Params, x: Any) -> Array | tuple[Array, Array
         From a classifier, the class probabilities at each frame, as (batch, frames * classes).
         Otherwise the pair of the reconstruction, last frame first, and the predicted future, each
         as (batch, frames * features).
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> config = cudamat.read_model("examples/data/lstm_classifier.pbtxt")
+        >>> params, momentum = cudamat.load("examples/data/lstm_classifier.h5")
+        >>> len(cudamat.apply(config, params, np.ones((6, 4 * 5), "float32")))
+        6
     """
     check_shapes(config, {name: np.shape(w) for name, w in flatten(params).items()}, "the params")
     encoder, decoder, predictor = (_Stack(layers, params) for layers in stacks(config))

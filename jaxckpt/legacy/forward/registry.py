@@ -32,6 +32,11 @@ def register_layer(name: str, fn: Rule | str | None = None) -> Any:
             that computes the same, such as `"pylearn2.MLP"`. `layer` has the stored object's
             attributes: its weights are arrays from `params`, and its sublayers and
             nonlinearities can be called.
+
+    Examples:
+        >>> @jaxckpt.legacy.register_layer("GatedLayer")
+        ... def gated(layer, x):
+        ...     return (x @ layer.W) * jax.nn.sigmoid(x @ layer.V)
     """
     return _add(name, fn)
 
@@ -48,6 +53,11 @@ def register_op(name: str, fn: Rule | str | None = None) -> Any:
         fn: Either `fn(op, *inputs)`, which returns the output or a tuple of them, or the name of a
             known op that computes the same, such as `"theano.Dot"`. `op` has the stored op's
             attributes. Constants and shapes arrive as NumPy arrays, also under `jit`.
+
+    Examples:
+        >>> @jaxckpt.legacy.register_op("Cube")
+        ... def cube(op, x):
+        ...     return x**3
     """
     return _add(name, fn)
 

@@ -20,6 +20,12 @@ def read_model(path: FilePath) -> Message:
     Raises:
         CorruptError: The text is not a model's config. The message gives the line.
         UnsupportedError: It has a field that unsupervised-videos does not know.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> config = cudamat.read_model("examples/data/lstm_classifier.pbtxt")
+        >>> config.lstm[0].num_hid > 0
+        True
     """
     config = _read(path, "Model")
     try:
@@ -30,12 +36,27 @@ def read_model(path: FilePath) -> Message:
 
 
 def read_data(path: FilePath) -> Message:
-    """Read a dataset's `.pbtxt` config into a protobuf message, which may be edited."""
+    """Read a dataset's `.pbtxt` config into a protobuf message, which may be edited.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> with open("data.pbtxt", "w") as file:
+        ...     print("num_frames: 20", file=file)
+        >>> cudamat.read_data("data.pbtxt").num_frames
+        20
+    """
     return _read(path, "Data")
 
 
 def write_config(config: Message, path: FilePath) -> None:
-    """Write a model's or a dataset's config as text, replacing the file in one step."""
+    """Write a model's or a dataset's config as text, replacing the file in one step.
+
+    Examples:
+        >>> from jaxckpt.legacy import cudamat
+        >>> config = cudamat.read_model("examples/data/lstm_classifier.pbtxt")
+        >>> config.name = "longer"
+        >>> cudamat.write_config(config, "longer.pbtxt")
+    """
     from google.protobuf import text_format
 
     with replace_file(path) as file:

@@ -60,6 +60,11 @@ def rewrite(
     Raises:
         UnsupportedError: It has an op or a class with no counterpart on that device.
         MismatchError: `params` has other paths or shapes than the file.
+
+    Examples:
+        >>> source = "examples/data/pylearn2_mlp_gpu.pkl"
+        >>> jaxckpt.legacy.rewrite(source, "cpu_model.pkl").device
+        'cpu'
     """
     if device not in ("cpu", "gpu"):
         raise UnsupportedError(f"device must be 'cpu' or 'gpu', not {device!r}.")
