@@ -1,10 +1,12 @@
 """The manual's Python blocks run, in order, and so do the docstrings' and the quickstart."""
 
+import contextlib
 import re
 import shutil
 
 import pytest
 
+from jaxckpt.cli import main
 from tests.processes import REPOSITORY, run
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -19,6 +21,10 @@ def test_code_blocks_run(page, tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
     (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     run(RUN_FILE, "page.py", cwd=tmp_path, devices=8)
+    if page.name == "tutorial.md":
+        commands = re.findall(r"^jaxckpt (.+?)(?: +#.*)?$", page.read_text("utf-8"), re.MULTILINE)
+        with contextlib.chdir(tmp_path):
+            assert {main(command.split()) for command in commands} == {0}
 
 
 def test_each_public_call_has_an_example_that_runs(tmp_path):
