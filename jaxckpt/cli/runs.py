@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt import limits
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import number, say, say_json
 from jaxckpt.cli.steps import bytes_on_disk
@@ -24,6 +25,7 @@ from jaxckpt.tree.configs import differing_keys
 from jaxckpt.tree.paths import KeyPath, label
 
 _ABSENT = object()
+_MOST_KEYS = 20
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,16 @@ def show(sweep: Sweep, *, json: bool) -> None:
         Column("disk", [size(row.nbytes_on_disk) for row in rows], right=True),
     ]
     configs = [
-        [Column(label(key), [_cell(r.config, key) for r in rows], widest=30)] for key in keys
+        [Column(label(key), [_cell(r.config, key) for r in rows], widest=30)]
+        for key in keys[:_MOST_KEYS]
     ]
     names, total = Column("run", [row.name for row in rows]), sum(r.nbytes_on_disk for r in rows)
     say(
         table(names, facts, *_metric_columns(rows), *configs),
         "",
         f"{count(len(rows), 'run')}, {size(total)} on disk",
+        *[f"The configs differ at {len(keys):,} keys, which --json lists."]
+        * (len(keys) > _MOST_KEYS),
         *[f"Not a run: {some(sweep.others)}"] * bool(sweep.others),
     )
 
@@ -128,6 +133,8 @@ def _differing(configs: Sequence[Any]) -> list[KeyPath]:
     """Return the keys at which some configs differ. A run that has none does not count."""
     given = [one for one in configs if not isinstance(one, Mapping) or one]
     keys = {key for one in given[1:] for key in differing_keys(given[0], one)}
+    names = (len(part) for key in keys for part in key if isinstance(part, str))
+    limits.EXPANDED_BYTES.check(sum(names), "The metadata of a run")
     outermost = (key for key in keys if not any(key[:n] in keys for n in range(len(key))))
     return sorted(outermost, key=natural_order)
 

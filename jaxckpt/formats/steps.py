@@ -7,7 +7,6 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.format import Stamp
@@ -16,6 +15,7 @@ from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.orbax import records
 from jaxckpt.formats.shared import step_names
+from jaxckpt.formats.shared.metric_names import metrics_by_name
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder
@@ -283,21 +283,28 @@ def opened(step: Step) -> Step:
     if step.kind not in (Kind.OWN, Kind.ORBAX):
         return step
     try:
-        if step.kind is Kind.ORBAX:
-            listed = Folder(step.folder, dict(step.files))
-            numbers = _numbers_in(records.metrics_of(listed))
-            return dataclasses.replace(step, metrics=numbers, time=records.time_of(listed))
-        source = open_own(step)
+        return _opened_own(step) if step.kind is Kind.OWN else _opened_orbaxs(step)
     except (FileNotFoundError, ReplacedError):
         return dataclasses.replace(step, kind=Kind.NONE)
     except CorruptError as error:
         return dataclasses.replace(step, kind=Kind.DAMAGED, error=error)
     except (OSError, UnsupportedError) as error:  # A newer format version is no damage.
         return dataclasses.replace(step, kind=Kind.UNREACHABLE, error=error)
+
+
+def _opened_own(step: Step) -> Step:
+    source = open_own(step)
     # A step may come from a plain `save` or from `convert`, with any metadata.
-    metrics = source.metadata.get("metrics") if isinstance(source.metadata, dict) else None
-    step = dataclasses.replace(step, metrics=_numbers_in(metrics), nbytes=source.outline.nbytes)
+    given = source.metadata.get("metrics") if isinstance(source.metadata, dict) else None
+    metrics, nbytes = metrics_by_name(given, step.folder), source.outline.nbytes
+    step = dataclasses.replace(step, metrics=metrics, nbytes=nbytes)
     return as_saved(step, source.identity, source.manifest.stamp or Stamp())
+
+
+def _opened_orbaxs(step: Step) -> Step:
+    listed = Folder(step.folder, dict(step.files))
+    metrics = metrics_by_name(records.metrics_of(listed), step.folder)
+    return dataclasses.replace(step, metrics=metrics, time=records.time_of(listed))
 
 
 def as_saved(step: Step, save: str, stamp: Stamp) -> Step:
@@ -314,28 +321,6 @@ def open_own(step: Step) -> NativeSource:
     if (damage := damage_marks.known_damage(source, step.files)) is not None:
         raise damage
     return source
-
-
-def _numbers_in(metrics: Any) -> dict[str, float]:
-    """Return metrics by name. Orbax takes any tree, and a lone number is called `metrics`."""
-    found, pending = dict[str, float](), [("", metrics)]
-    for name, value in pending:
-        if isinstance(value, dict | list):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [(f"{name}/{key}" if name else str(key), inner) for key, inner in items]
-        elif (number := _as_number(value)) is not None:
-            found.setdefault(name or records.METRICS, number)
-    return found
-
-
-def _as_number(value: Any) -> float | None:
-    if getattr(value, "shape", None) == ():
-        value = value.item()
-    return (
-        float(value)
-        if type(value) is float or (type(value) is int and abs(value) < 1e308)
-        else None
-    )
 
 
 def warnings_for(run: Store, passed: Sequence[Step], taken: Step, verb: str) -> list[str]:

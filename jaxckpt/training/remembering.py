@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxckpt.errors import warn
+from jaxckpt.errors import CorruptError, warn
 from jaxckpt.formats.native import run_settings
 from jaxckpt.formats.native.journal import Journal
 from jaxckpt.formats.native.run_settings import Best, RunSettings
@@ -25,7 +25,11 @@ def stored(journal: Journal) -> RunSettings:
 
 def metadata_of(run: Store, settings: RunSettings) -> Any:
     """Return a run's stored config, else that of an Orbax manager before it, else an empty dict."""
-    return records.managers_metadata(run) if settings.metadata is None else settings.metadata
+    try:
+        return records.managers_metadata(run) if settings.metadata is None else settings.metadata
+    except CorruptError as error:
+        warn(f"The run has lost the metadata of Orbax's manager. {error}")
+        return {}
 
 
 def _damaged(journal: Journal) -> str:

@@ -163,3 +163,16 @@ def test_the_plot_names_each_run_once(cli, runs):
 )
 def test_names_drop_what_all_paths_share(paths, names):
     assert list(short_names(paths)) == names
+
+
+def test_configs_that_differ_everywhere_do_not_flood_the_table(cli):
+    def sweep(folder, config):
+        for seed in (0, 1):
+            with jaxckpt.Run(f"{folder}/{seed}", metadata=config(seed)) as run:
+                run.save(0, 0)
+
+    sweep("wide", lambda seed: {f"key{n}": seed for n in range(50)})
+    shown = cli("ls", "wide")
+    assert shown.rows["run"][-1] == "key19" and "differ at 50 keys" in shown.out
+    sweep("greedy", lambda seed: {"x" * 100_000: dict.fromkeys(range(5000), seed)})
+    assert "JAXCKPT_MAX_EXPANDED_BYTES" in cli("ls", "greedy", status=2).err

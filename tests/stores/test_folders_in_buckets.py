@@ -1,5 +1,7 @@
 """The formats that are folders, in a bucket."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,13 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxckpt
+from jaxckpt.cli import main
 from jaxckpt.formats.orbax import streamed
 from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.stores import open_store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.remote import RemoteStore
+from tests.compatibility.version1 import step_state
 from tests.formats import writers
 from tests.stores.conftest import served
 from tests.trees import assert_identical
@@ -119,3 +123,16 @@ def test_one_small_leaf_of_a_large_file_moves_little(url, monkeypatch):
     monkeypatch.setattr(RemoteStore, "get_range", counting)
     assert_identical(jaxckpt.restore(file, at="w"), W)
     assert 0 < sum(moved) < 100_000
+
+
+def test_a_sweep_with_a_managers_folder_is_read_on_every_store(store, repository, capsys):
+    managed = repository / "tests/compatibility/data/version1-additions/managed"
+    for name, loss in {"a": 2.0, "b": 0.1}.items():
+        with jaxckpt.Run(copy(managed, store.child(name)), keep_best=("loss", "min")) as run:
+            state, start = run.resume({"state": step_state(0), "data": {"n": 0}})
+            assert_identical(state, {"state": step_state(7), "data": {"n": 7}})
+            run.save(start, state, metrics={"loss": loss})
+    assert run.metadata == {"rate": 0.5}
+    assert main(["ls", store.location, "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)["runs"]
+    assert [(one["name"], one["best"]["step"]) for one in listed] == [("a", 7), ("b", 8)]

@@ -254,3 +254,18 @@ def test_a_damaged_step_is_named_only_if_the_history_lacks_it(tmp_path):
     shutil.rmtree(tmp_path / ".history")
     with pytest.warns(UserWarning, match="Step 1 is damaged"):
         assert list(curve(run)) == [0]
+
+
+@pytest.mark.parametrize("pattern", [".history-*", ".report-*", ".settings"])
+@pytest.mark.parametrize("make", [lambda path: path.mkdir(), lambda path: path.symlink_to("gone")])
+def test_a_name_in_the_history_that_is_no_file_counts_as_damaged(tmp_path, pattern, make):
+    with jaxckpt.Run(tmp_path, keep_best=("loss", "min")) as run:
+        run.save(1, 0, metrics={"loss": 1})
+        run.report(1, {"score": 2})
+    (file,) = (tmp_path / ".history").glob(pattern)
+    file.unlink()
+    make(file)
+    with pytest.warns(jaxckpt.CheckpointWarning, match=f"{file.name} is damaged"):
+        assert (jaxckpt.Run(tmp_path).metadata, next(iter(run.history))) == ({}, "loss")
+    with pytest.raises(jaxckpt.CorruptError, match=file.name):
+        jaxckpt.verify(tmp_path)

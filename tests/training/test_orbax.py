@@ -223,3 +223,19 @@ def test_a_json_item_comes_back_as_its_template(tmp_path, like, saved):
             items, start = run.resume({"state": state_of(0), "data": like})
             run.save(step, items)
         assert_identical((getattr(items["data"], "value", items["data"]), start), (saved, step))
+
+
+def test_damaged_metadata_of_the_manager_is_a_warning(tmp_path):
+    manage_with_metrics(tmp_path, {1: 0.5})
+    (tmp_path / "metadata/_ROOT_METADATA").write_text('{"custom')
+    with pytest.warns(jaxckpt.CheckpointWarning, match="lost the metadata.*_ROOT_METADATA"):
+        assert jaxckpt.Run(tmp_path).metadata == {}
+
+
+def test_metrics_whose_names_would_fill_the_memory_are_refused(tmp_path):
+    greedy = {"x" * 100_000: [0] * 100_000}
+    manage_with_metrics(tmp_path, {1: greedy, 2: 0.5})
+    jaxckpt.save(0, tmp_path / "0", metadata={"metrics": greedy})
+    with pytest.warns(jaxckpt.CheckpointWarning, match="JAXCKPT_MAX_EXPANDED_BYTES") as caught:
+        assert list(jaxckpt.Run(tmp_path).history) == ["metrics"]
+    assert len(caught) == 2

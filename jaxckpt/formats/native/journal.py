@@ -85,7 +85,7 @@ class Journal:
 
     def read_again(self) -> "Journal":
         """Return what the folder holds now. Only the files that are new are read."""
-        known = dict(self.files)
+        known, missed = dict(self.files), set[str]()
         for _ in range(_ATTEMPTS):
             try:
                 listed = self.folder.names()
@@ -93,11 +93,12 @@ class Journal:
                 return Journal(self.run)
             own = {name for name in listed if _NAME.fullmatch(name)}
             new = sorted(own - known.keys())
-            try:
-                found = run_all(self._read_file, new, self.run.readers)
-            except FileNotFoundError:  # It has been merged into another.
+            found = dict(zip(new, run_all(self._read_file, new, self.run.readers), strict=True))
+            known |= {name: file for name, file in found.items() if isinstance(file, _File)}
+            # An absent file has been merged into another. If it is still listed, it is no file.
+            if absent := {name for name, file in found.items() if file == "absent"} - missed:
+                missed |= absent
                 continue
-            known |= {name: file for name, file in zip(new, found, strict=True) if file}
             damaged = {name: _steps_in(name) for name in new if name not in known}
             files = {name: known[name] for name in own if name in known}
             return Journal(self.run, files, damaged, frozenset(listed - own))
@@ -108,12 +109,15 @@ class Journal:
         new = self.folder.names() - {*self.files, *self.damaged, *self.others}
         return any(name.startswith(".history") for name in new)
 
-    def _read_file(self, name: str) -> _File | None:
-        data = self.folder.get(name)
+    def _read_file(self, name: str) -> _File | Literal["absent", "damaged"]:
+        try:
+            data = self.folder.get(name)
+        except FileNotFoundError:
+            return "absent"
         try:
             return _File(manifest.decode_sealed(data, name, _events))
         except CheckpointError:
-            return None
+            return "damaged"
 
     @functools.cached_property
     def _rewinds(self) -> list[Event]:

@@ -39,7 +39,10 @@ def read(journal: Journal) -> RunSettings | None:
     """Return the settings that lie beside a journal, or None if they are damaged."""
     if NAME not in journal.others:
         return RunSettings()
-    data = journal.folder.get(NAME)
+    try:
+        data = journal.folder.get(NAME)
+    except FileNotFoundError:  # It is listed, so it is a folder, or a link that leads nowhere.
+        return None
     try:
         return manifest.decode_sealed(data, NAME, _checked)
     except CheckpointError:

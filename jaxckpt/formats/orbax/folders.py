@@ -7,6 +7,7 @@ from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared import step_names
 from jaxckpt.formats.shared.json_files import read_json
+from jaxckpt.stores import names
 from jaxckpt.stores.listing import Folder
 
 TREE = "_METADATA"
@@ -68,7 +69,9 @@ def is_in_our_format(step: Folder, item: Folder) -> bool:
     """Tell whether a manager has saved an item with `jaxckpt.orbax.Save`, whole or not."""
     if manifest.NAME in item.entries and COMMITTED in item.entries:
         return True
-    return handlers(step).get(item.name) == OUR_HANDLER
+    files = item.entries.keys() - {COMMITTED}
+    may_be = not files or manifest.NAME in files or any(map(names.save_of, files))
+    return may_be and handlers(step).get(item.name) == OUR_HANDLER
 
 
 def handlers(step: Folder) -> dict[str, Any]:
