@@ -24,14 +24,16 @@ def read_mapping(path: str) -> dict[str, Any]:
     if lines is None:
         raise UnsupportedError(f"{shown} is not text. A mapping is a TOML file.")
     try:
-        document = tomllib.loads("\n".join(lines))
+        entries = list(_entries(tomllib.loads("\n".join(lines)), ""))
+    except RecursionError:
+        raise UnsupportedError(f"{shown} is nested too deeply to be a mapping. {_FORM}") from None
     except tomllib.TOMLDecodeError as error:
         # Before Python 3.14, only the text of this error has its line.
         numbers = re.findall(r"at line (\d+),", str(error))
         line = "".join(f"\n  {printable(lines[int(n) - 1][:200])}" for n in numbers[-1:])
         raise UnsupportedError(f"{shown} is not valid TOML: {error}{line}\n{_FORM}") from None
     table: dict[str, Any] = {}
-    for key, value in _entries(document, ""):
+    for key, value in entries:
         if key in table:
             raise UnsupportedError(f"{shown} has two entries for {printable(key)}. Keep one.")
         table[key] = _as_from(value, f"{shown}, {printable(key)}")

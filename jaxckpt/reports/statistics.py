@@ -87,7 +87,7 @@ def summarise(chunks: Iterable[np.ndarray]) -> Statistics:
             length = math.hypot(length, norm(values))
     if not (total := sum(counts)):
         return Statistics(None, None, None, None, nans, infs)
-    mean = sum(part * (count / total) for part, count in zip(means, counts, strict=True))
+    mean = math.fsum(part * (count / total) for part, count in zip(means, counts, strict=True))
     return Statistics(min(lows), max(highs), mean, length, nans, infs)
 
 

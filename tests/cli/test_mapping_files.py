@@ -80,3 +80,9 @@ def test_a_missing_table_is_named(cli, ckpt):
         in cli("convert", ckpt, "o", "--mapping", "t.toml", status=2).err
     )
     assert "--backwards needs a mapping" in cli("convert", ckpt, "o", "--backwards", status=2).err
+
+
+@pytest.mark.parametrize("text", ["a." * 2000 + 'b = "w"', "a = " + "[" * 2000])
+def test_a_file_that_is_nested_without_end_is_refused(cli, ckpt, tmp_path, text):
+    (tmp_path / "deep.toml").write_text(text)
+    assert "too deeply" in cli("convert", ckpt, "out", "--mapping", "deep.toml", status=2).err

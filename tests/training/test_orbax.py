@@ -189,7 +189,7 @@ def test_orbaxs_steps_count_for_best_history_and_path(tmp_path, options, name):
 
 
 def test_orbaxs_metrics_may_be_any_tree(tmp_path):
-    given = {1: 0.5, 2: {"eval": {"loss": 2, "note": "x"}, "top": [3.0]}, 3: None}
+    given = {1: 0.5, 2: {"eval": {"loss": 2, "note": "x"}, "top": [3.0]}, 3: None, 4: [0] * 101}
     manage_with_metrics(tmp_path, given)
     run = jaxckpt.Run(tmp_path)
     expected = {"metrics": {1: 0.5}, "top/0": {2: 3}, "eval/loss": {2: 2}}
@@ -233,7 +233,7 @@ def test_damaged_metadata_of_the_manager_is_a_warning(tmp_path):
 
 
 def test_metrics_whose_names_would_fill_the_memory_are_refused(tmp_path):
-    greedy = {"x" * 100_000: [0] * 100_000}
+    greedy = {"x" * 100_000: dict.fromkeys(map(str, range(5000)), 0)}
     manage_with_metrics(tmp_path, {1: greedy, 2: 0.5})
     jaxckpt.save(0, tmp_path / "0", metadata={"metrics": greedy})
     with pytest.warns(jaxckpt.CheckpointWarning, match="JAXCKPT_MAX_EXPANDED_BYTES") as caught:

@@ -4,14 +4,19 @@ from typing import Any
 
 from jaxckpt import limits
 
+_LONGEST_LIST = 100
+"""A longer one is data, such as a histogram, and not so many metrics."""
+_BYTES_FOR_EACH = 500
+"""About what a metric costs once it is a curve."""
+
 
 def metrics_by_name(metrics: Any, step: object) -> dict[str, float]:
     """Join nested names with `/`. Orbax takes any tree, and a lone number is called `metrics`."""
-    found, pending, characters = dict[str, float](), [("", metrics)], 0
+    found, pending, nbytes = dict[str, float](), [("", metrics)], 0
     for name, value in pending:
-        if isinstance(value, dict | list):
-            characters += len(name) * len(value)  # Each child repeats its parent's name.
-            limits.EXPANDED_BYTES.check(characters, f"A metric of {step}")
+        if isinstance(value, dict) or (isinstance(value, list) and len(value) <= _LONGEST_LIST):
+            nbytes += (_BYTES_FOR_EACH + len(name)) * len(value)  # Each repeats its parent's name.
+            limits.EXPANDED_BYTES.check(nbytes, f"A metric of {step}")
             items = value.items() if isinstance(value, dict) else enumerate(value)
             pending += [(f"{name}/{key}" if name else str(key), inner) for key, inner in items]
         elif (number := _as_number(value)) is not None:
