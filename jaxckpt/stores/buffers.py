@@ -19,13 +19,13 @@ def padded(nbytes: Any, alignment: int) -> Any:
     return -(-nbytes // alignment) * alignment
 
 
-def aligned(nbytes: int, alignment: int = PAGE, skew: int = 0) -> np.ndarray:
-    """Return new bytes that start `skew` past a multiple of `alignment`.
+def aligned(nbytes: int, alignment: int = PAGE) -> np.ndarray:
+    """Return new bytes that start at a multiple of `alignment`.
 
     NumPy asks for huge pages from 4 MiB up, which saves most of the cost of page faults.
     """
     raw = np.empty(nbytes + alignment, np.uint8)
-    start = (skew - address(raw)) % alignment
+    start = -address(raw) % alignment
     return raw[start : start + nbytes]
 
 
