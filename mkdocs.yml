@@ -8,6 +8,9 @@ validation:
 
 nav:
   - index.md
+  - tutorial.md
+  - from-orbax.md
+  - recipes.md
   - Checkpoints:
       - saving.md
       - training.md
