@@ -59,6 +59,7 @@ def test_a_failed_write_soon_raises_on_all_and_the_previous_step_is_whole(tmp_pa
     assert len(waits) == 4 and max(waits) < 10
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "program",
     [
@@ -86,6 +87,7 @@ def test_on_two_hosts(tmp_path, program):
     run(2, jobs.in_a_folder, tmp_path, program.__name__)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "program",
     [

@@ -3,11 +3,11 @@
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.native.commit import check_destination
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.native.saving import Save
+from jaxckpt.formats.native.saving import NativeSave
 
 FORMAT = Format(
     name=NativeSource.format,
-    plan_save=Save,
+    plan_save=NativeSave,
     check_destination=check_destination,
     takes_base_and_compress=True,
 )

@@ -31,7 +31,7 @@ class _Agreed(NamedTuple):
     warnings: list[str]
 
 
-class Save:
+class NativeSave:
     """A planned save. Making one does no I/O, and refuses whatever cannot be stored."""
 
     def __init__(self, source: Source, destination: Destination, meeting: Meeting) -> None:
