@@ -15,7 +15,7 @@ from jaxckpt.formats.orbax.folders import OUR_HANDLER
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.background import SaveFuture
 from jaxckpt.operations.restoring import restore
-from jaxckpt.operations.saving import save, start_save
+from jaxckpt.operations.saving import start_save
 from jaxckpt.reports.inspecting import inspect
 from jaxckpt.sources.snapshot import SnapshotMemory
 from jaxckpt.stores import open_store
@@ -74,6 +74,13 @@ class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
         return OUR_HANDLER
 
     async def async_save(self, directory: Any, args: Save) -> list[Future[Any]]:
+        return self._start(directory, args)
+
+    def save(self, directory: Any, args: Save) -> None:
+        for future in self._start(directory, args):
+            future.result()
+
+    def _start(self, directory: Any, args: Save) -> list[Future[Any]]:
         # Orbax empties and makes the folder on another thread, and this future ends after that.
         created = ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0))
 
@@ -84,14 +91,11 @@ class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
         if self._last is not None:
             self._last.join()  # A manager does not wait for a save that it has given up.
-        destination = Destination(open_store(str(directory)))
+        destination = Destination(open_store(str(directory)), beside_others=True)
         self._last = start_save(args.state, None, FORMAT, destination, job=job, memory=self._memory)
         # The manager reports a failure, unless it has cancelled the save and removed the folder.
         self._last.add_done_callback(SaveFuture.exception)  # type: ignore[arg-type]
         return [created, self._last]
-
-    def save(self, directory: Any, args: Save) -> None:
-        save(args.state, str(directory), format="jaxckpt")
 
     def restore(self, directory: Any, args: Restore) -> Any:
         try:

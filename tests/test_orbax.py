@@ -1,5 +1,6 @@
 """`jaxckpt.orbax`, inside a real manager of Orbax's."""
 
+import asyncio
 import dataclasses
 import errno
 import itertools
@@ -56,6 +57,18 @@ def test_a_lone_item_comes_back_with_its_types_and_shardings(tmp_path, in_backgr
         assert restored[0].sharding == state[0].sharding
     assert_identical(jaxckpt.restore(tmp_path), state)
     assert jaxckpt.inspect(tmp_path).left_out == ()
+
+
+def test_it_works_in_a_plain_checkpointer_and_under_a_notebooks_event_loop(tmp_path):
+    with ocp.Checkpointer(ocp.args.get_registered_handler_cls(Save)()) as plain:
+        plain.save(tmp_path / "plain", args=Save(state_of(1)))
+        assert_identical(plain.restore(tmp_path / "plain", args=Restore()), state_of(1))
+
+    async def cell():
+        manage(tmp_path / "run", [1])
+
+    asyncio.run(cell())
+    assert_identical(jaxckpt.restore(tmp_path / "run"), state_of(1))
 
 
 def test_the_state_may_change_once_save_has_returned(tmp_path):

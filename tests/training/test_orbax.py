@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from orbax.checkpoint import v1
 
 import jaxckpt
 from tests.training.states import content, content_beside_history, fill, hide
@@ -239,3 +240,12 @@ def test_metrics_whose_names_would_fill_the_memory_are_refused(tmp_path):
     with pytest.warns(jaxckpt.CheckpointWarning, match="JAXCKPT_MAX_EXPANDED_BYTES") as caught:
         assert list(jaxckpt.Run(tmp_path).history) == ["metrics"]
     assert len(caught) == 2
+
+
+def test_a_folder_of_orbaxs_newer_api_is_taken_over_too(tmp_path):
+    with v1.training.Checkpointer(tmp_path, custom_metadata={"width": 8}) as saving:
+        for step, loss in {1: 1.0, 2: 2.0}.items():
+            saving.save(step, state_of(step), metrics={"loss": loss})
+    run = jaxckpt.Run(tmp_path, keep_best=("loss", "min"))
+    assert (run.best, run.metadata, curve(run, "loss")) == (1, {"width": 8}, {1: 1, 2: 2})
+    assert_resumes(run, 2)
