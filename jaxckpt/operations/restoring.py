@@ -175,8 +175,7 @@ def _load(
             raise AllStartAgainError("The checkpoint was replaced while it was opened.")
         targets = donation.targets(wanted, targets)
         donation.begin(fitted, options.choices.allowed("allow_missing", source.separator))
-    is_download = any("://" in location for location in source.locations[:1])
-    total = sum(one.spec.nbytes for one in wanted) if is_download and reader.count == 1 else 0
+    total = sum(one.spec.nbytes for one in wanted) if source.is_remote and reader.count == 1 else 0
     with progress("Restoring", total, shown=total > _LONG_DOWNLOAD) as advance:
 
         def on_progress(nbytes: int) -> None:

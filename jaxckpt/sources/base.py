@@ -70,6 +70,11 @@ class Source(AbstractContextManager["Source"]):
     changeable: Container[int] = frozenset()
     """The arrays whose memory, as `borrow` gives it, another thread may write to at any time."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether its bytes come over a network."""
+        return any("://" in location for location in self.locations[:1])
+
     @abstractmethod
     def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
         """Return one array for each request, and report the bytes as they come.

@@ -153,12 +153,8 @@ class MappedSource(Source):
 
         jobs: list[Callable[[], None]] = [read_moved] if moved else []
         jobs += [functools.partial(self._copy, job, advance) for job in self._jobs(needs)]
-        run_all(lambda job: job(), jobs, _WORKERS if self._is_remote else min(_WORKERS, cores()))
+        run_all(lambda job: job(), jobs, _WORKERS if self.is_remote else min(_WORKERS, cores()))
         return results
-
-    @property
-    def _is_remote(self) -> bool:
-        return any("://" in location for location in self.locations[:1])
 
     def _jobs(self, needs: dict[int, list[tuple[Need, _Target]]]) -> Iterable[list[_Read]]:
         reads = []
@@ -166,7 +162,7 @@ class MappedSource(Source):
             own, targets = tuple(need for need, _ in pairs), [target for _, target in pairs]
             slabs = plan_slabs(own, self._specs[array].dtype.itemsize, WORTH_SKIPPING, STREAM_BYTES)
             reads += [_Read(array, slab, targets) for slab in slabs]
-        limit = STREAM_BYTES if self._is_remote else _JOB_BYTES
+        limit = STREAM_BYTES if self.is_remote else _JOB_BYTES
         return batches(reads, lambda one: size_of(self._specs[one.array], one.slab.region), limit)
 
     def _copy(self, reads: list[_Read], advance: Advance) -> None:
