@@ -1,5 +1,6 @@
 """Train on a mesh, save, restore on the CPU and on another mesh, and convert a GPU pickle."""
 
+import argparse
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -82,5 +83,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))

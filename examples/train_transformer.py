@@ -1,6 +1,5 @@
 """Train a small transformer on a mesh from a Grain dataset, while another process evaluates it.
 
-    pip install grain
     python examples/train_transformer.py runs/a --evaluate &
     python examples/train_transformer.py runs/a --steps 100
     python examples/train_transformer.py runs/a --steps 150 --lora
