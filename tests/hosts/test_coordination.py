@@ -15,6 +15,7 @@ def test_a_lone_process_meets_nobody():
         assert (meeting.decide(2, sum), meeting.on_first(lambda: "x")) == (2, "x")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "program",
     [
