@@ -93,6 +93,13 @@ class Folder:
         order = [n for n, loss in losses.items() if not math.isnan(loss)]
         return sorted(order, key=losses.get, reverse=keep_best[1] == "max")
 
+    def best(self, keep_best):
+        """Orbax's steps have no metrics here, but those that were reported."""
+        losses = {number: self.reported(number, [None], math.nan) for number in self.orbax}
+        losses |= {number: self.steps[number].loss for number in self.counted()}
+        ranked = [number for number in sorted(losses) if not math.isnan(losses[number])]
+        return {"min": min, "max": max}[keep_best[1]](ranked, key=losses.get, default=None)
+
     def doomed(self, keep_last, keep_every, keep_best, **_):
         """Return the steps that go, and the one that stays only for its finite loss."""
         order = self.counted()

@@ -372,7 +372,7 @@ class RunMachine(RuleBasedStateMachine):
             return
         with warning_of(*(f"Step {n} is out of reach" for n in sorted(hidden) * (1 + bool(best)))):
             assert (run.steps, run.latest) == (model.counted(), None if taken == -1 else taken)
-            assert run.best == (next(iter(model.ranking(best)), None) if best else None)
+            assert run.best == (model.best(best) if best else None)
         if taken != -1 and not (taken in model.steps and model.steps[taken].damage):
             with warning_of(*model.warnings(taken, passed)):
                 assert_identical(jaxckpt.restore(self.folder), self.stored_state(taken))
