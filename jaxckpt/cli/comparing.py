@@ -7,7 +7,6 @@ from jaxckpt.cli.curves import Curve
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.sweeps import runs_in, short_names
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.reports.leaves import natural_order
 from jaxckpt.text import some, without_secrets
 
 Comparison = dict[str, dict[str, Curve]]
@@ -24,13 +23,10 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
         show_warning(f"Not a run, and so left out: {some(others)}.")
     by_metric: Comparison = {}
     without = []
-    for name, path in sorted(short_names(every).items(), key=lambda x: natural_order([x[0]])):
+    for name, path in short_names(every).items():
         try:
             own = curves.every_curve(path)
-        except (
-            NotFoundError,
-            UnsupportedError,
-        ) as error:  # A shell's wildcard may have matched anything.
+        except (NotFoundError, UnsupportedError) as error:  # A wildcard may match anything.
             show_warning(str(error))
             continue
         without += [name] * (not own)

@@ -43,7 +43,7 @@ class _Row:
 
 def show(sweep: Sweep, *, json: bool) -> None:
     """Print each run's steps, best metric and size, and where their configs differ."""
-    named = sorted(short_names(sweep.runs).items(), key=lambda item: natural_order([item[0]]))
+    named = list(short_names(sweep.runs).items())
     store = open_store(sweep.runs[0])
     rows = run_all(lambda item: _read(*item), named, 1 if store.path else store.readers)
     for message in (message for row in rows for message in row.warnings):

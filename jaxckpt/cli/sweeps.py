@@ -8,6 +8,7 @@ from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.native import journal
 from jaxckpt.formats.steps import Kind, RunFolder
 from jaxckpt.operations.opening import run_folder
+from jaxckpt.reports.leaves import natural_order
 from jaxckpt.stores import open_store
 from jaxckpt.text import without_secrets
 from jaxckpt.threads import run_all
@@ -55,7 +56,7 @@ def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """Return each distinct path under a name, which lacks the folders that all of them share."""
+    """Return each distinct path by name, in order. A name lacks the folders that all share."""
     by_parts: dict[tuple[str, ...], str] = {}
     for path in paths:
         location = without_secrets(open_store(path).location)
@@ -63,7 +64,8 @@ def short_names(paths: Sequence[str]) -> dict[str, str]:
     shortest = min(map(len, by_parts))
     start = min(_shared(by_parts), shortest - 1)
     end = min(_shared(parts[::-1] for parts in by_parts), shortest - start - 1)
-    return {"/".join(parts[start : len(parts) - end]): path for parts, path in by_parts.items()}
+    named = {"/".join(parts[start : len(parts) - end]): path for parts, path in by_parts.items()}
+    return {name: named[name] for name in sorted(named, key=lambda name: natural_order([name]))}
 
 
 def _shared(paths: Iterable[Sequence[str]]) -> int:

@@ -55,7 +55,7 @@ def tree_items(step: Folder) -> list[Folder]:
     def is_item(item: Folder) -> bool:
         if STEP in step.entries and (entry := item.entries.get(TREE)) and entry.error:
             raise entry.error
-        if not is_tree(item) and not lacks_its_description(item):
+        if not can_be_read_as_tree(item):
             return is_in_our_format(step, item)
         is_apart = (
             STEP in step.entries or EMBEDDED in item.entries or step_names.is_usual(item.name)
@@ -82,10 +82,12 @@ def handlers(step: Folder) -> dict[str, Any]:
     return {}
 
 
-def lacks_its_description(folder: Folder) -> bool:
-    """Tell whether a folder that `is_tree` denies has the other files of a tree."""
-    return folder.has_file("_sharding") or any(
-        n.startswith("ocdbt.process_") for n in folder.entries
+def can_be_read_as_tree(folder: Folder) -> bool:
+    """Tell whether a folder is a tree, or has the files of one that has lost its description."""
+    return (
+        is_tree(folder)
+        or folder.has_file("_sharding")
+        or any(name.startswith("ocdbt.process_") for name in folder.entries)
     )
 
 

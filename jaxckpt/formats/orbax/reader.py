@@ -29,7 +29,7 @@ _LARGEST_BYTES = 1 << 20
 
 def open_folder(folder: Folder) -> Source | None:
     """Open a folder if it is a step or an item that Orbax wrote."""
-    is_tree = folders.is_tree(folder) or folders.lacks_its_description(folder)
+    is_tree = folders.can_be_read_as_tree(folder)
     items = [folder] if is_tree else folders.tree_items(folder)
     if not items:
         return None
@@ -100,7 +100,7 @@ def _open_item(step: Folder, item: Folder) -> Source:
         raise outside(step, item.name)
     if manifest.NAME in item.entries or folders.is_in_our_format(step, item):
         return _open_ours(item)
-    if folders.is_tree(item) or folders.lacks_its_description(item):
+    if folders.can_be_read_as_tree(item):
         return _open_tree(step, item)
     return _open_files(item)
 
