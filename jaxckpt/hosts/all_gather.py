@@ -1,6 +1,5 @@
 """Give each of some processes the bytes of all the others, through the devices' own network."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +28,7 @@ def all_gather(processes: Sequence[int], buffers: Sequence[Sequence[np.ndarray]]
         words *= 2
     width = words * lanes * _WORD.itemsize
     sharding = NamedSharding(mesh, PartitionSpec("process", "lane"))
+    gather = _program(mesh)
     for parts in zip(*(_rounds(one, width, longest) for one in buffers), strict=True):
         sent = np.zeros(width, np.uint8)
         for start, part in parts[own]:
@@ -36,7 +36,7 @@ def all_gather(processes: Sequence[int], buffers: Sequence[Sequence[np.ndarray]]
         rows = sent.view(_WORD).reshape(lanes, 1, words)
         shards = [jax.device_put(*pair) for pair in zip(rows, mesh.devices[own], strict=True)]
         shape = len(processes), lanes * words
-        gathered = _gather(jax.make_array_from_single_device_arrays(shape, sharding, shards), mesh)
+        gathered = gather(jax.make_array_from_single_device_arrays(shape, sharding, shards))
         by_device = {shard.device: shard.data for shard in gathered.addressable_shards}
         received = np.hstack(jax.device_get([by_device[one] for one in mesh.devices[own]]))
         for sender, row in enumerate(received.view(np.uint8)):
@@ -53,9 +53,18 @@ def _mesh(processes: tuple[int, ...]) -> Mesh:
     return Mesh(np.array([by_process[one][:lanes] for one in processes]), ("process", "lane"))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _gather(words: jax.Array, mesh: Mesh) -> jax.Array:
-    return jax.lax.with_sharding_constraint(words, NamedSharding(mesh, PartitionSpec(None, "lane")))
+def _program(mesh: Mesh) -> jax.stages.Wrapped:
+    """Return the collective, as a program that is the same whoever calls it.
+
+    A traced operation would record its caller's stack, and process 0 comes here by another way
+    than the others. Their programs would then get different launch IDs, and JAX 0.12.1 would wait
+    forever for messages under the wrong one. So the sharding of the result does all the work.
+    """
+    return jax.jit(_unchanged, out_shardings=NamedSharding(mesh, PartitionSpec(None, "lane")))
+
+
+def _unchanged(words: jax.Array) -> jax.Array:
+    return words
 
 
 def _rounds(
