@@ -208,6 +208,14 @@ def test_parameters_that_do_not_fit_are_all_named_and_nothing_is_written(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int32, bool])
+def test_parameters_that_were_only_rounded_are_written_back(written, tmp_path, dtype):
+    weights = np.float32([0.1, 0.7, -1.3])
+    legacy.rewrite(written({"w": weights}), tmp_path / "new", {"w": weights.astype(dtype)})
+    found = pickle.loads((tmp_path / "new").read_bytes())["w"]
+    assert (found.dtype, found.tolist()) == ("f4", weights.astype(dtype).astype("f4").tolist())
+
+
 def test_a_float64_that_has_only_been_through_jax_keeps_its_bits(written, tmp_path):
     file = written({"kept": np.array([0.1, 0.2]), "trained": np.array([0.3])})
     legacy.rewrite(file, tmp_path / "new", {"kept": jnp.array([0.1, 0.2]), "trained": jnp.ones(1)})

@@ -14,7 +14,7 @@ from jaxckpt.legacy.loading import interpreted
 from jaxckpt.legacy.rewriting.edits import Editor
 from jaxckpt.pickles import Inert
 from jaxckpt.text import printable, titled_text
-from jaxckpt.tree.dtypes import cast, overflows
+from jaxckpt.tree.dtypes import cast, on_device, overflows
 from jaxckpt.tree.outline import signature
 from jaxckpt.tree.paths import format_path
 
@@ -35,8 +35,7 @@ def changed_arrays(file: UnpackedFile, params: Any) -> dict[int, np.ndarray]:
             problems.append((path, "is not in params"))
         elif new.shape != old.shape:
             problems.append((path, f"is {signature(new)}, and in the file {signature(old)}"))
-        # A float64 that has only been through JAX and back keeps its own bits.
-        elif new.tobytes() != old.astype(new.dtype).tobytes():
+        elif not _is_unchanged(new, old):
             values = cast(new, old.dtype, printable(path), "The file's dtype stays as it is.")
             if overflows(new, values):
                 problems.append((path, f"has values that {old.dtype} cannot hold"))
@@ -49,6 +48,12 @@ def changed_arrays(file: UnpackedFile, params: Any) -> dict[int, np.ndarray]:
             leaves=tuple(path for path, _ in problems),
         )
     return changed
+
+
+def _is_unchanged(new: np.ndarray, old: np.ndarray) -> bool:
+    """A float64 that has only been through JAX and back keeps its own bits."""
+    is_comparable = new.dtype in (old.dtype, on_device(old.dtype))
+    return is_comparable and new.tobytes() == old.astype(new.dtype).tobytes()
 
 
 def put_into_pickle(editor: Editor, changed: dict[int, np.ndarray]) -> None:
