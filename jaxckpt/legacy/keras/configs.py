@@ -7,13 +7,15 @@ from jaxckpt.limits import NODES
 from jaxckpt.pickles import Global, Instance
 
 _FUNCTIONS = ("activation", "inner_activation")
+_PARTS = ("layers", "nodes", "layer", "input_layers", "output_layers")
+_NODES_PER_LAYER = 100
 
 
 class Builder:
     """Makes the objects of one config. Layers of one name in one model are one object."""
 
     def __init__(self) -> None:
-        self._made = 0
+        self._nodes = 0
 
     def model(self, config: Any) -> Instance:
         """Return the model of what `to_json` or `get_config` gave."""
@@ -24,21 +26,17 @@ class Builder:
         return self._layer(config, {})
 
     def _layer(self, described: dict[str, Any], known: dict[str, Instance]) -> Instance:
-        self._made += 1
-        NODES.check(self._made * 100, "Keras' config")
+        self._count(_NODES_PER_LAYER)
         if "class_name" in described:
             kind, config = described["class_name"], described["config"]
         else:  # Keras 0 calls the class `name`.
-            kind, config, known = (
-                described["name"],
-                described | {"name": described.get("custom_name")},
-                {},
-            )
+            kind, known = described["name"], {}
+            config = described | {"name": described.get("custom_name")}
         if isinstance(config, list):
             config = {"layers": config, "name": described.get("name")}
         if (name := config.get("name")) and name in known:
             return known[name]
-        state = {key: _plain(value) for key, value in config.items() if key not in _PARTS}
+        state = {key: self._setting(value) for key, value in config.items() if key not in _PARTS}
         state |= {
             key: Global("keras.activations", state[key])
             for key in _FUNCTIONS
@@ -71,14 +69,25 @@ class Builder:
         layer = Instance(Global("keras.layers", kind), how="new", state=state)
         return known.setdefault(name, layer) if name else layer
 
+    def _count(self, nodes: int) -> None:
+        """YAML can make a config of any size out of references."""
+        self._nodes += nodes
+        NODES.check(self._nodes, "Keras' config")
+
+    def _setting(self, value: Any) -> Any:
+        if isinstance(value, list | tuple | dict):
+            self._count(len(value))
+        if isinstance(value, dict):
+            return {key: self._setting(one) for key, one in value.items()}
+        return list(map(self._setting, value)) if isinstance(value, list | tuple) else value
+
     def _functional(self, config: dict[str, Any]) -> dict[str, Any]:
         layers = {one["name"]: self._layer(one, {}) for one in config["layers"]}
         for described in config["layers"]:
             layer = layers[described["name"]]
             # A model's first call is the one that made it, and is in no other model's config.
-            calls = [[]] * ("layers" in layer or not described["inbound_nodes"]) + described[
-                "inbound_nodes"
-            ]
+            listed = described["inbound_nodes"]
+            calls = [[], *listed] if "layers" in layer or not listed else listed
             layer.state["inbound_nodes"] = [_node(call, layers) for call in calls]
         state: dict[str, Any] = {"layers": list(layers.values())}
         for side in ("input_layers", "output_layers"):
@@ -88,9 +97,6 @@ class Builder:
         return state
 
 
-_PARTS = ("layers", "nodes", "layer", "input_layers", "output_layers")
-
-
 def _node(call: list[Any], layers: dict[str, Instance]) -> Instance:
     state = {
         "inbound_layers": [layers[name] for name, _, _ in call],
@@ -98,20 +104,3 @@ def _node(call: list[Any], layers: dict[str, Instance]) -> Instance:
         "tensor_indices": [tensor for _, _, tensor in call],
     }
     return Instance(Global("keras.engine.topology", "Node"), how="new", state=state)
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Return a setting. None lies deep, and YAML could make one of any size out of references."""
-    if isinstance(value, list | tuple):
-        return (
-            [_plain(one, depth + 1) for one in value[: 10_000 if depth == 0 else 30]]
-            if depth < 4
-            else None
-        )
-    if isinstance(value, dict):
-        return (
-            {key: _plain(one, depth + 1) for key, one in list(value.items())[:30]}
-            if depth < 4
-            else None
-        )
-    return value

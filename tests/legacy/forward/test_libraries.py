@@ -132,6 +132,27 @@ def test_a_config_is_read_however_it_was_saved_and_wherever_it_lies(
         assert_outputs(model.apply(alone.params, *inputs), outputs)
 
 
+def test_a_long_list_in_a_config_counts_in_full(copy):
+    file, inputs, outputs = copy("keras033-graph")
+    config = json.loads(file.with_name("model.json").read_text())
+    for output in config["output_config"]:
+        output |= {"inputs": [output["input"]] * 64, "input": None, "merge_mode": "sum"}
+    model = legacy.load(file, config=ON_THEANO | {"architecture": config})
+    sums = model.apply(model.params, *inputs)
+    assert_outputs(jax.tree.map(lambda y: y / 64, sums), outputs)
+
+
+def test_a_config_that_unfolds_without_end_is_refused_and_the_weights_still_load(copy):
+    file, inputs, _ = copy("keras108-yaml")
+    levels = [f"l{n + 1}: &l{n + 1} [{', '.join([f'*l{n}'] * 100)}]" for n in range(9)]
+    settings = "\n    ".join(["Dropout\n  config:", "l0: &l0 1", *levels])
+    yaml = file.with_name("model.yaml")
+    yaml.write_text(yaml.read_text().replace("Dropout\n  config:", settings, 1))
+    model = legacy.load(file)
+    with pytest.raises(UnsupportedError, match="JAXCKPT_MAX_NODES"):
+        model.apply(model.params, *inputs)
+
+
 def test_the_config_of_another_model_is_refused_and_the_weights_still_load(copy):
     (file, inputs, _), (other, _, _) = copy("keras108-lstm"), copy("keras108-conv")
     with pytest.raises(MismatchError, match="does not fit these weights"):
