@@ -5,17 +5,18 @@ A single `.weights.h5` is plain HDF5.
 
 import contextlib
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared import zips
 from jaxckpt.formats.shared.json_files import (
     LISTING_BYTES,
-    leads_outside,
-    outside,
+    missing,
     parse_json,
     read_json,
+    require_beside,
 )
 from jaxckpt.formats.shared.nesting import Keys, nest, split_name
 from jaxckpt.sources.lazy import TreeSource
@@ -55,7 +56,8 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         if name in _SETTINGS or _WEIGHTS.fullmatch(name)
     }
     weights = [member for name, member in members.items() if name not in _SETTINGS]
-    source = _joined(file, [Section(file, 0, one.size, one.fill) for one in weights], stack, True)
+    parts = [Section(file, 0, one.size, one.fill) for one in weights]
+    source = _joined(file, dict.fromkeys(parts, ()), stack, as_lists=True)
     # HDF5 finds its way by many small reads, and only the arrays are worth reading all of it for.
     for member in weights:
         source.before_reading.append(member.check)
@@ -68,51 +70,65 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
 
 
 def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
-    listed = read_json(index.folder.child(index.name))["weight_map"].values()
-    names = dict.fromkeys(name for one in listed for name in ([one] if type(one) is str else one))
-    parts = []
-    for name in names:
-        if leads_outside(name) or not index.folder.stays_inside(name, index.name):
-            raise outside(index, name)
+    listing, groups = index.folder.child(index.name), dict[str, list[str]]()
+    for group, names in read_json(listing)["weight_map"].items():
+        for name in [names] if type(names) is str else names:
+            groups.setdefault(name, []).append(group)
+    if not groups:
+        raise UnsupportedError(f"{printable(index)} lists no arrays.")
+    parts = {}
+    for name in groups:
+        require_beside(listing, name)
         try:
-            parts.append(part := stack.enter_context(index.folder.open(name)))
+            part = stack.enter_context(index.folder.open(name))
             _ = part.size  # Only now is a bucket asked.
         except FileNotFoundError:
-            raise CorruptError(
-                f"{printable(index)} needs {name!r}, which is missing. Download that file too."
-            ) from None
-    source = _joined(index, parts, stack, False)
+            raise missing(index, name) from None
+        parts[part] = groups[name]
+    source = _joined(index, parts, stack, as_lists=False)
     source.files += parts
     source.locations = [str(index), *map(str, parts)]
     return source
 
 
 def _joined(
-    whole: FileReader, parts: list[FileReader], stack: contextlib.ExitStack, as_lists: bool
+    whole: FileReader,
+    parts: Mapping[FileReader, Sequence[str]],
+    stack: contextlib.ExitStack,
+    *,
+    as_lists: bool,
 ) -> TreeSource:
-    """Return the datasets of some HDF5 files as one tree, without the groups that are empty."""
+    """Return the datasets of some HDF5 files as one tree. Each file must have some groups."""
     from jaxckpt.formats.shared.hdf5 import Hdf5File
 
     values: dict[Keys, Any] = {}
     left_out = []
-    for part in parts:
+    for part, groups in parts.items():
         opened = stack.enter_context(contextlib.closing(Hdf5File(part.stream, printable(part))))
         left_out += opened.omissions(part)
-        pending: list[tuple[Keys, Any]] = [((), opened.tree)]
-        while pending:
-            keys, node = pending.pop()
-            if type(node) is dict:
-                names = [split_name(name, "/") if as_lists else (name,) for name in node]
-                pending += [(keys + k, one) for k, one in zip(names, node.values(), strict=True)][
-                    ::-1
-                ]
-            else:
-                require(keys not in values, "a weight that two of its files hold")
-                values[keys] = node
+        datasets = dict(_datasets(opened.tree))
+        held = {"/".join(names[:depth]) for names in datasets for depth in range(len(names))}
+        for group in (group for group in groups if group.strip("/") not in held):
+            raise CorruptError(
+                f"{printable(whole)} says that {group!r} is in {printable(part.name)}, and it is "
+                "not. Download the index and its files again, from one version of the model."
+            )
+        for names, dataset in datasets.items():
+            keys = split_name("/".join(names), "/") if as_lists else names
+            require(keys not in values, "a weight that two of its files hold")
+            values[keys] = dataset
     stored = sum(part.size for part in parts)
     source = TreeSource("keras", whole, nest(values), stored=stored)
     source.left_out, source.is_unordered = left_out, True
     return source
+
+
+def _datasets(node: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if type(node) is not dict:
+        yield names, node
+        return
+    for name, child in node.items():
+        yield from _datasets(child, (*names, name))
 
 
 FORMAT = Format(name="keras", recognises=_recognises, open_file=_open)

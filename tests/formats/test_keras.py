@@ -40,3 +40,15 @@ def test_an_index_needs_its_files_beside_it(others, tmp_path, name, words):
     index.write_text(json.dumps({"weight_map": {"/layers": [name]}}))
     with pytest.raises(jaxckpt.CorruptError, match=words):
         jaxckpt.restore(index)
+
+
+def test_an_index_needs_each_group_in_the_file_that_it_names(others, tmp_path):
+    index = shutil.copytree(others / "split", tmp_path / "split") / "model.weights.json"
+    listed = json.loads(index.read_text())["weight_map"]
+    listed["/layers/more/vars"] = next(iter(listed.values()))
+    index.write_text(json.dumps({"weight_map": listed}))
+    with pytest.raises(jaxckpt.CorruptError, match="says that '/layers/more/vars' is in"):
+        jaxckpt.restore(index)
+    index.write_text(json.dumps({"weight_map": {}}))
+    with pytest.raises(jaxckpt.UnsupportedError, match="lists no arrays"):
+        jaxckpt.restore(index)

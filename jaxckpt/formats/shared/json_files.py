@@ -8,7 +8,7 @@ from typing import Any
 from jaxckpt.errors import CorruptError
 from jaxckpt.limits import Limit
 from jaxckpt.sources.parser_errors import parsing
-from jaxckpt.stores import Location, open_store
+from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.text import printable
 
 LISTING_BYTES = Limit("JAXCKPT_MAX_LISTING_BYTES", 200_000_000, "bytes in a listing of arrays")
@@ -25,6 +25,20 @@ def outside(listing: object, name: str) -> CorruptError:
     return CorruptError(
         f"{printable(listing)} points outside its folder, to {name!r}, which is never read. "
         "If that file belongs to the checkpoint, copy it into the folder."
+    )
+
+
+def require_beside(listing: Store, name: str) -> None:
+    """Refuse a name in a listing of files, unless it stays in that listing's folder."""
+    folder, own_name = listing.split()
+    if leads_outside(name) or not name.isprintable() or not folder.stays_inside(name, own_name):
+        raise outside(listing, name)
+
+
+def missing(listing: object, name: str) -> CorruptError:
+    """Return the error for a file that a listing names, and that is not there."""
+    return CorruptError(
+        f"{printable(listing)} needs {name!r}, which is missing. Copy or download that file too."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.shared import embedded_outline
-from jaxckpt.formats.shared.json_files import leads_outside, outside, read_json
+from jaxckpt.formats.shared.json_files import missing, read_json, require_beside
 from jaxckpt.formats.shared.leaf_names import texts
 from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.sources.omissions import Omission
@@ -46,10 +46,8 @@ def read_index(index: Store) -> tuple[dict[str, str], dict[str, Any]]:
             f'{printable(index)} is no index of weights: it needs a "weight_map" from the name of '
             "each array to the name of its file."
         )
-    folder, own_name = index.split()
     for name in dict.fromkeys(files.values()):
-        if leads_outside(name) or not name.isprintable() or not folder.stays_inside(name, own_name):
-            raise outside(index, name)
+        require_beside(index, name)
     metadata = found.get("metadata")
     return files, metadata if isinstance(metadata, dict) else {}
 
@@ -82,9 +80,7 @@ def open_index(index: Store, open_part: Callable[[Store], TreeSource]) -> TreeSo
 def _missing(index: Store, name: str, files: dict[str, str]) -> Exception:
     with contextlib.suppress(FileNotFoundError):
         if read_index(index)[0] == files:
-            return CorruptError(
-                f"{printable(index)} needs {name!r}, which is missing. Download that file too."
-            )
+            return missing(index, name)
     return ReplacedError(f"{printable(index)} changed while it was opened. Try again.")
 
 
