@@ -10,7 +10,7 @@ from jaxckpt.formats.shared.folders import unread_entries
 from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.formats.shared.nesting import nest, split_name
 from jaxckpt.sources.lazy import TreeSource
-from jaxckpt.sources.omissions import Omission, may_hold_weights
+from jaxckpt.sources.omissions import Omission, of_file
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
@@ -104,10 +104,7 @@ def _other_files(arrays: zarr.Arrays, names: set[str]) -> list[Omission]:
             owner = "/".join(parts[:-1]) or path
             found[owner] = Omission(owner, "the chunks of an array whose description is missing")
         elif not (_OWN_FILES.fullmatch(parts[-1]) or orbax.is_own_entry(parts[0])):
-            weights = may_hold_weights(path)
-            found[path] = Omission(
-                path, "a file that is not read", "weights" if weights else "aside"
-            )
+            found[path] = of_file(path, "a file that is not read")
     return sorted(found.values())
 
 

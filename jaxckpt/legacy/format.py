@@ -19,12 +19,12 @@ _LARGEST = 256 << 20
 
 def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
     """Return a model's parameters, with its names and history as the metadata."""
-    model, members = load_as_tree(path, as_model=keep_state)
+    model, left_out = load_as_tree(path, as_model=keep_state)
     tree = {"params": model.params, "state": model.state} if keep_state else model.params
     metadata = {"library": model.library, "names": model.names, "history": model.history}
     source = TreeSource(model.library, model._file.path, tree, stored=None, metadata=metadata)
     is_state = model.library == "numpy"
-    source.model, source.left_out = model, members
+    source.model, source.left_out = model, left_out
     fingerprints = states.fingerprints(model.state) if is_state else {}
     for one in model.report:
         if one.role == "left out" or (one.role == "state" and not keep_state):

@@ -54,7 +54,7 @@ def load(
         ('pylearn2', 'h0_W')
     """
     with unpacking.naming(path):
-        return _interpret(Inventory(unpacking.read(path), config), expect, adapter)
+        return _interpret(Inventory(unpacking.read_and_warn(path), config), expect, adapter)
 
 
 def interpreted(file: unpacking.UnpackedFile) -> tuple[Model, Inventory]:
@@ -64,11 +64,11 @@ def interpreted(file: unpacking.UnpackedFile) -> tuple[Model, Inventory]:
 
 
 def load_as_tree(path: Location, *, as_model: bool) -> tuple[Model, list[Omission]]:
-    """Load a file for `restore`, and name its unread members. See `plain.keep_small_arrays`."""
+    """Load a file for `restore`, and name what it leaves out. See `plain.keep_small_arrays`."""
     with unpacking.naming(path):
         file = unpacking.read(path)
         model = _interpret(Inventory(file), None, None, keeps_small_arrays=not as_model)
-    return model, unpacking.unread_members(file.part)
+    return model, file.left_out
 
 
 def _interpret(
@@ -112,7 +112,7 @@ def objects(path: Location) -> Any:
         'RectifiedLinear'
     """
     with unpacking.naming(path):
-        return _with_values(Inventory(unpacking.read(path)))
+        return _with_values(Inventory(unpacking.read_and_warn(path)))
 
 
 def _with_values(inventory: Inventory) -> Any:

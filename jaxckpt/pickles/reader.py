@@ -13,6 +13,9 @@ from jaxckpt.pickles.nodes import Blob, Global, Inert, Instance, Persistent, Pic
 from jaxckpt.text import printable
 
 _OPCODES_PER_CHECK = 1 << 14
+BLANK = b" \t\r\n\0\x1a"
+"""What editors and transfers add at the end of a file."""
+
 _OPCODES_PER_PICKLE = 20
 _SETS = {name: Global("builtins", name) for name in ("set", "frozenset")}
 
@@ -37,7 +40,7 @@ def read_all(file: IO[bytes], name: object = "The pickle") -> Iterator[Pickle]:
     machine = _Machine(file, name)
     while first := file.read(1):
         machine.count_opcodes(_OPCODES_PER_PICKLE)
-        if first not in b" \t\r\n\0\x1a":
+        if first not in BLANK:
             yield machine.read(first)
             machine.whole_bytes = file.tell() if file.seekable() else 0
 

@@ -49,6 +49,11 @@ def may_hold_weights(name: str) -> bool:
     return name.endswith(_WEIGHT_FILES) and not name.rpartition("/")[2].startswith("._")
 
 
+def of_file(name: str, reason: str) -> Omission:
+    """Return the omission for a file or a member, whose name decides who must hear of it."""
+    return Omission(name, reason, "weights" if may_hold_weights(name) else "aside")
+
+
 def stray_bytes(
     file: FileReader, start: int, stop: int, what: str = "follow the end of its content"
 ) -> list[Omission]:

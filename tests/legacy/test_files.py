@@ -7,6 +7,7 @@ import io
 import lzma
 import pickle
 import shutil
+import tarfile
 import zlib
 
 import h5py
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CorruptError, NotFoundError, UnsupportedError, legacy
+from jaxckpt import CheckpointWarning, CorruptError, NotFoundError, UnsupportedError, legacy
 from tests.fuzz.legacy_targets import tarred, zipped
 from tests.legacy.corpus import DATA, fingerprints, paths
 
@@ -92,6 +93,54 @@ def test_bytes_after_a_pickle_are_refused_with_the_length_to_keep(written):
     data = CONTENTS["protocol 2"]
     with pytest.raises(CorruptError, match=f"first {len(data):,} bytes"):
         legacy.load(written(data + b"saved by train.py"))
+
+
+@pytest.mark.parametrize("padding", [b"", bytes(40_000), b"\r\n"])
+@pytest.mark.parametrize("wrapper", ["bz2", "xz", "zlib"])
+def test_compressed_streams_in_a_row_are_all_read(written, wrapper, padding):
+    noise = np.random.default_rng(0).random(50_000)
+    saves = [TREE["w"], noise, np.zeros(500_000)]
+    data = b"".join(WRAPPERS[wrapper](pickle.dumps(one)) + padding for one in saves)
+    assert fingerprints(legacy.load(written(data)).params) == fingerprints(saves)
+
+
+@pytest.mark.parametrize("outer", [None, "gzip"])
+@pytest.mark.parametrize("name", ["bz2", "xz", "zlib", "zip", "pickle in npz", "hdf5"])
+def test_bytes_after_the_content_are_named_by_every_call(written, tmp_path, name, outer):
+    data = (CONTENTS.get(name) or WRAPPERS[name](CONTENTS["protocol 2"])) + b"?" * 300
+    path = written(WRAPPERS[outer](data) if outer else data)
+    calls = [legacy.load, legacy.objects, jaxckpt.restore]
+    calls += [lambda path: legacy.rewrite(path, tmp_path / "new")] * (name != "hdf5")
+    for call in calls:
+        with pytest.warns(CheckpointWarning, match="300 B that"):
+            call(path)
+    assert len(jaxckpt.inspect(path).left_out) == 1
+
+
+def test_an_earlier_save_in_the_same_npz_is_named(written):
+    path = written(CONTENTS["npz"] + CONTENTS["pickle in npz"])
+    for call in (legacy.load, jaxckpt.restore):
+        with pytest.warns(CheckpointWarning, match="the start of .*model"):
+            call(path)
+
+
+def test_the_links_in_a_tar_are_named(tmp_path, written):
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        archive.add(written(TREE), "last.pkl")
+        for name, kind in ("best.pkl", tarfile.SYMTYPE), ("notes", tarfile.LNKTYPE):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, "elsewhere"
+            archive.addfile(link)
+    left_out = jaxckpt.inspect(tmp_path / "all.tar").left_out
+    assert [one.name for one in left_out] == ["best.pkl", "notes"]
+    with pytest.warns(CheckpointWarning, match=r"Left out: best\.pkl \(a link"):
+        legacy.load(tmp_path / "all.tar")
+
+
+def test_a_second_tar_is_noticed_after_any_padding(written):
+    one = WRAPPERS["tar"](CONTENTS["protocol 2"])
+    with pytest.raises(CorruptError, match="header is unreadable"):
+        legacy.load(written(one + bytes(1 << 20) + one))
 
 
 def test_pickles_in_a_row_each_keep_their_index(written):

@@ -58,7 +58,7 @@ class Hdf5File:
     """
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
-        self.name, self.stored = name, stream.seek(0, 2)
+        self.name, self.stored, self._stream = name, stream.seek(0, 2), stream
         self.attributes: dict[str, Any] = {}
         self.links, self.nulls = set[tuple[str, ...]](), set[tuple[str, ...]]()
         self.soft_links, self._odd_attributes = set[tuple[str, ...]](), list[str]()
@@ -79,13 +79,18 @@ class Hdf5File:
         reason, start = "an attribute of a type that NumPy does not have", self.root.userblock_size
         found = [Omission(name, reason, "aside") for name in self._odd_attributes]
         found += [Omission("its user block", "not part of HDF5's content", "aside")] * bool(start)
+        return found + stray_bytes(file, self.end(), file.size)
+
+    def end(self) -> int:
+        """Return where in its stream the file ends."""
         # The superblock has the address of the end, after two others, at a place that varies.
-        block = file.read_bytes(start, start + 128)
+        start = self._stream.seek(self.root.userblock_size)
+        block = self._stream.read(128)
         width, first = (block[9], 12) if block[8] > 1 else (block[13], 24 + 4 * block[8])
         base, _, end = (
             int.from_bytes(block[first + n * width :][:width], "little") for n in range(3)
         )
-        return found + stray_bytes(file, end - base + start, file.size)
+        return end - base + start
 
     def _visit(self, item: Any, keys: tuple[str, ...]) -> tuple[Any, int]:
         """Return an object's tree, and its number of nodes. A second link to it is a tie."""

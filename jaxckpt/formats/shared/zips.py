@@ -12,7 +12,7 @@ import numpy as np
 from jaxckpt import limits
 from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats.shared.signatures import kind_of
-from jaxckpt.sources.omissions import Omission, may_hold_weights, stray_bytes
+from jaxckpt.sources.omissions import Omission, of_file, stray_bytes
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader, Range
 from jaxckpt.text import printable
@@ -30,24 +30,23 @@ def open_archive(file: FileReader) -> zipfile.ZipFile | None:
         return zipfile.ZipFile(file.stream) if kind_of(file.head) == "zip" else None
 
 
-def extent(archive: zipfile.ZipFile, file: FileReader) -> tuple[int, int]:
+def extent(archive: zipfile.ZipFile, stream: IO[bytes]) -> tuple[int, int]:
     """Return where in a file an archive starts and ends."""
     start = min((info.header_offset for info in archive.infolist()), default=archive.start_dir)
-    tail_start = file.stream.seek(max(archive.start_dir, file.size - _END_RECORD - (1 << 16)))
-    record = tail_start + file.stream.read().rfind(b"PK\x05\x06")
+    tail_start = stream.seek(max(archive.start_dir, stream.seek(0, 2) - _END_RECORD - (1 << 16)))
+    record = tail_start + stream.read().rfind(b"PK\x05\x06")
     return start, record + _END_RECORD + len(archive.comment)
 
 
 def unread_members(archive: zipfile.ZipFile, used: Iterable[str]) -> list[Omission]:
     """Name the members that are not `used`."""
     names = sorted({info.filename for info in archive.infolist() if not info.is_dir()} - {*used})
-    reason = "a member of the archive that is not read"
-    return [Omission(n, reason, "weights" if may_hold_weights(n) else "aside") for n in names]
+    return [of_file(name, "a member of the archive that is not read") for name in names]
 
 
 def unread(archive: zipfile.ZipFile, file: FileReader, used: Iterable[str]) -> list[Omission]:
     """Name the members that are not `used`, and the bytes before and after the archive."""
-    start, end = extent(archive, file)
+    start, end = extent(archive, file.stream)
     before = stray_bytes(file, 0, start, "come before its content, as an earlier save would")
     return [*before, *unread_members(archive, used), *stray_bytes(file, end, file.size)]
 

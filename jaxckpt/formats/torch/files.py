@@ -142,7 +142,7 @@ def read_zip(file: FileReader) -> OneSave:
             tree = Record(origin_of(tree), [*tree.items(), (_CONSTANTS, named)])
     own = [info.filename for key, info in infos.items() if _OWN_MEMBERS.fullmatch(key)]
     left_out += zips.unread_members(archive, own)
-    return OneSave(tree, checked, left_out, *zips.extent(archive, file))
+    return OneSave(tree, checked, left_out, *zips.extent(archive, file.stream))
 
 
 class _Counted(io.BytesIO):

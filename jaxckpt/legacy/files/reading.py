@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import re
 import tarfile
@@ -13,10 +14,9 @@ import numpy as np
 
 from jaxckpt import limits, pickles
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.formats.shared import signatures
+from jaxckpt.formats.shared import signatures, zips
 from jaxckpt.formats.shared.npy import read_header
-from jaxckpt.formats.shared.zips import check_member
-from jaxckpt.legacy.files import non_models
+from jaxckpt.legacy.files import compression, non_models
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
     Absent,
@@ -28,13 +28,14 @@ from jaxckpt.legacy.files.parts import (
     Part,
     Pickles,
 )
-from jaxckpt.legacy.files.streams import DECOMPRESSORS, Budget, Stream, counted
+from jaxckpt.legacy.files.streams import Budget, Stream, counted
 from jaxckpt.pickles.arrays import byte_count
 from jaxckpt.pickles.atoms import Atoms
 from jaxckpt.sources.lazy import Lazy
+from jaxckpt.sources.omissions import Omission, of_file
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
-from jaxckpt.text import printable
+from jaxckpt.text import printable, size
 
 # In a pkl_utils zip, a pygpu array's npy follows the pickled name of its context.
 _CONTEXT_NAME = re.compile(rb"\x80\x02.{1,200}?\.(?=" + signatures.NPY + b")", re.DOTALL)
@@ -42,38 +43,52 @@ _PICKLE_MEMBERS = ("pkl", "_pkl")
 _OPCODES_PER_MEMBER = 200
 
 
-def read_file(file: FileReader, budget: Budget, *, raw: bool = False) -> Part:
-    """Read a file, and charge the budget for what it expands to.
+class Reader:
+    """Reads a file and its side files, and charges the budget for what they expand to.
 
-    With `raw`, what lies inside its compression is kept as bytes, whatever they look like.
+    Attributes:
+        passed_over: What they hold that is in none of the parts: stray bytes, and a tar's links.
     """
-    name, stream = printable(file), counted(file, budget)
-    if raw:
-        return Other(Stream(DECOMPRESSORS["zlib"](stream), name, budget).whole().getvalue())
-    return _Reader(budget).part(stream, name, depth=0, required=True)
 
-
-class _Reader:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
+        self.passed_over: list[Omission] = []
 
-    def part(self, file: Any, name: str, depth: int, required: bool) -> Part:
+    def read(self, file: FileReader, *, raw: bool = False) -> Part:
+        """Read one file. With `raw`, what lies inside its compression is kept as bytes."""
+        name, stream = printable(file), counted(file, self.budget)
+        if raw:
+            return Other(self._decompressed("zlib", stream, name).whole().getvalue())
+        return self._part(stream, name, depth=0, required=True)
+
+    def _note_stray(self, name: str, side: str, nbytes: int) -> None:
+        if nbytes > 0:
+            reason = f"{size(nbytes)} that are no part of its content"
+            self.passed_over.append(Omission(f"the {side} of {name}", reason))
+
+    def _decompressed(self, kind: str, file: Any, name: str) -> Stream:
+        on_rest = functools.partial(self._note_stray, name, "end")
+        return Stream(compression.decompressed(kind, file, self.budget, on_rest), name, self.budget)
+
+    def _part(self, file: Any, name: str, depth: int, required: bool) -> Part:
         """Read one layer. Unless it is `required`, one of no known kind is kept as bytes."""
         limits.WRAPPERS.check(depth, name)
         head = file.peek(signatures.HEAD)[: signatures.HEAD]
         if depth and (context := _CONTEXT_NAME.match(head)):
             head = head[len(file.read(context.end())) :]
         kind = signatures.kind_of(head, file)
-        if kind in DECOMPRESSORS:
-            inner = Stream(DECOMPRESSORS[kind](file), name, self.budget)
-            part: Part = Compressed(kind, self.part(inner, name, depth + 1, required))
+        if kind in compression.KINDS:
+            inner = self._decompressed(kind, file, name)
+            part: Part = Compressed(kind, self._part(inner, name, depth + 1, required))
             return _after_checksum(part, inner)
         if kind in ("zip", "tar"):
             return self._archive(kind, file, name, depth)
         if kind == "npy":
             return _read_npy(file, name)
         if kind == "hdf5":
-            return _read_hdf5(_seekable(file), name, self.budget)
+            datasets, following = _read_hdf5(_seekable(file), name, self.budget)
+            self._note_stray(name, "end", following)
+            return datasets
         if kind is None and not required:
             return self._unmarked(file.whole(), head, name)
         return _pickles(file, head, name, certain=kind == "pickle")
@@ -90,17 +105,48 @@ class _Reader:
 
     def _archive(self, kind: str, file: Any, name: str, depth: int) -> Archive:
         archive = Archive(kind, {})
-        members = _zip_members(file, name, archive) if kind == "zip" else _tar_members(file)
+        members = (
+            self._zip_members(_seekable(file), name, archive)
+            if kind == "zip"
+            else self._tar_members(file)
+        )
         with parsing(name):
             for key, member in members:
                 self.budget.count_opcodes(_OPCODES_PER_MEMBER)
                 label = f"{printable(key)} in {name}"
                 stream = Stream(member, label, self.budget)
-                part = self.part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
+                part = self._part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
                 if key in archive.members:
                     raise UnsupportedError(f"{name} has two members named {printable(key)}.")
                 archive.members[key] = _after_checksum(part, stream)
         return archive
+
+    def _zip_members(self, file: Any, name: str, archive: Archive) -> Iterator[tuple[str, Any]]:
+        with zipfile.ZipFile(file) as opened:
+            for info in opened.infolist():
+                archive.deflated |= info.compress_type != zipfile.ZIP_STORED
+                zips.check_member(info, f"{printable(info.filename)} in {name}")
+                if not info.filename.endswith("/"):
+                    with opened.open(info) as member:
+                        yield info.filename, member
+            start, end = zips.extent(opened, file)
+        self._note_stray(name, "start", start)
+        self._note_stray(name, "end", file.seek(0, io.SEEK_END) - end)
+
+    def _tar_members(self, file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+        with tarfile.open(fileobj=file, mode="r|") as opened:
+            for info in opened:
+                key = info.name.removeprefix("./")
+                if info.isfile():
+                    yield key, opened.extractfile(info)
+                elif not info.isdir():
+                    self.passed_over.append(of_file(key, "a link or a device, which is not read"))
+            # tarfile takes a missing header for the end of the archive.
+            if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
+                raise EOFError
+            while rest := opened.fileobj.read(tarfile.RECORDSIZE):
+                if rest.strip(b"\0"):
+                    raise ValueError("a member's header is unreadable")
 
 
 def _after_checksum(part: Part, stream: Stream) -> Part:
@@ -131,28 +177,6 @@ def _seekable(file: Any) -> Any:
     return file.whole() if isinstance(file, Stream) else file
 
 
-def _zip_members(file: Any, name: str, archive: Archive) -> Iterator[tuple[str, Any]]:
-    with zipfile.ZipFile(_seekable(file)) as opened:
-        for info in opened.infolist():
-            archive.deflated |= info.compress_type != zipfile.ZIP_STORED
-            check_member(info, f"{printable(info.filename)} in {name}")
-            if not info.filename.endswith("/"):
-                with opened.open(info) as member:
-                    yield info.filename, member
-
-
-def _tar_members(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
-    with tarfile.open(fileobj=file, mode="r|") as opened:
-        for info in opened:
-            if info.isfile():
-                yield info.name.removeprefix("./"), opened.extractfile(info)
-        # tarfile takes a missing header for the end of the archive.
-        if opened.fileobj.tell() < opened.offset + tarfile.BLOCKSIZE:
-            raise EOFError
-    if file.read(1 << 16).strip(b"\0"):
-        raise ValueError("a member's header is unreadable")
-
-
 def _read_npy(file: IO[bytes], name: str) -> Array | Pickles:
     """Read an array, or the pickle that an array of objects is."""
     with parsing(name):
@@ -170,17 +194,16 @@ def _read_npy(file: IO[bytes], name: str) -> Array | Pickles:
     return part
 
 
-def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> Datasets:
-    """Read every dataset under its whole name, and every attribute."""
+def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> tuple[Datasets, int]:
+    """Return every dataset under its whole name, and the number of bytes that follow the file."""
     from jaxckpt.formats.shared.hdf5 import Hdf5File
 
     datasets: dict[str, Any] = {}
 
     def add(keys: tuple[str, ...], item: Any, seen: dict[int, Any]) -> None:
         key = "/".join(keys)
-        seen = (
-            {} if keys in opened.soft_links else seen
-        )  # What it leads to stands under both names.
+        if keys in opened.soft_links:
+            seen = {}  # What it leads to stands under both names.
         if keys in opened.links:
             datasets[key] = Absent("a link to another file or to nothing, which is not followed")
         elif keys in opened.nulls:
@@ -198,7 +221,7 @@ def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> Datasets:
         # The data is paid for before it is read, so the bytes that it takes on disk count already.
         budget.consumed += opened.stored
         add((), opened.tree, {})
-    return Datasets(datasets, opened.attributes)
+        return Datasets(datasets, opened.attributes), opened.stored - opened.end()
 
 
 def _dataset(item: Any, name: str, budget: Budget) -> np.ndarray | Absent:

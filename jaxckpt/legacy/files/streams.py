@@ -1,15 +1,10 @@
-"""Streams that decompress within limits, and fail with our errors."""
+"""The layers of a file as streams, which keep within limits and fail with our errors."""
 
-import bz2
-import gzip
 import io
-import lzma
-import zlib
-from typing import IO, Any
+from typing import Any
 
 from jaxckpt import limits
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.shared.signatures import OLD_JOBLIB
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 
@@ -101,33 +96,3 @@ class Stream(io.BufferedReader):
             file.write(chunk)
         file.seek(0)
         return file
-
-
-class _ZlibFile:
-    """A bare zlib stream, as joblib writes it."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._inflater = zlib.decompressobj()
-        start = file.read(64)
-        header = OLD_JOBLIB.match(start)
-        self._pending = start[header.end() if header else 0 :]
-
-    def read(self, count: int) -> bytes:
-        data = bytearray()
-        while len(data) < count and not self._inflater.eof:
-            given = self._pending or self._file.read(BUFFER)
-            chunk = self._inflater.decompress(given, count - len(data))
-            if not given and not chunk:
-                raise EOFError
-            data += chunk
-            self._pending = self._inflater.unconsumed_tail
-        return bytes(data)
-
-
-DECOMPRESSORS: dict[str, Any] = {
-    "gzip": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zlib": _ZlibFile,
-}

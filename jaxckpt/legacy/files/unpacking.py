@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt import pickles
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CorruptError, UnsupportedError, warn
 from jaxckpt.formats.shared import signatures
 from jaxckpt.legacy.files import non_models, references
 from jaxckpt.legacy.files.parts import (
@@ -26,10 +26,10 @@ from jaxckpt.legacy.files.parts import (
     Part,
     Pickles,
 )
-from jaxckpt.legacy.files.reading import read_file
+from jaxckpt.legacy.files.reading import Reader
 from jaxckpt.legacy.files.streams import Budget
 from jaxckpt.pickles import Inert
-from jaxckpt.sources.omissions import Omission, may_hold_weights
+from jaxckpt.sources.omissions import Omission, of_file, warning_of
 from jaxckpt.stores import Location, Store, open_file
 from jaxckpt.text import printable, without_secrets
 
@@ -53,6 +53,15 @@ class UnpackedFile:
     """The attributes of an HDF5 file, under `object/attribute`."""
     members: dict[str, np.ndarray] = field(default_factory=dict)
     """The arrays that pkl_utils or Blocks stored beside a pickle, by name."""
+    left_out: list[Omission] = field(default_factory=list)
+    """What it holds beside `root`."""
+
+
+def read_and_warn(path: Location) -> UnpackedFile:
+    """Read a file for a call that has no `left_out`, and warn of what may have been weights."""
+    file = read(path)
+    warn(*warning_of(file.path, [one for one in file.left_out if one.kind == "weights"]))
+    return file
 
 
 def read(path: Location) -> UnpackedFile:
@@ -63,27 +72,27 @@ def read(path: Location) -> UnpackedFile:
     @functools.cache
     def side_file(name: str) -> Part:
         with references.open_side_file(file, name) as side:
-            return read_file(side, budget, raw=name.endswith(".z"))
+            return reader.read(side, raw=name.endswith(".z"))
 
     with open_file(path) as file:
-        budget = Budget(printable(file))
+        reader = Reader(Budget(printable(file)))
         file.expect_bulk()
-        contents = UnpackedFile(str(file), read_file(file, budget), budget)
+        contents = UnpackedFile(str(file), reader.read(file), reader.budget)
         file.check_unchanged()
     contents.root = _root(contents.part, contents, side_file, {})
+    contents.left_out = reader.passed_over + _unread_members(contents.part)
     return contents
 
 
-def unread_members(part: Part, prefix: str = "") -> list[Omission]:
+def _unread_members(part: Part, prefix: str = "") -> list[Omission]:
     """Name the members of a file's archives that are of no known kind."""
     if isinstance(part, Compressed):
-        return unread_members(part.inner, prefix)
+        return _unread_members(part.inner, prefix)
     found = []
     for name, member in part.members.items() if isinstance(part, Archive) else ():
         if isinstance(getattr(member, "inner", member), Other) and not name.endswith(".z"):
-            kind: Any = "weights" if may_hold_weights(name) else "aside"
-            found.append(Omission(prefix + name, "a member of no known kind", kind))
-        found += unread_members(member, f"{prefix}{name}/")
+            found.append(of_file(prefix + name, "a member of no known kind"))
+        found += _unread_members(member, f"{prefix}{name}/")
     return found
 
 

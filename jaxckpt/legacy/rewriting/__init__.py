@@ -68,11 +68,10 @@ def rewrite(
     """
     if device not in ("cpu", "gpu"):
         raise UnsupportedError(f"device must be 'cpu' or 'gpu', not {device!r}.")
-    contents = unpacking.read(src)
+    contents = unpacking.read_and_warn(src)
     name, target = contents.budget.name, os.path.expanduser(os.fsdecode(dst))
-    if all(map(os.path.exists, (contents.path, target))) and os.path.samefile(
-        contents.path, target
-    ):
+    both = contents.path, target
+    if all(map(os.path.exists, both)) and os.path.samefile(*both):
         raise ExistsError(f"{name} is both the input and the output. Give the output another name.")
     found = pickles_within(contents.part)
     if params is not None and any(isinstance(part, Datasets) for part in within(contents.part)):
