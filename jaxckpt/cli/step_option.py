@@ -34,9 +34,9 @@ def chosen(path: str, step: str | None) -> str:
 
 
 def _best(folder: RunFolder) -> int:
+    if (number := Run(folder.store).best) is not None:
+        return number
     cure = "Give the step's number; jaxckpt history lists the metrics."
     if (rule := remembering.stored(journal.read(folder.store)).best) is None:
         raise NotFoundError(f"{folder.store} has no stored keep_best, so no step is best. {cure}")
-    if (number := Run(folder.store).best) is None:
-        raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")
-    return number
+    raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgpack
@@ -43,23 +43,16 @@ def _open(file: FileReader) -> TreeSource:
         tree, embedded = messagepack.read_tree(file)
         if not embedded and (references := t5x.references_in(tree)):
             return t5x.with_arrays(file, tree, references)
-        plain = tree if embedded else _mapped(tree, _without_placeholder)
+        plain = tree if embedded else messagepack.mapped(tree, _without_placeholder)
         source = TreeSource("flax", file, plain, stored=file.size)
 
     def retell(like: Any, _: Choices) -> bool:
-        source.set_tree(_mapped(plain, _as_in_jax))
+        source.set_tree(messagepack.mapped(plain, _as_in_jax))
         return like is not None
 
     source.retelling = retell
     embedded_outline.apply(source, embedded)
     return source
-
-
-def _mapped(node: Any, change: Callable[[Any], Any]) -> Any:
-    if type(node) is dict:
-        return change({key: _mapped(child, change) for key, child in node.items()})
-    is_list = type(node) in (list, tuple)
-    return type(node)(_mapped(child, change) for child in node) if is_list else change(node)
 
 
 def _without_placeholder(node: Any) -> Any:

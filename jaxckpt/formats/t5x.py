@@ -30,20 +30,14 @@ def _is_reference(node: Any) -> bool:
     return _is_spec(node) or (type(node) is str and node.startswith(_IN_FLAX_FOLDER))
 
 
-def _mapped(node: Any, replace: Callable[[Any], Any]) -> Any:
-    if _is_reference(node):
-        return replace(node)
-    if type(node) is dict:
-        return {key: _mapped(child, replace) for key, child in node.items()}
-    return (
-        type(node)(_mapped(one, replace) for one in node) if type(node) in (list, tuple) else node
-    )
+def _replaced(node: Any, replace: Callable[[Any], Any]) -> Any:
+    return messagepack.mapped(node, lambda one: replace(one) if _is_reference(one) else one)
 
 
 def references_in(tree: Any) -> list[Any]:
     """Return what stands in a tree in place of arrays."""
     found: list[Any] = []
-    _mapped(tree, found.append)
+    _replaced(tree, found.append)
     return found
 
 
@@ -90,7 +84,7 @@ def with_arrays(file: FileReader, tree: Any, references: list[Any]) -> TreeSourc
         return opened[_name(reference)]
 
     stored = file.size + arrays.stored
-    source = TreeSource("t5x" if is_t5x else "flax", file, _mapped(tree, array), stored=stored)
+    source = TreeSource("t5x" if is_t5x else "flax", file, _replaced(tree, array), stored=stored)
     used = {name.partition("/")[0] for name in opened}
     source.left_out = unread_entries(folder, {file.name, "commit_success.txt", *used})
     return source

@@ -24,10 +24,8 @@ def in_batches(
         starts = range(0, max(total, 1), batch_size)
         batches = (take_rows(data, start, start + batch_size) for start in starts)
         return batches if collate is None else _collated(map(_as_examples, batches), collate), total
-    chunks, length = (
-        _chunks(_examples(data), batch_size, collate is None),
-        len(data) if isinstance(data, Sized) else None,
-    )
+    chunks = _chunks(_examples(data), batch_size, collate is None)
+    length = len(data) if isinstance(data, Sized) else None
     return _stacked(chunks) if collate is None else _collated(chunks, collate), length
 
 

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgpack
@@ -54,6 +54,15 @@ def read_tree(file: FileReader) -> tuple[Any, bytes]:
     tree = reader.read(0)
     require(file.stream.tell() == reader.size, "what follows its tree")
     return tree, reader.embedded
+
+
+def mapped(node: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a tree in which every leaf has been changed, and every dict after its children."""
+    if type(node) in (list, tuple):
+        return type(node)(mapped(child, change) for child in node)
+    if type(node) is dict:
+        return change({key: mapped(child, change) for key, child in node.items()})
+    return change(node)
 
 
 class _Reader:

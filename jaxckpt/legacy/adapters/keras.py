@@ -197,10 +197,8 @@ def _are_alike(configs: list[Any]) -> bool:
 
 
 def _model(config: Any, inventory: Inventory, name: str) -> Instance:
-    shown, cure = (
-        printable(name),
-        "Name the config that was saved with them: legacy.load(path, config=...).",
-    )
+    shown = printable(name)
+    cure = "Name the config that was saved with them: legacy.load(path, config=...)."
     if not config_files.is_architecture(config):
         raise MismatchError(f"{shown} is not what Keras' to_json or to_yaml writes.")
     if isinstance(config, dict) and _is_later(version := str(config.get("keras_version", ""))):
@@ -223,14 +221,8 @@ def _note_conventions(model: Instance, config: Any, version: str, found: dict[st
     is_keras_0 = isinstance(config, dict) and not {"class_name", "input_layers"} & config.keys()
     version = version or str(config.get("keras_version", "") if isinstance(config, dict) else "")
     if numbers := tuple(int(n) for n in re.findall(r"\d{1,4}", version)[:3]):
-        meaning = (
-            "deviation"
-            if numbers < (1, 0, 7)
-            else "variance_1.0.7"
-            if numbers == (1, 0, 7)
-            else "variance"
-        )
-        found.setdefault("running_std", meaning)
+        later = "variance_1.0.7" if numbers == (1, 0, 7) else "variance"
+        found.setdefault("running_std", "deviation" if numbers < (1, 0, 7) else later)
     inside = [layer for layer, _ in layers.within(model)]
     _note_generation(inside, is_keras_0, found)
     orders = {order for layer in inside if isinstance(order := layer.get("dim_ordering"), str)}

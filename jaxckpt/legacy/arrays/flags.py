@@ -78,10 +78,8 @@ def _condition(node: Inert) -> tuple[Inert, Callable[[Any], bool]]:
     """Return the one shared variable that a condition tests, if any, and the test."""
     if _is_scalar(node := _bare(node)):
         return node, bool
-    compare, operands = (
-        _COMPARISONS.get(_name(_owner(node))),
-        list(map(_bare, _inputs(_owner(node)))),
-    )
+    compare = _COMPARISONS.get(_name(_owner(node)))
+    operands = list(map(_bare, _inputs(_owner(node))))
     if compare and len(operands) == 2 and _is_scalar(operands[0]):
         bound = pickles.to_array(attribute(operands[1], "data"))
         if bound is not None and bound.size == 1 and bound.dtype.kind in "biuf":

@@ -68,9 +68,8 @@ def of_model(model: Instance) -> tuple[Input, ...]:
         return (_input(None, _FLOAT, (None, width)),)
     if model.class_name in ("NFP", "GGNN"):
         bonds = (4,) * (model.class_name == "GGNN")
-        return _input("atoms", _INTEGER, (None, None)), _input(
-            "adjacency", _FLOAT, (None, *bonds, None, None)
-        )
+        adjacency = _input("adjacency", _FLOAT, (None, *bonds, None, None))
+        return _input("atoms", _INTEGER, (None, None)), adjacency
     if (own := _of_weights(model)) is not None:
         return (_input(None, *own),)
     found = (of_model(part) for part in layer_lists.inner_layers(model) if type(part) is Instance)
@@ -105,10 +104,8 @@ def _of_weights(model: Instance) -> tuple[Any, Sequence[Inert]] | None:
 
 
 def _of_sknn(model: Instance) -> tuple[Input, ...]:
-    first, total = (
-        value_of(model["weights"][0][-1 if len(model["weights"][0]) > 2 else 0]),
-        model["unit_counts"][0],
-    )
+    weights, total = model["weights"][0], model["unit_counts"][0]
+    first = value_of(weights[-1 if len(weights) > 2 else 0])
     if first is None or first.ndim != 4:
         return (_input(None, _FLOAT, (None, total)),)
     pixels = int(pickles.to_scalar(total)) // first.shape[1]

@@ -76,8 +76,9 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
     if outputs == "" and inputs is None and _means_the_whole(model_file):
         return whole.forward, functools.partial(_inputs_of_whole, model_file)
     if (layer := _keras_layer(root, outputs)) is not None and inputs is None:
-        return lambda scope, *values: Stored(root, scope)(*values, until=layer), lambda: of_model(
-            root
+        return (
+            lambda scope, *values: Stored(root, scope)(*values, until=layer),
+            functools.partial(of_model, root),
         )
     found = [_located(root, path, None) for path in _paths(model_file, outputs)]
     target: Inert = found[0] if _is_one_path(model_file, outputs) else found
@@ -93,10 +94,8 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
     elif nodes and all(map(network.is_layer, nodes)):
         if inputs is not None:
             fed = [_located(root, path, None) for path in _paths(model_file, inputs)]
-        forward, takes = (
-            network.network_function(nodes, fed),
-            functools.partial(of_lasagne, nodes, fed),
-        )
+        forward = network.network_function(nodes, fed)
+        takes = functools.partial(of_lasagne, nodes, fed)
     elif several is None and inputs is None and type(target) in (Instance, Global):
         _refuse_a_holder_of_graphs(target, outputs)
         return (

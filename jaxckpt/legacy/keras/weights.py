@@ -71,10 +71,8 @@ def _attach_named(model: Instance, groups: dict[str, Group]) -> None:
     elif len(owners) == len(groups):
         pairs = list(zip(owners, groups.values(), strict=True))
     else:
-        owners, filled = (
-            [one for one in owners if _slots(one, False)],
-            list(filter(None, groups.values())),
-        )
+        owners = [one for one in owners if _slots(one, False)]
+        filled = list(filter(None, groups.values()))
         if len(owners) != len(filled):
             raise MismatchError(
                 f"{len(owners)} of its layers have weights, and the file has them for {len(filled)}"
@@ -93,9 +91,8 @@ def _attach_by_name(owner: Instance, group: Group) -> bool:
     placed = {}
     for name, array in group.items():
         prefix, attribute = layers.split_name(name) or ("", "")
-        if (
-            layer := by_name.get(prefix, holders[0] if len(holders) == 1 else None)
-        ) is None or not attribute:
+        layer = by_name.get(prefix, holders[0] if len(holders) == 1 else None)
+        if layer is None or not attribute:
             # A layer of the user's own names its weights as it likes.
             prefix = max(
                 (one for one in by_name if name.startswith(f"{one}_")), key=len, default=""

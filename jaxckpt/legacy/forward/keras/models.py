@@ -150,10 +150,8 @@ class _Runner:
         ]
 
     def _graph(self, model: Instance, given: Mapping[Any, _Signal]) -> list[_Signal]:
-        values, nodes = (
-            {name: x for (_, name), x in given.items()},
-            pickles.as_dict(model["nodes"]) or {},
-        )
+        values = {name: x for (_, name), x in given.items()}
+        nodes = pickles.as_dict(model["nodes"]) or {}
 
         def fed(config: Mapping[str, Any]) -> list[_Signal]:
             if not config.get("inputs"):

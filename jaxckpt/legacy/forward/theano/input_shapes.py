@@ -114,15 +114,10 @@ class _Solver:
     def size_images(self) -> None:
         for images, width in self._flattened:
             total, channels = width.find().value, self.shape(images)[1].find().value
-            if (
-                total
-                and channels
-                and (
-                    found := image_sizes.side_of_input(
-                        images, total // channels, self._inputs, self.shape
-                    )
-                )
-            ):
+            if not (total and channels):
+                continue
+            area = total // channels
+            if found := image_sizes.side_of_input(images, area, self._inputs, self.shape):
                 join(self.shape(found[0])[2:], [Length(found[1]), Length(found[1])])
 
     def _rule(self, name: str) -> Callable[..., Any] | None:
