@@ -479,7 +479,8 @@ class Run:
     @property
     def steps(self) -> list[int]:
         """The steps in the folder now, in order, but for Orbax's and those known to be damaged."""
-        return [step.number for step in self._read_steps() if step.kind is Kind.OWN]
+        found = self._read_steps(open_anothers=False)
+        return [step.number for step in found if step.kind is Kind.OWN]
 
     @property
     def latest(self) -> int | None:
@@ -497,7 +498,7 @@ class Run:
         if (rule := self._rules.best or remembering.stored(found).best) is None:
             return None
         warn(*history.damage_warnings(found))
-        best = history.best(found, self._read_steps(), rule)
+        best = history.best(found, self._read_steps(open_anothers=True), rule)
         return None if best is None else best.number
 
     @property
@@ -525,9 +526,9 @@ class Run:
         self._writer.pause()
         return journal.read(self._store)
 
-    def _read_steps(self) -> list[Step]:
+    def _read_steps(self, *, open_anothers: bool) -> list[Step]:
         self._writer.pause()
-        found = self._step_cache.read()
+        found = self._step_cache.read(open_anothers=open_anothers)
         for step in found:
             if step.kind is Kind.UNREACHABLE:
                 warn(f"The steps of {self._store} go without one. {step}")

@@ -22,10 +22,11 @@ class StepCache:
         self._settled: dict[str, tuple[Entry, Step]] = {}
         self._unchanged: dict[str, Step] = {}
 
-    def read(self) -> list[Step]:
+    def read(self, *, open_anothers: bool = True) -> list[Step]:
         """Return every entry that is or may be a step, oldest first.
 
-        A step that an earlier call has returned may come without its `files`.
+        A step that an earlier call has returned may come without its `files`. Without
+        `open_anothers`, another library's step may come without its metrics and its time.
 
         Raises:
             OSError: What would be the newest step cannot be looked at.
@@ -43,7 +44,8 @@ class StepCache:
                 if step is not None and step.files != folder.look(name).files:
                     step = None
             if step is None or is_noted(step.folder, step.save):
-                return opened(folder.look(name))
+                step = folder.look(name)
+                return opened(step) if open_anothers or not step.is_anothers else step
             return step
 
         folder.list_ahead()
@@ -58,7 +60,8 @@ class StepCache:
         self._settled = {
             step.name: (entries[step.name], dataclasses.replace(step, files={}))
             for step in steps
-            if step.is_readable and 0 < entries[step.name].modified < settled_before
+            if step.kind is Kind.OWN or (step.is_anothers and open_anothers)
+            if 0 < entries[step.name].modified < settled_before
         }
         _raise_if_newest_is_out_of_reach(steps)
         return [step for step in steps if step.kind is not Kind.NONE]

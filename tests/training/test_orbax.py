@@ -249,3 +249,16 @@ def test_a_folder_of_orbaxs_newer_api_is_taken_over_too(tmp_path):
     run = jaxckpt.Run(tmp_path, keep_best=("loss", "min"))
     assert (run.best, run.metadata, curve(run, "loss")) == (1, {"width": 8}, {1: 1, 2: 2})
     assert_resumes(run, 2)
+
+
+def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_path, monkeypatch):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step, loss in enumerate([2.0, 1.0, 3.0]):
+            manager.save(step, args=ocp.args.StandardSave(state_of(step)), metrics={"loss": loss})
+    monkeypatch.setattr("jaxckpt.training.step_cache._SETTLED_AFTER", -60)
+    run = jaxckpt.Run(tmp_path, keep_best=("loss", "min"))
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxckpt.formats.orbax.records.metrics_of", lambda _: pytest.fail("opened"))
+        assert run.steps == []
+    assert (run.best, run.steps, run.best) == (1, [], 1)
