@@ -2,6 +2,7 @@
 
 export JAXCKPT_WEED="$CACHE/seaweedfs/bin/weed"
 export JAXCKPT_AZURITE="$CACHE/azurite/node_modules/.bin/azurite-blob"
+export JAXCKPT_S3FS="$CACHE/s3fs"
 
 # Each stamp is written last, so an interrupted install is made again.
 if [ ! -e "$CACHE/seaweedfs/.installed" ]; then
@@ -13,6 +14,13 @@ if [ ! -e "$CACHE/azurite/.installed" ]; then
     rm -rf "$CACHE/azurite"
     npm install --prefix "$CACHE/azurite" --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
     touch "$CACHE/azurite/.installed"
+fi
+# Orbax's manager needs s3fs, which pins another botocore than boto3 does. So it lies apart.
+if [ ! -e "$JAXCKPT_S3FS/.installed" ]; then
+    rm -rf "$JAXCKPT_S3FS"
+    python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+        --target "$JAXCKPT_S3FS" s3fs
+    touch "$JAXCKPT_S3FS/.installed"
 fi
 
 servers_folder="$(mktemp -d)"

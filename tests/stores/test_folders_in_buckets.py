@@ -1,6 +1,7 @@
 """The formats that are folders, in a bucket."""
 
 import json
+import os
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.stores import open_store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.remote import RemoteStore
+from tests import processes
 from tests.compatibility.version1 import step_state
 from tests.formats import writers
 from tests.stores.conftest import served
@@ -136,3 +138,36 @@ def test_a_sweep_with_a_managers_folder_is_read_on_every_store(store, repository
     assert main(["ls", store.location, "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)["runs"]
     assert [(one["name"], one["best"]["step"]) for one in listed] == [("a", 7), ("b", 8)]
+
+
+MANAGED = """
+import sys
+import numpy as np, orbax.checkpoint as ocp, jaxckpt.orbax
+from orbax.checkpoint.options import AtomicityMode, AtomicityOptions
+from tests.hosts.jobs import P, assert_holds, spread
+
+W = np.arange(24, dtype="f4").reshape(4, 6)
+# This is how Orbax commits at gs://. At s3:// its default is to rename a folder.
+atomicity = AtomicityOptions(mode=AtomicityMode.COMMIT_FILE)
+options = ocp.CheckpointManagerOptions(max_to_keep=2, atomicity_options=atomicity)
+with ocp.CheckpointManager(sys.argv[1], options=options) as manager:
+    for step in range(3):
+        manager.save(step, args=jaxckpt.orbax.Save({"w": spread(W + step, P("x"))}))
+    manager.wait_until_finished()
+    assert manager.all_steps() == [1, 2]
+    restored = manager.restore(1, args=jaxckpt.orbax.Restore({"w": spread(W, P("x"))}))
+    assert_holds(restored["w"], W + 1)
+"""
+
+
+@pytest.mark.server
+def test_orbaxs_manager_saves_in_our_format_from_two_hosts_and_a_run_takes_over():
+    url = served("s3")
+    with_s3fs = {
+        "PYTHONPATH": os.pathsep.join([os.environ["JAXCKPT_S3FS"], str(processes.REPOSITORY)]),
+        "FSSPEC_S3_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"],
+    }
+    processes.run_hosts(2, MANAGED, url, devices=2, env=with_s3fs)
+    assert jaxckpt.verify(url)
+    state, start = jaxckpt.Run(url).resume({"w": W})
+    assert start == 3 and (state["w"] == W + 2).all()
