@@ -38,7 +38,7 @@ def require_beside(listing: Store, name: str) -> None:
 def missing(listing: object, name: str) -> CorruptError:
     """Return the error for a file that a listing names, and that is not there."""
     return CorruptError(
-        f"{printable(listing)} needs {name!r}, which is missing. Copy or download that file too."
+        f"{printable(listing)} needs {name!r}, which is missing. Download or copy that file too."
     )
 
 

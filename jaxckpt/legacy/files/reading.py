@@ -43,7 +43,7 @@ _PICKLE_MEMBERS = ("pkl", "_pkl")
 _OPCODES_PER_MEMBER = 200
 
 
-class Reader:
+class PartReader:
     """Reads a file and its side files, and charges the budget for what they expand to.
 
     Attributes:

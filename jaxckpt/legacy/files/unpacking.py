@@ -26,7 +26,7 @@ from jaxckpt.legacy.files.parts import (
     Part,
     Pickles,
 )
-from jaxckpt.legacy.files.reading import Reader
+from jaxckpt.legacy.files.reading import PartReader
 from jaxckpt.legacy.files.streams import Budget
 from jaxckpt.pickles import Inert
 from jaxckpt.sources.omissions import Omission, of_file, warning_of
@@ -75,7 +75,7 @@ def read(path: Location) -> UnpackedFile:
             return reader.read(side, raw=name.endswith(".z"))
 
     with open_file(path) as file:
-        reader = Reader(Budget(printable(file)))
+        reader = PartReader(Budget(printable(file)))
         file.expect_bulk()
         contents = UnpackedFile(str(file), reader.read(file), reader.budget)
         file.check_unchanged()

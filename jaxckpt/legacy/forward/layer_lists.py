@@ -99,7 +99,7 @@ def missing(tops: list[Instance]) -> tuple[str, ...]:
         has_our_rule = registry.find_rule(own) and not registry.is_added(own)
         used = [v for k, v in attributes.items() if has_our_rule and _FUNCTIONS.fullmatch(str(k))]
         # Chainer's bare containers compute nothing. The link that holds one calls its parts.
-        is_holder = own.name in ("ChainList", "Chain") and layer not in tops
+        is_holder = _class_of(layer).name in ("ChainList", "Chain") and layer not in tops
         is_called = "input_var" not in attributes and not is_holder
         classes = map(_class_of, _objects([*[layer] * is_called, *used]))
         found += [cls.name for cls in classes if registry.find_rule(cls) is None]
