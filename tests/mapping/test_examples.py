@@ -29,7 +29,9 @@ for name, folder in ("original", original), ("export", export):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert name == "original" or not any(report.values()), report
-    found[name] = model(torch.tensor([found["tokens"]])).logits[0].detach().numpy()
+    tokens = torch.tensor([found["tokens"]])
+    found[name] = model(tokens).logits[0].detach().numpy()
+    found[f"{name} in float64"] = model.double()(tokens).logits[0].detach().numpy()
 numpy.savez(output, **found)
 """
 
@@ -49,9 +51,15 @@ class Example:
         self.found = dict(np.load(folders[-1]))
 
     def assert_logits(self, name, logits):
-        error = np.abs(logits(jnp.array(self.found["tokens"])) - self.found[name]).max()
-        print(f"{self.names['MODEL']}, {name}: the logits differ by at most {error:.1e}")
-        assert error < 1e-3
+        tokens = jnp.array(self.found["tokens"])
+        # The first token's activations are so large that on some CPUs PyTorch's own float32 is
+        # over 1e-3 from its float64 there. So that token is compared in float64 alone.
+        narrow = np.abs(logits(tokens) - self.found[name])[1:].max()
+        with jax.enable_x64(True):
+            in_float64 = jax.tree.map(lambda leaf: leaf.astype(jnp.float64), logits)
+            wide = np.abs(in_float64(tokens) - self.found[f"{name} in float64"]).max()
+        print(f"{self.names['MODEL']}, {name}: {narrow:.1e} in float32, {wide:.1e} in float64")
+        assert narrow < 1e-3 and wide < 1e-3
 
 
 def test_a_llama_talks_learns_and_goes_back_to_transformers(repository, tmp_path):
