@@ -21,6 +21,7 @@ class StepCache:
         self._run = run
         self._settled: dict[str, tuple[Entry, Step]] = {}
         self._unchanged: dict[str, Step] = {}
+        self._opens_anothers = False
 
     def read(self, *, open_anothers: bool = True) -> list[Step]:
         """Return every entry that is or may be a step, oldest first.
@@ -31,6 +32,9 @@ class StepCache:
         Raises:
             OSError: What would be the newest step cannot be looked at.
         """
+        if open_anothers and not self._opens_anothers:  # Those that are kept were never opened.
+            self._settled = {n: one for n, one in self._settled.items() if not one[1].is_anothers}
+            self._opens_anothers = True
         try:
             folder = RunFolder(self._run)
         except NotADirectoryError:
@@ -45,7 +49,7 @@ class StepCache:
                     step = None
             if step is None or is_noted(step.folder, step.save):
                 step = folder.look(name)
-                return opened(step) if open_anothers or not step.is_anothers else step
+                return opened(step) if self._opens_anothers or not step.is_anothers else step
             return step
 
         folder.list_ahead()
@@ -60,8 +64,7 @@ class StepCache:
         self._settled = {
             step.name: (entries[step.name], dataclasses.replace(step, files={}))
             for step in steps
-            if step.kind is Kind.OWN or (step.is_anothers and open_anothers)
-            if 0 < entries[step.name].modified < settled_before
+            if step.is_readable and 0 < entries[step.name].modified < settled_before
         }
         _raise_if_newest_is_out_of_reach(steps)
         return [step for step in steps if step.kind is not Kind.NONE]
