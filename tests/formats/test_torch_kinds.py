@@ -128,3 +128,10 @@ def test_four_bit_floats_are_unpacked(torch_kinds, grid):
     sharding = NamedSharding(grid, PartitionSpec("x", "y"))
     found = jaxckpt.restore(torch_kinds / "f4.safetensors", at="w", to=sharding, dtype="f4")
     assert found.tolist() == wanted.astype("f4").tolist()
+
+
+def test_a_distributed_folder_of_links_is_not_followed(torch_kinds, tmp_path):
+    for file in (torch_kinds / "dcp").iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    with pytest.raises(jaxckpt.CorruptError, match="points outside its folder"):
+        restore(tmp_path)

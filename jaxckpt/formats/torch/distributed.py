@@ -16,7 +16,7 @@ from jaxckpt import pickles
 from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.json_files import LISTING_BYTES, missing, require_beside
+from jaxckpt.formats.shared.json_files import LISTING_BYTES, leads_outside, missing, outside
 from jaxckpt.formats.shared.nesting import Keys, nest
 from jaxckpt.formats.shared.signatures import kind_of
 from jaxckpt.formats.torch.files import read_zip
@@ -112,7 +112,8 @@ class _Reader:
     def _section(self, place: Instance) -> Section | None:
         name, (start, length) = place["relative_path"], naturals([place["offset"], place["length"]])
         if name not in self.files:
-            require_beside(self._folder.store.child(_METADATA), name)
+            if leads_outside(name) or not self._folder.store.stays_inside(name):
+                raise outside(self._folder.store.child(_METADATA), name)
             if self._folder.store.child(name).kind() != "file":
                 raise missing(self._folder, name)
             self.files[name] = self._stack.enter_context(self._folder.store.open(name))
