@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import zips
+from jaxckpt.formats.shared import weight_index, zips
 from jaxckpt.formats.shared.json_files import (
     LISTING_BYTES,
     missing,
@@ -75,7 +74,7 @@ def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         for name in [names] if type(names) is str else names:
             groups.setdefault(name, []).append(group)
     if not groups:
-        raise UnsupportedError(f"{printable(index)} lists no arrays.")
+        raise weight_index.lists_nothing(index)
     parts = {}
     for name in groups:
         require_beside(listing, name)
@@ -98,7 +97,7 @@ def _joined(
     *,
     as_lists: bool,
 ) -> TreeSource:
-    """Return the datasets of some HDF5 files as one tree. Each file must have some groups."""
+    """Return the datasets of some HDF5 files as one tree. Each must hold its listed groups."""
     from jaxckpt.formats.shared.hdf5 import Hdf5File
 
     values: dict[Keys, Any] = {}
@@ -109,10 +108,7 @@ def _joined(
         datasets = dict(_datasets(opened.tree))
         held = {"/".join(names[:depth]) for names in datasets for depth in range(len(names))}
         for group in (group for group in groups if group.strip("/") not in held):
-            raise CorruptError(
-                f"{printable(whole)} says that {group!r} is in {printable(part.name)}, and it is "
-                "not. Download the index and its files again, from one version of the model."
-            )
+            raise weight_index.not_in_its_file(whole, group, part.name)
         for names, dataset in datasets.items():
             keys = split_name("/".join(names), "/") if as_lists else names
             require(keys not in values, "a weight that two of its files hold")

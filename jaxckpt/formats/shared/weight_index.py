@@ -84,9 +84,22 @@ def _missing(index: Store, name: str, files: dict[str, str]) -> Exception:
     return ReplacedError(f"{printable(index)} changed while it was opened. Try again.")
 
 
+def lists_nothing(index: object) -> UnsupportedError:
+    """Return the error for an empty index."""
+    return UnsupportedError(f"{printable(index)} lists no arrays.")
+
+
+def not_in_its_file(index: object, key: str, name: str) -> CorruptError:
+    """Return the error for an entry of an index that its file does not hold."""
+    return CorruptError(
+        f"{printable(index)} says that {key!r} is in {name!r}, and it is not. "
+        "Download the index and its files again, from one version of the model."
+    )
+
+
 def _joined(index: Store, files: dict[str, str], parts: list[tuple[str, TreeSource]]) -> TreeSource:
     if not parts:
-        raise UnsupportedError(f"{printable(index)} lists no arrays.")
+        raise lists_nothing(index)
     first = parts[0][1]
     separator = first.separator or "/"
     held = {
@@ -97,10 +110,7 @@ def _joined(index: Store, files: dict[str, str], parts: list[tuple[str, TreeSour
     }
     for key, name in files.items():
         if (name, key) not in held:
-            raise CorruptError(
-                f"{printable(index)} says that {key!r} is in {name!r}, and it is not. "
-                "Download the index and its files again, from one version of the model."
-            )
+            raise not_in_its_file(index, key, name)
     tree = {key: held[name, key] for key, name in files.items()}
     # Hugging Face's loaders take all that the files hold, listed or not.
     tree |= {key: array for (_, key), array in held.items() if key not in files}

@@ -94,12 +94,12 @@ def missing(tops: list[Instance]) -> tuple[str, ...]:
             found.append(estimators.unknown_in_sknn(layer))
             continue
         attributes = layer.attrs if type(layer) is Instance else {}
+        layer_class = _class_of(layer)
         # A rule of the user's need not call the functions that its layer holds.
-        own = _class_of(layer)
-        has_our_rule = registry.find_rule(own) and not registry.is_added(own)
+        has_our_rule = registry.find_rule(layer_class) and not registry.is_added(layer_class)
         used = [v for k, v in attributes.items() if has_our_rule and _FUNCTIONS.fullmatch(str(k))]
         # Chainer's bare containers compute nothing. The link that holds one calls its parts.
-        is_holder = _class_of(layer).name in ("ChainList", "Chain") and layer not in tops
+        is_holder = layer_class.name in ("ChainList", "Chain") and layer not in tops
         is_called = "input_var" not in attributes and not is_holder
         classes = map(_class_of, _objects([*[layer] * is_called, *used]))
         found += [cls.name for cls in classes if registry.find_rule(cls) is None]
