@@ -27,9 +27,9 @@ from .reports.inspecting import inspect as inspect
 from .reports.statistics import Statistics as Statistics
 from .reports.verifying import Verification as Verification
 from .reports.verifying import verify as verify
+from .run.announcing import Saved as Saved
+from .run.run import Run as Run
 from .sources.omissions import LeftOut as LeftOut
-from .training.announcing import Saved as Saved
-from .training.run import Run as Run
 from .tree.classes import register as register
 from .tree.opaque import Opaque as Opaque
 from .tree.opaque import Stateful as Stateful

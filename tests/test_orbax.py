@@ -25,7 +25,7 @@ from jaxckpt.stores.local import LocalStore
 from tests import processes
 from tests.devices.meshes import make_mesh, put
 from tests.faults.failing import FailingStore, Fault
-from tests.training.states import MANIFEST, content, damage, full_disk, slow_disk, state_of
+from tests.run.states import MANIFEST, content, damage, full_disk, slow_disk, state_of
 from tests.trees import assert_identical
 
 PAGE = (processes.REPOSITORY / "docs/from-orbax.md").read_text("utf-8")

@@ -16,9 +16,9 @@ from jaxckpt.formats.steps import Kind
 from jaxckpt.legacy.format import as_model
 from jaxckpt.operations.opening import reading
 from jaxckpt.reports.leaves import is_legacy
+from jaxckpt.run import history
 from jaxckpt.sources.base import Source
 from jaxckpt.text import printable, without_secrets
-from jaxckpt.training import history
 from jaxckpt.tree.paths import Selection
 from jaxckpt.tree.rearrange import check_patterns
 

@@ -17,10 +17,10 @@ from jaxckpt.formats.native.journal import Journal
 from jaxckpt.formats.native.run_settings import Best
 from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.reports.leaves import brief, natural_order
+from jaxckpt.run import history, remembering
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, size, some
 from jaxckpt.threads import run_all
-from jaxckpt.training import history, remembering
 from jaxckpt.tree.configs import differing_keys
 from jaxckpt.tree.paths import KeyPath, label
 

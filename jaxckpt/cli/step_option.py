@@ -6,10 +6,10 @@ from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.formats.native import journal
 from jaxckpt.formats.steps import RunFolder
 from jaxckpt.operations.opening import run_folder
+from jaxckpt.run import remembering
+from jaxckpt.run.run import Run
 from jaxckpt.stores import open_store
 from jaxckpt.text import printable, some
-from jaxckpt.training import remembering
-from jaxckpt.training.run import Run
 
 
 def chosen(path: str, step: str | None) -> str:

@@ -14,12 +14,12 @@ from jaxckpt.formats.native.journal import FOLDER, Journal
 from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.operations.opening import run_folder
+from jaxckpt.run import history
+from jaxckpt.run.step_cache import StepCache
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import count, printable, size
-from jaxckpt.training import history
-from jaxckpt.training.step_cache import StepCache
 
 
 def steps_of_run(path: str) -> tuple[Journal, list[Step]]:

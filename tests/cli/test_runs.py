@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import jaxckpt
-from tests.training.states import MANIFEST, unfinish, write_orbax
+from tests.run.states import MANIFEST, unfinish, write_orbax
 
 
 def test_history_and_ls_name_what_they_go_without(cli, run):

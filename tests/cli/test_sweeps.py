@@ -10,7 +10,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt.cli.sweeps import short_names
-from tests.training.states import damage
+from tests.run.states import damage
 
 LOSSES = {"a": [3.0, 1.0, 2.0], "b2": [4.0, 3.0, 0.5], "b10": [9.0, 8.0]}
 

@@ -21,7 +21,7 @@ from jax.sharding import AxisType
 import jaxckpt
 from tests.compatibility.version1 import module, ramp, step_state
 from tests.devices.meshes import make_mesh
-from tests.training.states import damage
+from tests.run.states import damage
 
 EXPORTS = {"flax": "a.msgpack", "npz": "a.npz", "safetensors": "a.safetensors", "orbax": "a.orbax"}
 SAVED_AT = 1_800_000_000.0
@@ -108,7 +108,7 @@ def write(folder):
     clock = types.SimpleNamespace(time=lambda: SAVED_AT, monotonic=time.monotonic)
     with (
         warnings.catch_warnings(action="ignore"),
-        mock.patch("jaxckpt.training.writing.time", clock),
+        mock.patch("jaxckpt.run.writing.time", clock),
     ):
         write_run(folder / "run")
     write_managed(folder / "managed")

@@ -14,7 +14,7 @@ import jaxckpt
 from jaxckpt import Opaque, restore
 from jaxckpt.devices import transfers
 from jaxckpt.devices.uploads import Uploader
-from tests.training.states import damage
+from tests.run.states import damage
 
 LENGTH = 1 << 18
 

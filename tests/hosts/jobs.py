@@ -22,7 +22,7 @@ from jaxckpt import PerProcess
 from jaxckpt.formats.native import visibility
 from jaxckpt.stores import files
 from jaxckpt.stores.local import LocalStore
-from tests.training.states import damage
+from tests.run.states import damage
 from tests.trees import assert_identical
 
 SPECS = {"rows": P("x"), "columns": P(None, "x"), "replicated": P()}

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt import Opaque, PerProcess, Stateful
 from tests.hosts.jobs import MATRIX, assert_holds, rank, small, spread, together
-from tests.training.states import Counter, damage
+from tests.run.states import Counter, damage
 
 
 def each_host_resumes_its_own_loader_past_a_damaged_step(folder):

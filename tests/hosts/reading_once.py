@@ -15,8 +15,8 @@ from jaxckpt.devices import transfers
 from jaxckpt.hosts import all_gather
 from jaxckpt.stores.files import LocalReader
 from tests.hosts.jobs import MATRIX, assert_holds, mesh, rank, run_programs, small, together
+from tests.run.states import damage
 from tests.stores.spying import record_reads
-from tests.training.states import damage
 from tests.trees import assert_identical
 
 BITS = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16)

@@ -16,7 +16,7 @@ import jaxckpt
 from jaxckpt.operations import background
 from jaxckpt.sources import snapshot
 from tests import processes
-from tests.training.states import before_each_commit, full_disk, slow_disk, state_of
+from tests.run.states import before_each_commit, full_disk, slow_disk, state_of
 from tests.trees import assert_identical
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxckpt
 from jaxckpt import MismatchError, restore
-from tests.training.states import damage
+from tests.run.states import damage
 from tests.trees import assert_identical
 
 ONES, ZEROS = np.ones(3, "f4"), np.zeros(3, "f4")

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt import Opaque, PerProcess, Stateful, restore
 from tests.processes import REPOSITORY
-from tests.training.states import Counter, damage
+from tests.run.states import Counter, damage
 from tests.trees import assert_identical
 
 DATA = {"seen": [1, 2.5, "x", np.arange(3.0), (None, {4})], 7: 2**80, "on": jnp.ones(3)}

@@ -10,7 +10,7 @@ import pytest
 import jaxckpt
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
-from tests.training.states import ELSEWHERE, MANIFEST, break_stat, content, damage, state_of
+from tests.run.states import ELSEWHERE, MANIFEST, break_stat, content, damage, state_of
 from tests.trees import assert_identical
 
 DAY = 24 * 3600

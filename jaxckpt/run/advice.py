@@ -1,0 +1,76 @@
+"""The warnings of a run whose rules do not do what was meant. Each is given once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt.run.background_job import Outcome
+from jaxckpt.run.metrics import has_metric
+from jaxckpt.run.pruning import PruningReport
+from jaxckpt.run.retention import KeepRules
+from jaxckpt.text import some
+
+
+class Advice:
+    """Watches the calls of one run and their outcomes. Nothing here does I/O."""
+
+    def __init__(self, rules: KeepRules) -> None:
+        self._metric = None if rules.best is None else rules.best.metric
+        self._said: set[str] = set()
+        self._has_pruned = self._was_skipped = self._was_skipped_before_save = False
+
+    def note_skipped(self, metrics: Any) -> None:
+        """Take note of the metrics of a call that saves nothing."""
+        if self._metric is not None and not self._was_skipped:
+            self._was_skipped = has_metric(metrics, self._metric)
+
+    def note_saving(self) -> None:
+        """Take note that a save starts. It is judged by the calls that came before it."""
+        self._was_skipped_before_save = self._was_skipped
+
+    def after_save(self, outcome: Outcome) -> list[str]:
+        """Return the warnings that a save earns."""
+        found = () if outcome.pruned is None else self._of(outcome.step, outcome.pruned)
+        return [*outcome.warnings, *found]
+
+    def at_end(self) -> list[str]:
+        """Return the warnings that the end of a run earns."""
+        return list(self._of_skipped()) if self._was_skipped and self._has_pruned else []
+
+    def _of(self, step: int, pruned: PruningReport) -> Iterator[str]:
+        self._has_pruned = True
+        yield from filter(self._is_new, pruned.damage)
+        yield from pruned.changes
+        if self._metric in pruned.metric_names:
+            self._metric = None
+        if self._was_skipped_before_save:
+            yield from self._of_skipped()
+        if self._metric is not None and pruned.deleted and pruned.metric_names:
+            metric, self._metric = self._metric, None
+            yield (
+                f"keep_best ranks by {metric!r}, but so far the metrics have only "
+                f"{some(pruned.metric_names)}. No step is best without it."
+            )
+        if pruned.last_finite is not None and self._is_new("not finite"):
+            yield (
+                "Every step that the keep_ rules keep has a metric that is NaN or infinite, so "
+                f"step {pruned.last_finite}, the newest whose metrics are finite, stays too. To "
+                f"go back to it, call run.rewind({pruned.last_finite})."
+            )
+        if problems := list(filter(self._is_new, pruned.out_of_reach)):
+            yield (
+                f"Step {step} is saved, but older ones cannot be weighed. They stay, and do not "
+                f"count toward the keep_ rules. {some(problems, 3)}"
+            )
+
+    def _of_skipped(self) -> Iterator[str]:
+        metric, self._metric = self._metric, None
+        if metric is not None:
+            yield (
+                f"keep_best ranks by {metric!r}, but so far that was passed only to calls that "
+                "saved nothing, so no step is best. Pass force=True along with it."
+            )
+
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new

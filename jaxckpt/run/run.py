@@ -1,0 +1,567 @@
+"""`Run`: the numbered checkpoints of one training run."""
+
+import numbers
+import operator
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal, Self, SupportsIndex, TypeVar
+
+import numpy as np
+
+from jaxckpt.devices.donation import Donation
+from jaxckpt.errors import UnsupportedError, warn
+from jaxckpt.formats.native import journal
+from jaxckpt.formats.shared.step_names import LAST_STEP
+from jaxckpt.formats.steps import Kind, Step, folder_of
+from jaxckpt.hosts.meeting import this_process
+from jaxckpt.operations.restoring import RestoreOptions
+from jaxckpt.progress import progress
+from jaxckpt.run import (
+    editing,
+    following,
+    history,
+    ordering,
+    preemption,
+    remembering,
+    resuming,
+)
+from jaxckpt.run.announcing import Announcer, Saved
+from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
+from jaxckpt.run.metrics import as_floats
+from jaxckpt.run.preemption import Notice
+from jaxckpt.run.retention import parse_rules
+from jaxckpt.run.schedule import Schedule
+from jaxckpt.run.step_cache import StepCache
+from jaxckpt.run.writing import Writer
+from jaxckpt.stores import NO_LISTING, Location, open_store
+from jaxckpt.tree.configs import as_metadata
+from jaxckpt.tree.paths import Patterns
+from jaxckpt.tree.values import decode_value, encode_value
+from jaxckpt.tree.wanted import Choices
+
+State = TypeVar("State")
+Metrics = Mapping[str, Any] | None
+Mode = Literal["min", "max"]
+
+
+class Run:
+    """The numbered checkpoints of one training run, saved in the background.
+
+    Opening one changes nothing on disk. Inside a `with` block on the main thread, SIGTERM makes the
+    next `save` store its step, wait, and exit with status 143. Leaving the block waits for the last
+    save, and frees the memory that the run keeps between saves for its copy of the state. Under
+    `jax.distributed`, every process makes the same calls.
+
+    A step stays if any `keep_` rule keeps it, and the newest always stays. With no rule, all do. If
+    every kept step has a metric that is not finite, the newest one without such a metric stays too.
+
+    Args:
+        directory: A folder, or an `s3://`, `gs://` or `az://` URL. Step N is its subfolder `N`.
+        every: Save the multiples of this number, or each time that this `timedelta` has passed.
+        keep_last: Keep this many of the newest steps.
+        keep_every: Keep the multiples of this number, and with a timed `every` also save them. Or
+            keep the first step of each span of this `timedelta`, counted from 1970.
+        keep_best: A metric, `"min"` or `"max"`, and optionally how many steps: `("loss", "min")`.
+            It is stored. Left out, the stored rule protects the best steps, and deletes none.
+        incremental: Reuse the bytes that have not changed since the step before.
+        compress: Compress without loss. It is slower than a fast disk.
+        on_save: Gets a `Saved` for each durable step: on process 0, inside a later call of the run.
+        metadata: The run's config, which its first save stores. Left out, the stored one stays.
+
+    Examples:
+        >>> with jaxckpt.Run("run", every=10, keep_last=2) as run:
+        ...     state, start = run.resume(state)
+        ...     for step in range(start, 31):
+        ...         _ = run.save(step, state, metrics={"loss": 1 / (1 + step)})
+        >>> run.steps
+        [20, 30]
+    """
+
+    def __init__(
+        self,
+        directory: Location,
+        *,
+        every: int | timedelta = 1,
+        keep_last: int | None = None,
+        keep_every: int | timedelta | None = None,
+        keep_best: tuple[str, Mode] | tuple[str, Mode, int] | None = None,
+        incremental: bool = False,
+        compress: bool = False,
+        on_save: Callable[[Saved], object] | None = None,
+        metadata: Any = None,
+    ) -> None:
+        self._store = open_store(directory)
+        if not self._store.can_list:
+            raise UnsupportedError(f"{self._store} cannot be a run. {NO_LISTING} for restore.")
+        self._rules = parse_rules(keep_last, keep_every, keep_best)
+        self._schedule = Schedule(every, self._rules.every)
+        self._metadata = encode_value(as_metadata(metadata))
+        options = incremental, compress, decode_value(self._metadata)
+        self._writer = Writer(self._store, self._rules, *options, Announcer(self._store, on_save))
+        self._asked: tuple[int, int] | None = None
+        """The step that `due` has answered for, and the actions of that call."""
+        self._followed: dict[int, str] = {}
+        self._step_cache = StepCache(self._store)
+        self._notice = Notice()
+        self._joint: JointActions | None = None
+        self._process: int | None = None
+        self._depth = 0
+        _RUNS.add(self)
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child, let go of the save and the hosts that only the parent can reach."""
+        self._writer.leave_to_parent()
+        self._joint = self._process = self._asked = None
+
+    def __repr__(self) -> str:
+        return f"Run({self._store.location!r})"
+
+    def __enter__(self) -> Self:
+        if self._depth == 0:
+            self._notice.watch()
+        self._depth += 1
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._depth -= 1
+        try:
+            self._writer.wait()
+        except Exception as failure:
+            if error is None or isinstance(error, SystemExit):
+                raise
+            error.add_note(f"The last save to {self._store} failed too: {failure}")
+        finally:
+            preempted = self._depth == 0 and self._close(error)
+        if preempted and error is None:
+            raise SystemExit(preemption.EXIT_STATUS)
+        if error is None and self._depth == 0:
+            self._writer.say_last_words()
+
+    def _close(self, error: BaseException | None) -> bool:
+        """Stop listening for preemption, and return whether one is still to be honoured."""
+        joint, self._joint, self._process = self._joint, None, None
+        (_, promised), self._asked = self._asked or (0, 0), None
+        self._writer.memory.free()
+        try:
+            if joint is not None:
+                joint.leave(error)
+        finally:
+            promised |= 0 if joint is None else joint.promised
+            is_due = self._notice.stop(promised=bool(promised & STOP))
+        return is_due
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: Any,
+        *,
+        metrics: Metrics = None,
+        force: bool = False,
+        metadata: Any = None,
+    ) -> bool:
+        """Store `state` in the background if its step is due, and return whether it was.
+
+        Call it at every step: one that is not due costs microseconds, and reads no value of `state`
+        or `metrics`. Afterwards both may be donated or changed. Saving the newest step a second
+        time replaces it, and keeps the metrics that are not given again. A signal handler may call
+        this too.
+
+        Args:
+            step: The number of the step that has just been taken. A JAX array here would make
+                every call wait for the device.
+            state: Any pytree.
+            metrics: Numbers by name, for `keep_best` and `history`.
+            force: Save this step whatever `every` says.
+            metadata: A dict, which `inspect` returns beside `step` and `metrics`.
+
+        Raises:
+            MismatchError: The folder has a later step that is sound, or another job has just saved
+                this one. See `rewind`.
+            OSError: An earlier save has failed in the background.
+            SystemExit: SIGTERM has come, and the step that followed it is durable.
+
+        Examples:
+            >>> with jaxckpt.Run("run", every=10) as run:
+            ...     run.save(9, state), run.save(10, state, metrics={"loss": 0.5})
+            (False, True)
+        """
+        step, writer = _as_step(step, hint=" The order is run.save(step, state)."), self._writer
+        actions = self._actions(step)
+        if actions & STOP:
+            self._save_and_stop(step, state, metrics, metadata)
+            return True
+        if not (force or actions & SAVE):
+            writer.skip(step, metrics)
+            return False
+        writer.start(step, state, metrics, metadata)
+        self._schedule.restart()
+        return True
+
+    def due(self, step: SupportsIndex) -> bool:
+        """Tell whether `save` would store a step, so that a costly state is made only then.
+
+        `if run.due(step): run.save(step, costly())` behaves as the plain call does, under SIGTERM
+        and on many hosts too. It raises what `save` would. The answer holds until that step's
+        `save`, or a call for another step.
+
+        Examples:
+            >>> run = jaxckpt.Run("run", every=10)
+            >>> run.due(9), run.due(10)
+            (False, True)
+        """
+        actions = self._actions(step := _as_step(step))
+        if not actions & STOP:
+            self._writer.skip(step, None)
+        self._asked = step, actions
+        return bool(actions & (SAVE | STOP))
+
+    def _actions(self, step: int) -> int:
+        """Return what a step's call must do. Each step is decided once, by `due` or by `save`."""
+        asked, self._asked = self._asked, None
+        if asked is not None and asked[0] == step:
+            return asked[1]
+        actions = self._agree() | STOP * self._notice.is_stopping()
+        if actions & REPORT and not actions & STOP:
+            self._writer.wait()
+        return actions | SAVE * self._schedule.includes(step)
+
+    def _agree(self) -> int:
+        """Return what this call must do, on every host, because of a clock, signal or failure."""
+        if self._process is None:
+            self._process, count = this_process()
+            if count > 1:
+                self._joint = JointActions()
+                weakref.finalize(self, self._joint.abandon)
+        actions = (
+            SAVE * (self._process == 0 and self._schedule.is_overdue())
+            | STOP * self._notice.has_come(ask_jax=self._process == 0)
+            | REPORT * self._writer.has_failed()
+        )
+        return actions if self._joint is None else self._joint.call(actions)
+
+    def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> None:
+        """Store a step after SIGTERM, and exit unless another open run has still to store it."""
+        self._notice.before_storing(step)
+        writer, earlier = self._writer, None
+        try:
+            writer.wait()
+        except Exception as error:  # It must not cost this step its only chance.
+            earlier = error
+        writer.start(step, state, metrics, metadata)
+        writer.wait()
+        if earlier is not None:
+            warn(f"Step {step} is saved, but the save before it failed: {earlier}")
+        self._notice.after_storing(step)
+
+    def wait(self) -> None:
+        """Wait until the last save is durable and old steps are deleted, or raise its failure.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.wait()
+            >>> os.path.isdir("run/0")
+            True
+        """
+        self._writer.wait()
+
+    def resume(
+        self,
+        state: State,
+        *,
+        to: Any = None,
+        dtype: Any = None,
+        allow_missing: Patterns | None = None,
+        allow_extra: Patterns | None = None,
+        donate: bool = False,
+        read_once: bool = False,
+    ) -> tuple[State, int]:
+        """Return the newest sound state and the step after it, or `state` and 0 in a new run.
+
+        `state` is the template, as `like` is for `restore`. Each damaged step that is passed over
+        earns a warning, and from then on does not count toward the `keep_` rules. The steps of an
+        Orbax manager in the folder are read too, and never changed.
+        The keyword arguments are those of `restore`. A new run returns `state` untouched.
+
+        Raises:
+            CorruptError: There are steps, and all are damaged.
+            MismatchError: The newest sound step does not fit `state`.
+            OSError: The newest step cannot be looked at.
+            UnsupportedError: The only steps are in a form that a run cannot read.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> run.resume(state)[1]
+            0
+            >>> _ = run.save(100, state)
+            >>> state, start = run.resume(state)
+            >>> start
+            101
+        """
+        choices = Choices(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
+        options = RestoreOptions(to, choices, Donation() if donate else None, read_once)
+        self._asked = None
+        state, start = self._writer.resume(state, options)
+        self._schedule.restart()
+        return state, start
+
+    def loop(
+        self,
+        step_fn: Callable[[State, int], tuple[State, Metrics]],
+        state: State,
+        steps: int,
+        *,
+        to: Any = None,
+        dtype: Any = None,
+        allow_missing: Patterns | None = None,
+        allow_extra: Patterns | None = None,
+        donate: bool = False,
+        read_once: bool = False,
+    ) -> State:
+        """Resume, take the steps below `steps` that remain, and return the final state.
+
+        It saves on schedule and after the last step, and handles SIGTERM as a `with` block does.
+        The keyword arguments are those of `resume`.
+
+        Args:
+            step_fn: Takes the state and the step's number, and returns `(state, metrics)`.
+            state: The state before step 0.
+            steps: How many steps the whole run has.
+
+        Examples:
+            >>> def step_fn(total, step):
+            ...     return total + step, {"total": total}
+            >>> jaxckpt.Run("run", every=2).loop(step_fn, 0, 5)
+            10
+        """
+        steps = _as_step(steps, "steps")
+        with self:
+            state, start = self.resume(
+                state,
+                to=to,
+                dtype=dtype,
+                allow_missing=allow_missing,
+                allow_extra=allow_extra,
+                donate=donate,
+                read_once=read_once,
+            )
+            with progress("Training", steps, "items") as advance:
+                advance(min(start, steps))
+                for step in range(start, steps):
+                    state, metrics = _state_and_metrics(step_fn(state, step))
+                    self.save(step, state, metrics=metrics, force=step == steps - 1)
+                    advance(1)
+        return state
+
+    def rewind(self, step: SupportsIndex) -> None:
+        """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
+
+        The history is cut there too.
+
+        Raises:
+            NotFoundError: `step` is above 0, and no step would be left.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> run.rewind(0)
+            >>> run.steps
+            [0]
+        """
+        last, self._asked = _as_step(step, lowest=-1), None
+        self._writer.change("rewind", lambda advance: ordering.rewind(self._store, last, advance))
+
+    def delete(self, step: SupportsIndex) -> None:
+        """Delete one step, whatever would keep it. Its metrics stay in the history.
+
+        Raises:
+            NotFoundError: The run has no such step.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> run.delete(1)
+            >>> run.steps
+            [0, 2]
+        """
+        number = _as_step(step)
+        self._writer.change("delete", lambda _: editing.delete(self._store, number))
+
+    def trim(self, step: SupportsIndex, select: Patterns) -> None:
+        """Rewrite a step with only some of its leaves, atomically and in bounded memory.
+
+        Its shardings, metadata, time and reports stay.
+
+        Args:
+            step: One of `steps`.
+            select: As in `restore`, such as `"!opt_state"`.
+
+        Raises:
+            NotFoundError: The run has no such step.
+            MismatchError: A pattern matches nothing, or no leaf would be left.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.trim(0, "params")
+            >>> list(jaxckpt.restore(run.path(0)))
+            ['params']
+        """
+        number, store = _as_step(step), self._store
+        self._writer.change("trim", lambda advance: editing.trim(store, number, select, advance))
+
+    def report(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
+        """Add an evaluation's metrics to a step, from any one process. They are durable at once.
+
+        `keep_best` sees them, also in a trainer that is running. For a step that is not there,
+        they only join the history.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(0, state)
+            >>> run.report(0, {"accuracy": 0.9})
+            >>> run.history["accuracy"]
+            {'step': array([0]), 'value': array([0.9])}
+        """
+        number, values = (
+            _as_step(step, hint=" The order is run.report(step, metrics)."),
+            as_floats(metrics),
+        )
+        self._writer.pause()
+        resuming.open_run(self._store)
+        if values:
+            history.report(self._store, number, values, self._followed.get(number))
+
+    def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
+        """Yield the steps that are there, and then each new one as another process saves it.
+
+        A step is held back from deletion until the next is asked for. One that is deleted before
+        its turn is skipped. Inside a `with` block, SIGTERM ends it with status 143.
+
+        Args:
+            timeout: End after this many seconds without a new step. None waits for ever.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> for step in range(3):
+            ...     _ = run.save(step, state)
+            >>> list(run.follow(timeout=0))
+            [0, 1, 2]
+        """
+        self._writer.pause()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
+            raise UnsupportedError(
+                f"timeout must be None, or seconds or a timedelta from 0 up, not {timeout!r:.80}."
+            )
+        return following.follow(self._store, seconds, self._notice, self._followed)
+
+    def path(self, step: SupportsIndex) -> Path | str:
+        """Return the folder or URL of a step, once any save in the background has ended.
+
+        A step of Orbax's is found under its own name, such as `checkpoint_100`.
+
+        Examples:
+            >>> run = jaxckpt.Run("run")
+            >>> _ = run.save(5, state)
+            >>> jaxckpt.restore(run.path(5), at="step")
+            7
+        """
+        self._writer.pause()
+        folder = folder_of(self._store, _as_step(step))
+        return folder.path or folder.location
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps in the folder now, in order, but for Orbax's and those known to be damaged."""
+        found = self._read_steps(open_anothers=False)
+        return [step.number for step in found if step.kind is Kind.OWN]
+
+    @property
+    def latest(self) -> int | None:
+        """The step that `resume` would try first, or None. It may be one of Orbax's."""
+        self._writer.pause()
+        return resuming.first_to_try(self._store)
+
+    @property
+    def best(self) -> int | None:
+        """The best step by `keep_best`, given or stored. None while no step has its metric.
+
+        It may be one of Orbax's.
+        """
+        found = self._read_journal()
+        if (rule := self._rules.best or remembering.stored(found).best) is None:
+            return None
+        warn(*history.damage_warnings(found))
+        best = history.best(found, self._read_steps(open_anothers=True), rule)
+        return None if best is None else best.number
+
+    @property
+    def history(self) -> dict[str, dict[str, np.ndarray]]:
+        """The metrics of every step that was saved or reported, deleted ones too.
+
+        It has the form `{name: {"step": array, "value": array}}`, in the order of the steps.
+        """
+        found = self._read_journal()
+        opened = history.unrecorded(found)
+        warn(*history.damage_warnings(found), *history.gaps(found, opened))
+        return history.curves(found, opened)
+
+    @property
+    def metadata(self) -> Any:
+        """The run's config: the one that was given, else the stored one, else an empty dict.
+
+        In a folder that was Orbax's, the manager's `metadata` counts as stored.
+        """
+        if self._metadata is not None:
+            return decode_value(self._metadata)
+        return remembering.metadata_of(self._store, remembering.stored(self._read_journal()))
+
+    def _read_journal(self) -> journal.Journal:
+        self._writer.pause()
+        return journal.read(self._store)
+
+    def _read_steps(self, *, open_anothers: bool) -> list[Step]:
+        self._writer.pause()
+        found = self._step_cache.read(open_anothers=open_anothers)
+        for step in found:
+            if step.kind is Kind.UNREACHABLE:
+                warn(f"The steps of {self._store} go without one. {step}")
+        return found
+
+
+_RUNS: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for run in _RUNS:
+        run._leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _as_step(step: Any, name: str = "step", lowest: int = 0, hint: str = "") -> int:
+    try:
+        if lowest <= (number := operator.index(step)) <= LAST_STEP:
+            return number
+        what = f"{number}."
+    except TypeError:
+        what = f"a {type(step).__name__}.{hint}"
+    raise UnsupportedError(f"{name} must be a whole number from {lowest} up, not {what}")
+
+
+def _state_and_metrics(result: Any) -> tuple[Any, Metrics]:
+    match result:
+        case (state, Mapping() | None as metrics):
+            return state, metrics
+    raise UnsupportedError(
+        'step_fn must return (state, metrics), where metrics is a dict, such as {"loss": loss}, or '
+        "None."
+    )

@@ -1,0 +1,142 @@
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+
+import jaxckpt
+from jaxckpt.stores.local import LocalStore
+from tests import processes
+from tests.run.states import MANIFEST, content, damage, fill, folders, state_of
+from tests.stores.kinds import in_memory
+from tests.trees import assert_identical
+
+
+def test_it_yields_what_is_there_then_what_comes_and_leaves_nothing_behind(tmp_path):
+    fill(tmp_path, [1, 2, 3])
+    damage(tmp_path / "2", "manifest")
+    steps = jaxckpt.Run(tmp_path).follow(timeout=timedelta(seconds=0.1))
+    assert [next(steps), next(steps)] == [1, 3]
+    fill(tmp_path, [10])
+    before = {path for path in content(tmp_path) if path.suffix != ".tmp"}
+    assert list(steps) == [10]
+    assert content(tmp_path).keys() == before
+
+
+def test_it_waits_for_a_folder_that_does_not_exist_yet(tmp_path):
+    writer = threading.Timer(0.1, fill, [tmp_path / "run", [5]])
+    writer.start()
+    assert next(jaxckpt.Run(tmp_path / "run").follow()) == 5
+    writer.join()
+
+
+def test_a_step_stays_while_it_is_evaluated_and_one_deleted_meanwhile_is_skipped(tmp_path):
+    writer = fill(tmp_path, [0, 1], keep_last=2)
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert next(steps) == 0
+    for step in (2, 3):
+        writer.save(step, state_of(step))
+    assert writer.steps == [0, 2, 3]
+    assert list(steps) == [2, 3]
+    writer.save(4, state_of(4))
+    writer.wait()
+    assert folders(tmp_path) == [3, 4]
+
+
+def test_after_a_rewind_the_steps_that_are_saved_anew_come_again(tmp_path):
+    writer = fill(tmp_path, range(3))
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert [next(steps) for _ in range(3)] == [0, 1, 2]
+    writer.rewind(0)
+    fill(tmp_path, [1, 2])
+    assert list(steps) == [1, 2]
+
+
+@pytest.mark.parametrize("timeout", ["1", -1, float("nan")])
+def test_a_bad_timeout_is_refused_at_once(tmp_path, timeout):
+    with pytest.raises(jaxckpt.UnsupportedError, match="timeout must be"):
+        jaxckpt.Run(tmp_path).follow(timeout)
+
+
+def test_another_process_evaluates_while_steps_are_deleted_and_its_death_frees_them(tmp_path):
+    code = """
+        import sys, time
+        import jaxckpt
+
+        run = jaxckpt.Run(sys.argv[1])
+        for count, step in enumerate(run.follow(120)):
+            time.sleep(0.05)
+            assert jaxckpt.restore(run.path(step))["w"][0] == step
+            print(step, flush=True)
+            if count == 5:
+                time.sleep(120)
+    """
+    writer, seen = fill(tmp_path, [0], keep_last=1), []
+    follower = processes.start(code, tmp_path)
+    try:
+        seen.append(int(follower.stdout.readline()))
+        reader = threading.Thread(
+            target=lambda: seen.extend(int(follower.stdout.readline()) for _ in range(5))
+        )
+        reader.start()
+        step = 0
+        while reader.is_alive():
+            writer.save(step := step + 1, state_of(step))
+            reader.join(0.02)
+        writer.save(step + 1, state_of(step + 1))
+        assert writer.steps == [seen[5], step + 1]
+    finally:
+        follower.kill()
+        errors = processes.finish(follower).stderr
+    assert (seen, errors) == (sorted(set(seen)), "")
+    writer.save(step + 2, state_of(step + 2))
+    assert_identical(jaxckpt.restore(writer.path(step + 2)), state_of(step + 2))
+    assert folders(tmp_path) == [step + 2]
+
+
+def test_the_newest_step_comes_once_though_it_is_saved_twice(tmp_path):
+    writer = fill(tmp_path, [0])
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert next(steps) == 0
+    for step in (0, 1):
+        writer.save(step, state_of(step))
+    writer.wait()
+    assert list(steps) == [1]
+
+
+def test_after_a_rewind_a_step_comes_once_too(tmp_path):
+    writer = fill(tmp_path, [0, 1, 2])
+    steps = jaxckpt.Run(tmp_path).follow(0)
+    assert [next(steps) for _ in range(3)] == [0, 1, 2]
+    writer.rewind(1)
+    fill(tmp_path, [1, 2])
+    assert [next(steps) for _ in range(2)] == [1, 2]
+    fill(tmp_path, [2, 3])
+    assert list(steps) == [3]
+
+
+@pytest.mark.parametrize("successor", ["was listed", "has just come"])
+def test_a_step_whose_deletion_was_decided_before_the_hold_is_skipped(
+    tmp_path, monkeypatch, successor
+):
+    """The writer has looked for a lease and found none, and deletes while the follower waits."""
+    fill(tmp_path, [0, 1] if successor == "was listed" else [0])
+    create = LocalStore.create
+
+    def lease_too_late(store, *arguments):
+        monkeypatch.setattr(LocalStore, "create", create)
+        if successor == "has just come":
+            jaxckpt.save(state_of(1), tmp_path / "1")
+        return create(store, *arguments)
+
+    monkeypatch.setattr(LocalStore, "create", lease_too_late)
+    monkeypatch.setattr(time, "sleep", lambda _: (tmp_path / "0" / MANIFEST).unlink(True))
+    assert list(jaxckpt.Run(tmp_path).follow(1)) == [1]
+
+
+def test_a_step_in_a_bucket_is_held_too():
+    writer = fill(bucket := in_memory(), [0], keep_last=1)
+    steps = jaxckpt.Run(bucket).follow(0)
+    assert next(steps) == 0
+    writer.save(1, state_of(1))
+    assert writer.steps == [0, 1]
