@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 from jaxckpt.errors import CorruptError, NotFoundError, warn
 from jaxckpt.formats.format import Destination, Written
 from jaxckpt.formats.native.format import FORMAT
-from jaxckpt.formats.orbax.folders import OUR_HANDLER
+from jaxckpt.formats.orbax import handlers
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.background import SaveFuture
 from jaxckpt.operations.restoring import restore
@@ -71,7 +71,7 @@ class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
     @classmethod
     def typestr(cls) -> str:
-        return OUR_HANDLER
+        return handlers.OURS
 
     async def async_save(self, directory: Any, args: Save) -> list[Future[Any]]:
         return self._start(directory, args)

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import signal
 import time
 
@@ -169,9 +168,6 @@ def test_a_damaged_leaf_is_named_by_its_path_in_the_step(tmp_path):
             call(tmp_path)
         assert caught.value.leaves == ("b/w",)
     assert_identical(jaxckpt.restore(tmp_path, select="!b/w")["a"], state_of(1))
-    shutil.rmtree(tmp_path / "1/b")
-    with pytest.warns(jaxckpt.CheckpointWarning, match=r"b \(an item that was saved, and whose"):
-        assert_identical(jaxckpt.restore(tmp_path), state_of(1))
 
 
 @pytest.mark.filterwarnings("ignore::jaxckpt.CheckpointWarning")
@@ -187,7 +183,7 @@ def test_each_file_of_a_step_may_be_cut_or_lost(tmp_path):
             try:
                 state, start = run.resume(like)
             except jaxckpt.MismatchError:
-                assert file.parent.name == "data"
+                assert (file.parent.name, data) == ("data", b"[1]")
                 continue
             assert_identical(state, {"state": state_of(start - 1), "data": {"n": start - 1}})
             outcomes.add(start - 1)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt.errors import CorruptError, NotFoundError
+from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders, records
+from jaxckpt.formats.orbax.incomplete import refuse_incomplete
 from jaxckpt.formats.orbax.trees import read_tree
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.folders import files_under, unread_entries
@@ -29,16 +30,12 @@ _LARGEST_BYTES = 1 << 20
 
 def open_folder(folder: Folder) -> Source | None:
     """Open a folder if it is a step or an item that Orbax wrote."""
-    is_tree = folders.can_be_read_as_tree(folder)
-    items = [folder] if is_tree else folders.tree_items(folder)
+    items = folders.trees_in(folder)
+    refuse_incomplete(folder, items)
     if not items:
         return None
-    for unfinished in filter(folders.is_unfinished, dict.fromkeys([folder, *items])):
-        raise NotFoundError(
-            f"{printable(unfinished)} is an Orbax save that did not finish. Use an earlier step."
-        )
     with parsing(folder):
-        if not is_tree:
+        if folder not in items:
             return _StepSource(folder, items)
         source = _open_tree(folder, folder)
         source.metadata = records.metadata_of(folder, items, [])
@@ -63,11 +60,7 @@ class _StepSource(JoinedSource):
             *(omission for tree in self._trees.values() for omission in tree.left_out),
             *map(_omission, others),
             *unread_entries(step, [*used, *folders.OWN_FILES]),
-            *(
-                Omission(name, "an item that was saved, and whose folder is missing")
-                for name, handler in folders.handlers(step).items()
-                if handler == folders.OUR_HANDLER and name not in step.entries
-            ),
+            *map(_absence, folders.absent_items(step)),
         ]
 
     def retell(self, like: Any, choices: Choices) -> bool:
@@ -92,7 +85,13 @@ def _omission(item: Folder) -> Omission:
     reason = f"an item that is no pytree, which at={item.name!r} or a template with that key reads"
     if manifest.NAME in item.entries or any(map(may_hold_weights, item.entries)):
         return Omission(item.name, reason)
-    return Omission(item.name, reason, "aside" if item.name == records.METRICS else "item")
+    return Omission(item.name, reason, "aside" if item.name == folders.METRICS else "item")
+
+
+def _absence(name: str) -> Omission:
+    """Name an item without a folder, of which nothing proves that it held a part of the state."""
+    reason = "an item that has no folder: it was saved empty, or has been deleted"
+    return Omission(name, reason, "aside" if name == folders.METRICS else "weights")
 
 
 def _open_item(step: Folder, item: Folder) -> Source:

@@ -5,13 +5,12 @@ from typing import Any
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.orbax import folders
+from jaxckpt.formats.orbax.folders import METRICS
 from jaxckpt.formats.shared import step_names
 from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.stores import Store
 from jaxckpt.stores.listing import Folder
 
-METRICS = "metrics"
-"""The item, and the file in it, to which a manager with a `best_fn` writes a step's metrics."""
 JSON_FILES = "metadata", METRICS
 
 

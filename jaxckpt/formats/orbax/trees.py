@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CorruptError
-from jaxckpt.formats.orbax import folders, shardings
+from jaxckpt.formats.orbax import folders, incomplete, shardings
 from jaxckpt.formats.shared import messagepack, zarr
 from jaxckpt.formats.shared.folders import unread_entries
 from jaxckpt.formats.shared.json_files import read_json
@@ -41,6 +41,8 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
         kinds, values = _leaves(description, _aggregate(folder))
     else:  # Without its description, the names of its arrays are all that tells its shape.
         by_name = dict.fromkeys(stored, "Unknown") | dict.fromkeys(strings, "string")
+        if not by_name:
+            raise incomplete.emptied(folder)
         kinds = {split_name(name, "."): kind for name, kind in by_name.items()}
         values = dict.fromkeys(kinds)
     prefix, left_out = f"{item}/" * bool(item), []

@@ -1,0 +1,79 @@
+"""Refuse an Orbax folder that would give only a part of what was saved, and say what to do."""
+
+import contextlib
+import json
+
+from jaxckpt.errors import CheckpointError, CorruptError, NotFoundError
+from jaxckpt.formats.orbax import folders
+from jaxckpt.formats.shared import step_names
+from jaxckpt.stores.listing import Folder
+from jaxckpt.text import printable, some
+
+
+def refuse_incomplete(folder: Folder, trees: list[Folder]) -> None:
+    """Raise if a folder is an unfinished save, a part of one, or has lost something.
+
+    `trees` is what `folders.trees_in` gives, and may be empty.
+    """
+    if folders.is_unfinished_step(folder, trees):
+        raise _unfinished(folder)
+    if folder in trees:
+        _refuse_part_of_unfinished(folder)
+    elif lost := folders.lost_items(folder):
+        raise _lost(folder, lost, trees)
+    elif folders.has_lost_its_tree(folder):
+        raise emptied(folder)
+    elif not trees and _has_only_unfinished_steps(folder):
+        raise NotFoundError(
+            f"{printable(folder)} has no finished step yet: Orbax's save of "
+            f"{some(sorted(folder.entries))} did not finish. Wait for it, or check the path."
+        )
+
+
+def emptied(tree: Folder) -> CorruptError:
+    """Return the error for a tree of which neither a description nor a leaf is left."""
+    return CorruptError(
+        f"{printable(tree)} is damaged: its {folders.TREE} and its arrays are missing. Copy or "
+        "download the whole folder again, or use an earlier step."
+    )
+
+
+def _unfinished(step: Folder) -> NotFoundError:
+    return NotFoundError(
+        f"{printable(step)} is an Orbax save that did not finish. Use an earlier step."
+    )
+
+
+def _refuse_part_of_unfinished(tree: Folder) -> None:
+    """Without a description, the arrays that are there so far would pass for the whole tree."""
+    if folders.is_tree(tree):
+        return
+    step, is_unfinished = Folder(tree.store.split()[0]), False
+    # The right to read an item gives none to list the folder above it.
+    with contextlib.suppress(CheckpointError, PermissionError):
+        is_unfinished = folders.is_unfinished(step)
+    if is_unfinished:
+        raise _unfinished(step)
+
+
+def _has_only_unfinished_steps(run: Folder) -> bool:
+    """Tell whether all that a folder holds is such steps. Their arrays would pass for Zarr's."""
+    if not run.entries or not all(map(step_names.is_usual, run.entries)):
+        return False
+    return all(folders.is_unfinished_step(run.child(name), []) for name in run.entries)
+
+
+def _lost(step: Folder, lost: list[str], trees: list[Folder]) -> CorruptError:
+    what = "item" if len(lost) == 1 else "items"
+    text = (
+        f"{printable(step)} is damaged: it has lost the {what} {some(lost)}, which its "
+        f"{folders.STEP} names. Copy or download the whole folder again, or use an earlier step."
+    )
+    if rest := [tree for tree in trees if tree.name not in lost]:
+        path = printable(json.dumps(str(rest[0]), ensure_ascii=False))
+        text += (
+            f" To do without the {what}, read each other pytree by its own path, as in "
+            f"jaxckpt.restore({path}). Or, to make the rest a sound step for good, delete "
+            f'{some(lost)} from the folder and from "item_handlers" in {folders.STEP}.'
+        )
+    return CorruptError(text)
