@@ -200,7 +200,7 @@ class RunFolder:
         files = self._listed_ahead.get(name) or folder.list()
         if parsed.is_ours and (kind := own_kind(files)) is not Kind.NONE:
             return kind, files
-        if self._is_orbax_checkpoint:
+        if self._is_orbax_checkpoint or orbax.MARKER in self.entries:
             return Kind.NONE, files
         if parsed.is_temporary:
             return Kind.UNFINISHED if parsed.is_usual else Kind.NONE, files
@@ -211,9 +211,8 @@ class RunFolder:
             is_in_step = not parsed.is_usual and step_names.is_usual(self.listed.name)
             if is_in_step and orbax.is_tree(listed):
                 return Kind.FOREIGN, files  # This folder is a step, and that is one of its items.
-            if trees := [listed] if orbax.is_tree(listed) else orbax.tree_items(listed):
-                is_unfinished = any(map(orbax.is_unfinished, {listed, *trees}))
-                return Kind.UNFINISHED if is_unfinished else Kind.ORBAX, files
+            if state := orbax.state_of_save(listed):
+                return Kind.UNFINISHED if state == "unfinished" else Kind.ORBAX, files
         known = manifest.NAME, orbax.TREE, orbax.STEP
         is_foreign = parsed.is_usual and step_names.holds_checkpoint(parsed, _below(listed), known)
         return Kind.FOREIGN if is_foreign else Kind.NONE, files
