@@ -12,11 +12,11 @@ from jaxckpt.cli.output import duration, number
 from jaxckpt.cli.steps import notice, steps_of_run
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.errors import MismatchError, NotFoundError
-from jaxckpt.formats.steps import Kind
 from jaxckpt.legacy.format import as_model
 from jaxckpt.operations.opening import reading
 from jaxckpt.reports.leaves import is_legacy
 from jaxckpt.run import history
+from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.base import Source
 from jaxckpt.text import printable, without_secrets
 from jaxckpt.tree.paths import Selection

@@ -11,13 +11,13 @@ from jaxckpt.cli.output import number, say, say_json
 from jaxckpt.cli.steps import bytes_on_disk
 from jaxckpt.cli.sweeps import Sweep, short_names
 from jaxckpt.cli.tables import Column, table
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import journal as journals
-from jaxckpt.formats.native.journal import Journal
-from jaxckpt.formats.native.run_settings import Best
-from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.reports.leaves import brief, natural_order
 from jaxckpt.run import history, remembering
+from jaxckpt.runfolder import journal as journals
+from jaxckpt.runfolder import steps
+from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, size, some
 from jaxckpt.threads import run_all

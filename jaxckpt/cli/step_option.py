@@ -3,11 +3,11 @@
 import re
 
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.formats.native import journal
-from jaxckpt.formats.steps import RunFolder
 from jaxckpt.operations.opening import run_folder
 from jaxckpt.run import remembering
 from jaxckpt.run.run import Run
+from jaxckpt.runfolder import journal
+from jaxckpt.runfolder.steps import RunFolder
 from jaxckpt.stores import open_store
 from jaxckpt.text import printable, some
 

@@ -10,12 +10,12 @@ from jaxckpt.cli.output import duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.journal import FOLDER, Journal
 from jaxckpt.formats.shared.folders import files_under
-from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.operations.opening import run_folder
 from jaxckpt.run import history
 from jaxckpt.run.step_cache import StepCache
+from jaxckpt.runfolder.journal import FOLDER, Journal
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder

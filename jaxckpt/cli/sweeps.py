@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.native import journal
-from jaxckpt.formats.steps import Kind, RunFolder
 from jaxckpt.operations.opening import run_folder
 from jaxckpt.reports.leaves import natural_order
+from jaxckpt.runfolder import journal
+from jaxckpt.runfolder.steps import Kind, RunFolder
 from jaxckpt.stores import open_store
 from jaxckpt.text import without_secrets
 from jaxckpt.threads import run_all

@@ -6,11 +6,12 @@ import functools
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats import refused
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.native import journal, manifest
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.shared import hub_folders, weight_index
 from jaxckpt.formats.shared.folders import find_pointer, unread_entries
 from jaxckpt.operations import registry
+from jaxckpt.runfolder import journal
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.stores import Store, names, open_file

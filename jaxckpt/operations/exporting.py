@@ -8,10 +8,10 @@ from jaxckpt.errors import CorruptError, ExistsError
 from jaxckpt.formats.format import Destination, Format
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.shared.gathering import refuse_per_process, write_on_first
-from jaxckpt.formats.steps import RunFolder
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.detecting import format_of
 from jaxckpt.progress import Advance
+from jaxckpt.runfolder.steps import RunFolder
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, open_file
 from jaxckpt.stores.base import already_there

@@ -12,13 +12,13 @@ from jaxckpt.errors import (
     UnsupportedError,
     warn,
 )
-from jaxckpt.formats import steps
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.visibility import becomes_visible
-from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations import background
+from jaxckpt.runfolder import steps
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.read_once import AllStartAgainError, agree
 from jaxckpt.stores import Location, Store, open_store

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import journal, manifest, run_settings
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.format import FORMAT as OWN
-from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.operations.opening import reading, run_folder
 from jaxckpt.progress import progress
+from jaxckpt.runfolder import journal, steps
+from jaxckpt.runfolder import settings as run_settings
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.base import Damage, Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import Location, Store, open_store

@@ -9,13 +9,13 @@ from typing import Any
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.format import Stamp, Written
-from jaxckpt.formats.native import damage_marks
-from jaxckpt.formats.steps import Kind, Step, as_saved
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.run import deleting, pruning
 from jaxckpt.run.ledger import Ledger
 from jaxckpt.run.pruning import PruningReport
 from jaxckpt.run.retention import KeepRules
+from jaxckpt.runfolder import damage_marks
+from jaxckpt.runfolder.steps import Kind, Step, as_saved
 from jaxckpt.stores import Store
 
 

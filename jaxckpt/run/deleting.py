@@ -5,11 +5,11 @@ import os
 import time
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import commit, damage_marks, manifest
-from jaxckpt.formats.steps import Kind, Step
+from jaxckpt.formats.native import commit, manifest
 from jaxckpt.log import log_done
 from jaxckpt.run.resuming import open_run
+from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
 
 

@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 
 from jaxckpt.errors import MismatchError, NotFoundError, UnsupportedError
-from jaxckpt.formats import steps
 from jaxckpt.formats.format import Destination, Stamp
-from jaxckpt.formats.native import journal
 from jaxckpt.formats.native.format import FORMAT
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.writing import write
 from jaxckpt.progress import Advance
 from jaxckpt.run import deleting, history
 from jaxckpt.run.resuming import open_run
+from jaxckpt.runfolder import journal, steps
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Store
 from jaxckpt.tree.paths import Patterns

@@ -9,11 +9,11 @@ from collections.abc import Callable, Generator, Iterator
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.commit import ABANDONED_AFTER
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.steps import Kind, RunFolder, Step, opened
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.log import LOGGER
 from jaxckpt.run import preemption
 from jaxckpt.run.preemption import Notice
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step, opened
 from jaxckpt.stores import Store, names
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import journal as journals
-from jaxckpt.formats.native.journal import Event, Journal
-from jaxckpt.formats.native.run_settings import Best
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.run.retention import best_steps
+from jaxckpt.runfolder import journal as journals
+from jaxckpt.runfolder import steps
+from jaxckpt.runfolder.journal import Event, Journal
+from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step
 from jaxckpt.stores import Store
 from jaxckpt.text import printable
 from jaxckpt.threads import run_all

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-from jaxckpt.formats.native.journal import Journal
-from jaxckpt.formats.native.run_settings import Best
-from jaxckpt.formats.steps import Step
+from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.steps import Step
 from jaxckpt.stores import Store
 
 NAMES_FOR_EACH_SAVE = 500

@@ -10,15 +10,14 @@ from jaxckpt.errors import (
     ReplacedError,
     UnsupportedError,
 )
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import damage_marks
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.operations.opening import open_source
 from jaxckpt.progress import Advance
 from jaxckpt.run import history
 from jaxckpt.run.deleting import delete_step
 from jaxckpt.run.resuming import NO_STEP, open_run
+from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store
 
 

@@ -7,17 +7,18 @@ from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import damage_marks, manifest, run_settings
-from jaxckpt.formats.native.journal import FOLDER, Journal
-from jaxckpt.formats.native.run_settings import RunSettings
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.steps import Kind, Step
 from jaxckpt.progress import Advance
 from jaxckpt.run import deleting, history, remembering, retention
 from jaxckpt.run.following import is_leased
 from jaxckpt.run.ledger import Ledger
 from jaxckpt.run.retention import KeepRules
+from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.runfolder import settings as run_settings
+from jaxckpt.runfolder.journal import FOLDER, Journal
+from jaxckpt.runfolder.settings import RunSettings
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store
 from jaxckpt.threads import run_all
 

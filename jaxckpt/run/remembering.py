@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxckpt.errors import CorruptError, warn
-from jaxckpt.formats.native import run_settings
-from jaxckpt.formats.native.journal import Journal
-from jaxckpt.formats.native.run_settings import Best, RunSettings
 from jaxckpt.formats.orbax import records
-from jaxckpt.formats.steps import Step
 from jaxckpt.run.retention import best_steps
+from jaxckpt.runfolder import settings as run_settings
+from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.settings import Best, RunSettings
+from jaxckpt.runfolder.steps import Step
 from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
 from jaxckpt.tree.configs import differing_keys

@@ -16,12 +16,12 @@ from jaxckpt.errors import (
     UnsupportedError,
     warn,
 )
-from jaxckpt.formats import steps
-from jaxckpt.formats.native import damage_marks, manifest
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.steps import Kind, RunFolder, Step
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.restoring import RestoreOptions, restore_and_warn
+from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step
 from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.native.run_settings import Best
+from jaxckpt.runfolder.settings import Best
 
 StepMetrics = Mapping[int, Mapping[str, float]]
 """The metrics of each sound step."""

@@ -13,9 +13,7 @@ import numpy as np
 
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import UnsupportedError, warn
-from jaxckpt.formats.native import journal
 from jaxckpt.formats.shared.step_names import LAST_STEP
-from jaxckpt.formats.steps import Kind, Step, folder_of
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.progress import progress
@@ -36,6 +34,8 @@ from jaxckpt.run.retention import parse_rules
 from jaxckpt.run.schedule import Schedule
 from jaxckpt.run.step_cache import StepCache
 from jaxckpt.run.writing import Writer
+from jaxckpt.runfolder import journal
+from jaxckpt.runfolder.steps import Kind, Step, folder_of
 from jaxckpt.stores import NO_LISTING, Location, open_store
 from jaxckpt.tree.configs import as_metadata
 from jaxckpt.tree.paths import Patterns

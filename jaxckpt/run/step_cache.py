@@ -4,8 +4,8 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from jaxckpt.formats.native.damage_marks import is_noted
-from jaxckpt.formats.steps import Kind, RunFolder, Step, opened
+from jaxckpt.runfolder.damage_marks import is_noted
+from jaxckpt.runfolder.steps import Kind, RunFolder, Step, opened
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all

@@ -13,7 +13,6 @@ from typing import Any
 from jaxckpt import signals
 from jaxckpt.errors import warn
 from jaxckpt.formats.format import Destination, Stamp
-from jaxckpt.formats.native import damage_marks
 from jaxckpt.formats.native.format import FORMAT
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations import background
@@ -28,6 +27,7 @@ from jaxckpt.run.ledger import Ledger
 from jaxckpt.run.metrics import as_floats, beside_metrics
 from jaxckpt.run.ordering import Newest
 from jaxckpt.run.retention import KeepRules
+from jaxckpt.runfolder import damage_marks
 from jaxckpt.sources.snapshot import SnapshotMemory
 from jaxckpt.stores import Store
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import jaxckpt
-from jaxckpt.formats.native import damage_marks
+from jaxckpt.runfolder import damage_marks
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,

@@ -9,8 +9,8 @@ import pytest
 
 import jaxckpt
 from jaxckpt.cli import main
-from jaxckpt.formats.native import journal
 from jaxckpt.run import deleting, pruning
+from jaxckpt.runfolder import journal
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import ELSEWHERE, assert_resumes, damage, fill, folders, state_of

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import jaxckpt
-from jaxckpt.formats.native import journal, run_settings
+from jaxckpt.runfolder import journal
+from jaxckpt.runfolder import settings as run_settings
 from jaxckpt.stores.local import LocalStore
 from tests.faults.failing import Crash, FailingStore, Fault
 from tests.run.model import Folder

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.format import Stamp
-from jaxckpt.formats.native import damage_marks, manifest
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.orbax import records
 from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.shared.metric_names import metrics_by_name
+from jaxckpt.runfolder import damage_marks
+from jaxckpt.runfolder.metric_names import metrics_by_name
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.native import journal as journals
 from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.journal import Journal
+from jaxckpt.runfolder import journal as journals
+from jaxckpt.runfolder.journal import Journal
 from jaxckpt.tree.encoding import require
 from jaxckpt.tree.values import decode_value, encode_value
 
