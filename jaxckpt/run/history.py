@@ -9,7 +9,8 @@ from jaxckpt.formats.shared import step_names
 from jaxckpt.run.retention import best_steps
 from jaxckpt.runfolder import journal as journals
 from jaxckpt.runfolder import steps
-from jaxckpt.runfolder.journal import Event, Journal
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.settings import Best
 from jaxckpt.runfolder.steps import Kind, RunFolder, Step
 from jaxckpt.stores import Store
@@ -47,7 +48,7 @@ def record(journal: Journal, opened: Iterable[Step]) -> Journal:
     """Add to the journal those of some opened steps that it does not have as they are."""
     turn, events = journal.next_turn, []
     for step in (step for step in opened if step.kind is Kind.OWN and step.save):
-        event = Event(turn, "save", step.number, step.first_save, dict(step.metrics))
+        event = Event(turn, "save", step.number, step.first_save, dict(step.metrics), None)
         known = last_save(journal, step.number)
         if known is None or pack(known[1:]) != pack(event[1:]):  # NaN equals itself only so.
             events.append(event)

@@ -10,17 +10,15 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 from jaxckpt.errors import CheckpointError, ReplacedError
-from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.commit import sweep
-from jaxckpt.formats.shared.step_names import LAST_STEP
+from jaxckpt.runfolder.events import Event, decode, encode
 from jaxckpt.stores import Store, names
 from jaxckpt.threads import run_all
-from jaxckpt.tree.encoding import require
 from jaxckpt.tree.values import pack
 
 FOLDER = ".history"
@@ -31,21 +29,6 @@ _FEW_EVENTS, _RATIO = 64, 8
 _MOST_REPORTS = 6
 """Where no trainer merges them, a reporter does once there are more files than this."""
 _ATTEMPTS = 20
-
-
-class Event(NamedTuple):
-    """A save, a report, or a rewind to a step.
-
-    Attributes:
-        turn: One more than the highest that its writer saw, so it orders the events.
-        first_save: The save that it belongs to. Empty if there is none.
-    """
-
-    turn: int
-    kind: Literal["save", "report", "rewind"]
-    step: int
-    first_save: str
-    metrics: Mapping[str, float]
 
 
 class _File:
@@ -115,7 +98,7 @@ class Journal:
         except FileNotFoundError:
             return "absent"
         try:
-            return _File(manifest.decode_sealed(data, name, _events))
+            return _File(decode(data, name))
         except CheckpointError:
             return "damaged"
 
@@ -181,7 +164,7 @@ class Journal:
         steps = [max(0, event.step) for event in events]
         turn = max(event.turn for event in events)
         name = f".{kind}-{turn}-{min(steps)}-{max(steps)}-{secrets.token_hex(6)}"
-        publish(self, name, events)
+        publish(self, name, encode(events))
         with contextlib.suppress(OSError):  # Those that stay say nothing new, and are merged again.
             self.folder.delete(merged)
         files = {one: file for one, file in self.files.items() if one not in merged}
@@ -198,25 +181,15 @@ def read(run: Store) -> Journal:
     return Journal(run).read_again()
 
 
-def publish(journal: Journal, name: str, data: Any) -> None:
+def publish(journal: Journal, name: str, data: bytes) -> None:
     """Make a file of plain data appear in the journal's folder, whole and durable."""
     if not journal.files:
         journal.folder.prepare()
     with names.new_save() as own:
         scratch = names.scratch_file(own, "history")
-        journal.folder.publish(name, manifest.seal(pack(data)), replace=True, scratch=scratch)
+        journal.folder.publish(name, data, replace=True, scratch=scratch)
 
 
 def _steps_in(name: str) -> range:
     lowest, highest = map(int, name.split("-")[2:4])
     return range(lowest, max(lowest, highest) + 1)
-
-
-def _events(stored: Iterable[Any]) -> list[Event]:
-    events = [Event(*one) for one in stored]
-    for turn, kind, step, first_save, metrics in events:
-        require(type(turn) is type(step) is int and -1 <= step <= LAST_STEP, "a step")
-        require(0 < turn < 10**18 - 1, "a turn")
-        require(kind in ("save", "report", "rewind") and type(first_save) is str, "an event")
-        require(all(type(k) is str and type(v) is float for k, v in metrics.items()), "a metric")
-    return events

@@ -9,7 +9,7 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.runfolder import journal as journals
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.tree.encoding import require
-from jaxckpt.tree.values import decode_value, encode_value
+from jaxckpt.tree.values import decode_value, encode_value, pack
 
 NAME = ".settings"
 
@@ -56,7 +56,7 @@ def write(journal: Journal, settings: RunSettings) -> None:
         "metadata": encode_value(settings.metadata),
         "pinned": sorted(settings.pinned.items()),
     }
-    journals.publish(journal, NAME, fields)
+    journals.publish(journal, NAME, manifest.seal(pack(fields)))
 
 
 def _checked(fields: dict[str, Any]) -> RunSettings:

@@ -145,10 +145,10 @@ def decode(data: bytes, where: str) -> Manifest:
     return decode_sealed(data, where, lambda fields: _checked(fields, where))
 
 
-def decode_sealed(data: bytes, where: str, parse: Callable[[Any], T]) -> T:
-    """Return what `parse` makes of the plain data that `seal` has wrapped."""
+def decode_sealed(data: bytes, where: str, parse: Callable[[Any], T], newest: int = VERSION) -> T:
+    """Return what `parse` makes of the plain data that `seal` has wrapped, up to some version."""
     try:
-        return parse(unpack(_unseal(data, where)))
+        return parse(unpack(_unseal(data, where, newest)))
     except CheckpointError:
         raise
     except _MALFORMED as error:
@@ -157,7 +157,7 @@ def decode_sealed(data: bytes, where: str, parse: Callable[[Any], T]) -> T:
         raise CorruptError(f"{where} is malformed: {printable(reason)}. {_CURE}") from error
 
 
-def _unseal(data: bytes, where: str) -> bytes:
+def _unseal(data: bytes, where: str, newest: int = VERSION) -> bytes:
     try:
         envelope = unpack(data)
         magic, version, body = envelope["magic"], envelope["version"], envelope["body"]
@@ -167,12 +167,12 @@ def _unseal(data: bytes, where: str) -> bytes:
         state = "damaged or cut short" if data else "empty"
         raise CorruptError(f"{where} is {state}, or is not jaxckpt's. {_CURE}") from None
     if not sound:
-        newer = f" It claims format version {version}, which is newer." * (version > VERSION)
+        newer = f" It claims format version {version}, which is newer." * (version > newest)
         raise CorruptError(f"{where} is damaged: its checksum does not match.{newer} {_CURE}")
-    if version > VERSION:
+    if version > newest:
         raise UnsupportedError(
             f"{where} has format version {version}, and this jaxckpt reads up to version "
-            f"{VERSION}. Upgrade jaxckpt."
+            f"{newest}. Upgrade jaxckpt."
         )
     return body
 
