@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number
-from jaxckpt.cli.steps import notice, steps_of_run
+from jaxckpt.cli.steps import notice, whole_run
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.errors import MismatchError, NotFoundError
 from jaxckpt.legacy.format import as_model
 from jaxckpt.operations.opening import reading
 from jaxckpt.reports.leaves import is_legacy
-from jaxckpt.run import history
+from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.base import Source
 from jaxckpt.text import printable, without_secrets
@@ -68,18 +68,20 @@ def selected(curves: dict[str, T], select: Sequence[str] | None) -> dict[str, T]
 
 
 def _of_run(path: str) -> dict[str, Curve] | None:
-    journal, steps = steps_of_run(path)
+    if (state := whole_run(path)) is None:
+        return None
+    journal, steps = state.journal, state.entries()
     has_metrics = any(step.kind is Kind.OWN or step.metrics for step in steps)
     if not (has_metrics or journal.files or journal.damaged):
         return None
-    for message in history.damage_warnings(journal):
+    for message in passed_over.damage_warnings(state):
         show_warning(message)
     for step in (step for step in steps if not step.is_readable):
-        is_known = history.last_save(journal, step.number) is not None
+        is_known = bool(journal.saves_of(step.number))
         show_warning(notice(step) + " The curves go without it." * (not is_known))
     return {
         name: {"value": curve["value"].tolist(), "step": curve["step"].tolist()}
-        for name, curve in history.curves(journal, steps).items()
+        for name, curve in history.curves(state).items()
     }
 
 

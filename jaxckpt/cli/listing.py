@@ -11,9 +11,10 @@ from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.legacy.arrays.roles import not_among, other_arrays, parameter_rows, parameter_values
 from jaxckpt.legacy.format import as_model
 from jaxckpt.legacy.model import Model
-from jaxckpt.operations.opening import reading, run_folder
+from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.reports.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
 from jaxckpt.reports.statistics import Statistics, measure_leaves
+from jaxckpt.runfolder.state import Reach
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import open_store
@@ -70,8 +71,8 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
     else:
         body = [_as_table(listing), ""] if listing.leaves else []
         say(*body, *map(printable, _footer(listing)))
-        if listing.source.step_name and (run := run_folder(open_store(path))):
-            numbers = {one.name: one.number for one in run.every_step() if one.is_readable}
+        if listing.source.step_name and (run := run_state(open_store(path), Reach.ALL)):
+            numbers = {one.name: one.number for one in run.entries() if one.is_readable}
             if (step := numbers.get(listing.source.step_name)) is not None:
                 say(f"This is step {step}, the newest of {len(numbers):,} in the folder.")
 

@@ -12,12 +12,11 @@ from jaxckpt.cli.steps import bytes_on_disk
 from jaxckpt.cli.sweeps import Sweep, short_names
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.reports.leaves import brief, natural_order
-from jaxckpt.run import history, remembering
-from jaxckpt.runfolder import journal as journals
-from jaxckpt.runfolder import steps
-from jaxckpt.runfolder.journal import Journal
+from jaxckpt.run import remembering
+from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.settings import Best
-from jaxckpt.runfolder.steps import Kind, RunFolder, Step
+from jaxckpt.runfolder.state import NO_KINDS, OURS_AND_ORBAXS, Reach, RunState
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, size, some
 from jaxckpt.threads import run_all
@@ -74,44 +73,45 @@ def show(sweep: Sweep, *, json: bool) -> None:
 
 
 def _read(name: str, path: str) -> _Row:
-    store = open_store(path)
-    journal, listed = journals.read(store), RunFolder(store).every_step()
-    settings = remembering.stored(journal)
-    found = {step.name: _as_recorded(journal, step) for step in listed}
+    """To open every manifest of a sweep would take too long, so the journal speaks for most."""
+    state = RunState.of(open_store(path)).refresh(Reach.ALL, NO_KINDS)
+    state = state.refresh(Reach.UNRECORDED, OURS_AND_ORBAXS)
+    settings = remembering.stored(state)
+    rule, steps, best = settings.rules.best, _as_recorded(state), None
+    while rule and (best := history.best(state.journal, steps, rule)) is not None:
+        if steps[best].kind is not Kind.OWN or steps[best].is_open:
+            break
+        state = state.look_into([steps[best].name])
+        steps = _as_recorded(state)
 
-    def confirm(step: Step | None) -> bool:
-        """Open a step that only the journal has spoken for, and tell whether it is as it was."""
-        if step is None or step.kind is not Kind.OWN or step.save:
-            return True
-        found[step.name] = steps.opened(step)
-        return False
+    def with_reports(at: int | None) -> Step | None:
+        if at is None:
+            return None
+        metrics = history.metrics_of(state.journal, steps[at])
+        return dataclasses.replace(steps[at], metrics=metrics)
 
-    newest = best = None
-    while not confirm(newest := next(reversed(steps.by_number(found.values()).values()), None)):
-        pass
-    while settings.best and not confirm(
-        best := history.best(journal, found.values(), settings.best)
-    ):
-        pass
-    hurt = (step for step in found.values() if step.kind in (Kind.DAMAGED, Kind.UNREACHABLE))
+    hurt = (step for step in state.entries() if step.kind in (Kind.DAMAGED, Kind.UNREACHABLE))
     return _Row(
         name,
         path,
-        steps.by_number(found.values()),
-        newest and history.with_reports(journal, newest),
-        settings.best,
-        best,
-        bytes_on_disk(listed),
-        remembering.metadata_of(store, settings),
-        [*history.damage_warnings(journal), *(f"In {name}: {step}" for step in hurt)],
+        steps,
+        with_reports(max(steps, default=None)),
+        rule,
+        with_reports(best),
+        bytes_on_disk(state.entries()),
+        remembering.metadata_of(state, settings),
+        [*passed_over.damage_warnings(state), *(f"In {name}: {step}" for step in hurt)],
     )
 
 
-def _as_recorded(journal: Journal, step: Step) -> Step:
-    """Return a step with its metrics. To open every manifest of a sweep would take too long."""
-    if step.kind is Kind.OWN and (saved := history.last_save(journal, step.number)):
-        return dataclasses.replace(step, metrics=saved.metrics, first_save=saved.first_save)
-    return steps.opened(step)
+def _as_recorded(state: RunState) -> dict[int, Step]:
+    """Return a run's steps by number. Those of ours that are not open get the journal's metrics."""
+    steps, saves = history.counted(state), state.journal.all_expected()
+    for step in list(steps.values()):
+        if step.kind is Kind.OWN and not step.is_open and (saved := saves.get(step.number)):
+            known = dataclasses.replace(step, metrics=saved.metrics, first_save=saved.first_save)
+            steps[step.number] = known
+    return steps
 
 
 def _metric_columns(rows: Sequence[_Row]) -> Iterator[list[Column]]:

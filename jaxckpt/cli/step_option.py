@@ -3,11 +3,10 @@
 import re
 
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.operations.opening import run_folder
+from jaxckpt.operations.opening import run_state
 from jaxckpt.run import remembering
 from jaxckpt.run.run import Run
-from jaxckpt.runfolder import journal
-from jaxckpt.runfolder.steps import RunFolder
+from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.stores import open_store
 from jaxckpt.text import printable, some
 
@@ -21,22 +20,24 @@ def chosen(path: str, step: str | None) -> str:
         raise UnsupportedError(
             f"--step takes a whole number or best, not {step!r:.40}. For the newest, leave it out."
         )
-    folder = run_folder(store)
-    if folder is None or next(folder.newest_first(), None) is None:
+    folder = run_state(store, Reach.ALL)
+    if folder is None or not folder.entries():
         raise NotFoundError(f"--step is for a run, and {store} has no steps. Check the path.")
     number = _best(folder) if typed == "best" else int(typed.replace(",", ""))
     if not (found := folder.numbered(number)):
-        numbers = [one.number for one in folder.every_step() if one.is_readable]
+        numbers = [one.number for one in folder.entries() if one.is_readable]
         nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
         others = f" The nearest that it has: {some(nearest)}." * bool(nearest)
         raise NotFoundError(f"{store} has no step {number}.{others}")
+    if found[0].is_lost and found[0].error:
+        raise found[0].error
     return next((one for one in found if one.is_readable), found[0]).folder.location
 
 
-def _best(folder: RunFolder) -> int:
+def _best(folder: RunState) -> int:
     if (number := Run(folder.store).best) is not None:
         return number
     cure = "Give the step's number; jaxckpt history lists the metrics."
-    if (rule := remembering.stored(journal.read(folder.store)).best) is None:
+    if (rule := remembering.stored(folder.refresh()).rules.best) is None:
         raise NotFoundError(f"{folder.store} has no stored keep_best, so no step is best. {cure}")
     raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")

@@ -1,6 +1,7 @@
 """What `ls` prints for a run."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -8,13 +9,12 @@ from typing import Any
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared.folders import files_under
-from jaxckpt.operations.opening import run_folder
-from jaxckpt.run import history
-from jaxckpt.run.step_cache import StepCache
-from jaxckpt.runfolder.journal import FOLDER, Journal
+from jaxckpt.operations.opening import run_state
+from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder.state import OURS_AND_ORBAXS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.base import Entry
@@ -22,18 +22,21 @@ from jaxckpt.stores.listing import Folder
 from jaxckpt.text import count, printable, size
 
 
-def steps_of_run(path: str) -> tuple[Journal, list[Step]]:
-    """Return a folder's journal, and every entry of it that is or may be a step."""
-    journal = Journal(store := open_store(path))
-    if (folder := run_folder(store)) is None:
-        return journal, []
-    steps = StepCache(store).read()
-    journal = journal.read_again() if FOLDER in folder.entries else journal
-    return journal, steps
+def whole_run(path: str) -> RunState | None:
+    """Return a folder with every entry that is or may be a step, unless it is one checkpoint."""
+    state = run_state(open_store(path), Reach.ALL, OURS_AND_ORBAXS)
+    if state is not None:
+        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
+            state.newest()
+    return state
 
 
 def notice(step: Step) -> str:
     """Say why an entry is not among a run's steps."""
+    if step.is_lost:
+        return f"Step {step.number} was saved whole, and is gone."
+    if step.is_unexplained:
+        return f"{step} The run never clears it by itself; run.delete({step.number}) does."
     if step.kind is Kind.DAMAGED:
         return f"Step {step.number} cannot be read. jaxckpt verify says why."
     return str(step)
@@ -46,12 +49,17 @@ def as_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
 
 def show(path: str, *, json: bool) -> bool:
     """Print a run's steps and metrics, and tell whether it is a run."""
-    journal, found = steps_of_run(path)
-    if not any(step.kind is Kind.OWN for step in found):
+    state = whole_run(path)
+    if state is None or not any(step.kind is Kind.OWN for step in state.entries()):
         return False
-    for message in history.damage_warnings(journal):
+    for message in passed_over.damage_warnings(state):
         show_warning(message)
-    steps = [history.with_reports(journal, step) for step in found if step.is_readable]
+    found = state.entries()
+    steps = [
+        dataclasses.replace(step, metrics=history.metrics_of(state.journal, step))
+        for step in found
+        if step.is_readable
+    ]
     own, on_disk = [step for step in steps if step.kind is Kind.OWN], bytes_on_disk(found)
     if json:
         listed = [

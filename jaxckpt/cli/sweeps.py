@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.operations.opening import run_folder
+from jaxckpt.operations.opening import run_state
 from jaxckpt.reports.leaves import natural_order
-from jaxckpt.runfolder import journal
-from jaxckpt.runfolder.steps import Kind, RunFolder
+from jaxckpt.runfolder.journal import FOLDER
+from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import open_store
 from jaxckpt.text import without_secrets
 from jaxckpt.threads import run_all
@@ -24,18 +25,18 @@ class Sweep(NamedTuple):
     others: list[str]
 
 
-def is_run(folder: RunFolder | None) -> bool:
+def is_run(folder: RunState | None) -> bool:
     """Tell whether a folder has the steps or the history of a run."""
     if folder is None:
         return False
-    return journal.FOLDER in folder.entries or any(
-        step.is_readable or step.kind is Kind.UNFINISHED for step in folder.newest_first()
+    return FOLDER in folder.names or any(
+        step.is_readable or step.kind is Kind.UNFINISHED for step in folder.entries()
     )
 
 
 def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
     """Return a path if it is a run, and else the runs below it. Without any, it is no run."""
-    folder = run_folder(store := open_store(path))
+    folder = run_state(store := open_store(path), Reach.NEWEST)
     if is_run(folder):
         return Sweep([path], [])
     if folder is None or folder.is_checkpoint or not depth:
@@ -48,7 +49,7 @@ def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
         except (OSError, CheckpointError) as error:
             return Sweep([], [f"{child} ({getattr(error, 'strerror', None) or error})"])
 
-    found = run_all(look, sorted(n for n in folder.entries if n[0] != "."), store.readers)
+    found = run_all(look, sorted(n for n in folder.names if n[0] != "."), store.readers)
     if not (runs := [run for one in found for run in one.runs]):
         return Sweep([], [path])
     # A run's own folder of logs is not worth naming.

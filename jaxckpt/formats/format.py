@@ -15,23 +15,6 @@ if TYPE_CHECKING:
     from jaxckpt.sources.lazy import TreeSource
 
 
-class Stamp(NamedTuple):
-    """What a run notes in the manifest of a step. Trimming the step changes neither.
-
-    Attributes:
-        time: When it was saved, in seconds since 1970, if that is known.
-        first_save: The save to which its reports are tied: this one if empty, else the first of
-            those that have replaced each other.
-    """
-
-    time: float | None = None
-    first_save: str = ""
-
-    def in_manifest_of(self, save: str) -> "Stamp":
-        """Return it with the first save spelled out, given the save whose manifest holds it."""
-        return self._replace(first_save=self.first_save or save)
-
-
 @dataclass(frozen=True)
 class Destination:
     """Where a save goes, with the arguments of `save` that say how, and some that only a run sets.
@@ -47,7 +30,6 @@ class Destination:
     compress: bool = False
     beside_others: bool = False
     base_required: bool = True
-    stamp: Stamp | None = None
 
     def replace(self) -> AbstractContextManager[IO[bytes]]:
         """Yield the stream that becomes the file at this destination. See `Store.replace`."""

@@ -13,10 +13,11 @@ from jaxckpt.legacy.arrays.roles import Finding, not_among, summary
 from jaxckpt.legacy.format import as_model, open_model
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import background
-from jaxckpt.operations.opening import reading, run_folder
+from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.operations.registry import FormatName, format_to_write
 from jaxckpt.operations.writing import write_changed
 from jaxckpt.progress import progress
+from jaxckpt.runfolder.state import Reach
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.transformed import TransformedSource
@@ -123,8 +124,8 @@ def convert(
     choices = Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards)
 
     def copy(source: Source) -> Conversion:
-        run = run_folder(origin) if source.step_name else None
-        steps = [] if run is None else [s for s in run.every_step() if s.is_readable]
+        run = run_state(origin, Reach.ALL) if source.step_name else None
+        steps = [] if run is None else [s for s in run.entries() if s.is_readable]
         if any(_is_same(step.folder.location, store.location) for step in steps):
             raise ExistsError(f"{store} is a step of the source. Convert to another path.")
         # A file is written into a folder under the hub's name, and takes the place of its index.

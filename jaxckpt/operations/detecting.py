@@ -11,7 +11,6 @@ from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.shared import hub_folders, weight_index
 from jaxckpt.formats.shared.folders import find_pointer, unread_entries
 from jaxckpt.operations import registry
-from jaxckpt.runfolder import journal
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.stores import Store, names, open_file
@@ -56,8 +55,6 @@ def _open_folder(folder: Folder) -> Source:
     if find_pointer(folder.store):
         raise CorruptError(f"{printable(folder)} has no file that can be read.")
     why = f"it holds {some(sorted(folder.entries), 5)}" if folder.entries else "nothing is in it"
-    if list(folder.entries) == [journal.FOLDER]:
-        why = "it is a run that has no step left"
     if any(map(names.save_of, folder.entries)):
         why = f"it has data files but no {manifest.NAME}, so its save or its copy did not finish"
     raise NotFoundError(f"{folder} is not a checkpoint: {why}. Check the path.")

@@ -11,10 +11,11 @@ from jaxckpt.formats.shared.gathering import refuse_per_process, write_on_first
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations.detecting import format_of
 from jaxckpt.progress import Advance
-from jaxckpt.runfolder.steps import RunFolder
+from jaxckpt.runfolder.state import NO_KINDS, RunState
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, open_file
 from jaxckpt.stores.base import already_there
+from jaxckpt.stores.listing import Folder
 
 
 def export(
@@ -63,9 +64,9 @@ def _has_suffix(store: Store, format: Format) -> bool:
 
 
 def _is_checkpoint(folder: Store) -> bool:
-    run = RunFolder(folder)
-    has_steps = any(step.is_readable for step in run.newest_first())
-    return run.is_checkpoint or has_steps or bool(orbax.tree_items(run.listed))
+    run = RunState.of(folder).refresh(opens=NO_KINDS)
+    has_steps = any(step.is_readable for step in run.entries())
+    return run.is_checkpoint or has_steps or bool(orbax.tree_items(Folder(folder)))
 
 
 def _is_replaceable(store: Store, format: Format) -> bool:

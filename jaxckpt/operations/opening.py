@@ -1,7 +1,7 @@
 """Open a checkpoint, or the newest step of a run, so that all hosts get the same one."""
 
-import dataclasses
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Set
 from typing import TypeVar
 
 from jaxckpt.errors import (
@@ -17,8 +17,9 @@ from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.visibility import becomes_visible
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.operations import background
-from jaxckpt.runfolder import steps
-from jaxckpt.runfolder.steps import Kind, RunFolder, Step
+from jaxckpt.runfolder import damage_marks, passed_over
+from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState
+from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.read_once import AllStartAgainError, agree
 from jaxckpt.stores import Location, Store, open_store
@@ -64,37 +65,44 @@ def open_source(path: Location) -> Source:
     return _open(store, Meeting("read", collective=False))
 
 
-def run_folder(store: Store) -> RunFolder | None:
-    """List a folder that may be a run, once the saves to it have ended. Others give None."""
+def run_state(store: Store, reach: Reach, opens: Set[Kind] = NO_KINDS) -> RunState | None:
+    """Read a folder that may be a run, once the saves to it have ended. Others give None."""
     background.wait_for(store.location)
-    folder = _listed(store)
-    return None if folder is None or manifest.NAME in folder.entries else folder
-
-
-def _listed(store: Store) -> RunFolder | None:
     try:
-        return RunFolder(store)
+        state = RunState.of(store).refresh(reach, opens)
     except NotADirectoryError:
         return None
+    return None if manifest.NAME in state.names else state
 
 
 def _open(store: Store, meeting: Meeting) -> Source:
     found: list[Source] = []
+    without_steps: list[RunState] = []
 
     def locate() -> tuple[str, bool, list[str]]:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             found.append(NativeSource(store))
             return "", True, []
-        except FileNotFoundError:
-            folder = _listed(store)
-        return ("", False, []) if folder is None else _locate_step(folder, found)
+        try:
+            state, newest, source = _newest_step(store)
+        except NotADirectoryError:
+            return "", False, []
+        if newest.step is None:
+            without_steps.append(state)
+            return "", False, []
+        if source is not None:
+            found.append(source)
+        warnings = passed_over.warnings_for(state, newest, "this is")
+        return newest.step.name, source is not None, warnings
 
     name, is_own, messages = meeting.on_first(locate)
     warn(*messages)
     place = store.child(name) if name else store
     try:
         source = found[0] if found else NativeSource(place) if is_own else _open_other(place)
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        if without_steps and isinstance(error, NotFoundError):
+            raise passed_over.why_no_checkpoint(without_steps[0]) or error from None
         if not is_own:
             raise
         if meeting.index == 0 or _has_changed(store, place, meeting):
@@ -113,30 +121,30 @@ def _has_changed(store: Store, place: Store, meeting: Meeting) -> bool:
     return bool(store.list()) or becomes_visible(place, manifest.NAME, meeting)
 
 
-def _locate_step(folder: RunFolder, found: list[Source]) -> tuple[str, bool, list[str]]:
-    """Return a run's newest step that is not known to be damaged, and add its source if it is ours.
-
-    Returns:
-        Its name or "", whether it is in our own format, and what to warn of.
-    """
-    passed: list[Step] = []
-    for step in folder.newest_first():
-        if step.kind is Kind.UNREACHABLE and step.error:
-            raise step.error
+def _newest_step(store: Store) -> tuple[RunState, Newest, NativeSource | None]:
+    """Return a run's newest step that is not known to be damaged, and its source if it is ours."""
+    state, damaged = RunState.of(store), dict[str, CorruptError]()
+    attempts = 0
+    while attempts < _ATTEMPTS:
+        state = state.refresh(opens=NO_KINDS, damaged=damaged)
+        newest = state.newest()
+        step = newest.step
+        if step is None:
+            for passed in newest.passed:
+                if passed.kind is Kind.DAMAGED and passed.error and not passed.is_lost:
+                    raise passed.error
+        if step is None or step.kind is not Kind.OWN:
+            return state, newest, None
         try:
-            if step.kind is Kind.OWN:
-                found.append(steps.open_own(step))
-        except (FileNotFoundError, ReplacedError):
-            return step.name, True, []  # Opening it once more shows that it has gone.
+            source = NativeSource(step.folder)
+            if (damage := damage_marks.known_damage(source, step.files)) is not None:
+                raise damage
+            return state, newest, source
         except CorruptError as error:
-            step = dataclasses.replace(step, kind=Kind.DAMAGED, error=error)
-        if step.is_readable:
-            return step.name, bool(found), steps.warnings_for(folder.store, passed, step, "this is")
-        passed.append(step)
-    for step in passed:
-        if step.kind is Kind.DAMAGED and step.error:
-            raise step.error
-    return "", False, []
+            damaged[step.name] = error
+        except (FileNotFoundError, ReplacedError):
+            attempts += 1  # The run's writer has moved on.
+    raise ReplacedError(f"The steps of {store} went each time that one was opened. Try again.")
 
 
 def _open_other(store: Store) -> Source:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.format import FORMAT as OWN
-from jaxckpt.operations.opening import reading, run_folder
+from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.progress import progress
-from jaxckpt.runfolder import journal, steps
-from jaxckpt.runfolder import settings as run_settings
+from jaxckpt.runfolder import journal, passed_over, settings
+from jaxckpt.runfolder.state import OURS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.base import Damage, Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
-from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores import Location, open_store
 from jaxckpt.text import argument, count, printable, size, some, text_table, without_secrets
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.wanted import Choices
@@ -63,8 +63,8 @@ def verify(path: Location) -> Verification:
     """Read and check every byte of a checkpoint, or of each step of a run, in bounded memory.
 
     Raises:
-        CorruptError: It names each damaged leaf and file. Several unfinished steps count as damage,
-            since no single kill leaves those.
+        CorruptError: It names each damaged leaf and file. In a run, a step that was saved whole and
+            is lost counts as damage. So do several unfinished steps that the run did not begin.
         OSError: A step cannot be looked at.
 
     Examples:
@@ -81,31 +81,37 @@ def verify(path: Location) -> Verification:
 def examine(path: Location) -> tuple[Verification, list[Damage]]:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
-    found = [] if (folder := run_folder(run)) is None else folder.every_step()
+    state = run_state(run, Reach.ALL, OURS)
+    if state is None:
+        return reading(run, _check)
+    found = state.entries()
     for step in found:
         if step.kind is Kind.UNREACHABLE and step.error:
             raise step.error
     sizes, damage, left_out = {}, [], list[LeftOut]()
-    with_checksums = {step.name for step in found if step.kind is Kind.OWN}
-    for step in (step for step in found if step.is_readable):
-        try:
-            outcome, faults = reading(step.folder, _check)
-            sizes[step.name] = outcome.nbytes
-            with_checksums |= {step.name} if outcome.has_checksums else set()
-            left_out += [LeftOut(f"{step.name}/{name}", why) for name, why in outcome.left_out]
-        except NotFoundError:
-            if step.kind is Kind.OWN and steps.look_again(run, step.number).kind is Kind.OWN:
-                raise
-            continue  # A running job has just deleted it.
-        except CorruptError as error:
-            sizes[step.name], faults = 0, [Damage(None, "", str(error))]
-        damage += [one._replace(file=f"{step.name}/{one.file}") for one in faults]
-    others = _still_unchecked(run, found)
-    if steps.several_unfinished(run, others):
+    with_checksums = {step.name for step in found if step.is_own}
+    for step in found:
+        has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
+        if step.is_readable or (step.kind is Kind.DAMAGED and has_manifest):
+            try:
+                outcome, faults = reading(step.folder, _check)
+                sizes[step.name] = outcome.nbytes
+                with_checksums |= {step.name} if outcome.has_checksums else set()
+                left_out += [LeftOut(f"{step.name}/{name}", why) for name, why in outcome.left_out]
+            except NotFoundError:
+                if step.kind is Kind.OWN and _is_still_there(state, step):
+                    raise
+                continue  # A running job has just deleted it.
+            except CorruptError as error:
+                sizes[step.name], faults = 0, [Damage(None, "", str(error))]
+            damage += [one._replace(file=f"{step.name}/{one.file}") for one in faults]
+        elif step.kind is Kind.DAMAGED:
+            damage.append(Damage(None, f"{step.name}/", str(step.error)))
+    others = tuple(step for step in found if step.kind in (Kind.UNFINISHED, Kind.FOREIGN))
+    if passed_over.several_unexplained(state, others):
         problem = f"is unfinished: it has data but no {manifest.NAME}"
-        damage += [Damage(None, f"{s.name}/", problem) for s in others if s.is_own_unfinished]
-    if folder is not None and journal.FOLDER in folder.entries:
-        damage += _damaged_history(run)
+        damage += [Damage(None, f"{s.name}/", problem) for s in others if s.is_unexplained]
+    damage += _damaged_records(state)
     if not sizes and not damage:
         return reading(run, _check)
     checked = [step for step in found if step.name in sizes]
@@ -119,20 +125,16 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
     return Verification(*facts, others, tuple(left_out), writers), damage
 
 
-def _damaged_history(run: Store) -> list[Damage]:
-    found = journal.read(run)
-    files = [*found.damaged, *[run_settings.NAME] * (run_settings.read(found) is None)]
-    return [Damage(None, f"{journal.FOLDER}/{name}", "cannot be read") for name in files]
+def _is_still_there(state: RunState, step: Step) -> bool:
+    now = state.look_into([step.name]).steps.get(step.name)
+    return now is not None and now.save == step.save
 
 
-def _still_unchecked(run: Store, found: list[Step]) -> tuple[Step, ...]:
-    """A running job may have finished a save or a deletion since the folder was listed."""
-    return tuple(
-        step
-        for step in found
-        if not step.is_readable
-        if not step.is_own_unfinished or steps.look_again(run, step.number).is_own_unfinished
-    )
+def _damaged_records(state: RunState) -> list[Damage]:
+    files = [file.removeprefix(f"{state.store}/") for file in passed_over.damaged_records(state)]
+    if state.settings is None:
+        files.append(f"{journal.FOLDER}/{settings.NAME}")
+    return [Damage(None, file, "cannot be read") for file in files]
 
 
 def _check(source: Source) -> tuple[Verification, list[Damage]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.background import SaveFuture
-from jaxckpt.run.background_job import Outcome
+from jaxckpt.run.step_save import Outcome
 from jaxckpt.stores import Store
 
 

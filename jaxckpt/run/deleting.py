@@ -1,97 +1,192 @@
-"""Delete one step, or what a crash has left of one. No file but our own is ever touched."""
+"""Delete steps, and what killed jobs have left. No file but our own is ever touched.
+
+A deletion has three parts. It is declared by an intent, and recorded in the journal. Then the step
+is looked at once more, and goes only if it is still the one that was meant. Last, the intent goes.
+Until then it proves that whatever is left of the step is debris.
+"""
 
 import contextlib
 import os
 import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.native import commit, manifest
-from jaxckpt.log import log_done
-from jaxckpt.run.resuming import open_run
-from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.formats.native import manifest
+from jaxckpt.log import LOGGER, log_done
+from jaxckpt.runfolder import damage_marks, intents
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.intents import Action, Intent, may_be_alive
+from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
+from jaxckpt.stores.base import Entry
+from jaxckpt.text import printable, without_secrets
+
+TRIM_DRAFT = "trim"
+"""The purpose in the name of a trim's new manifest. Deleting that file stops the trim."""
 
 
-def is_link(folder: Store) -> bool:
-    """Tell whether a step is a link, which leads to a checkpoint that belongs elsewhere."""
-    return os.path.islink(folder.location)
+class Deletion(NamedTuple):
+    """A step as it was seen, and why it may go."""
+
+    step: Step
+    proof: str
+
+    def as_event(self, turn: int, by: Intent) -> Event:
+        """Return its record in the journal."""
+        event = Event(turn, "delete", self.step.number, self.step.first_save, by=by.name)
+        return event._replace(kind="lost") if self.step.is_lost else event
+
+    def applies_to(self, now: Step | None) -> bool:
+        """Tell whether a later look has found the same weights there, or none."""
+        return now is None or not now.is_open or now.first_save == self.step.first_save
 
 
-def retire(step: Step) -> bool:
-    """Delete a sound step, unless it is a link. Return whether nothing else was in its folder."""
-    if is_link(step.folder):
-        return True
-    started = time.monotonic()
-    was_alone = commit.delete(step.folder)
-    log_done("Deleted", step.folder, step.nbytes, started)
-    return was_alone
+@contextlib.contextmanager
+def declared(state: RunState, action: Action, step: int) -> Iterator[Intent]:
+    """Yield a durable intent, and clear up after it, however the block ends."""
+    intent = Intent(action, step, names.new_name())
+    try:
+        with names.new_save(intent.name):
+            intents.declare(state.journal.folder, intent)
+            state.journal.folder.sync()
+            yield intent
+    finally:
+        clear_up_quietly(state, intent)
 
 
-def delete_step(step: Step) -> None:
-    """Delete a step of ours even if it is damaged or in use. Of a link, only the link goes."""
+def clear_up_quietly(state: RunState, intent: Intent) -> None:
+    """Clear up after an intent of this process. What fails now is left to a later save."""
+    if names.has_ended(intent.name):  # Otherwise its manifest may still be on the way.
+        with contextlib.suppress(OSError, CheckpointError):
+            clear_up(state.refresh(Reach.JOURNAL), intent)
+
+
+def clear_up(state: RunState, intent: Intent) -> RunState:
+    """Remove what an intent that has ended was still to remove, and then the intent."""
+    journal = state.journal
+    if intent.action != "deleting":
+        clear_save(state, intent)
+    announced = {event.step for event in journal.events() if event.by == intent.name}
+    doomed = [n for n in announced if (one := journal.deleter_of(n)) and one.name == intent.name]
+    for step in state.look_into(map(str, doomed), NO_KINDS).steps.values():
+        if step.number in doomed and step.is_own and manifest.NAME not in step.files:
+            _remove_files(state, step.folder)
+    for number in doomed:
+        state.store.child(str(number)).remove_if_empty()
+    return finish(state, intent, has_deleted=True)
+
+
+def finish(state: RunState, intent: Intent, *, has_deleted: bool) -> RunState:
+    """Remove an intent. A loss of power must not bring back debris without it."""
+    if has_deleted:
+        state.store.sync()
+    return state.with_journal(state.journal.without_intent(intent))
+
+
+def clear_save(state: RunState, intent: Intent) -> None:
+    """Remove the files of a save or a trim that has failed, or those that it has replaced."""
+    name = str(intent.step)
+    step = state.look_into([name], NO_KINDS).steps.get(name)
+    if step is None:
+        state.store.child(name).remove_if_empty()
+    if step is None or not step.is_own or step.kind is Kind.UNREACHABLE or step.is_link:
+        return
+    folder, own = step.folder, [file for file in step.files if names.save_of(file) == intent.name]
+    # Should its process be alive after all, it can no longer publish.
+    folder.delete(filter(names.is_scratch, own))
+    try:
+        current = manifest.current_save(folder)
+    except CorruptError:  # It may be this very save's manifest.
+        return
+    if current == intent.name:
+        spared = {intent.name, *_under_way(state)}
+        replaced = (file for file in step.files if names.save_of(file) in step.saves - spared)
+        folder.delete([*replaced, *_marks(step.files)])
+    elif current is not None or step.kind is Kind.UNFINISHED or step.is_lost:
+        folder.delete(own)
+    folder.sync()
+    folder.remove_if_empty()
+
+
+def _under_way(state: RunState) -> set[str]:
+    alive = (one for one in state.journal.intents.values() if one.is_alive)
+    return {intent.name for intent in alive if intent.action != "deleting"}
+
+
+def remove(state: RunState, deletion: Deletion, step: Step) -> None:
+    """Carry out a deletion that is on record. `step` is a look that was taken since."""
     folder, started = step.folder, time.monotonic()
-    if step.name == str(step.number) and is_link(folder):
+    LOGGER.debug("Deleting %s: %s", printable(without_secrets(folder)), deletion.proof)
+    if step.is_link:
         os.unlink(folder.location)
         log_done("Deleted the link", folder, 0, started)
         return
-    if step.error is not None:
-        raise step.error
-    files = [name for name in step.files if names.save_of(name)]
-    if files or manifest.save_in(folder) or list(step.files) == [manifest.NAME]:
-        commit.delete(folder)
-        folder.delete([*files, *_marks(step)])
-        folder.remove_if_empty()
-        log_done("Deleted", folder, sum(step.files[name].size for name in files), started)
+    stop_trims(folder, step.files)
+    folder.delete([manifest.NAME])
+    _remove_files(state, folder)
+    log_done("Deleted", folder, step.nbytes, started)
 
 
-def clear_debris(step: Step) -> bool:
-    """Clear a step's folder of all that no manifest needs. Return whether some has to wait."""
-    folder = step.folder
-    if is_link(folder) or step.kind not in (Kind.OWN, Kind.UNFINISHED, Kind.NONE):
-        return False
-    if step.kind is Kind.OWN:
-        if len(_saves(step)) > 1 or any(map(names.is_scratch, step.files)):
-            with contextlib.suppress(CheckpointError):  # A damaged manifest keeps every file.
-                commit.sweep(folder, step.files, time.time())
-        return False
-    commit.sweep(folder, step.files, time.time(), ended=_saves_elsewhere(step))
-    folder.delete(_marks(step))
+def _remove_files(state: RunState, folder: Store) -> None:
+    """Empty a folder whose manifest has gone of our files, but for those of a new save."""
+    files = folder.list()
+    saving = {one.name for one in state.journal.intents.values() if one.action == "saving"}
+    spared = saving & _under_way(state)
+    own = [
+        name
+        for name, entry in files.items()
+        if not entry.is_folder
+        if names.is_notes(name) or names.save_of(name) not in {None, *spared}
+    ]
+    own += _marks(files)
+    if files:
+        folder.sync()  # The manifest must not come back without its data.
+    folder.delete(own)
+    if len(own) < len(files):
+        folder.sync()
     folder.remove_if_empty()
-    return bool(_saves(step)) and any(map(names.save_of, folder.names()))
 
 
-def _saves(step: Step) -> set[str]:
-    return set(filter(None, map(names.save_of, step.files)))
+def stop_trims(folder: Store, files: Mapping[str, Entry]) -> None:
+    """Make each trim fail that is about to publish. Any later one sees the caller's intent."""
+    folder.delete(name for name in files if name.endswith(names.scratch_file("", TRIM_DRAFT)))
 
 
-def _saves_elsewhere(step: Step) -> set[str]:
-    """A run has one writer, so a save from another machine counts as one that has ended."""
-    saves = filter(None, (names.save_of(name) for name in step.files if not names.is_lease(name)))
-    return {save for save in saves if not names.is_of_this_machine(save)}
+def clear_litter(state: RunState, step: Step) -> None:
+    """Remove the holds and drafts of dead processes, and the marks of a step that is repaired."""
+
+    def is_litter(name: str) -> bool:
+        if names.is_notes(name):
+            last = state.journal.last_event(step.number)
+            return step.kind is Kind.NONE and last is not None and not last.is_durable
+        return not may_be_alive(names.save_of(name) or "", step.files[name].modified)
+
+    if step.kind not in (Kind.OWN, Kind.NONE):
+        return
+    litter = list(filter(is_litter, step.litter))
+    if step.kind is Kind.OWN and step.is_open:
+        litter += _marks(step.files)
+    if litter and not step.is_link:
+        step.folder.delete(litter)
+        step.folder.remove_if_empty()
 
 
-def make_room(run: Store) -> None:
-    """Before a run's first save, clear what one kill has left. A full disk may need that room.
-
-    Several unfinished steps are more likely a copy that is incomplete, and stay.
-    """
-    found = open_run(run).every_step()
-    newest = max((n for n, step in enumerate(found) if step.is_readable), default=-1)
-    for part in (found[: max(newest, 0)], found[newest + 1 :]):
-        if len(unfinished := [step for step in part if step.is_own_unfinished]) == 1:
-            clear_debris(steps.look_again(run, unfinished[0].number))
-    # The kill may also have come while the newest step was saved a second time.
-    for step in found[max(newest, 0) : newest + 1]:
-        if step.kind is Kind.OWN and len(_saves(step)) > 1 and not is_link(step.folder):
-            commit.sweep(step.folder, step.files, ended=_saves_elsewhere(step))
+def clear_empty_folders(state: RunState) -> None:
+    """Remove the folders of deleted steps that have stayed behind, among those that are listed."""
+    for name in state.names - state.steps.keys():
+        last = state.journal.last_event(int(name)) if name.isdecimal() else None
+        if last is not None and last.kind == "delete":
+            state.store.child(name).remove_if_empty()
 
 
-def clear_marks(step: Step) -> None:
-    """Remove the marks of damage from a step that is sound again."""
-    if (found := _marks(step)) and not is_link(step.folder):
-        step.folder.delete(found)
+def clear_journal_drafts(state: RunState) -> None:
+    """Remove what killed writers have left in the journal's folder."""
+    drafts = (item for item in state.journal.others.items() if names.is_scratch(item[0]))
+    dead = [n for n, entry in drafts if not may_be_alive(names.save_of(n) or "", entry.modified)]
+    state.journal.folder.delete(dead)
 
 
-def _marks(step: Step) -> list[str]:
-    return [name for name in step.files if name.startswith(damage_marks.MARK)]
+def _marks(files: Mapping[str, Entry]) -> list[str]:
+    return [name for name in files if name.startswith(damage_marks.MARK)]

@@ -1,74 +1,259 @@
-"""`run.delete` and `run.trim`: change one step, on request. Only process 0 does this."""
+"""`run.delete`, `run.rewind` and `run.trim`: change steps on request. Only process 0 does this."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Mapping, Sequence
 
-from jaxckpt.errors import MismatchError, NotFoundError, UnsupportedError
-from jaxckpt.formats.format import Destination, Stamp
-from jaxckpt.formats.native.format import FORMAT
+from jaxckpt.errors import (
+    CheckpointError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    ReplacedError,
+    UnsupportedError,
+)
+from jaxckpt.formats.format import Destination
+from jaxckpt.formats.native import manifest, trimming
+from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.operations.writing import write
-from jaxckpt.progress import Advance
-from jaxckpt.run import deleting, history
-from jaxckpt.run.resuming import open_run
-from jaxckpt.runfolder import journal, steps
+from jaxckpt.progress import Advance, no_progress
+from jaxckpt.run import deleting, recording
+from jaxckpt.run.deleting import Deletion
+from jaxckpt.run.opening import damage_in, entries_numbered, open_run
+from jaxckpt.run.ordering import Position
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.transformed import TransformedSource
-from jaxckpt.stores import Store
+from jaxckpt.stores import Store, names
+from jaxckpt.stores.base import Entry, Replace
+from jaxckpt.text import some
 from jaxckpt.tree.paths import Patterns
 from jaxckpt.tree.wanted import Choices
 
 
-def _find(run: Store, number: int) -> Step:
+def _own_step(state: RunState, number: int) -> tuple[RunState, Step | None]:
     """Return one of our own steps, sound or not."""
-    for step in open_run(run).numbered(number):
-        if step.is_anothers:
-            raise MismatchError(
-                f"{step.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
-                "library, or move it out of the folder."
+    state, found = entries_numbered(state, number)
+    own = next((step for step in found if step.is_own), None)
+    if own is None and (other := next((s for s in found if s.is_touched_by_another), None)):
+        raise MismatchError(
+            f"{other.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
+            "library, or move it out of the folder."
+        )
+    return state, own
+
+
+def _no_such_step(run: Store, number: int) -> NotFoundError:
+    return NotFoundError(f"{run} has no step {number}. run.steps lists those that it has.")
+
+
+def delete(state: RunState, number: int) -> None:
+    """Delete a step, or accept that it is lost. Its metrics stay in the history."""
+    state, step = _own_step(state, number)
+    if step is None:
+        last = state.journal.last_event(number)
+        is_passed_over = state.journal.expected(number) is None or number == state.maybe_lost
+        if last is None or not last.is_durable or not is_passed_over:
+            raise _no_such_step(state.store, number)
+        recording.record(state, [Event(state.journal.next_turn, "lost", number)])
+        return
+    events = recording.missing_events(state, [step])
+    if not step.is_lost:
+        events += _removed_by_hand(state, at_most=number - 1)
+    _carry_out(state, [Deletion(step, f"run.delete({number})")], events, no_progress)
+
+
+def rewind(run: Store, number: int, advance: Advance) -> Position:
+    """Delete the steps after one, and return the position at the newest that is left."""
+    state = open_run(RunState.of(run), until=lambda step: step.number <= number)
+    later = [step for step in reversed(state.entries()) if step.number > number]
+    if others := [step.folder for step in later if step.is_anothers]:
+        raise MismatchError(
+            f"{others[0]} is Orbax's or Flax's, and jaxckpt never deletes those. To rewind to "
+            f"step {number}, move their later steps out of the folder first."
+        )
+    _check_target(state, number, later, advance)
+    journal, events = state.journal, _removed_by_hand(state, at_most=number)
+    if any(event.step > number for event in journal.events()):
+        events.append(Event(journal.next_turn, "rewind", number))
+    # Newest first, so that a crash leaves a run that has only been rewound less far.
+    deletions = [Deletion(step, f"run.rewind({number})") for step in later if step.is_own]
+    state = _carry_out(state, deletions, events, advance)
+    return Position.at(state, state.newest())
+
+
+def _check_target(state: RunState, number: int, later: Sequence[Step], advance: Advance) -> None:
+    """Refuse to delete later steps for the sake of one that cannot be resumed."""
+    run, (target, passed) = state.store, state.newest(at_most=number)
+    unusable = next((step for step in passed if step.kind is Kind.DAMAGED), None)
+    damage = unusable and unusable.error
+    if unusable is None and target is not None:
+        unusable, damage = target, damage_in(target, advance)
+    if unusable is not None and damage is not None:
+        raise CorruptError(
+            f"Nothing was deleted: rewinding to {number} would leave step {unusable.number} to "
+            "resume from, and that is damaged. Repair it, or rewind to one that is sound. "
+            f"jaxckpt.verify names the damaged ones. {damage}"
+        )
+    if state.journal.expected(number) and not state.numbered(number):
+        below = f"run.rewind({target.number})" if target else "run.rewind(-1)"
+        raise NotFoundError(
+            f"Nothing was deleted: step {number} of {run} is not there any more. Put it back. To "
+            f"go back further, and lose the later steps, call {below}."
+        )
+    sound = [step.number for step in later if step.is_readable]
+    if target is None and number > 0 and sound:
+        raise NotFoundError(
+            f"The oldest step of {run} is {min(sound)}, so rewinding to {number} would leave "
+            "nothing to resume from. To delete every step, call run.rewind(-1)."
+        )
+
+
+def _removed_by_hand(state: RunState, at_most: int) -> list[Event]:
+    """Record the absent steps just below some that go. They would otherwise pass for lost."""
+    journal, events = state.journal, []
+    for number in journal.steps_newest_first():
+        name, expected = str(number), journal.expected(number)
+        if number > at_most or expected is None:
+            continue
+        step = state.look_into([name]).steps.get(name) if name in state.names else None
+        if step is not None and step.is_own:
+            break
+        events.append(Event(journal.next_turn, "delete", number, expected.first_save))
+    return events
+
+
+def _carry_out(
+    state: RunState, deletions: Sequence[Deletion], events: list[Event], advance: Advance
+) -> RunState:
+    """Record some deletions along with other events, and carry them out."""
+    for step, _ in deletions:
+        if step.kind is Kind.UNREACHABLE and step.error and not step.is_link:
+            raise step.error
+    deletions = [one for one in deletions if _is_provably_ours(one.step)]
+    if not deletions:
+        return open_run(recording.record(state, events))
+    turn = state.journal.next_turn
+    try:
+        with deleting.declared(state, "deleting", deletions[-1].step.number) as intent:
+            recorded = [*events, *(one.as_event(turn, intent) for one in deletions)]
+            _remove_each(recording.record(state, recorded), deletions, advance)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        # Deleting is the way out of a full disk. A kill in between makes a step look lost.
+        _remove_each(state, deletions, advance)
+        nobody = Intent("deleting", 0, "")
+        recording.record(state, [*events, *(one.as_event(turn, nobody) for one in deletions)])
+    state = open_run(state.without(one.step.name for one in deletions))
+    newest = next((s for s in reversed(state.entries()) if s.kind is Kind.OWN), None)
+    if newest is not None:
+        recording.update_notes(state, newest, is_newest=True)
+    return state
+
+
+def _is_provably_ours(step: Step) -> bool:
+    """Some other program may call a file of its own as we call our manifest."""
+    is_alone = list(step.files) in ([], [manifest.NAME])
+    return step.is_open or step.is_lost or step.is_link or is_alone or bool(step.saves)
+
+
+def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advance) -> None:
+    for deletion in deletions:
+        seen = deletion.step
+        now = seen if seen.is_link else state.look_into([seen.name]).steps.get(seen.name)
+        if now is not None and now.kind is Kind.UNREACHABLE and now.error and not seen.is_link:
+            raise now.error
+        if not seen.is_link and not deletion.applies_to(now):
+            raise ReplacedError(
+                f"{seen.folder} has just been saved anew, so it was not deleted. End the job that "
+                "saves to this run, and try again."
             )
-        if step.may_be_own:
-            return step
-    raise NotFoundError(f"{run} has no step {number}. run.steps lists those that it has.")
+        if now is not None:
+            deleting.remove(state, deletion, now)
+        advance(0)
+    state.store.sync()
 
 
-def delete(run: Store, number: int) -> None:
-    """Delete a step. Its metrics stay in the history."""
-    step = _find(run, number)
-    history.record(journal.read(run), [steps.opened(step)])
-    deleting.delete_step(step)
-    run.sync()
-
-
-def trim(run: Store, number: int, select: Patterns, advance: Advance) -> list[str]:
+def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> list[str]:
     """Replace a step by some of its own leaves, and return what to warn of."""
     if not isinstance(select, Iterable):
         raise UnsupportedError(
             f'trim takes the leaves to keep, such as "params" or "!opt_state", not {select!r:.40}.'
         )
-    step = _find(run, number)
-    if step.error is not None:
+    state, step = _own_step(state, number)
+    if step is None:
+        raise _no_such_step(state.store, number)
+    if step.error is not None and not step.is_open:  # Damaged leaves can be trimmed away.
         raise step.error
-    if step.kind is not Kind.OWN:
+    if not step.is_open:
         raise NotFoundError(f"{step} Delete it, or finish its copy.")
-    if deleting.is_link(step.folder):
+    if step.is_link:
         raise UnsupportedError(
             f"{step.folder} is a link to a checkpoint that belongs elsewhere, so it is not "
             "rewritten. Use jaxckpt.convert with select= to make a smaller copy."
         )
-    source = NativeSource(step.folder)
     try:
-        trimmed = TransformedSource(source, Choices(select=select))
+        remaining = _rewrite(state, step, select, advance)
+    except (OSError, CheckpointError) as error:
+        is_sign_of_another = isinstance(error, FileNotFoundError | CheckpointError)
+        if is_sign_of_another and manifest.save_in(step.folder) != step.save:
+            raise _overtaken(step) from None
+        raise
+    if not remaining:
+        return []
+    return [
+        f"Step {number} is trimmed, but the bytes of {some(remaining)} remain in files that it "
+        "shares with other steps. For a copy without them, use jaxckpt.convert."
+    ]
+
+
+def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) -> list[str]:
+    source = NativeSource(step.folder)
+    if source.identity != step.save:
+        raise _overtaken(step)
+    try:
+        kept = TransformedSource(source, Choices(select=select))
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
-    old = source.manifest
-    # Bytes that other steps share would take more room if they were written anew.
-    is_shared = any(file.reused for file in old.files)
-    destination = Destination(
-        step.folder,
-        base=step.folder if is_shared else None,
-        compress=bool(len(old.block_sizes)),
-        beside_others=True,
-        stamp=(old.stamp or Stamp()).in_manifest_of(old.save),
+    with deleting.declared(state, "trimming", step.number) as intent:
+        return trimming.trim(source, kept, _TrimCommit(state, step, intent), advance)
+
+
+def _overtaken(step: Step) -> ReplacedError:
+    return ReplacedError(
+        f"Step {step.number} was not trimmed, because another process is saving or deleting it, or "
+        f"has just done so. What that has put at {step.folder} stays whole."
     )
-    return write(trimmed, FORMAT, destination, Meeting("save", collective=False), advance)
+
+
+class _TrimCommit(Commit):
+    """Publishes only while the step is the one that was read, and nobody else is at it.
+
+    Whoever saves or deletes a step declares that first, and then deletes any draft of a trim. The
+    trim writes its draft first, and then looks for them. So one of the two always sees the other.
+    """
+
+    def __init__(self, state: RunState, step: Step, intent: Intent) -> None:
+        super().__init__(Destination(step.folder, beside_others=True), intent.name)
+        self._state, self._step = state, step
+
+    def _make_room(self, entries: Mapping[str, Entry]) -> None:
+        """The run clears its own debris."""
+
+    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
+        return self._is_undisturbed, names.scratch_file(self.save, deleting.TRIM_DRAFT)
+
+    def _is_undisturbed(self, is_there: bool) -> bool:
+        step, journal = self._step, self._state.journal.read_again()
+        others = [journal.deleter_of(step.number)]
+        for intent in journal.intents.values():
+            if intent.step == step.number and intent.action == "saving":
+                others.append(None if intent.name == step.save else intent)
+        if any(intent.is_alive for intent in others if intent is not None):
+            return False
+        return is_there and manifest.save_in(step.folder) == step.save
+
+    def _refusal(self) -> CheckpointError:
+        return _overtaken(self._step)

@@ -1,26 +1,31 @@
 """Watch a run from another process, and hold each step for as long as it is being evaluated."""
 
+import atexit
 import contextlib
 import functools
 import math
+import os
 import time
-from collections.abc import Callable, Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
 
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.commit import ABANDONED_AFTER
-from jaxckpt.formats.shared import step_names
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.log import LOGGER
 from jaxckpt.run import preemption
+from jaxckpt.run.opening import open_run
 from jaxckpt.run.preemption import Notice
-from jaxckpt.runfolder.steps import Kind, RunFolder, Step, opened
+from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PATIENCE = 20
 """A pause is this many times as long as the store took to answer."""
+_LONGEST_DELETION = 30.0
+"""The seconds after which a deletion that has not begun is taken for that of a dead process."""
 _END, _PREEMPTED = -1, -2
-_Content = tuple[str, float | None]
+
+_followers: weakref.WeakSet[Generator[int | None]] = weakref.WeakSet()
 
 
 def follow(
@@ -30,12 +35,13 @@ def follow(
 
     While a step is out, `held` has its first save.
     """
-    steps = _leased_steps(run, math.inf if timeout is None else timeout, held)
+    steps = _held_steps(run, math.inf if timeout is None else timeout, held)
+    _followers.add(steps)
 
     def choose(preempted: list[bool]) -> int | None:
         return _PREEMPTED if any(preempted) else next(steps, _END)
 
-    with contextlib.closing(steps):
+    try:
         while True:
             # One that never waits may be inside a training loop, whose step is still to be saved.
             stops = preemption.has_come() and (timeout != 0 or notice.is_the_only_one())
@@ -47,25 +53,37 @@ def follow(
                 return
             if step is not None:
                 yield step
+    finally:
+        steps.close()
 
 
-def _leased_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[int | None]:
-    """Yield each new step while it is leased, and None for each look that finds nothing."""
-    seen: dict[int, _Content] = {}
+@atexit.register
+def _let_go_at_exit() -> None:
+    """End each hold while that can be done. The interpreter's own clean-up comes too late."""
+    for steps in list(_followers):
+        with contextlib.suppress(ValueError):  # Another thread is in it, and so it holds nothing.
+            steps.close()
+
+
+def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[int | None]:
+    """Yield each new step while it is held, and None for each look that finds nothing."""
+    state, seen = RunState.of(run), dict[int, str]()
     report = functools.cache(LOGGER.warning)
     deadline = time.monotonic() + timeout
     while True:
         started = time.monotonic()
-        fresh = _unseen(run, seen, report)
+        state, fresh = _unseen(state, seen, report)
         pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, _PATIENCE * (time.monotonic() - started)))
-        for one in fresh:
-            seen[one.number], held[one.number] = _content(one), one.first_save
-            try:
-                with _lease(run, one, superseded=one is not fresh[-1]) as is_there:
-                    if is_there:
-                        yield one.number
-            finally:
-                held.pop(one.number, None)
+        for listed in fresh:
+            with _hold(listed):
+                state, step = _if_it_stays(state, listed)
+                seen[listed.number] = (step or listed).first_save
+                if step is not None:
+                    held[step.number] = step.first_save
+                    try:
+                        yield step.number
+                    finally:
+                        held.pop(step.number, None)
             deadline = time.monotonic() + timeout
         if not fresh:
             if (left := deadline - time.monotonic()) <= 0:
@@ -74,61 +92,53 @@ def _leased_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator
             yield None
 
 
-def _content(step: Step) -> _Content:
-    """Return what changes when a step is saved again, and not when it is trimmed."""
-    return step.first_save, step.time
+def _unseen(
+    state: RunState, seen: Mapping[int, str], report: Callable[[str], None]
+) -> tuple[RunState, list[Step]]:
+    """Return the steps after the newest one seen. A number is new again with other weights."""
 
+    def is_seen(step: Step) -> bool:
+        return step.kind is Kind.OWN and seen.get(step.number) == step.first_save
 
-def _unseen(run: Store, seen: dict[int, _Content], report: Callable[[str], None]) -> list[Step]:
-    """Return the steps after the newest one seen. After a rewind, a number can be new again."""
-    folder, fresh = RunFolder(run), list[Step]()
-    latest = next(reversed(seen), None)
-    for one in map(opened, folder.newest_first()):
-        if one.kind is Kind.OWN:
-            if seen.get(one.number) == _content(one):
-                break
-            fresh.append(one)
-        elif one.kind is Kind.UNREACHABLE and one.error and not fresh:
-            raise one.error
-        elif one.kind not in (Kind.UNFINISHED, Kind.NONE):
-            report(f"jaxckpt: follow passes over an entry of {run}. {one}")
-    for step in [
-        n for n in seen if str(n) not in folder.entries or (fresh and n >= fresh[-1].number)
-    ]:
-        del seen[step]
-    if fresh and fresh[-1].number == latest:  # The same step, saved a second time.
-        again = fresh.pop()
-        seen[again.number] = _content(again)
-    return fresh[::-1]
+    newest = [step.name for step in state.entries()][-1:]
+    state = open_run(state.without(state.steps.keys() - set(newest)), until=is_seen)
+    state.newest()  # It raises if that cannot be looked at.
+    fresh = []
+    for step in state.entries():
+        if step.kind is Kind.OWN and not is_seen(step):
+            fresh.append(step)
+        elif step.kind not in (Kind.OWN, Kind.UNFINISHED):
+            report(f"jaxckpt: follow passes over an entry of {state.store}. {step}")
+    return state, fresh
 
 
 @contextlib.contextmanager
-def _lease(run: Store, one: Step, superseded: bool) -> Iterator[bool]:
-    """Ask the run not to delete a step, and yield whether it is still there."""
-    folder = one.folder
+def _hold(step: Step) -> Iterator[None]:
+    """Ask the run not to delete a step."""
+    folder, process = step.folder, os.getpid()
     with names.new_save() as holder:
-        name, started = names.lease_file(holder), time.monotonic()
+        name = names.lease_file(holder)
         try:
             # Whoever may only read goes without.
             with contextlib.suppress(OSError):
                 folder.touch(name)
-            # The run may have looked for leases just before, and be about to delete the step.
-            named = filter(None, map(step_names.parse, run.names()))
-            if superseded or any(other.number > one.number for other in named):
-                time.sleep(min(_LONGEST_PAUSE, _SHORTEST_PAUSE + 3 * (time.monotonic() - started)))
-            yield manifest.save_in(folder) is not None
+            yield
         finally:
-            with contextlib.suppress(OSError):
-                folder.delete([name])
-                folder.remove_if_empty()
+            if os.getpid() == process:  # A forked child leaves the hold to its parent.
+                with contextlib.suppress(OSError):
+                    folder.delete([name])
+                    folder.remove_if_empty()
 
 
-def is_leased(folder: Store) -> bool:
-    """Tell whether a follower holds a step. A lease ends with its process, or after a day."""
-    return any(
-        names.is_lease(name)
-        and not names.has_ended(holder)
-        and time.time() - entry.modified < ABANDONED_AFTER
-        for name, entry in folder.list().items()
-        if (holder := names.save_of(name))
-    )
+def _if_it_stays(state: RunState, step: Step) -> tuple[RunState, Step | None]:
+    """Look at a step that has just been held. A deletion on record may not have seen the hold."""
+    deadline = time.monotonic() + _LONGEST_DELETION
+    while True:
+        state = state.refresh(Reach.JOURNAL)
+        deleter = state.journal.deleter_of(step.number)
+        now = state.look_into([step.name]).steps.get(step.name)
+        if now is None or now.kind is not Kind.OWN:
+            return state, None
+        if deleter is None or not deleter.is_alive or time.monotonic() > deadline:
+            return state, now
+        time.sleep(_SHORTEST_PAUSE)

@@ -1,114 +1,209 @@
-"""Keep a run's steps in order: find what a save would come after, or delete the later ones."""
+"""Whether a step may be saved next. Only process 0 looks, and it changes nothing."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
-from jaxckpt.errors import (
-    CorruptError,
-    MismatchError,
-    NotFoundError,
-    ReplacedError,
-    UnsupportedError,
-)
-from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.operations.opening import open_source
+from jaxckpt.errors import CorruptError, MismatchError
 from jaxckpt.progress import Advance
-from jaxckpt.run import history
-from jaxckpt.run.deleting import delete_step
-from jaxckpt.run.resuming import NO_STEP, open_run
-from jaxckpt.runfolder import damage_marks, steps
+from jaxckpt.run.opening import damage_in, open_run
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.passed_over import why_not_new
+from jaxckpt.runfolder.state import Newest, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
-from jaxckpt.stores import Store
+from jaxckpt.stores import Store, names
+
+NO_STEP = -1
 
 
-class Newest(NamedTuple):
-    """The newest sound step, as the save of some step finds it. It is plain data.
+@dataclass(frozen=True)
+class Position:
+    """Where a job stands in its run, since it last saved, resumed or rewound.
 
     Attributes:
-        metrics: Its metrics, if it is the very step that is to be saved.
-        is_orbaxs: Whether Orbax wrote it.
-        folder_is_orbaxs: Whether Orbax has written to the folder of the step that is to be saved.
-        first_save: What its reports are tied to, if it is the very step that is to be saved.
-        damage: The name, save and piece of each later step that has just been found damaged.
+        state: The folder as it was then. Its journal collects what others have done since.
+        fall_back: The events that end the history of the steps which the job has passed over.
+            They are recorded with its next save.
+        damaged: The steps of other libraries that it has failed to read. Those carry no mark.
+        is_surveyed: Whether `state` has every step that the rules may still bear on.
     """
 
     step: int
-    metrics: Mapping[str, float] = {}
-    is_orbaxs: bool = False
-    folder_is_orbaxs: bool = False
-    damage: tuple[tuple[str, str, int], ...] = ()
-    first_save: str = ""
+    state: RunState
+    fall_back: tuple[Event, ...] = ()
+    damaged: Mapping[str, CorruptError] = field(default_factory=dict)
+    is_surveyed: bool = False
+
+    @classmethod
+    def at(cls, state: RunState, newest: Newest) -> "Position":
+        """Return the position of a job that goes on from a run's newest step."""
+        others = (step for step in newest.passed if not step.is_own)
+        damaged = {s.name: s.error for s in others if isinstance(s.error, CorruptError)}
+        watching = dataclasses.replace(state, journal=state.journal.watched())
+        return cls(_number(newest), watching, _fall_back(state, newest), damaged)
 
 
-def find_newest(run: Store, step: int, advance: Advance) -> Newest:
-    """Return the newest step that is not known to be damaged. Any after `step` is checked first."""
-    taken, damage = False, list[tuple[str, str, int]]()
-    for one in map(steps.opened, open_run(run).newest_first()):
-        if one.kind is Kind.UNREACHABLE and one.error and one.number >= step:
-            raise one.error
-        taken |= one.name == str(step) and steps.is_orbaxs(one)
-        # Only a damaged step of ours leaves a mark, so Orbax's is checked also at `step` itself.
-        is_in_the_way = one.number > step or (one.number == step and one.is_anothers)
-        if one.is_readable and (not is_in_the_way or _verifies(one, damage, advance)):
-            found = Newest(one.number, {}, one.is_anothers, taken, tuple(damage))
-            again = found._replace(metrics=one.metrics, first_save=one.first_save)
-            return again if one.number == step else found
-    return Newest(NO_STEP, folder_is_orbaxs=taken, damage=tuple(damage))
+@dataclass(frozen=True)
+class Outlook:
+    """What a step's save will meet.
+
+    Attributes:
+        position: The job's, with the folder as it is now.
+        replaces: What lies under the step's name.
+        ended: The intents of jobs that have been killed, whose debris may go.
+    """
+
+    position: Position
+    newest: Newest
+    replaces: Step | None
+    ended: list[Intent]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the step's folder must not be written to, though the run can go on."""
+        step = self.replaces
+        if step is not None and step.is_touched_by_another:
+            return f"{step.folder} is Orbax's, and jaxckpt never changes those"
+        if step is not None and step.is_own and step.is_link:
+            return f"{step.folder} is a link to a checkpoint that belongs elsewhere"
+        return None
 
 
-def _verifies(step: Step, damage: list[tuple[str, str, int]], advance: Advance) -> bool:
-    try:
-        if step.is_anothers:
-            with open_source(step.folder) as source:
-                return not source.check(advance)
-        found = damage_marks.find_damage(NativeSource(step.folder), advance=advance)
-        if found is not None and found._piece is not None:
-            damage.append((step.name, *found._piece))
-        return found is None
-    except CorruptError:
-        return False
-    except (FileNotFoundError, ReplacedError, UnsupportedError):
-        return True  # Another job is at work here, or it cannot be read. Neither is damage.
+class RivalError(MismatchError):
+    """Another job has saved to the run. That stands until this one resumes."""
 
 
-def refusal(run: Store, step: int, newest: Newest) -> MismatchError:
-    """Return the error for a step that `resume` would not choose, or that is another job's."""
-    cure = (
-        "To delete the later steps, call run.rewind with the last step to keep, or with -1. Or use"
-    )
-    return MismatchError(
-        f"Step {step} cannot be saved, because {run} already has step {newest.step}. To go on from "
-        f"there, call run.resume(state). {'Otherwise use' if newest.is_orbaxs else cure} another "
-        "folder. If another job is saving to this one, end one of the two."
-    )
+def look(
+    run: Store, position: Position | None, own_saves: Set[str], step: int, advance: Advance
+) -> Outlook:
+    """Return what the save of a step will meet, or refuse it.
 
-
-def rewind(run: Store, step: int, advance: Advance) -> None:
-    """Delete the steps after `step`."""
-    folder = open_run(run)
-    later = []
-    for one in folder.newest_first():
-        if one.number > step:
-            later.append(one)
-        elif one.is_readable or one.kind is Kind.UNREACHABLE:
-            break
+    Args:
+        position: None if the job has not saved, resumed or rewound yet.
+        own_saves: The first saves of the steps that it has saved, resumed or rewound to.
+    """
+    if position is None:
+        state, damaged = open_run(RunState.of(run)), {}
     else:
-        found = [one.number for one in later if one.is_readable]
-        if step > 0 and found and all(one.number > step for one in folder.oddly_named()):
-            raise NotFoundError(
-                f"The oldest step of {run} is {min(found)}, so rewinding to {step} would leave "
-                "nothing to resume from. To delete every step, call run.rewind(-1)."
-            )
-    if foreign := [one.folder for one in later if one.is_anothers]:
-        raise MismatchError(
-            f"{foreign[0]} is Orbax's or Flax's, and jaxckpt never deletes those. To rewind to "
-            f"step {step}, move their later steps out of the folder first."
+        reach = Reach.IF_CHANGED if step > position.state.highest else Reach.CHANGES
+        damaged = dict(position.damaged)
+        state = open_run(position.state, reach, damaged=damaged)
+        if (rival := rival_step(state, position.step, own_saves)) is not None:
+            raise RivalError(rival_message(run, rival))
+    if state.unlisted or (str(step) in state.names and str(step) not in state.steps):
+        state = state.look_into([str(step)])
+
+    def is_in_the_way(other: Step) -> bool:
+        if other.number != step:
+            return other.number > step
+        if other.is_anothers:
+            return position is None or position.step != step
+        return other.first_save not in own_saves
+
+    newest = state.newest(ignoring_below=step)
+    while newest.step is not None and is_in_the_way(newest.step):
+        if (damage := damage_in(newest.step, advance)) is None:
+            raise _out_of_order(run, step, newest.step)
+        damaged[newest.step.name] = damage
+        state = open_run(state, damaged=damaged)
+        newest = state.newest(ignoring_below=step)
+    if newest.step is None and (position is None or step < position.step):
+        _refuse_to_start_afresh(state, newest, step)
+
+    here = Position.at(state, newest)
+    is_going_back = any(other.number > step for other in _given_up(state, newest))
+    is_going_back |= state.maybe_lost is not None and state.maybe_lost > step
+    fall_back = here.fall_back if is_going_back else ()
+    if position is None:
+        here = dataclasses.replace(here, fall_back=fall_back)
+    else:
+        fall_back = position.fall_back or fall_back
+        here = Position(position.step, state, fall_back, here.damaged, position.is_surveyed)
+    return Outlook(here, newest, state.steps.get(str(step)), _ended_intents(state, position))
+
+
+def _number(newest: Newest) -> int:
+    return NO_STEP if newest.step is None else newest.step.number
+
+
+def _given_up(state: RunState, newest: Newest) -> list[Step]:
+    """Return the damaged steps above the newest one that still count for the history."""
+
+    def counts(step: Step) -> bool:
+        if step.is_own:
+            return state.journal.expected(step.number) is not None
+        return not state.journal.is_given_up(step.number)
+
+    return [step for step in newest.passed if step.kind is Kind.DAMAGED and counts(step)]
+
+
+def _fall_back(state: RunState, newest: Newest) -> tuple[Event, ...]:
+    given_up, turn = _given_up(state, newest), state.journal.next_turn
+    events = [Event(turn, "lost", step.number) for step in given_up if not step.is_own]
+    if turn > 1 and (given_up or state.maybe_lost is not None):
+        # It has the last turn so far, and so spares all that is reported from now on.
+        events.append(Event(turn - 1, "rewind", _number(newest)))
+    return tuple(events)
+
+
+def _refuse_to_start_afresh(state: RunState, newest: Newest, step: int) -> None:
+    """A job may go on at or above damaged steps, as with the leaves that it has saved of them."""
+    damaged = [other for other in newest.passed if other.kind is Kind.DAMAGED]
+    goes_on = any(not other.is_lost for other in damaged) and step >= damaged[0].number
+    if not goes_on and (error := why_not_new(state, newest.passed)) is not None:
+        raise error
+
+
+def _ended_intents(state: RunState, position: Position | None) -> list[Intent]:
+    """A run has one trainer. So a save from another machine has ended if this job came after it."""
+
+    def has_ended(intent: Intent) -> bool:
+        is_older = position is None or intent.name in position.state.journal.intents
+        is_elsewhere = not names.is_of_this_machine(intent.name)
+        return not intent.is_alive or (intent.action == "saving" and is_elsewhere and is_older)
+
+    return list(filter(has_ended, state.journal.intents.values()))
+
+
+def rival_step(state: RunState, position: int, own_saves: Set[str]) -> int | None:
+    """Return a step that another job has saved since the state's journal was last `watched`."""
+    journal, found = state.journal, []
+    for event in journal.news or ():
+        if event.kind == "save" and event.first_save not in own_saves:
+            expected = journal.expected(event.step)
+            if expected is not None and expected.first_save == event.first_save:
+                found.append(event.step)
+    # A job records its step only after the commit, and may be killed in between.
+    for intent in journal.intents.values():
+        if intent.action == "saving" and intent.step >= position and intent.name not in own_saves:
+            step = state.look_into([str(intent.step)]).steps.get(str(intent.step))
+            if step and step.kind is Kind.OWN and step.first_save == intent.name:
+                found.append(intent.step)
+    return max(found, default=None)
+
+
+def rival_message(run: Store, step: int) -> str:
+    """Say that another job has saved a step."""
+    return (
+        f"{run} already has step {step}, which another job has saved since this Run last saved or "
+        "resumed. So this one saves and deletes nothing more. End one of the two jobs, or give "
+        "each a folder of its own. To go on from the newest step, call run.resume(state)."
+    )
+
+
+def _out_of_order(run: Store, step: int, newest: Step) -> MismatchError:
+    if newest.is_anothers:
+        cure = "Otherwise use another folder."
+    elif newest.number == step:
+        cure = f"To replace that step, call run.rewind({step}) first. Or use another folder."
+    else:
+        cure = (
+            "To delete the later steps, call run.rewind with the last step to keep, or with -1. Or "
+            "use another folder."
         )
-    # Newest first, so that a crash leaves a run that has only been rewound less far.
-    for one in later:
-        if one.may_be_own:
-            delete_step(one)
-            advance(0)
-    if later:
-        run.sync()
-    history.cut(run, step)
+    return MismatchError(
+        f"Step {step} cannot be saved, because {run} already has step {newest.number}. To go on "
+        f"from there, call run.resume(state). {cure} If another job is saving to this one, end one "
+        "of the two."
+    )

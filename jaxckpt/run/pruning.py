@@ -1,29 +1,29 @@
-"""Delete the steps that no rule keeps, and what crashes have left. Only process 0 does this."""
+"""After a save: bring the state up to date, record the step, and delete what no rule keeps.
 
+Only process 0 does this. A run's steps are read once, at its first save. From then on the state
+holds only those on which later choices depend, so that a save costs the same in a long run.
+"""
+
+import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.shared import step_names
 from jaxckpt.progress import Advance
-from jaxckpt.run import deleting, history, remembering, retention
-from jaxckpt.run.following import is_leased
-from jaxckpt.run.ledger import Ledger
-from jaxckpt.run.retention import KeepRules
-from jaxckpt.runfolder import damage_marks, steps
-from jaxckpt.runfolder import settings as run_settings
-from jaxckpt.runfolder.journal import FOLDER, Journal
-from jaxckpt.runfolder.settings import RunSettings
+from jaxckpt.run import deleting, recording, retention
+from jaxckpt.run.deleting import Deletion
+from jaxckpt.run.retention import KeepRules, Plan
+from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
-from jaxckpt.stores import Store
 from jaxckpt.threads import run_all
 
-_RECHECKED = 16
-"""How many of the steps that stay are seen to be there still, before others go for their sake."""
+_RECHECKED = 32
+"""How many witnesses are looked into before others go for their sake. The rest are only listed."""
+UNSCORED_WORTH_A_WARNING = 10
 
 
 @dataclass(frozen=True)
@@ -31,213 +31,208 @@ class PruningReport:
     """What a pass has seen that the user may need to hear of. It is plain data.
 
     Attributes:
-        metric_names: The metrics of the steps that were weighed, and all that were ever reported.
         deleted: The steps that have gone.
-        last_finite: The step that stays only because all the others have metrics that are not.
+        last_finite: The steps that stay only because all the others have diverged.
+        has_score: Whether some step has the metric of `keep_best`.
+        unscored: How many steps wait for that metric, if some stay for this reason alone.
+        metric_names: All metrics that the run has seen, if many steps wait.
         out_of_reach: What is wrong with each step that could not be weighed.
-        damage: What is wrong with the run's journal or settings.
-        changes: What has changed in its settings.
+        damage: What is wrong with the run's records.
     """
 
-    metric_names: list[str] = field(default_factory=list)
     deleted: list[int] = field(default_factory=list)
-    last_finite: int | None = None
+    last_finite: list[int] = field(default_factory=list)
+    has_score: bool = False
+    unscored: int = 0
+    metric_names: list[str] = field(default_factory=list)
     out_of_reach: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)
 
 
-class _Verdict(NamedTuple):
-    doomed: list[int]
-    contenders: list[int]
-    last_finite: int | None
+def survey(state: RunState, rules: KeepRules) -> RunState:
+    """Return the state with every step that the rules bear on, or that the journal lacks."""
+    if not rules.keep_all:
+        return state.refresh(Reach.ALL)
+    state = state.refresh(Reach.UNRECORDED)
+    old = (str(n) for n, event in state.journal.all_expected().items() if event.by is None)
+    return state.look_into(name for name in old if name in state.names)
 
 
-def prune(
-    run: Store,
-    rules: KeepRules,
-    metadata: Any,
-    ledger: Ledger | None,
-    newest: Step,
-    advance: Advance,
-) -> tuple[Ledger, PruningReport]:
-    """Take note of a step that has become durable, and delete what that makes needless."""
-    journal = (ledger.journal if ledger else Journal(run)).read_again()
-    journal.clear_debris()
-    old = run_settings.read(journal)
-    if ledger and not rules.keep_all and _is_outdated(ledger, old, journal):
-        ledger = None
-    names, seen = _survey(run, rules, ledger, journal, newest, advance)
-    looked_at = [step for step, _ in seen]
-    known = {**(ledger.steps if ledger else {}), newest.number: newest}
-    known |= {step.number: step for step in looked_at if step.kind is Kind.OWN}
-    # No step is deleted before the journal has its metrics.
-    journal = history.record(journal, [*looked_at, newest])
-    earlier = functools.partial(_before_this_save, journal, known, looked_at, newest)
-    settings, warnings = remembering.settle(journal, old, rules.best, metadata, earlier)
-    weigh = functools.partial(_weigh, rules, settings)
-    verdict = weigh(known, journal)
-    if ledger and (verdict.doomed or verdict.last_finite is not None):
-        involved = {*verdict.contenders[:_RECHECKED], *verdict.doomed} - {newest.number}
-        if not all(run_all(_is_unchanged, [known[number] for number in involved], _at_once(run))):
-            ledger, pruned = prune(run, rules, metadata, None, newest, advance)
-            return ledger, dataclasses.replace(pruned, changes=warnings + pruned.changes)
-    before = journal
-    journal, verdict, gone = _delete_doomed(known, journal, verdict, weigh, advance)
-    unsettled = {step.number for step, again in seen if again} | {n for n in gone if gone[n]}
-    unsettled |= journal.newly_reported(before) - known.keys()
-    still_open = {n: known[n] for n in {*verdict.contenders, *verdict.doomed}.difference(gone)}
-    pruned = PruningReport(
-        sorted(journal.reported_names().union(*(step.metrics for step in known.values()))),
-        [number for number in gone if not deleting.is_link(known[number].folder)],
-        verdict.last_finite,
-        [str(step) for step in looked_at if step.kind is Kind.UNREACHABLE and not rules.keep_all],
-        history.damage_warnings(journal) + warnings * (old is None),
-        warnings * (old is not None),
-    )
-    best, unlisted = settings.best if settings else None, ledger.unlisted if ledger else 0
-    return Ledger(journal, names, still_open, frozenset(unsettled), best, unlisted=unlisted), pruned
+def update(state: RunState, earlier: RunState, saved: Step, rules: KeepRules) -> RunState:
+    """Do what `survey` does, at little cost, given the state after the save before."""
+    unsettled = [step.name for step in state.steps.values() if _is_unsettled(step)]
+    state = state.look_into(unsettled)
+    if rules.keep_all:
+        return state
+    if _may_lack_steps(state, earlier, saved):
+        return survey(state, rules)
+    # A report can make a step that stays for good the best one.
+    reported = (str(event.step) for event in state.journal.news or () if event.kind == "report")
+    return state.look_into(n for n in reported if n in state.names and n not in state.steps)
 
 
-def _at_once(run: Store) -> int:
-    return 1 if run.path else run.writers  # Only requests gain by waiting together.
+def _is_unsettled(step: Step) -> bool:
+    """Tell whether a step of ours is in a condition that may pass."""
+    is_sound = step.kind is Kind.OWN and step.has_all_files and not step.notes.damaged
+    return step.is_own and not is_sound
 
 
-def _delete_doomed(
-    known: Mapping[int, Step],
-    journal: Journal,
-    verdict: _Verdict,
-    weigh: Callable[[Mapping[int, Step], Journal], _Verdict],
-    advance: Advance,
-) -> tuple[Journal, _Verdict, dict[int, bool]]:
-    """Delete steps, each just after seeing that no follower holds it and no report has saved it.
-
-    Returns:
-        The journal and the verdict as they are now. And the steps that have gone, each with
-        whether some debris has to wait.
-    """
-    run, gone = journal.run, dict[int, bool]()
-    queue, doomed, at_once = verdict.doomed, set(verdict.doomed), _at_once(run)
-    for start in range(0, len(queue), at_once):
-        group = [known[number] for number in queue[start : start + at_once]]
-        leased = run_all(lambda step: is_leased(step.folder), group, at_once)
-        # A follower reports before it lets go, so the reports are read after the holds.
-        before, journal = journal, journal.read_again()
-        if (journal.files.keys(), journal.damaged) != (before.files.keys(), before.damaged):
-            verdict = weigh({n: step for n, step in known.items() if n not in gone}, journal)
-            doomed = set(verdict.doomed)
-        free = [s for s, held in zip(group, leased, strict=True) if s.number in doomed and not held]
-        waiting = run_all(lambda step: _retire(run, step, advance), free, at_once)
-        gone |= zip((step.number for step in free), waiting, strict=True)
-    return journal, verdict, gone
-
-
-def _is_outdated(ledger: Ledger, settings: RunSettings | None, journal: Journal) -> bool:
-    """Tell whether a step that the ledger has left out may matter again."""
-    if settings is None or settings.best != ledger.best:
+def _may_lack_steps(state: RunState, earlier: RunState, saved: Step) -> bool:
+    """Tell whether a step that was left out as settled may matter again."""
+    if _weights(state, saved) != _weights(earlier, saved):
         return True
-    for number in journal.newly_reported(ledger.journal) & ledger.steps.keys():
-        before, now = (
-            history.with_reports(one, ledger.steps[number]).metrics
-            for one in (ledger.journal, journal)
-        )
-        if not before.items() <= now.items():
+    if state.journal.damaged != earlier.journal.damaged or state.rules != earlier.rules:
+        return True
+    for event in state.journal.news or ():
+        step = earlier.steps.get(str(event.step)) if event.kind == "report" else None
+        known = history.metrics_of(earlier.journal, step) if step else {}
+        if any(known.get(name, value) != value for name, value in event.metrics.items()):
             return True
     return False
 
 
-def _survey(
-    run: Store,
+def _weights(state: RunState, but: Step) -> set[str]:
+    own = (step for step in state.steps.values() if step.kind is Kind.OWN)
+    return {step.first_save for step in own if step.name != but.name}
+
+
+def prune(
+    state: RunState,
+    earlier: RunState | None,
+    saved: Step,
     rules: KeepRules,
-    ledger: Ledger | None,
-    journal: Journal,
-    newest: Step,
+    intent: Intent,
+    may_delete: Callable[[RunState], bool],
     advance: Advance,
-) -> tuple[Set[str], list[tuple[Step, bool]]]:
-    """Return the names that are now accounted for, and what `_look` makes of each new step."""
-    names: Set[str]
-    fresh: Set[str]
-    if ledger and ledger.is_current:
-        names, fresh = ledger.names, frozenset()
-    else:
-        # A name that is new is another job's step, or one that the user has put there.
-        names = run.names()
-        fresh = names - ledger.names if ledger else names
-    numbers = {
-        name: one.number for name in fresh if (one := step_names.parse(name)) and one.is_usual
-    }
-    to_read = {number for name, number in numbers.items() if name == str(number)}
-    if ledger:
-        # A report can make a step that stays for good the best one.
-        reported = () if rules.keep_all else journal.newly_reported(ledger.journal)
-        to_read |= ledger.unsettled | {n for n in reported if n not in ledger.steps}
+) -> tuple[RunState, PruningReport]:
+    """Record a step that has become durable, and delete what that makes needless.
 
-    def look(number: int) -> tuple[Step, bool]:
-        is_needed = not rules.keep_all or history.last_save(journal, number) is None
-        return _look(run, number, is_needed, advance)
+    Args:
+        earlier: The state after the save before, whose steps are all on record.
+        may_delete: Tells whether this job is still the run's only one.
+    """
+    state, plan = _checked_plan(state, saved, rules)
+    deletions = [one for one in plan.deletions if not _is_in_use(state, one.step)]
+    if deletions and not may_delete(state):
+        deletions = []
 
-    seen = run_all(look, sorted(n for n in to_read if n < newest.number), run.readers)
-    # A kill may have come between the last one's second save and the journal's.
-    for place in [n for n, (step, _) in enumerate(seen) if step.kind is Kind.OWN][-1:]:
-        if not seen[place][0].save:
-            seen[place] = _look(run, seen[place][0].number, True, advance)
-    later = {name for name, number in numbers.items() if number > newest.number}
-    return (names - later if later else names) | {FOLDER, newest.name}, seen
+    seen = earlier.steps if earlier else {}
+    looked_at = [step for name, step in state.steps.items() if step is not seen.get(name)]
+    older = [step for step in looked_at if step.name != saved.name]
+    turn = state.journal.next_turn
+    events = recording.missing_events(state, older)
+    events.append(Event(turn, "save", saved.number, saved.first_save, saved.metrics))
+    state = recording.record(state, events + [one.as_event(turn, intent) for one in deletions])
 
-
-def _look(run: Store, number: int, is_needed: bool, advance: Advance) -> tuple[Step, bool]:
-    """Look at an older step and clear its debris. Also tell whether to look again next time."""
-    step = steps.look_again(run, number)
-    waits = deleting.clear_debris(step)
-    if is_needed or any(name.startswith(damage_marks.MARK) for name in step.files):
-        step = steps.opened(step)
-        if step.kind is Kind.OWN:
-            deleting.clear_marks(step)
-    advance(0)
-    return step, waits or step.kind in (Kind.DAMAGED, Kind.UNREACHABLE)
+    state, plan, deleted = _delete(state, rules, plan, deletions, may_delete, advance)
+    state = deleting.finish(state, intent, has_deleted=bool(deleted))
+    # The deletions that were not carried out are taken back.
+    spared = (state.steps.get(one.step.name) for one in deletions)
+    state = recording.record(state, recording.missing_events(state, filter(None, spared)))
+    for step in looked_at:
+        if step.name in state.steps:
+            _tidy(state, state.steps[step.name], is_newest=step.name == saved.name)
+    deleting.clear_journal_drafts(state)
+    if earlier is None:
+        deleting.clear_empty_folders(state)
+    report = _report(state, rules, plan, deleted)
+    return state.without(_of_no_further_use(state, plan, saved)), report
 
 
-def _before_this_save(
-    journal: Journal, known: Mapping[int, Step], seen: Collection[Step], newest: Step
-) -> dict[int, Step]:
-    """Return the steps that were there before. The journal speaks for those out of reach."""
-    found = {n: step for n, step in known.items() if step.first_save != newest.save}
-    for step in (step for step in seen if step.kind is Kind.UNREACHABLE):
-        if saved := history.last_save(journal, step.number):
-            found[step.number] = dataclasses.replace(
-                step, first_save=saved.first_save, metrics=saved.metrics
-            )
-    return {number: history.with_reports(journal, step) for number, step in found.items()}
+def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunState, Plan]:
+    """Return a plan that rests on no step which was last seen before this save."""
+    checked = {saved.number}
+    while True:
+        plan = retention.plan(state, rules)
+        involved = [*plan.witnesses[:_RECHECKED], *(one.step.number for one in plan.deletions)]
+        unchecked = [number for number in involved if number not in checked]
+        if not unchecked or not (plan.deletions or plan.last_finite):
+            return state, plan
+        before, state = state, state.look_into(map(str, unchecked))
+        checked.update(unchecked)
+        if _weights(state, saved) != _weights(before, saved):
+            state = survey(state, rules)
+            checked.update(step.number for step in state.steps.values())
 
 
-def _weigh(
-    given: KeepRules, settings: RunSettings | None, known: Mapping[int, Step], journal: Journal
-) -> _Verdict:
-    """Apply the rules. A stored `keep_best` protects steps, but never turns pruning on."""
-    if given.keep_all or settings is None:
-        return _Verdict([], [], None)
-    rules = dataclasses.replace(given, best=settings.best)
-    metrics = {n: history.with_reports(journal, step).metrics for n, step in known.items()}
-    # A step whose reports may be lost stays, and takes no other's place.
-    doubtful = {n for n in known for span in journal.damaged.values() if n in span}
-    metrics |= {number: {"": math.nan} for number in doubtful}
-    times = {number: step.time for number, step in known.items() if step.time is not None}
-    doomed = [
-        number
-        for number in retention.steps_to_delete(metrics, times, rules)
-        if number not in doubtful and settings.pinned.get(number) != known[number].first_save
-    ]
-    last_finite = None if doubtful else retention.last_finite(metrics, times, rules)
-    return _Verdict(doomed, retention.contenders(metrics, times, rules), last_finite)
+def _is_in_use(state: RunState, step: Step) -> bool:
+    """Tell whether a follower holds a step, or another process is changing it."""
+    intents = (one for one in state.journal.intents.values() if one.step == step.number)
+    return step.is_held or any(intent.is_alive for intent in intents)
 
 
-def _retire(run: Store, step: Step, advance: Advance) -> bool:
-    """Delete a sound step, and tell whether some debris has to wait."""
-    advance(0)
-    return not deleting.retire(step) and deleting.clear_debris(steps.look_again(run, step.number))
+def _delete(
+    state: RunState,
+    rules: KeepRules,
+    plan: Plan,
+    deletions: Sequence[Deletion],
+    may_delete: Callable[[RunState], bool],
+    advance: Advance,
+) -> tuple[RunState, Plan, list[int]]:
+    """Carry out the deletions that a last look still allows.
+
+    A follower makes its hold and then reads the journal, and here the order is the other way round.
+    So one of the two always sees the other.
+    """
+    at_once = 1 if state.store.path else state.store.writers  # Only requests gain by that.
+    deleted, doomed = list[int](), {one.step.number for one in deletions}
+    for start in range(0, len(deletions), at_once):
+        group = deletions[start : start + at_once]
+        before, state = state, state.look_into(one.step.name for one in group)
+        # A follower reports before it lets go, so the reports are read after the holds.
+        state = state.refresh(Reach.JOURNAL)
+        if _has_news(state, before):
+            plan = retention.plan(state, rules)
+            doomed = {one.step.number for one in plan.deletions}
+        if not may_delete(state):
+            break
+        free = [one for one in group if one.step.number in doomed and _may_go(state, one)]
+        run_all(functools.partial(_remove, state), free, at_once)
+        state = state.without(one.step.name for one in free)
+        deleted += [one.step.number for one in free]
+        advance(0)
+    return state, plan, deleted
 
 
-def _is_unchanged(step: Step) -> bool:
-    return manifest.save_in(step.folder) == step.save and not damage_marks.is_noted(
-        step.folder, step.save
+def _has_news(state: RunState, before: RunState) -> bool:
+    now, then = state.journal, before.journal
+    is_same = now.files.keys() == then.files.keys() and now.damaged == then.damaged
+    return not is_same or state.settings is None
+
+
+def _may_go(state: RunState, deletion: Deletion) -> bool:
+    now = state.steps.get(deletion.step.name)
+    if now is None or now.kind is not Kind.OWN:
+        return False
+    return deletion.applies_to(now) and not _is_in_use(state, now)
+
+
+def _remove(state: RunState, deletion: Deletion) -> None:
+    deleting.remove(state, deletion, state.steps[deletion.step.name])
+
+
+def _tidy(state: RunState, step: Step, *, is_newest: bool) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # It is gone, or locked.
+        deleting.clear_litter(state, step)
+        recording.update_notes(state, step, is_newest=is_newest)
+
+
+def _of_no_further_use(state: RunState, plan: Plan, saved: Step) -> list[str]:
+    not_ours = (step for step in state.steps.values() if not step.is_own)
+    names = [*map(str, plan.settled), *(s.name for s in not_ours if s.number < saved.number)]
+    return [name for name in names if name != saved.name]
+
+
+def _report(state: RunState, rules: KeepRules, plan: Plan, deleted: list[int]) -> PruningReport:
+    unreachable = (step for step in state.entries() if step.kind is Kind.UNREACHABLE)
+    report = PruningReport(
+        deleted=deleted,
+        last_finite=plan.last_finite,
+        has_score=plan.has_score,
+        unscored=len(plan.unscored) if plan.waiting else 0,
+        out_of_reach=[] if rules.keep_all else list(map(str, unreachable)),
+        damage=passed_over.damage_warnings(state),
     )
+    if report.unscored < UNSCORED_WORTH_A_WARNING:
+        return report
+    return dataclasses.replace(report, metric_names=sorted(state.journal.metric_names()))

@@ -1,85 +1,132 @@
-"""Settle a run's `keep_best` and `metadata` between what it is given and what it has stored."""
+"""Settle a run's rules and `metadata` between what it is given and what it has stored."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import CorruptError, warn
 from jaxckpt.formats.orbax import records
-from jaxckpt.run.retention import best_steps
-from jaxckpt.runfolder import settings as run_settings
-from jaxckpt.runfolder.journal import Journal
-from jaxckpt.runfolder.settings import Best, RunSettings
-from jaxckpt.runfolder.steps import Step
-from jaxckpt.stores import Store
+from jaxckpt.formats.shared import step_names
+from jaxckpt.run.retention import KeepRules, milestones_among
+from jaxckpt.runfolder import history, settings
+from jaxckpt.runfolder.settings import RunSettings, StoredRules
+from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.text import printable, some
 from jaxckpt.tree.configs import differing_keys
 from jaxckpt.tree.paths import label
 
 
-def stored(journal: Journal) -> RunSettings:
+def stored(state: RunState) -> RunSettings:
     """Return what a run has stored. Damaged settings count as none, with a warning."""
-    if (found := run_settings.read(journal)) is None:
-        warn(f"{_damaged(journal)} Give them to the Run again.")
-    return found or RunSettings()
+    if state.settings is None:
+        warn(f"{_damaged(state)} Give them to the Run again.")
+        return RunSettings()
+    return dataclasses.replace(state.settings, rules=state.rules)
 
 
-def metadata_of(run: Store, settings: RunSettings) -> Any:
+def metadata_of(state: RunState, found: RunSettings) -> Any:
     """Return a run's stored config, else that of an Orbax manager before it, else an empty dict."""
     try:
-        return records.managers_metadata(run) if settings.metadata is None else settings.metadata
+        return records.managers_metadata(state.store) if found.metadata is None else found.metadata
     except CorruptError as error:
         warn(f"The run has lost the metadata of Orbax's manager. {error}")
         return {}
 
 
-def _damaged(journal: Journal) -> str:
-    file = printable(journal.folder.child(run_settings.NAME))
+def _damaged(state: RunState) -> str:
+    file = printable(state.journal.folder.child(settings.NAME))
     return f"{file} is damaged, so the run has lost its keep_best and its metadata."
 
 
-def settle(
-    journal: Journal,
-    old: RunSettings | None,
-    best: Best | None,
-    metadata: Any,
-    find_earlier: Callable[[], Mapping[int, Step]],
-) -> tuple[RunSettings | None, list[str]]:
-    """Store the arguments that differ from the `old` settings.
+def rules_in_force(state: RunState, given: KeepRules) -> StoredRules:
+    """Return the rules to remember from the next save on."""
+    old = state.rules
+    others = (step_names.parse(step.name) for step in state.entries() if step.is_anothers)
+    prefix = next((name.prefix for name in others if name and not name.is_usual), old.prefix)
+    return StoredRules(given.best or old.best, given.every or old.every, prefix)
 
-    Args:
-        find_earlier: Gives the steps that were there before this save, with their reports.
+
+def settle(
+    state: RunState, saved: Step, given: KeepRules, metadata: Any
+) -> tuple[RunState, list[str]]:
+    """Store the arguments that differ from the settings, once a step has been `saved` with them.
 
     Returns:
-        The settings that now hold, or None if those are lost. And what to warn of.
+        The state with the settings that now hold, and what to warn of.
     """
+    before = state.without([saved.name])
+    rules = rules_in_force(before, given)
+    rules = rules._replace(prefix=rules.prefix or (saved.rules and saved.rules.prefix) or None)
+    old = state.settings
     if old is None:
-        return _replace_damaged(journal, best, metadata, find_earlier())
-    pinned, warnings = dict(old.pinned), []
-    if best is not None and old.best not in (None, best):
-        assert old.best is not None
-        earlier = find_earlier()
-        kept = sorted(best_steps({n: step.metrics for n, step in earlier.items()}, old.best))
+        return _replace_damaged(state, _earlier_steps(state, saved), rules, given, metadata)
+    pinned, warnings = dict(old.pinned), list[str]()
+    if before.rules != rules:
+        earlier = _earlier_steps(state, saved)
+        kept, warnings = _kept_by_replaced_rules(state, earlier, before.rules, rules)
         pinned |= {number: earlier[number].first_save for number in kept}
-        stays = f" It was keeping step {some(kept)}, which stays until run.delete." * bool(kept)
-        warnings.append(f"keep_best={tuple(best)} replaces the stored {tuple(old.best)}.{stays}")
+    if not state.has_settings:  # The old rules came with a step, perhaps from another run.
+        warnings = []
     changed = [] if metadata is None else differing_keys(old.metadata, metadata)
     if changed and old.metadata is not None:
         keys = some(list(map(label, changed)), 20)
         warnings.append(f"The run's metadata replaces the stored one, which differs at {keys}.")
-    new = RunSettings(best or old.best, metadata if changed else old.metadata, pinned)
-    if changed or new.best != old.best:
-        run_settings.write(journal, new)
-    return new, warnings
+    if changed or rules != old.rules:
+        state = _store(state, RunSettings(rules, metadata if changed else old.metadata, pinned))
+    return state, warnings
+
+
+def _store(state: RunState, new: RunSettings) -> RunState:
+    settings.write(state.journal, new)
+    return dataclasses.replace(state.refresh(Reach.JOURNAL), settings=new)
+
+
+def _earlier_steps(state: RunState, saved: Step) -> dict[int, Step]:
+    """Return the steps that were there before a save. The journal speaks for those out of reach."""
+    found = {}
+    for step in state.entries():
+        if step.kind is Kind.OWN and step.first_save != saved.save:
+            found[step.number] = step
+        elif step.kind is Kind.UNREACHABLE and (event := state.journal.expected(step.number)):
+            known = dataclasses.replace(step, first_save=event.first_save, metrics=event.metrics)
+            found[step.number] = known
+    return found
+
+
+def _kept_by_replaced_rules(
+    state: RunState, steps: Mapping[int, Step], old: StoredRules, new: StoredRules
+) -> tuple[list[int], list[str]]:
+    """Return the steps that lose the rule which was keeping them, and what to warn of."""
+    kept, warnings = list[int](), []
+    if old.best is not None and new.best is not None and old.best != new.best:
+        metrics = {n: history.metrics_of(state.journal, step) for n, step in steps.items()}
+        kept = sorted(history.ranked(metrics, old.best))
+        replaces = f"keep_best={tuple(new.best)} replaces the stored {tuple(old.best)}."
+        warnings.append(f"{replaces} {_staying(kept)}" if kept else replaces)
+    milestones = sorted(milestones_among(steps, old.every) - milestones_among(steps, new.every))
+    if milestones:
+        replaces = f"keep_every={new.every!r} replaces the stored {old.every!r}."
+        warnings.append(f"{replaces} {_staying(milestones)}")
+    return kept + milestones, warnings
+
+
+def _staying(steps: list[int]) -> str:
+    return f"It was keeping step {some(steps)}, which stays until run.delete."
 
 
 def _replace_damaged(
-    journal: Journal, best: Best | None, metadata: Any, earlier: Mapping[int, Step]
-) -> tuple[RunSettings | None, list[str]]:
+    state: RunState,
+    earlier: Mapping[int, Step],
+    rules: StoredRules,
+    given: KeepRules,
+    metadata: Any,
+) -> tuple[RunState, list[str]]:
     """Any step may have been the best, and without a rule any new one may be."""
-    if best is None:
+    if given.best is None:
         cure = "No step is deleted until you pass keep_best again, or remove that file."
-        return None, [f"{_damaged(journal)} {cure}"]
-    new = RunSettings(best, metadata, {number: step.first_save for number, step in earlier.items()})
-    run_settings.write(journal, new)
+        return state, [f"{_damaged(state)} {cure}"]
+    pinned = {number: step.first_save for number, step in earlier.items()}
     stay = "The steps that are there now stay until run.delete."
-    return new, [f"{_damaged(journal)} It has stored those that it was given. {stay}"]
+    warning = f"{_damaged(state)} It has stored those that it was given. {stay}"
+    return _store(state, RunSettings(rules, metadata, pinned)), [warning]

@@ -1,10 +1,11 @@
 """`Run`: the numbered checkpoints of one training run."""
 
+import contextlib
 import numbers
 import operator
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsIndex, TypeVar
@@ -12,30 +13,23 @@ from typing import Any, Literal, Self, SupportsIndex, TypeVar
 import numpy as np
 
 from jaxckpt.devices.donation import Donation
-from jaxckpt.errors import UnsupportedError, warn
+from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.progress import progress
-from jaxckpt.run import (
-    editing,
-    following,
-    history,
-    ordering,
-    preemption,
-    remembering,
-    resuming,
-)
+from jaxckpt.run import editing, following, preemption, recording, remembering
 from jaxckpt.run.announcing import Announcer, Saved
 from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
 from jaxckpt.run.metrics import as_floats
+from jaxckpt.run.opening import entries_numbered, open_run
 from jaxckpt.run.preemption import Notice
 from jaxckpt.run.retention import parse_rules
+from jaxckpt.run.saver import Saver
 from jaxckpt.run.schedule import Schedule
-from jaxckpt.run.step_cache import StepCache
-from jaxckpt.run.writing import Writer
-from jaxckpt.runfolder import journal
-from jaxckpt.runfolder.steps import Kind, Step, folder_of
+from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState
+from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import NO_LISTING, Location, open_store
 from jaxckpt.tree.configs import as_metadata
 from jaxckpt.tree.paths import Patterns
@@ -57,15 +51,17 @@ class Run:
 
     A step stays if any `keep_` rule keeps it, and the newest always stays. With no rule, all do. If
     every kept step has a metric that is not finite, the newest one without such a metric stays too.
+    `keep_every` and `keep_best` are stored. Left out, they still protect steps, and delete none.
 
     Args:
         directory: A folder, or an `s3://`, `gs://` or `az://` URL. Step N is its subfolder `N`.
-        every: Save the multiples of this number, or each time that this `timedelta` has passed.
+        every: Save the first step at or past each multiple of this number, or each time that this
+            `timedelta` has passed.
         keep_last: Keep this many of the newest steps.
-        keep_every: Keep the multiples of this number, and with a timed `every` also save them. Or
-            keep the first step of each span of this `timedelta`, counted from 1970.
+        keep_every: Save and keep the first step at or past each multiple of this number. Or keep
+            the first step of each span of this `timedelta`, counted from 1970.
         keep_best: A metric, `"min"` or `"max"`, and optionally how many steps: `("loss", "min")`.
-            It is stored. Left out, the stored rule protects the best steps, and deletes none.
+            A step that waits for its score stays until two later ones have theirs.
         incremental: Reuse the bytes that have not changed since the step before.
         compress: Compress without loss. It is slower than a fast disk.
         on_save: Gets a `Saved` for each durable step: on process 0, inside a later call of the run.
@@ -100,11 +96,12 @@ class Run:
         self._schedule = Schedule(every, self._rules.every)
         self._metadata = encode_value(as_metadata(metadata))
         options = incremental, compress, decode_value(self._metadata)
-        self._writer = Writer(self._store, self._rules, *options, Announcer(self._store, on_save))
+        self._saver = Saver(self._store, self._rules, *options, Announcer(self._store, on_save))
         self._asked: tuple[int, int] | None = None
         """The step that `due` has answered for, and the actions of that call."""
         self._followed: dict[int, str] = {}
-        self._step_cache = StepCache(self._store)
+        self._seen = RunState.of(self._store)
+        """What the calls that only ask have read so far. The saver has a state of its own."""
         self._notice = Notice()
         self._joint: JointActions | None = None
         self._process: int | None = None
@@ -113,7 +110,7 @@ class Run:
 
     def _leave_to_parent(self) -> None:
         """In a forked child, let go of the save and the hosts that only the parent can reach."""
-        self._writer.leave_to_parent()
+        self._saver.leave_to_parent()
         self._joint = self._process = self._asked = None
 
     def __repr__(self) -> str:
@@ -128,7 +125,7 @@ class Run:
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._depth -= 1
         try:
-            self._writer.wait()
+            self._saver.wait()
         except Exception as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
@@ -138,13 +135,13 @@ class Run:
         if preempted and error is None:
             raise SystemExit(preemption.EXIT_STATUS)
         if error is None and self._depth == 0:
-            self._writer.say_last_words()
+            self._saver.say_last_words()
 
     def _close(self, error: BaseException | None) -> bool:
         """Stop listening for preemption, and return whether one is still to be honoured."""
         joint, self._joint, self._process = self._joint, None, None
         (_, promised), self._asked = self._asked or (0, 0), None
-        self._writer.memory.free()
+        self._saver.memory.free()
         try:
             if joint is not None:
                 joint.leave(error)
@@ -165,9 +162,9 @@ class Run:
         """Store `state` in the background if its step is due, and return whether it was.
 
         Call it at every step: one that is not due costs microseconds, and reads no value of `state`
-        or `metrics`. Afterwards both may be donated or changed. Saving the newest step a second
-        time replaces it, and keeps the metrics that are not given again. A signal handler may call
-        this too.
+        or `metrics`. Afterwards both may be donated or changed. Saving the run's newest step
+        a second time replaces it. It keeps its scores only if its arrays are the same. A signal
+        handler may call this too.
 
         Args:
             step: The number of the step that has just been taken. A JAX array here would make
@@ -178,8 +175,10 @@ class Run:
             metadata: A dict, which `inspect` returns beside `step` and `metrics`.
 
         Raises:
-            MismatchError: The folder has a later step that is sound, or another job has just saved
-                this one. See `rewind`.
+            MismatchError: The folder has a later step that is sound, or has this one and the run
+                has not saved, resumed or rewound to it. Or another job has saved a step since this
+                one last saved or resumed.
+            CorruptError: The folder has lost all its steps. See `rewind`.
             OSError: An earlier save has failed in the background.
             SystemExit: SIGTERM has come, and the step that followed it is durable.
 
@@ -188,17 +187,22 @@ class Run:
             ...     run.save(9, state), run.save(10, state, metrics={"loss": 0.5})
             (False, True)
         """
-        step, writer = _as_step(step, hint=" The order is run.save(step, state)."), self._writer
+        step, saver = _as_step(step, hint=" The order is run.save(step, state)."), self._saver
         actions = self._actions(step)
         if actions & STOP:
-            self._save_and_stop(step, state, metrics, metadata)
-            return True
+            return self._save_and_stop(step, state, metrics, metadata)
         if not (force or actions & SAVE):
-            writer.skip(step, metrics)
+            saver.skip(step, metrics)
             return False
-        writer.start(step, state, metrics, metadata)
-        self._schedule.restart()
-        return True
+        return self._start(step, state, metrics, metadata)
+
+    def _start(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
+        has_started = self._saver.start(step, state, metrics, metadata)
+        if has_started:
+            self._schedule.restart()
+        else:
+            self._schedule.postpone()
+        return has_started
 
     def due(self, step: SupportsIndex) -> bool:
         """Tell whether `save` would store a step, so that a costly state is made only then.
@@ -214,7 +218,7 @@ class Run:
         """
         actions = self._actions(step := _as_step(step))
         if not actions & STOP:
-            self._writer.skip(step, None)
+            self._saver.skip(step, None)
         self._asked = step, actions
         return bool(actions & (SAVE | STOP))
 
@@ -225,8 +229,8 @@ class Run:
             return asked[1]
         actions = self._agree() | STOP * self._notice.is_stopping()
         if actions & REPORT and not actions & STOP:
-            self._writer.wait()
-        return actions | SAVE * self._schedule.includes(step)
+            self._saver.wait()
+        return actions | SAVE if self._schedule.advance_to(step) else actions
 
     def _agree(self) -> int:
         """Return what this call must do, on every host, because of a clock, signal or failure."""
@@ -238,23 +242,27 @@ class Run:
         actions = (
             SAVE * (self._process == 0 and self._schedule.is_overdue())
             | STOP * self._notice.has_come(ask_jax=self._process == 0)
-            | REPORT * self._writer.has_failed()
+            | REPORT * self._saver.has_failed()
         )
         return actions if self._joint is None else self._joint.call(actions)
 
-    def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> None:
+    def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
         """Store a step after SIGTERM, and exit unless another open run has still to store it."""
         self._notice.before_storing(step)
-        writer, earlier = self._writer, None
+        saver, earlier = self._saver, None
         try:
-            writer.wait()
+            saver.wait()
         except Exception as error:  # It must not cost this step its only chance.
             earlier = error
-        writer.start(step, state, metrics, metadata)
-        writer.wait()
+        if not self._start(step, state, metrics, metadata):
+            if earlier is not None:
+                warn(f"The save before step {step} failed: {earlier}")
+            return False  # The notice stands, so the next call stores its step.
+        saver.wait()
         if earlier is not None:
             warn(f"Step {step} is saved, but the save before it failed: {earlier}")
         self._notice.after_storing(step)
+        return True
 
     def wait(self) -> None:
         """Wait until the last save is durable and old steps are deleted, or raise its failure.
@@ -266,7 +274,7 @@ class Run:
             >>> os.path.isdir("run/0")
             True
         """
-        self._writer.wait()
+        self._saver.wait()
 
     def resume(
         self,
@@ -286,10 +294,13 @@ class Run:
         Orbax manager in the folder are read too, and never changed.
         The keyword arguments are those of `restore`. A new run returns `state` untouched.
 
+        Unlike `restore`, it puts the values into the template's own NNX objects and `jax.Ref`s,
+        and returns those, once the whole step is checked on every host.
+
         Raises:
-            CorruptError: There are steps, and all are damaged.
+            CorruptError: The run has had steps, and all are damaged or lost.
             MismatchError: The newest sound step does not fit `state`.
-            OSError: The newest step cannot be looked at.
+            OSError: The newest step cannot be looked at, or the folder is a link to nowhere.
             UnsupportedError: The only steps are in a form that a run cannot read.
 
         Examples:
@@ -304,8 +315,9 @@ class Run:
         choices = Choices(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
         options = RestoreOptions(to, choices, Donation() if donate else None, read_once)
         self._asked = None
-        state, start = self._writer.resume(state, options)
+        state, start = self._saver.resume(state, options)
         self._schedule.restart()
+        self._schedule.go_on_from(start - 1)
         return state, start
 
     def loop(
@@ -359,9 +371,10 @@ class Run:
     def rewind(self, step: SupportsIndex) -> None:
         """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
 
-        The history is cut there too.
+        The history is cut there too. The step that the run would go on from is read first.
 
         Raises:
+            CorruptError: That step is damaged. Nothing has been deleted.
             NotFoundError: `step` is above 0, and no step would be left.
 
         Examples:
@@ -373,10 +386,10 @@ class Run:
             [0]
         """
         last, self._asked = _as_step(step, lowest=-1), None
-        self._writer.change("rewind", lambda advance: ordering.rewind(self._store, last, advance))
+        self._schedule.go_on_from(self._saver.rewind(last))
 
     def delete(self, step: SupportsIndex) -> None:
-        """Delete one step, whatever would keep it. Its metrics stay in the history.
+        """Delete one step, whatever would keep it, or accept its loss. Its metrics stay.
 
         Raises:
             NotFoundError: The run has no such step.
@@ -390,7 +403,7 @@ class Run:
             [0, 2]
         """
         number = _as_step(step)
-        self._writer.change("delete", lambda _: editing.delete(self._store, number))
+        self._saver.change("delete", lambda _: editing.delete(self._read(Reach.NEWEST), number))
 
     def trim(self, step: SupportsIndex, select: Patterns) -> None:
         """Rewrite a step with only some of its leaves, atomically and in bounded memory.
@@ -404,6 +417,7 @@ class Run:
         Raises:
             NotFoundError: The run has no such step.
             MismatchError: A pattern matches nothing, or no leaf would be left.
+            ReplacedError: Another process has saved or deleted the step meanwhile, and that stands.
 
         Examples:
             >>> run = jaxckpt.Run("run")
@@ -412,14 +426,16 @@ class Run:
             >>> list(jaxckpt.restore(run.path(0)))
             ['params']
         """
-        number, store = _as_step(step), self._store
-        self._writer.change("trim", lambda advance: editing.trim(store, number, select, advance))
+        number = _as_step(step)
+        self._saver.change(
+            "trim", lambda advance: editing.trim(self._read(Reach.JOURNAL), number, select, advance)
+        )
 
     def report(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
         """Add an evaluation's metrics to a step, from any one process. They are durable at once.
 
         `keep_best` sees them, also in a trainer that is running. For a step that is not there,
-        they only join the history.
+        they join the history, and the step itself if this very `Run` saves it next.
 
         Examples:
             >>> run = jaxckpt.Run("run")
@@ -432,10 +448,12 @@ class Run:
             _as_step(step, hint=" The order is run.report(step, metrics)."),
             as_floats(metrics),
         )
-        self._writer.pause()
-        resuming.open_run(self._store)
-        if values:
-            history.report(self._store, number, values, self._followed.get(number))
+        self._saver.pause()
+        self._seen, is_tied = recording.report(
+            self._seen, number, values, self._followed.get(number)
+        )
+        if not is_tied:
+            self._saver.note_early_report(number, values)
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
         """Yield the steps that are there, and then each new one as another process saves it.
@@ -453,7 +471,7 @@ class Run:
             >>> list(run.follow(timeout=0))
             [0, 1, 2]
         """
-        self._writer.pause()
+        self._saver.pause()
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
             raise UnsupportedError(
@@ -472,21 +490,24 @@ class Run:
             >>> jaxckpt.restore(run.path(5), at="step")
             7
         """
-        self._writer.pause()
-        folder = folder_of(self._store, _as_step(step))
+        self._saver.pause()
+        number = _as_step(step)
+        folder = self._store.child(str(number))
+        with contextlib.suppress(ExistsError):  # The calls that use the run say that it is none.
+            found = entries_numbered(self._seen, number, NO_KINDS)[1]
+            folder = next((one.folder for one in found if one.is_own or one.is_anothers), folder)
         return folder.path or folder.location
 
     @property
     def steps(self) -> list[int]:
         """The steps in the folder now, in order, but for Orbax's and those known to be damaged."""
-        found = self._read_steps(open_anothers=False)
-        return [step.number for step in found if step.kind is Kind.OWN]
+        return [step.number for step in self._read_all(OURS).entries() if step.kind is Kind.OWN]
 
     @property
     def latest(self) -> int | None:
         """The step that `resume` would try first, or None. It may be one of Orbax's."""
-        self._writer.pause()
-        return resuming.first_to_try(self._store)
+        newest = self._read(Reach.NEWEST).newest().step
+        return None if newest is None else newest.number
 
     @property
     def best(self) -> int | None:
@@ -494,12 +515,16 @@ class Run:
 
         It may be one of Orbax's.
         """
-        found = self._read_journal()
-        if (rule := self._rules.best or remembering.stored(found).best) is None:
+        rule = self._rules.best
+        if rule is None:
+            state = self._read(Reach.JOURNAL)
+            state = state if state.has_settings else self._read(Reach.NEWEST)
+            rule = remembering.stored(state).rules.best
+        if rule is None:
             return None
-        warn(*history.damage_warnings(found))
-        best = history.best(found, self._read_steps(open_anothers=True), rule)
-        return None if best is None else best.number
+        state = self._read_all(OURS_AND_ORBAXS)
+        warn(*passed_over.damage_warnings(state))
+        return history.best(state.journal, history.counted(state), rule)
 
     @property
     def history(self) -> dict[str, dict[str, np.ndarray]]:
@@ -507,10 +532,11 @@ class Run:
 
         It has the form `{name: {"step": array, "value": array}}`, in the order of the steps.
         """
-        found = self._read_journal()
-        opened = history.unrecorded(found)
-        warn(*history.damage_warnings(found), *history.gaps(found, opened))
-        return history.curves(found, opened)
+        # What an earlier call saw of an older step may be out of date, and the journal is not.
+        unseen = self._read(Reach.JOURNAL).without(self._seen.steps)
+        state = open_run(unseen, Reach.UNRECORDED, OURS_AND_ORBAXS)
+        warn(*passed_over.damage_warnings(state), *history.gaps(state))
+        return history.curves(state)
 
     @property
     def metadata(self) -> Any:
@@ -520,19 +546,22 @@ class Run:
         """
         if self._metadata is not None:
             return decode_value(self._metadata)
-        return remembering.metadata_of(self._store, remembering.stored(self._read_journal()))
+        state = self._read(Reach.JOURNAL)
+        return remembering.metadata_of(state, remembering.stored(state))
 
-    def _read_journal(self) -> journal.Journal:
-        self._writer.pause()
-        return journal.read(self._store)
+    def _read(self, reach: Reach, opens: Set[Kind] = OURS) -> RunState:
+        self._saver.pause()
+        self._seen = state = open_run(self._seen, reach, opens)
+        return state
 
-    def _read_steps(self, *, open_anothers: bool) -> list[Step]:
-        self._writer.pause()
-        found = self._step_cache.read(open_anothers=open_anothers)
-        for step in found:
+    def _read_all(self, opens: Set[Kind]) -> RunState:
+        state = self._read(Reach.ALL, opens)
+        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
+            state.newest()
+        for step in state.entries():
             if step.kind is Kind.UNREACHABLE:
                 warn(f"The steps of {self._store} go without one. {step}")
-        return found
+        return state
 
 
 _RUNS: weakref.WeakSet[Run] = weakref.WeakSet()

@@ -9,26 +9,44 @@ from jaxckpt.run.retention import positive
 
 
 class Schedule:
-    """The `every` argument of a run. Asking it costs no I/O."""
+    """The `every` argument of a run, and the multiples of its `keep_every`. It does no I/O."""
 
-    def __init__(self, every: int | timedelta, keep_every: int | None) -> None:
-        # Hardly any step that a clock picks is one of the multiples that are to be kept.
-        self._steps, self._seconds = keep_every or 0, math.inf
+    def __init__(self, every: int | timedelta, keep_every: int | timedelta | None) -> None:
+        self._periods = [keep_every] if isinstance(keep_every, int) else []
+        self._seconds = math.inf
         if not isinstance(every, timedelta):
-            self._steps = positive("every, unless it is a timedelta,", every)
+            self._periods.append(positive("every, unless it is a timedelta,", every))
         elif every < timedelta(0):
             raise UnsupportedError(f"every cannot be a negative time, as {every!r} is.")
         else:
             self._seconds = every.total_seconds()
+        self._last_step: int | None = None
+        self._is_owed = False
         self.restart()
 
     def restart(self) -> None:
         """Count the time from now."""
         self._deadline = time.monotonic() + self._seconds
+        self._is_owed = False
 
-    def includes(self, step: int) -> bool:
-        """Tell whether a step is saved for its number, which every host knows by itself."""
-        return self._steps > 0 and step % self._steps == 0
+    def go_on_from(self, step: int) -> None:
+        """Count the steps from one. Before step 0 there is no multiple to pass."""
+        self._last_step = max(0, step)
+
+    def postpone(self) -> None:
+        """Make the next call due, in place of one that could not be saved."""
+        self._is_owed = True
+
+    def advance_to(self, step: int) -> bool:
+        """Tell whether a call is due by its number, which every host knows by itself.
+
+        It is at a multiple, and when one lies between the last call and this one.
+        """
+        last, self._last_step = self._last_step, step
+        for period in self._periods:
+            if step % period == 0 or (last is not None and step // period > last // period):
+                return True
+        return self._is_owed
 
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""

@@ -35,6 +35,11 @@ class Event(NamedTuple):
     metrics: Mapping[str, float] = {}
     by: str | None = ""
 
+    @property
+    def is_durable(self) -> bool:
+        """Whether it says that its step was whole in the folder."""
+        return self.kind in ("found", "save")
+
 
 def encode(events: Sequence[Event]) -> bytes:
     """Return the content of a file of the journal."""

@@ -60,6 +60,11 @@ class TransformedSource(Source):
         self.shared = bisect_left(self._numbers, self._source.shared)
         self._overflowed: set[int] = set()
 
+    @property
+    def source_arrays(self) -> list[int]:
+        """The number that each of its arrays has in the source."""
+        return self._numbers
+
     def check_ties(self) -> None:
         """Refuse the entries of a mapping that write one name and disagree. This reads them."""
         if self._mapped is not None:

@@ -23,6 +23,10 @@ Bytes = bytes | bytearray | memoryview | np.ndarray
 Range = tuple[int, np.ndarray]
 """An offset in a file, and the uint8 buffer to fill from there."""
 
+Replace = bool | Callable[[bool], bool]
+"""Whether a file may be replaced; or a function that is told whether one is there, and decides
+whether to go on."""
+
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 4 << 20
 
 
@@ -57,6 +61,8 @@ class Entry(NamedTuple):
     is_link: bool = False
     is_special: bool = False
     """Whether it is a pipe or a device."""
+    links: int = 1
+    """How many names the file has, where the store has hard links."""
 
 
 class FileReader(AbstractContextManager["FileReader"]):
@@ -292,13 +298,15 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
-        """Make a file appear whole and durable, after every finished file is durable by name too.
+    def publish(self, name: str, data: bytes, *, replace: Replace, scratch: str) -> None:
+        """Make a file appear whole and durable.
 
-        `scratch` is an unused name that the store may use on the way.
+        `scratch` is an unused name that the store may use on the way. If `replace` is a function,
+        the call fails when another writer overtakes it. One that makes the file always does. One
+        that replaces or deletes the file must first delete `scratch`, should that be there.
 
         Raises:
-            FileExistsError: The file exists, and `replace` is false.
+            FileExistsError: `replace` does not allow it, or another writer was first.
         """
 
     def sync(self) -> None:  # noqa: B027

@@ -60,6 +60,8 @@ def translate(error: Exception, url: str, hint: str = "") -> OSError:
     ):
         reason = f"The object store is not available ({detail}). {_SETTINGS}{hint}"
         return ConnectionError(errno.EHOSTUNREACH, reason, url)
+    if status == 501 or isinstance(error, NotImplementedError):
+        return OSError(errno.ENOSYS, detail, url)
     return OSError(errno.EIO, detail, url)
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any, Literal
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.stores import system
-from jaxckpt.stores.base import Entry, FileReader, FileWriter, Store
+from jaxckpt.stores.base import Entry, FileReader, FileWriter, Replace, Store
 from jaxckpt.stores.buffers import Pool
 from jaxckpt.stores.files import LocalReader, LocalWriter, naming
 from jaxckpt.stores.replacing import move_without_replacing, replacing
@@ -124,15 +124,23 @@ class LocalStore(Store):
             return False
         return True
 
-    def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
+    def publish(self, name: str, data: bytes, *, replace: Replace, scratch: str) -> None:
         with contextlib.closing(self.create(scratch, 0)) as file:
             file.write(data)
             file.finish()
-        self.sync()
-        if replace:
-            os.replace(self._path(scratch), self._path(name))
+        draft, target = self._path(scratch), self._path(name)
+        if callable(replace):
+            is_there = os.path.lexists(target)
+            if not replace(is_there):
+                raise FileExistsError(errno.EEXIST, "Another writer was first", target)
+            try:
+                (os.replace if is_there else move_without_replacing)(draft, target)
+            except FileNotFoundError:
+                raise FileExistsError(errno.EEXIST, "Another writer was first", target) from None
+        elif replace:
+            os.replace(draft, target)
         else:
-            move_without_replacing(self._path(scratch), self._path(name))
+            move_without_replacing(draft, target)
         self.sync()
 
     def sync(self) -> None:
@@ -175,7 +183,8 @@ def _entry(found: os.DirEntry[str] | Path) -> Entry | None:
     inode = (status.st_dev, status.st_ino) if status.st_ino else None
     is_folder, is_link = stat.S_ISDIR(status.st_mode), found.is_symlink()
     is_special = not (is_folder or stat.S_ISREG(status.st_mode))
-    return Entry(status.st_size, status.st_mtime, is_folder, inode, None, is_link, is_special)
+    size, modified, links = status.st_size, status.st_mtime, status.st_nlink
+    return Entry(size, modified, is_folder, inode, None, is_link, is_special, links)
 
 
 def _is_within(path: Path, folder: Path) -> bool:

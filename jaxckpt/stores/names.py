@@ -28,10 +28,15 @@ def machine() -> str:
     return xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {boot} {namespace}"))
 
 
+def new_name() -> str:
+    """Return a name for a save that this process will commit."""
+    return f"{machine()}-{os.getpid()}-{secrets.token_hex(6)}"
+
+
 @contextmanager
-def new_save() -> Iterator[str]:
-    """Name a save that this process will commit. It counts as running until the block ends."""
-    save = f"{machine()}-{os.getpid()}-{secrets.token_hex(6)}"
+def new_save(name: str | None = None) -> Iterator[str]:
+    """Let a save count as running until the block ends, and yield its name."""
+    save = name or new_name()
     _running.add(save)
     try:
         yield save
@@ -67,6 +72,16 @@ def lease_file(holder: str) -> str:
 def is_lease(name: str) -> bool:
     """Tell whether a file is a follower's hold on a step."""
     return (holder := save_of(name)) is not None and name == lease_file(holder)
+
+
+def notes_file(writer: str) -> str:
+    """Return the name of a file with a run's notes on one of its steps."""
+    return f"{writer}.notes"
+
+
+def is_notes(name: str) -> bool:
+    """Tell whether a file holds a run's notes on one of its steps."""
+    return name.endswith(".notes") and SAVE.fullmatch(name.removesuffix(".notes")) is not None
 
 
 def save_of(name: str) -> str | None:

@@ -20,6 +20,7 @@ from jaxckpt.stores.base import (
     FileReader,
     FileWriter,
     Range,
+    Replace,
     Store,
     already_there,
     changed,
@@ -198,10 +199,32 @@ class RemoteStore(Store):
         copy, original = self._head(new), self._head(old)
         return bool(copy and original and copy["size"] == original["size"])
 
-    def publish(self, name: str, data: bytes, *, replace: bool, scratch: str) -> None:
+    def publish(self, name: str, data: bytes, *, replace: Replace, scratch: str) -> None:
+        key = self._key(name)
+        found = self._head(key)
+        before = (found or {}).get("e_tag")
+        if not callable(replace):
+            self._put(name, data, "overwrite" if replace else "create", before)
+            return
+        overtaken = FileExistsError(errno.EEXIST, "Another writer was first", f"{self}/{name}")
+        if not replace(found is not None):
+            raise overtaken
+        # GCS compares the version, and the others the ETag.
+        mode = (
+            "create" if found is None else {k: found[k] for k in ("e_tag", "version") if found[k]}
+        )
+        try:
+            self._put(name, data, mode, before)
+        except FileNotFoundError:
+            raise overtaken from None
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            self._put(name, data, "overwrite", before)  # This server has no conditional writes.
+
+    def _put(self, name: str, data: bytes, mode: Any, before: str | None) -> None:
+        """Store a small object in one request. `before` is the ETag that its key has now."""
         bucket, key = self._bucket, self._key(name)
-        mode = "overwrite" if replace else "create"
-        before = (self._head(key) or {}).get("e_tag")
         unanswered: list[OSError] = []
 
         def attempt() -> bool:

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import jaxckpt
-from tests.run.states import MANIFEST, unfinish, write_orbax
+from tests.run.states import MANIFEST, half_copy, write_orbax
 
 
 def test_history_and_ls_name_what_they_go_without(cli, run):
@@ -45,11 +45,20 @@ def test_ls_counts_linked_files_once(cli):
 
 
 def test_verify_passes_one_unfinished_step_and_fails_two(cli, run):
-    unfinish(run / "20")
-    assert "Step 20 is unfinished" in cli("verify", run).out
-    assert cli("verify", run, "--json").json["unchecked"][0]["step"] == 20
-    unfinish(run / "10")
+    half_copy(run / "30")
+    assert "Step 30 is unfinished" in cli("verify", run).out
+    assert "run.delete(30)" in cli("ls", run).out
+    assert cli("verify", run, "--json").json["unchecked"][0]["step"] == 30
+    half_copy(run / "5")
     assert cli("verify", run, status=3).err.count("is unfinished") == 2
+
+
+def test_the_commands_name_a_step_that_is_lost(cli, run):
+    shutil.rmtree(run / "20")
+    assert "Step 20 was saved whole, and is gone" in cli("ls", run).out
+    assert cli("ls", run, "--json").json["unreadable"] == [20]
+    for command in (["verify", run], ["ls", run, "--step", "20"]):
+        assert "run.delete(20)" in cli(*command, status=3).err
 
 
 def test_a_hint_with_several_patterns_becomes_several_flags(cli):

@@ -33,7 +33,8 @@ def version_in(store):
 def debris_in(store):
     """Return the names that the folder's manifest does not account for."""
     body = msgpack.unpackb(msgpack.unpackb(store.get(MANIFEST))["body"])
-    return store.list().keys() - {MANIFEST, *(file[0] for file in body["files"])}
+    found = store.list().keys() - {MANIFEST, *(file[0] for file in body["files"])}
+    return {name for name in found if not name.endswith(".notes")}
 
 
 @dataclass
@@ -129,7 +130,8 @@ class Change:
 
     def recover(self, root):
         best = self.open(root).best
-        self.save(root, 2)
+        with jaxckpt.Run(root, keep_last=1) as run:  # No step waits for a score now.
+            run.save(2, state(2))
         kept = [step for step in (best, 2) if step is not None]
         assert sorted(root.list()) == [".history", *map(str, kept)]
         assert not any(debris_in(root.child(str(step))) for step in kept)

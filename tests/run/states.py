@@ -3,13 +3,18 @@
 import contextlib
 import errno
 import os
+import shutil
+import tempfile
 import threading
 import types
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxckpt
+from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
 from tests.trees import assert_identical
 
@@ -74,10 +79,36 @@ def damage(step, how="flip", file=None):
 
 
 def unfinish(step, machine=None):
-    """Leave what a kill just before the commit does, perhaps as another machine would have."""
+    """Take a checkpoint's manifest away, and perhaps name its files as another machine would."""
     (step / MANIFEST).unlink()
     for file in list(step.iterdir()) if machine else ():
         file.rename(step / (machine + file.name[len(machine) :]))
+
+
+def half_copy(step, machine=None):
+    """Put the data of a checkpoint into a step's folder, as a copy does before the manifest."""
+    with tempfile.TemporaryDirectory() as folder:
+        jaxckpt.save(state_of(0), folder)
+        unfinish(Path(folder), machine)
+        shutil.copytree(folder, step, dirs_exist_ok=True)
+
+
+def kill_save(folder, step, machine=None):
+    """Leave what a run's save does if it is killed just before its commit, on some machine."""
+    before = set(folder.rglob("*"))
+    with tempfile.TemporaryDirectory() as aside:
+
+        def freeze_and_fail(_):
+            shutil.copytree(folder, aside, dirs_exist_ok=True)
+            raise OSError(errno.EIO, "Killed")
+
+        with warnings.catch_warnings(action="ignore"):
+            (run := jaxckpt.Run(folder)).resume(state_of(0))
+        with before_each_commit(freeze_and_fail), pytest.raises(OSError, match="Killed"), run:
+            run.save(step, state_of(step))
+        shutil.copytree(aside, folder, dirs_exist_ok=True)
+    for file in set(folder.rglob("*")) - before if machine else ():
+        file.rename(file.with_name(file.name.replace(names.machine(), machine)))
 
 
 def break_stat(monkeypatch, path, code):

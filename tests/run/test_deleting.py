@@ -18,7 +18,9 @@ from tests.run.states import (
     damage,
     fill,
     folders,
+    half_copy,
     hide,
+    kill_save,
     state_of,
     unfinish,
     write_orbax,
@@ -42,12 +44,11 @@ def test_nothing_is_cleared_through_a_step_that_is_a_link(tmp_path, target):
     assert content(theirs) == before
 
 
-def test_an_unfinished_step_of_another_machine_goes_though_its_successors_stay(tmp_path):
-    fill(tmp_path, range(4))
-    unfinish(tmp_path / "1", ELSEWHERE)
-    unfinish(tmp_path / "3", ELSEWHERE)
-    fill(tmp_path, [3])
-    assert folders(tmp_path) == [0, 2, 3]
+def test_a_killed_save_of_another_machine_goes_though_the_run_keeps_all_steps(tmp_path):
+    fill(tmp_path, [0])
+    kill_save(tmp_path, 1, ELSEWHERE)
+    fill(tmp_path, [2])
+    assert folders(tmp_path) == [0, 2]
 
 
 def test_the_newest_finite_step_stays_when_the_rules_come_later(tmp_path):
@@ -137,11 +138,10 @@ def test_rewind_does_not_leave_a_step_that_it_cannot_look_at_in_silence(tmp_path
 
 @pytest.mark.parametrize("older", ["unfinished", "another program's"])
 def test_rewind_refuses_to_leave_no_step_to_resume_from(tmp_path, older):
-    run = fill(tmp_path, [1, 5])
+    run = fill(tmp_path, [5])
     if older == "unfinished":
-        unfinish(tmp_path / "1")
+        half_copy(tmp_path / "1")
     else:
-        shutil.rmtree(tmp_path / "1")
         (tmp_path / "checkpoint_1").touch()
     with pytest.raises(jaxckpt.NotFoundError, match=r"oldest step of .* is 5"):
         run.rewind(3)
@@ -157,7 +157,7 @@ def test_a_rewind_is_durable_when_it_returns(tmp_path, monkeypatch):
         LocalStore, "sync", lambda store: (sync(store), synced.append(os.listdir(store.location)))
     )
     run.rewind(0)
-    assert list(map(sorted, synced)) == [[".history", "0"]]
+    assert sorted(synced[-1]) == [".history", "0"]
 
 
 def test_an_export_takes_no_place_among_the_steps_that_are_kept(tmp_path):

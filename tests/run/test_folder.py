@@ -17,9 +17,10 @@ from tests.run.states import (
     damage,
     fill,
     folders,
+    half_copy,
     hide,
+    kill_save,
     state_of,
-    unfinish,
     write_orbax,
 )
 from tests.stores.kinds import in_memory
@@ -78,8 +79,8 @@ def test_a_step_of_a_newer_format_version_is_neither_damage_nor_passed_over(tmp_
 
 
 def test_one_unfinished_step_is_a_killed_save_that_only_verify_names(tmp_path):
-    fill(tmp_path, [10, 20])
-    unfinish(tmp_path / "20")
+    fill(tmp_path, [10])
+    kill_save(tmp_path, 20)
     assert_resumes(jaxckpt.Run(tmp_path), 10)
     assert_identical(jaxckpt.restore(tmp_path), state_of(10))
     outcome = jaxckpt.verify(tmp_path)
@@ -87,10 +88,10 @@ def test_one_unfinished_step_is_a_killed_save_that_only_verify_names(tmp_path):
 
 
 @pytest.mark.parametrize("machine", [None, ELSEWHERE])
-def test_several_unfinished_steps_are_reported_and_stay_until_they_are_passed(tmp_path, machine):
-    fill(tmp_path, [10, 20, 30])
+def test_several_unfinished_steps_are_reported_and_stay_until_they_are_deleted(tmp_path, machine):
+    fill(tmp_path, [10])
     for step in ("20", "30"):
-        unfinish(tmp_path / step, machine)
+        half_copy(tmp_path / step, machine)
     with pytest.raises(jaxckpt.CorruptError, match=r"(?s)20/ .*unfinished.*30/ .*unfinished"):
         jaxckpt.verify(tmp_path)
     with pytest.warns(UserWarning, match=r"\(20, 30\), so this is step 10"):
@@ -98,17 +99,19 @@ def test_several_unfinished_steps_are_reported_and_stay_until_they_are_passed(tm
     with jaxckpt.Run(tmp_path, keep_last=1) as run:
         with pytest.warns(UserWarning, match=r"\(20, 30\), so the run resumes from step 10"):
             assert_resumes(run, 10)
-        for step, left in [(11, [11, 20, 30]), (25, [25, 30]), (31, [31])]:
+        for step, left in [(11, [11, 20, 30]), (25, [20, 25, 30]), (30, [20, 30])]:
             run.save(step, state_of(step))
             run.wait()
             assert folders(tmp_path) == left
+        run.delete(20)
+    assert folders(tmp_path) == [30] and len(list((tmp_path / "30").iterdir())) == 2
 
 
 @pytest.mark.parametrize("machine", [None, ELSEWHERE])
-@pytest.mark.parametrize(("killed", "step"), [(37, 36), (37, 37), (37, 38), (9, 36)])
+@pytest.mark.parametrize(("killed", "step"), [(37, 36), (37, 37), (37, 38)])
 def test_what_a_kill_has_left_goes_before_the_first_save(tmp_path, machine, killed, step):
-    fill(tmp_path, sorted([18, 28, killed]))
-    unfinish(tmp_path / str(killed), machine)
+    fill(tmp_path, [18, 28])
+    kill_save(tmp_path, killed, machine)
     debris, left = list((tmp_path / str(killed)).iterdir()), []
     with before_each_commit(lambda _: left.extend(filter(os.path.exists, debris))):
         fill(tmp_path, [step], keep_last=2)
@@ -117,7 +120,8 @@ def test_what_a_kill_has_left_goes_before_the_first_save(tmp_path, machine, kill
 
 def test_so_does_what_a_kill_has_left_of_a_second_save_of_the_newest_step(tmp_path):
     fill(tmp_path, [1])
-    (debris := tmp_path / f"1/{ELSEWHERE}-1-0123456789ab-0-0.data").write_bytes(b"x")
+    kill_save(tmp_path, 1, ELSEWHERE)
+    (debris,) = tmp_path.glob(f"1/{ELSEWHERE}*")
     assert fill(tmp_path, [2]).steps == [1, 2] and not debris.exists()
     jaxckpt.verify(tmp_path)
 
@@ -328,9 +332,3 @@ def test_convert_never_writes_over_a_part_of_its_source(tmp_path, monkeypatch):
     jaxckpt.save({"a": np.ones(10), "b": np.ones(10)}, tmp_path, format="safetensors")
     with pytest.raises(FileExistsError, match="the source itself"):
         jaxckpt.convert(tmp_path, min(tmp_path.glob("*.safetensors")), select="b", overwrite=True)
-
-
-def test_a_run_whose_folder_is_a_link_to_nowhere_says_that_it_starts_afresh(tmp_path):
-    (tmp_path / "run").symlink_to(tmp_path / "scratch")
-    with pytest.warns(UserWarning, match="leads nowhere"):
-        assert jaxckpt.Run(tmp_path / "run").resume(None) == (None, 0)

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 import jaxckpt
-from jaxckpt.stores.local import LocalStore
+from jaxckpt.run import deleting
 from tests import processes
-from tests.run.states import MANIFEST, content, damage, fill, folders, state_of
+from tests.run.states import content, damage, fill, folders, state_of
 from tests.stores.kinds import in_memory
 from tests.trees import assert_identical
 
@@ -109,29 +109,32 @@ def test_after_a_rewind_a_step_comes_once_too(tmp_path):
     steps = jaxckpt.Run(tmp_path).follow(0)
     assert [next(steps) for _ in range(3)] == [0, 1, 2]
     writer.rewind(1)
-    fill(tmp_path, [1, 2])
+    for step in (1, 2):
+        writer.save(step, state_of(step + 10))
+    writer.wait()
     assert [next(steps) for _ in range(2)] == [1, 2]
-    fill(tmp_path, [2, 3])
+    for step in (2, 3):
+        writer.save(step, state_of(step + 10))
+    writer.wait()
     assert list(steps) == [3]
 
 
-@pytest.mark.parametrize("successor", ["was listed", "has just come"])
-def test_a_step_whose_deletion_was_decided_before_the_hold_is_skipped(
-    tmp_path, monkeypatch, successor
-):
-    """The writer has looked for a lease and found none, and deletes while the follower waits."""
-    fill(tmp_path, [0, 1] if successor == "was listed" else [0])
-    create = LocalStore.create
+def test_a_step_whose_deletion_was_decided_before_the_hold_is_skipped(tmp_path, monkeypatch):
+    """The writer has looked for a hold and found none, and deletes while the follower waits."""
 
-    def lease_too_late(store, *arguments):
-        monkeypatch.setattr(LocalStore, "create", create)
-        if successor == "has just come":
-            jaxckpt.save(state_of(1), tmp_path / "1")
-        return create(store, *arguments)
+    def remove_once_it_is_held(*arguments):
+        has_decided.set()
+        assert is_waiting.wait(60)
+        remove(*arguments)
 
-    monkeypatch.setattr(LocalStore, "create", lease_too_late)
-    monkeypatch.setattr(time, "sleep", lambda _: (tmp_path / "0" / MANIFEST).unlink(True))
-    assert list(jaxckpt.Run(tmp_path).follow(1)) == [1]
+    has_decided, is_waiting, remove = threading.Event(), threading.Event(), deleting.remove
+    writer = fill(tmp_path, [0], keep_last=1)
+    monkeypatch.setattr(deleting, "remove", remove_once_it_is_held)
+    monkeypatch.setattr(time, "sleep", lambda _: is_waiting.set())
+    writer.save(1, state_of(1))
+    assert has_decided.wait(60)
+    assert list(jaxckpt.Run(tmp_path).follow(0)) == [1]
+    writer.wait()
 
 
 def test_a_step_in_a_bucket_is_held_too():

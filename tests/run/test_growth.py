@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.run import ledger, step_cache
+from jaxckpt.runfolder import state as run_state
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import damage, fill, state_of
 
@@ -82,13 +82,14 @@ def test_a_large_folder_is_listed_seldom_and_other_writers_are_still_noticed(
             run.save(step, state_of(step))
             run.wait()
 
-    monkeypatch.setattr(ledger, "NAMES_FOR_EACH_SAVE", 10)
+    monkeypatch.setattr(run_state, "NAMES_FOR_EACH_SAVE", 10)
     copies(folder := tmp_path / "run", 40)
     run = fill(folder, [40])
     assert cost(work, lambda: go_on(range(41, 46)))["reads of the run's names"] == 1
     fill(folder, [47])
     with pytest.raises(jaxckpt.MismatchError, match="already has step 47"):
         go_on([46])
+    run.resume(state_of(0))
     go_on([48])
     jaxckpt.save(0, folder / "49")
     with pytest.raises(jaxckpt.MismatchError, match="already has step 49"):
@@ -103,7 +104,7 @@ def test_opening_reads_nothing_and_resuming_lists_the_run_once(tmp_path, work):
     copies(tmp_path, 200)
     assert not cost(work, lambda: jaxckpt.Run(tmp_path, keep_last=3))
     resume = cost(work, lambda: jaxckpt.Run(tmp_path).resume(state_of(0)))
-    assert resume["files"] == 1
+    assert resume["files"] == 3  # The journal, and the manifest to choose and to read.
     assert 200 <= resume["names"] < 220
     for step in range(190, 200):
         damage(tmp_path / str(step), "manifest")
@@ -112,12 +113,12 @@ def test_opening_reads_nothing_and_resuming_lists_the_run_once(tmp_path, work):
 
 
 def test_asking_for_the_steps_again_reads_only_the_new_ones(tmp_path, work, monkeypatch):
-    monkeypatch.setattr(step_cache, "_SETTLED_AFTER", -1.0)
+    monkeypatch.setattr(run_state, "SETTLED_AFTER", -1.0)
     copies(tmp_path, 50)
     run = jaxckpt.Run(tmp_path)
-    assert cost(work, lambda: run.steps)["files"] == 50
+    assert cost(work, lambda: run.steps)["files"] == 51  # One is the journal.
     fill(tmp_path, [50])
-    assert cost(work, lambda: run.steps)["files"] == 1
+    assert cost(work, lambda: run.steps)["files"] == 2
 
 
 def test_a_run_keeps_the_memory_of_one_copy_between_saves_and_frees_it_at_its_end(tmp_path):

@@ -9,8 +9,10 @@ import pytest
 
 import jaxckpt
 from jaxckpt.cli import main
-from jaxckpt.run import deleting, pruning
-from jaxckpt.runfolder import journal
+from jaxckpt.run import deleting
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import ELSEWHERE, assert_resumes, damage, fill, folders, state_of
@@ -45,7 +47,12 @@ def test_all_of_it_works_on_every_store(store):  # noqa: F811
             save(run, step, loss=3 - step)
     again = jaxckpt.Run(store)
     again.trim(0, "w")
-    assert (again.steps, again.best, again.latest, again.metadata) == ([0, 3], 0, 3, {"rate": 0.1})
+    assert (again.steps, again.best, again.latest, again.metadata) == (
+        [0, 1, 2, 3],
+        0,
+        3,
+        {"rate": 0.1},
+    )
     assert list(jaxckpt.restore(store.child("0"))) == ["w"]
     again.delete(3)
     assert (curve(again), curve(again, "score")) == ({0: 3, 1: 2, 2: 1, 3: 0}, {0: 9})
@@ -82,9 +89,9 @@ def test_the_files_and_the_bytes_written_grow_slowly(tmp_path, monkeypatch):
         (folder.path / name).write_bytes(data)
 
     monkeypatch.setattr(LocalStore, "publish", publish)
-    found, written, most = journal.read(LocalStore(tmp_path)), [], 0
+    found, written, most = RunState.of(LocalStore(tmp_path)).journal, [], 0
     for step in range(3000):
-        found = found.with_events([journal.Event(found.next_turn, "save", step, "", {"loss": 1.0})])
+        found = found.with_events([Event(found.next_turn, "save", step, "", {"loss": 1.0})])
         most = max(most, len(found.files))
     assert most <= 4 and len(files(tmp_path)) == len(found.files)
     assert sum(written[-1000:]) < 2 * sum(written[:1000])
@@ -112,7 +119,7 @@ def test_reporters_and_a_trainer_at_once_lose_nothing(tmp_path):
 def test_a_report_belongs_to_its_save(tmp_path):
     run = fill(tmp_path, range(3), keep_best=BEST, keep_last=9)
     run.report(2, {"score": 1})
-    run.report(5, {"score": 2})
+    jaxckpt.Run(tmp_path).report(5, {"score": 2})
     save(run, 2, loss=7)
     run.trim(2, "w")
     save(run, 5)
@@ -138,30 +145,35 @@ def test_a_follower_reports_on_the_save_that_it_was_given(tmp_path):
     assert (trainer.best, curve(trainer, "score")) == (None, {})
 
 
-def test_a_report_that_comes_just_before_a_hold_ends_saves_its_step(tmp_path, monkeypatch):
-    def report_and_let_go(folder):
+def test_a_report_that_comes_once_the_deletion_is_on_record_saves_its_step(tmp_path, monkeypatch):
+    def record_and_report(journal, events):
+        monkeypatch.undo()
+        found = journal.with_events(events)
         jaxckpt.Run(tmp_path).report(0, {"score": 1})
-        return False
+        return found
 
-    run = fill(tmp_path, [0], keep_best=BEST)
-    monkeypatch.setattr(pruning, "is_leased", report_and_let_go)
-    save(run, 1)
+    fill(tmp_path, [0], keep_best=BEST)
+    monkeypatch.setattr(Journal, "with_events", record_and_report)
+    run = fill(tmp_path, [1], keep_last=1)
     assert (run.steps, run.best) == ([0, 1], 0)
+    (tmp_path / "0/manifest.msgpack").unlink()
+    with pytest.raises(jaxckpt.CorruptError, match="had saved it whole"):
+        jaxckpt.verify(tmp_path)
 
 
 def test_a_hold_or_a_report_counts_also_in_the_middle_of_a_long_pruning(tmp_path, monkeypatch):
-    def retire_and_cut_in(step):
+    def remove_and_cut_in(state, deletion, step):
         if step.number == 0:
             (tmp_path / "2" / names.lease_file(f"{ELSEWHERE}-1-{'0' * 12}")).touch()
-        elif step.number == 1:
+        remove(state, deletion, step)
+        if step.number == 1:
             for number, score in (0, 9), (3, 1):
                 jaxckpt.Run(tmp_path).report(number, {"score": score})
-        return retire(step)
 
-    fill(tmp_path, range(5))
-    retire = deleting.retire
-    monkeypatch.setattr(deleting, "retire", retire_and_cut_in)
-    assert fill(tmp_path, [5], keep_best=BEST).steps == [2, 3, 5]
+    fill(tmp_path, range(5), keep_best=BEST)
+    remove = deleting.remove
+    monkeypatch.setattr(deleting, "remove", remove_and_cut_in)
+    assert fill(tmp_path, [5], keep_last=1).steps == [2, 3, 5]
 
 
 def test_keep_best_is_remembered_and_never_turns_pruning_on(tmp_path):
@@ -214,7 +226,7 @@ def test_a_damaged_file_is_named_and_its_steps_stay(tmp_path, kind, kept):
     assert [file.name in str(one.message) for one in caught] == [True]
     assert folders(tmp_path) == kept
     file.unlink()
-    assert fill(tmp_path, [5], keep_last=1).steps == [1, 5][kind == "report" :]
+    assert fill(tmp_path, [5], keep_last=1).steps == [1, 5]  # The step has its score too.
 
 
 def test_damaged_settings_stop_all_deleting_until_the_rule_is_given_again(tmp_path):

@@ -65,8 +65,11 @@ def test_orbaxs_steps_are_never_replaced_or_rewound(tmp_path):
         run.save(0, state_of(0))
     with pytest.raises(jaxckpt.MismatchError, match="is Orbax's"):
         run.rewind(-1)
-    with pytest.raises(FileExistsError, match="holds other things"), run:
+    with pytest.raises(jaxckpt.MismatchError, match="already has step 3"):
         run.save(3, state_of(3))
+    assert_resumes(run, 3)
+    with pytest.warns(UserWarning, match="Step 3 is not saved"):
+        assert not run.save(3, state_of(3))
     assert content(tmp_path) == before
 
 
@@ -85,7 +88,7 @@ def test_a_damaged_step_of_orbaxs_does_not_stop_a_save_and_is_never_replaced(tmp
     before = content(tmp_path / "3")
     with jaxckpt.Run(tmp_path) as run:
         run.save(2, state_of(2))
-    with pytest.raises(FileExistsError, match="holds other things"), run:
+    with pytest.warns(UserWarning, match="is not saved, because .* is Orbax's"), run:
         run.save(3, state_of(3))
     assert (run.steps, content(tmp_path / "3")) == ([2], before)
 
@@ -107,7 +110,7 @@ def test_a_step_that_orbax_has_not_committed_is_neither_taken_nor_written_to(tmp
         file.unlink()
     before = content(tmp_path)
     assert_resumes(run := jaxckpt.Run(tmp_path), 1)
-    with pytest.raises(FileExistsError, match="holds other things"), run:
+    with pytest.warns(UserWarning, match="is not saved, because .* is Orbax's"), run:
         run.save(2, state_of(2))
     assert content(tmp_path) == before
 
@@ -256,12 +259,12 @@ def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_
     with ocp.CheckpointManager(tmp_path, options=options) as manager:
         for step, loss in enumerate([2.0, 1.0, 3.0]):
             manager.save(step, args=ocp.args.StandardSave(state_of(step)), metrics={"loss": loss})
-    monkeypatch.setattr("jaxckpt.run.step_cache._SETTLED_AFTER", -60)
+    monkeypatch.setattr("jaxckpt.runfolder.state.SETTLED_AFTER", -60)
     run = jaxckpt.Run(tmp_path, keep_best=("loss", "min"))
     with monkeypatch.context() as patch:
         patch.setattr("jaxckpt.formats.orbax.records.metrics_of", lambda _: pytest.fail("opened"))
         assert run.steps == []
     assert (run.best, run.steps, run.best) == (1, [], 1)
     with monkeypatch.context() as patch:
-        patch.setattr("jaxckpt.runfolder.steps.RunFolder.look", lambda *_: pytest.fail("looked"))
+        patch.setattr("jaxckpt.runfolder.listing.Listing.look", lambda *_: pytest.fail("looked"))
         assert (run.steps, run.best, run.steps) == ([], 1, [])

@@ -28,6 +28,7 @@ def test_a_run_does_not_save_below_or_over_what_another_job_has_saved(tmp_path, 
         with pytest.raises(jaxckpt.MismatchError, match=r"already has step 4.*another job"):
             stale.save(step, state_of(0), metrics={"loss": 0})
     assert content(tmp_path) == before
+    assert_resumes(stale, 4)
     stale.save(5, state_of(5), metrics={"loss": 0})
     assert (stale.steps, stale.best) == ([2, 5], 2)
 
@@ -82,7 +83,7 @@ HANDLER = """
     def trace(frame, event, _):
         global lines
         name = frame.f_code.co_filename
-        if not name.endswith(("writing.py", "background.py", "signals.py", "run.py", "_base.py")):
+        if not name.endswith(("saver.py", "background.py", "signals.py", "run.py", "_base.py")):
             return None
         if event == "line" and (lines := lines - 1) == 0:
             signal.raise_signal(signal.SIGUSR1)

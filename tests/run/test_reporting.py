@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import threading
 
 import pytest
@@ -15,6 +14,7 @@ from tests.run.states import (
     assert_resumes,
     damage,
     fill,
+    half_copy,
     hide,
     slow_disk,
     state_of,
@@ -199,12 +199,11 @@ def test_a_folder_in_the_manifests_place_is_damage(tmp_path):
 
 
 def test_unfinished_steps_are_counted_beside_plots_and_leases_are_not(tmp_path):
-    run = fill(tmp_path, range(5))
+    run = fill(tmp_path, [0])
     for step in (1, 2):
-        unfinish(tmp_path / str(step))
+        half_copy(tmp_path / str(step))
         (tmp_path / f"{step}/plot.png").touch()
     for step in (3, 4):
-        shutil.rmtree(tmp_path / str(step))
         (tmp_path / str(step)).mkdir()
         (tmp_path / f"{step}/{ELSEWHERE}-1-{'0' * 12}-lease.tmp").touch()
     with pytest.warns(UserWarning, match=r"2 steps with data but no .* \(1, 2\)"):

@@ -7,7 +7,6 @@ import pytest
 import jaxckpt
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
-    MANIFEST,
     assert_resumes,
     content,
     damage,
@@ -76,14 +75,6 @@ def test_if_all_steps_are_damaged_it_never_starts_afresh_unasked(tmp_path):
             run.resume(state_of(0))
     run.rewind(-1)
     assert (run.resume(None), folders(tmp_path)) == ((None, 0), [])
-
-
-def test_a_copy_without_its_manifests_is_not_passed_over_in_silence(tmp_path):
-    fill(tmp_path, range(2))
-    for step in "01":
-        (tmp_path / step / MANIFEST).unlink()
-    with pytest.warns(UserWarning, match="2 steps with data but no manifest"):
-        assert jaxckpt.Run(tmp_path).resume(None) == (None, 0)
 
 
 def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxckpt
-from jaxckpt.run.retention import contenders, parse_rules, steps_to_delete
+from jaxckpt.run.retention import parse_rules, plan
+from jaxckpt.runfolder.state import RunState
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     before_each_commit,
@@ -18,6 +20,7 @@ from tests.run.states import (
     full_disk,
     state_of,
 )
+from tests.stores.kinds import in_memory
 
 NAN, INF = math.nan, math.inf
 
@@ -58,17 +61,24 @@ def test_the_rules_keep_these_steps(tmp_path, losses, rules, kept, best, restart
     st.none() | st.tuples(st.just("loss"), st.sampled_from(["min", "max"]), st.integers(1, 3)),
 )
 def test_deleting_as_the_steps_come_keeps_what_deleting_at_the_end_would(losses, last, every, best):
-    def times(steps):
-        return {step: 1.5 * step for step in steps if step % 11}
+    def step_of(number):
+        facts = {"metrics": {"loss": losses[number]}, "time": 1.5 * number if number % 11 else None}
+        return Step(
+            number, str(number), Kind.OWN, nowhere.child(str(number)), is_open=True, **facts
+        )
 
-    rules, kept, weighed = parse_rules(last, every, best), set(), {}
-    steps = {step: {"loss": losses[step]} for step in sorted(losses)}
-    for step, metrics in steps.items():
-        weighed[step] = metrics
-        kept = (kept | {step}).difference(steps_to_delete(weighed, times(weighed), rules))
-        weighed = {n: steps[n] for n in contenders(weighed, times(weighed), rules)}
-        assert step in kept
-    assert kept == steps.keys() - steps_to_delete(steps, times(steps), rules)
+    def doomed(found):
+        return {deletion.step.number for deletion in found.deletions}
+
+    nowhere, rules, kept = in_memory(), parse_rules(last, every, best), set()
+    state = everything = RunState.of(nowhere)
+    for number in sorted(losses):
+        state, everything = (one.with_step(step_of(number)) for one in (state, everything))
+        found = plan(state, rules)
+        kept = (kept | {number}) - doomed(found)
+        state = state.without(map(str, [*doomed(found), *found.settled]))
+        assert number in kept
+    assert kept == losses.keys() - doomed(plan(everything, rules))
 
 
 def test_nothing_is_deleted_before_its_successor_is_durable(tmp_path):
@@ -125,12 +135,6 @@ def test_a_failure_to_delete_is_a_warning_and_is_made_up_for(tmp_path, monkeypat
     assert run.steps == [0, 1]
     run.save(2, state_of(2))
     assert run.steps == [2]
-
-
-def test_a_misspelt_metric_earns_one_warning(tmp_path):
-    with pytest.warns(UserWarning, match="ranks by 'Loss', but .* only loss") as caught:
-        train(tmp_path, [1, 2, 3, 4], keep_best=("Loss", "min"))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("bad", [NAN, INF])

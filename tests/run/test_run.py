@@ -110,8 +110,8 @@ def test_metrics_are_flattened_to_floats_and_a_forced_repeat_keeps_them(tmp_path
     metrics = {"loss": jnp.bfloat16(2), "eval": {"top1": np.ones(1), "none": None}, "n": 3}
     with jaxckpt.Run(tmp_path) as run:
         run.save(0, state_of(0), metrics=metrics)
-        run.save(0, state_of(1), force=True)
-    assert_identical(jaxckpt.restore(tmp_path), state_of(1))
+        run.save(0, state_of(0) | {"step": 1}, force=True)
+    assert jaxckpt.restore(tmp_path)["step"] == 1
     found = jaxckpt.inspect(tmp_path).metadata["metrics"]
     assert_identical(found, {"loss": 2.0, "eval/top1": 1.0, "n": 3.0})
 

@@ -14,7 +14,7 @@ from jaxckpt.formats.format import Destination
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.stores import Store, names
-from jaxckpt.stores.base import Entry, already_there, leaves_doubt
+from jaxckpt.stores.base import Entry, Replace, already_there, leaves_doubt
 from jaxckpt.text import some
 
 ABANDONED_AFTER = 24 * 3600
@@ -22,10 +22,13 @@ ABANDONED_AFTER = 24 * 3600
 
 
 class Commit:
-    """One save's hold on a folder, on the process that will publish the manifest."""
+    """One save's hold on a folder, on the process that will publish the manifest.
+
+    A run knows more of its steps' folders, and overrides the private methods.
+    """
 
     def __init__(self, destination: Destination, save: str) -> None:
-        self._to, self._store, self._save = destination, destination.store, save
+        self._to, self._store, self.save = destination, destination.store, save
         self._new_folder = self._clean_up = False
 
     def begin(self) -> None:
@@ -35,7 +38,18 @@ class Commit:
         if manifest.NAME not in entries:
             self._store.prepare()
         with contextlib.suppress(OSError, CheckpointError):
-            sweep(self._store, entries)
+            self._make_room(entries)
+
+    def _make_room(self, entries: Mapping[str, Entry]) -> None:
+        sweep(self._store, entries)
+
+    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
+        """Return the `replace` and the `scratch` with which the manifest is published."""
+        return self._to.overwrite, names.scratch_file(self.save, "manifest")
+
+    def _refusal(self) -> CheckpointError:
+        """Return the error for a manifest that stands in the way."""
+        return already_there(self._store, "already holds a checkpoint")
 
     def publish(self, new: Manifest) -> None:
         """Make `new` the folder's checkpoint, and delete the one that it replaces."""
@@ -50,20 +64,21 @@ class Commit:
                     "nothing was committed. Check what else writes to this folder, and save again."
                 )
         replaced = manifest.save_in(store) if manifest.NAME in entries else None
-        scratch = names.scratch_file(self._save, "manifest")
+        replace, scratch = self._prepare_to_publish(entries)
+        store.sync()
         try:
-            store.publish(manifest.NAME, new.encode(), replace=self._to.overwrite, scratch=scratch)
+            store.publish(manifest.NAME, new.encode(), replace=replace, scratch=scratch)
         except FileExistsError:
-            if manifest.save_in(store) != self._save:  # Else a retry has met its own first attempt.
-                raise already_there(store, "already holds a checkpoint") from None
+            if manifest.save_in(store) != self.save:  # Else a retry has met its own first attempt.
+                raise self._refusal() from None
         except BaseException as error:
             if leaves_doubt(error):
                 self._clean_up = False
-                names.leave_in_doubt(self._save)
+                names.leave_in_doubt(self.save)
             raise
         # The save has succeeded. What cannot be deleted now is swept by a later one.
         with contextlib.suppress(OSError, CheckpointError):
-            own = {name for name in entries if names.save_of(name) == self._save}
+            own = {name for name in entries if names.save_of(name) == self.save}
             old = {name for name in entries if replaced and names.save_of(name) == replaced}
             store.delete(old | (own - {file.name for file in new.files}))
             others = {name: entry for name, entry in entries.items() if name not in own | old}
@@ -74,8 +89,8 @@ class Commit:
         if not self._clean_up:
             return
         with contextlib.suppress(OSError, CheckpointError):
-            if manifest.save_in(self._store) != self._save:
-                own = [name for name in self._store.list() if names.save_of(name) == self._save]
+            if manifest.save_in(self._store) != self.save:
+                own = [name for name in self._store.list() if names.save_of(name) == self.save]
                 self._store.delete(own)
                 if self._new_folder:
                     self._store.remove_if_empty()
@@ -136,20 +151,3 @@ def sweep(
     if debris:
         store.sync()
         store.delete(debris)
-
-
-def delete(store: Store) -> bool:
-    """Delete a checkpoint, manifest first, and tell whether its folder held nothing else.
-
-    Files that are not its own stay, with their folder.
-    """
-    save = manifest.save_in(store)
-    store.delete([manifest.NAME])
-    entries = store.list()
-    if entries:
-        store.sync()
-    own = {name for name in entries if save and names.save_of(name) == save}
-    store.delete(own)
-    sweep(store, {name: entry for name, entry in entries.items() if name not in own}, time.time())
-    store.remove_if_empty()
-    return len(own) == len(entries)

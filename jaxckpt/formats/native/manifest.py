@@ -12,7 +12,6 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.formats.format import Stamp
 from jaxckpt.formats.native import blocks
 from jaxckpt.formats.native.table import Table, starts
 from jaxckpt.stores import Store, names
@@ -43,6 +42,19 @@ class DataFile(NamedTuple):
     """Whether it comes from a base, and so may hold bytes that no piece refers to."""
 
 
+class Stamp(NamedTuple):
+    """What a run notes in the manifest of a step. Trimming the step changes neither.
+
+    Attributes:
+        time: When it was saved, in seconds since 1970, if that is known.
+        first_save: The save to which its scores are tied: this one if empty, else the first of
+            those that have stored the same weights under this step.
+    """
+
+    time: float | None = None
+    first_save: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Manifest:
     """A checkpoint's tree, arrays, and the place and checksums of every piece."""
@@ -62,6 +74,13 @@ class Manifest:
     generation: int = 0
     """How many incremental saves, one on the other, have led to it."""
     stamp: Stamp | None = None
+    run_rules: Any = None
+    """The rules of the run that saved it, as plain data."""
+
+    @property
+    def first_save(self) -> str:
+        """The save to which a run ties the scores of these weights."""
+        return (self.stamp and self.stamp.first_save) or self.save
 
     @cached_property
     def outline(self) -> Outline:
@@ -98,7 +117,8 @@ class Manifest:
             "block_sizes": self.block_sizes.astype("<u4").tobytes(),
             "generation": self.generation,
         }
-        return seal(pack(fields | ({"stamp": self.stamp} if self.stamp else {})))
+        optional = {"stamp": self.stamp, "rules": self.run_rules}
+        return seal(pack(fields | {key: one for key, one in optional.items() if one is not None}))
 
 
 def seal(body: bytes, version: int = VERSION) -> bytes:
@@ -200,6 +220,7 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
         fields["save"], EncodedTree.among(fields), fields["metadata"], table, files,
         piece_files, offsets, fields["checksums"], block_sizes,
         naturals([fields.get("generation", 0)])[0], _stamp(fields.get("stamp")),
+        fields.get("rules"),
     )  # fmt: skip
     room = np.array([file.size for file in files], np.int64)[piece_files] - manifest.stored_sizes
     require(

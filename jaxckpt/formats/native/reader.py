@@ -126,7 +126,7 @@ class NativeSource(Source):
         return [
             Omission(name, "no part of the checkpoint", "aside")
             for name in others
-            if not name.startswith(".") and not names.save_of(name)
+            if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))
         ]
 
     def failing_files(self, parts: list[Segment], advance: Advance) -> set[int]:

@@ -76,15 +76,7 @@ def link_unchanged(
         if not store.link(base.store, file.name, name):
             return None
         advance(int(old.table.piece_sizes[twins].sum()))
-        by_block = ranges(old.table.first_block[twins], blocks.count(old.table.piece_sizes[twins]))
-        return PieceLocations(
-            [DataFile(name, file.size, reused=True)],
-            np.array(list(pairs)),
-            np.zeros(len(twins), np.int64),
-            old.piece_offsets[twins],
-            np.frombuffer(old.checksums, f"V{blocks.CHECKSUM}")[by_block].tobytes(),
-            old.block_sizes[by_block] if len(old.block_sizes) else old.block_sizes,
-        )
+        return in_linked_file(old, number, name, np.array(list(pairs)), twins)
 
     jobs = [(number, new_name()) for number in worthwhile if number not in damaged]
     placements = [placed for placed in run_all(link, jobs, store.writers) if placed is not None]
@@ -95,6 +87,21 @@ def link_unchanged(
     )
     # Its files also go when another save replaces it.
     return placements, [message] if damaged and manifest.save_in(base.store) == old.save else []
+
+
+def in_linked_file(
+    old: Manifest, number: int, name: str, pieces: np.ndarray, twins: np.ndarray
+) -> PieceLocations:
+    """Return where some pieces lie, whose `twins` are in a file of `old` that has a new name."""
+    by_block = ranges(old.table.first_block[twins], blocks.count(old.table.piece_sizes[twins]))
+    return PieceLocations(
+        [DataFile(name, old.files[number].size, reused=True)],
+        pieces,
+        np.zeros(len(twins), np.int64),
+        old.piece_offsets[twins],
+        np.frombuffer(old.checksums, f"V{blocks.CHECKSUM}")[by_block].tobytes(),
+        old.block_sizes[by_block] if len(old.block_sizes) else old.block_sizes,
+    )
 
 
 def _distinct(old: Manifest, pieces: Iterable[int]) -> np.ndarray:

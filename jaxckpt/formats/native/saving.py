@@ -34,7 +34,15 @@ class _Agreed(NamedTuple):
 class NativeSave:
     """A planned save. Making one does no I/O, and refuses whatever cannot be stored."""
 
-    def __init__(self, source: Source, destination: Destination, meeting: Meeting) -> None:
+    def __init__(
+        self,
+        source: Source,
+        destination: Destination,
+        meeting: Meeting,
+        commit: Commit | None = None,
+    ) -> None:
+        """A caller that brings its own `commit` keeps that save's name running."""
+        self._commit = commit
         self._to, self._meeting, self._shared = destination, meeting, source.shared
         self._tree = encode_tree(source.outline.root)
         check_depth(self._tree, "The state")
@@ -53,10 +61,10 @@ class NativeSave:
 
     def run(self, source: Source, advance: Advance) -> Written:
         """Write and commit. On any failure the folder keeps the checkpoint that it had."""
-        with names.new_save() as own_name:
-            commit = Commit(self._to, own_name)
+        with names.new_save() as new_name:
+            commit = self._commit or Commit(self._to, new_name)
             try:
-                agreed = self._agree(commit, own_name)
+                agreed = self._agree(commit)
                 placed, warnings = self._write(agreed, source, advance)
                 nbytes = self._report(agreed, source, placed)
                 return Written(agreed.save, nbytes, agreed.warnings + warnings)
@@ -67,7 +75,7 @@ class NativeSave:
                         self._to.store.delete(self._files)
                 raise
 
-    def _agree(self, commit: Commit, own_name: str) -> _Agreed:
+    def _agree(self, commit: Commit) -> _Agreed:
         """Agree on the state and on the name of the save, and open the folder."""
         meeting, to = self._meeting, self._to
         base, warnings = reuse.open_base(to.base, required=to.base_required)
@@ -77,8 +85,8 @@ class NativeSave:
             # The marker shows the other hosts that they share the folder. It also dates a save
             # whose other files are links, which keep the age of their originals.
             if base is not None or meeting.count > 1:
-                to.store.touch(names.scratch_file(own_name, "start"))
-            return own_name
+                to.store.touch(names.scratch_file(commit.save, "start"))
+            return commit.save
 
         save = many_hosts.check_same_tree(meeting, self._fingerprints, begin)
         if meeting.index != 0:
@@ -127,9 +135,7 @@ class NativeSave:
     ) -> int:
         generation = 0 if agreed.base is None else agreed.base.manifest.generation + 1
         manifest = placed.manifest(agreed.save, tree, self._metadata, table)
-        agreed.commit.publish(
-            dataclasses.replace(manifest, generation=generation, stamp=self._to.stamp)
-        )
+        agreed.commit.publish(dataclasses.replace(manifest, generation=generation))
         return int(table.piece_sizes.sum())
 
     def _still_active(self) -> None:

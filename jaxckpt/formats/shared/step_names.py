@@ -19,6 +19,7 @@ _OTHER = re.compile(
     rf"(?:((?:model\.)?(?:{_WORD}))[-_=]?)?({_NUMBER})({_ANY_SUFFIX})?",
     re.I,
 )
+_ANY_PREFIX = re.compile(rf"([^.](?:.*?[^0-9])??)({_NUMBER})")
 _WEIGHTS = re.compile(
     rf".*{_SUFFIX}|(?:.*[-_])?(?:model|state|params|weights|checkpoint|ckpt){_ANY_SUFFIX}?", re.I
 )
@@ -61,6 +62,13 @@ def parse(name: str) -> StepName | None:
         by_flax = bool(prefix) and not match[3]
         return StepName(int(number), prefix, may_be_read=by_flax, fraction=float(number % 1))
     return None
+
+
+def parse_loosely(name: str) -> StepName | None:
+    """Do what `parse` does, and also take any word before a number, as in Flax's `model100`."""
+    if (parsed := parse(name)) is not None or (match := _ANY_PREFIX.fullmatch(name)) is None:
+        return parsed
+    return StepName(int(Fraction(match[2])), match[1], may_be_read=False, is_usual=False)
 
 
 def is_usual(name: str) -> bool:

@@ -1,0 +1,64 @@
+"""Read a folder as a run, or refuse a path that holds something else."""
+
+from collections.abc import Callable, Mapping, Set
+
+from jaxckpt.errors import CorruptError, ExistsError, ReplacedError, UnsupportedError
+from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.operations.opening import open_source
+from jaxckpt.progress import Advance
+from jaxckpt.runfolder import damage_marks
+from jaxckpt.runfolder.listing import refuse_dead_link
+from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState
+from jaxckpt.runfolder.steps import Kind, Step
+
+
+def open_run(
+    state: RunState,
+    reach: Reach = Reach.NEWEST,
+    opens: Set[Kind] = OURS,
+    *,
+    until: Callable[[Step], bool] = lambda _: True,
+    damaged: Mapping[str, CorruptError] = {},
+) -> RunState:
+    """Do what `RunState.refresh` does, for a path that must be a run's, or become one."""
+    run = state.store
+    try:
+        state = state.refresh(reach, opens, until=until, damaged=damaged)
+    except NotADirectoryError:
+        raise ExistsError(f"{run} is a file, and a run is a folder. Choose another path.") from None
+    if reach is Reach.JOURNAL:
+        return state
+    if not state.names and run.path is not None:  # A missing mount must not pass for a new run.
+        for folder in (run.path, *run.path.parents):
+            refuse_dead_link(str(folder))
+    if state.is_checkpoint and not any(step.is_readable for step in state.steps.values()):
+        raise ExistsError(
+            f"{run} is one checkpoint, and a run is a folder of them. Read it with "
+            "jaxckpt.restore, and give the run a folder of its own."
+        )
+    return state
+
+
+def entries_numbered(
+    state: RunState, number: int, opens: Set[Kind] = OURS
+) -> tuple[RunState, list[Step]]:
+    """Return the entries that are one step, ours first. The run is listed only if none is ours."""
+    state = state.look_into([str(number)], opens)
+    own = state.steps.get(str(number))
+    if own is None or not own.is_own:
+        state = open_run(state, Reach.ALL, NO_KINDS)
+    return state, state.numbered(number)
+
+
+def damage_in(step: Step, advance: Advance) -> CorruptError | None:
+    """Read all of a step, and return its first damage."""
+    try:
+        if not step.is_anothers:
+            return damage_marks.find_damage(NativeSource(step.folder), advance=advance)
+        with open_source(step.folder) as source:
+            faults = source.check(advance)
+    except CorruptError as error:
+        return error
+    except (FileNotFoundError, ReplacedError, UnsupportedError):
+        return None  # Another job is at work here, or it cannot be read. Neither is damage.
+    return CorruptError(f"{step.folder}/{faults[0].file} {faults[0].problem}.") if faults else None

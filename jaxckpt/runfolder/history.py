@@ -1,0 +1,119 @@
+"""A run's metrics over time: what its steps hold, and what its journal adds to that.
+
+These are pure functions. A score belongs to the weights that it was measured on, which are known
+by the name of their first save.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxckpt.runfolder import notes
+from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.notes import Scores
+from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.state import RunState
+from jaxckpt.runfolder.steps import Kind, Step, by_number
+from jaxckpt.text import printable
+
+Metrics = Mapping[str, float]
+Curves = dict[str, dict[str, np.ndarray]]
+
+
+def recorded_scores(journal: Journal, number: int, first_save: str) -> Scores:
+    """Return the journal's reports on some weights. Another library's step has no first save."""
+    reports = (event for event in journal.reports_of(number) if event.first_save == first_save)
+    return {name: (one.turn, value) for one in reports for name, value in one.metrics.items()}
+
+
+def scores_of(journal: Journal, step: Step) -> Scores:
+    """Return all that has been reported on an open step."""
+    return notes.latest(recorded_scores(journal, step.number, step.first_save), step.notes.scores)
+
+
+def values(scores: Scores) -> dict[str, float]:
+    """Return some scores without their turns."""
+    return {name: value for name, (_, value) in scores.items()}
+
+
+def metrics_of(journal: Journal, step: Step) -> Metrics:
+    """Return the metrics that an open step was saved with, and over them those reported since."""
+    return {**step.metrics, **values(scores_of(journal, step))}
+
+
+def ranked(metrics: Mapping[int, Metrics], rule: Best) -> list[int]:
+    """Return the best steps, best first. NaN is never best, and a tie goes to the earlier step."""
+    sign = 1 if rule.mode == "min" else -1
+    scores = ((sign * one.get(rule.metric, math.nan), step) for step, one in metrics.items())
+    best = heapq.nsmallest(rule.places, (pair for pair in scores if not math.isnan(pair[0])))
+    return [step for _, step in best]
+
+
+def counted(state: RunState) -> dict[int, Step]:
+    """Return the readable steps by number, but for another library's that the run has given up."""
+    journal, steps = state.journal, state.steps.values()
+    return by_number(s for s in steps if not (s.is_anothers and journal.is_given_up(s.number)))
+
+
+def best(journal: Journal, steps: Mapping[int, Step], rule: Best) -> int | None:
+    """Return the best of some open steps."""
+    metrics = {
+        number: metrics_of(journal, step)
+        if step.notes.scores or journal.has_reports(number)
+        else step.metrics
+        for number, step in steps.items()
+    }
+    return next(iter(ranked(metrics, rule)), None)
+
+
+def curves(state: RunState) -> Curves:
+    """Return each metric's values by step. What an open step holds beats the journal's copy."""
+    journal, present = state.journal, counted(state)
+    saves, reported = journal.last_saves(), journal.reported_steps()
+    points: dict[str, tuple[list[int], list[float]]] = {}
+    for number in sorted(saves.keys() | reported | present.keys()):
+        step, saved = present.get(number), saves.get(number)
+        if step is not None and (step.kind is Kind.OWN or saved is None):
+            metrics = metrics_of(journal, step)
+        else:
+            metrics = saved.metrics if saved else {}
+            if saved and number in reported:
+                metrics = {**metrics, **values(recorded_scores(journal, number, saved.first_save))}
+        if number in reported:
+            metrics = {**_reported_without_weights(journal, number), **metrics}
+        for name, value in metrics.items():
+            if name not in points:
+                points[name] = [], []
+            points[name][0].append(number)
+            points[name][1].append(value)
+    return {
+        name: {"step": _as_array(numbers), "value": np.array(found)}
+        for name, (numbers, found) in points.items()
+    }
+
+
+def _reported_without_weights(journal: Journal, number: int) -> Metrics:
+    """Return the reports that came while a step was not there. They end with its first weights."""
+
+    def is_outlived(report: Event) -> bool:
+        later = (save for save in journal.saves_of(number) if save.turn >= report.turn)
+        return len({save.first_save for save in later}) > 1
+
+    reports = (event for event in journal.reports_of(number) if not event.first_save)
+    return {k: v for one in reports if not is_outlived(one) for k, v in one.metrics.items()}
+
+
+def _as_array(numbers: list[int]) -> np.ndarray:
+    return np.array(numbers, np.int64 if numbers[-1] < 2**63 else np.uint64)
+
+
+def gaps(state: RunState) -> list[str]:
+    """Name each step whose metrics neither its manifest nor the journal gives."""
+    return [
+        f"The history of {printable(state.store)} goes without one step. {step}"
+        for step in state.entries()
+        if step.kind in (Kind.DAMAGED, Kind.UNREACHABLE) and not state.journal.fate_of(step.number)
+    ]
