@@ -109,13 +109,18 @@ def restore(
 
 @dataclass(frozen=True)
 class RestoreOptions:
-    """The keyword arguments of `restore`. A run uses the same for each step that it tries."""
+    """The keyword arguments of `restore`. A run uses the same for each step that it tries.
+
+    Attributes:
+        in_place: Put the values into the template's own NNX objects and `jax.Ref`s.
+    """
 
     to: Any
     choices: Choices
     donation: Donation | None
     read_once: bool
     collective: bool = True
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         """Refuse a bad argument now. A new run would otherwise hear of it at its first restart."""
@@ -139,11 +144,12 @@ def restore_and_warn(
 ) -> Any:
     """Do what `restore` does, and warn of the omissions of some `kinds`."""
 
-    def load(source: Source) -> tuple[Any, Fit, list[Omission]]:
+    def load(source: Source) -> tuple[Any, list[Any], Fit, list[Omission]]:
         mapped, fitted = fit_source(source, like, options.choices, reader)
-        tree = _load(mapped or source, fitted, options, reader, meeting)
+        values = _load(mapped or source, fitted, options, reader, meeting)
+        tree = fitted.build(values)
         warn(*overflow_warnings(mapped.overflowed if mapped else {}))
-        return tree, fitted, [one for one in source.left_out if one.kind in kinds]
+        return tree, values, fitted, [one for one in source.left_out if one.kind in kinds]
 
     shown, started, collective = without_secrets(path), time.monotonic(), options.collective
     with Meeting("restore", collective) as meeting:
@@ -151,12 +157,15 @@ def restore_and_warn(
             *this_process(), meeting.count == 1, lambda: collective and lacks_coordination()
         )
         try:
-            tree, fitted, left_out = reading(path, load, meeting)
+            tree, values, fitted, left_out = reading(path, load, meeting)
             with meeting.keeping_alive():
                 _set_states(fitted, options)
             meeting.barrier()
         except MismatchError as error:
             raise MismatchError(f"{shown}: {error}", **vars(error)) from error.__cause__
+    # This comes last, since until the barrier any host could still refuse the checkpoint.
+    if options.in_place and fitted.build_in_place is not None:
+        tree = fitted.build_in_place(values)
     if options.donation is not None:
         options.donation.finish()
     _log(shown, fitted, started)
@@ -166,8 +175,8 @@ def restore_and_warn(
 
 def _load(
     source: Source, fitted: Fit, options: RestoreOptions, reader: Reader, meeting: Meeting
-) -> Any:
-    """Return the tree of an open source."""
+) -> list[Any]:
+    """Read an open source, and return what `fitted.build` takes."""
     wanted = [leaf for leaf in fitted.leaves if type(leaf) is Wanted]
     targets = place(wanted, options.to, alone=reader.alone)
     if (donation := options.donation) is not None:
@@ -188,7 +197,7 @@ def _load(
         if shared is not None:
             shared.finish()
     warn(*fitted.warnings)
-    return fitted.build([next(arrays) if type(leaf) is Wanted else leaf for leaf in fitted.leaves])
+    return [next(arrays) if type(leaf) is Wanted else leaf for leaf in fitted.leaves]
 
 
 def _set_states(fitted: Fit, options: RestoreOptions) -> None:

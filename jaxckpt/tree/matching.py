@@ -10,6 +10,7 @@ from jaxckpt.text import some, titled_text
 from jaxckpt.tree import settings, ties, whole_parts
 from jaxckpt.tree.class_changes import changed_nodes
 from jaxckpt.tree.describe import describe
+from jaxckpt.tree.in_place import update_template
 from jaxckpt.tree.leaf_matching import MisfitError, fit_array, fit_value, kind_of
 from jaxckpt.tree.misfits import Misfit, nothing_matches, refusal
 from jaxckpt.tree.opaque import Opaque, Stateful
@@ -43,22 +44,30 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable) -> Fit:
     if (matcher.missing or matcher.unread) and not matcher.fitting(chosen):
         raise nothing_matches(list(template.leaves), list(saved.leaves))
     states: list[tuple[KeyPath, Any, Any]] = []
+    has_references = jax.Ref in map(type, described.arrays)
 
-    def build(values: Sequence[Any]) -> Any:
+    def by_leaf(values: Sequence[Any], states: list[tuple[KeyPath, Any, Any]]) -> list[Any]:
         remaining = iter(values)
-        values = [
+        return [
             one.build(remaining, states) if type(one) is WholePart else next(remaining)
             for one in found
         ]
-        if jax.Ref in map(type, described.arrays):
+
+    def build(values: Sequence[Any]) -> Any:
+        values = by_leaf(values, states)
+        if has_references:
             values = _with_references(values, template, chosen)
         return rebuild_like(template.root, values, ties.variants_of(template, chosen))
+
+    def build_in_place(values: Sequence[Any]) -> Any:
+        return update_template(template, chosen, by_leaf(values, []))
 
     flat = found
     if WholePart in map(type, found):
         flat = [leaf for one in found for leaf in (one.leaves if type(one) is WholePart else [one])]
     outcome = matcher.warnings(), template.leaves, found, matcher.missing, matcher.unread, states
-    return Fit(template.root, flat, build, *outcome)
+    is_mutable = template.has_owners or has_references
+    return Fit(template.root, flat, build, *outcome, build_in_place if is_mutable else None)
 
 
 class _Matcher:

@@ -1,7 +1,8 @@
 """Flax NNX objects. They are graphs: a module or a Variable may stand at several paths."""
 
 import sys
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -45,6 +46,17 @@ def as_ordinary(variable: Any) -> Any:
 def with_value(variable: Any, value: Any) -> Any:
     """Return a mutable Variable like this one that holds another value."""
     return variable.var_type.from_metadata(value, variable.get_metadata())
+
+
+def set_value(variable: Any, value: Any) -> Any:
+    """Give a Variable a value as it was stored, past its hooks. Return what now holds the value."""
+    if variable.get_raw_value() is value:
+        return variable
+    metadata = variable.get_metadata()
+    if metadata.get("ref") and metadata.get("hijax"):  # Flax binds this kind to its `jax.Ref`.
+        return with_value(variable, value)
+    variable.set_raw_value(value)
+    return variable
 
 
 class GraphState(dict[Hashable, Any]):
@@ -117,9 +129,13 @@ def _is_state(leaf: Any) -> bool:
 
 
 class Copier:
-    """Copies graphs with new states. What the originals share, the copies of one variant share."""
+    """Copies graphs with new states. What the originals share, the copies of one variant share.
 
-    def __init__(self) -> None:
+    `in_place` has, by the `id` of a module, the variant for which it is updated and not copied.
+    """
+
+    def __init__(self, in_place: Mapping[int, Hashable]) -> None:
+        self._in_place = in_place
         self._copies: dict[tuple[int, Hashable], Any] = {}
         self._latest: dict[int, Any] = {}
 
@@ -129,8 +145,11 @@ class Copier:
             if id(node) in self._latest:
                 return self._latest[id(node)]
             state = GraphState(node)
-        if type(state) is not GraphState:
+        elif type(state) is not GraphState:
             return state
+        elif self.is_in_place(state.live, state.variant):
+            return self._update(state)
+        node = state.live  # An update of its parent may have put another in its place by now.
         if (children := _children(node)) is None:
             return node
         copies = (self.copy(child, state.get(key, _ABSENT)) for key, child in children.items())
@@ -141,3 +160,28 @@ class Copier:
             module = self._copies[key] = self._latest[id(node)] = object.__new__(type(node))
             vars(module).update(vars(node) | dict(zip(map(str, children), copies, strict=True)))
         return self._copies[key]
+
+    def is_in_place(self, live: Any, variant: Hashable) -> bool:
+        """Tell whether a module or a Variable is itself to become some variant."""
+        return self._in_place.get(id(live), _ABSENT) == variant
+
+    def _update(self, state: GraphState) -> Any:
+        """Put a state into its module. A container in a module is replaced if it must change."""
+        node = state.live
+        if is_graph(node):
+            self._latest[id(node)] = node
+        children = _children(node) or {}
+        changed = {}
+        for key, part in state.items():
+            is_container = type(part) is GraphState and not is_graph(part.live)
+            new = self._update(part) if is_container else self.copy(children[key], part)
+            if new is not children[key]:
+                changed[key] = new
+        if is_graph(node):
+            vars(node).update({str(key): new for key, new in changed.items()})
+            return node
+        if not changed:
+            return node
+        if type(node) in (dict, defaultdict):  # JAX would sort the keys.
+            return node | changed
+        return one_level(node)[1].unflatten(list((children | changed).values()))

@@ -113,13 +113,17 @@ def _same_fields(cls: type, static: Any, count: int) -> bool:
 
 
 def rebuild_like(
-    root: Child, values: Sequence[Any], variants: Mapping[Node, Hashable] | None = None
+    root: Child,
+    values: Sequence[Any],
+    variants: Mapping[Node, Hashable] | None = None,
+    in_place: Mapping[int, Hashable] | None = None,
 ) -> Any:
     """Return a copy of a described template with other leaves, given in order.
 
     A Variable or module that stands at several paths is copied once for each of its `variants`.
+    For the variant that `in_place` has under its `id`, it is updated instead.
     """
-    remaining, copier = iter(values), nnx.Copier()
+    remaining, copier = iter(values), nnx.Copier(in_place or {})
     variables: dict[Hashable, Any] = {}
 
     def on_node(node: Node, children: list[Any]) -> Any:
@@ -131,7 +135,12 @@ def rebuild_like(
             return copier.copy(node.live, part) if node.kind == "nnx" else part
         if node.identity is None:
             return _like(node, children)
-        return variables.setdefault((node.identity, variant), _like(node, children))
+        if (key := (node.identity, variant)) not in variables:
+            if copier.is_in_place(node.live, variant):
+                variables[key] = nnx.set_value(node.live, children[0])
+            else:
+                variables[key] = _like(node, children)
+        return variables[key]
 
     return fold(root, lambda _: next(remaining), on_node)
 

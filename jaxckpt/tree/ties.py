@@ -33,11 +33,11 @@ class Paths:
                 self.nodes[path] = child
             else:
                 self.leaves[path] = child
-        self._has_owners = any(map(_is_owner, self.nodes.values()))
+        self.has_owners = any(map(_is_owner, self.nodes.values()))
 
     def owners(self, path: KeyPath) -> list[tuple[int, Node]]:
         """Return the Variables and modules above a leaf, outermost first, each with its depth."""
-        if not self._has_owners:
+        if not self.has_owners:
             return []
         above = ((depth, self.nodes[path[:depth]]) for depth in range(len(path)))
         return [(depth, node) for depth, node in above if _is_owner(node)]

@@ -123,6 +123,8 @@ class Fit:
         missing: The paths of the kept ones that `allow_missing` has let pass.
         extra: The saved leaves that `allow_extra` has let pass.
         states: After `build`, each `Stateful` of the template with its path and its saved state.
+        build_in_place: Like `build`, but the template's own NNX objects and `jax.Ref`s take the
+            values, and stand in the result. None if it has no such thing.
     """
 
     root: Child
@@ -134,3 +136,4 @@ class Fit:
     missing: Sequence[KeyPath] = ()
     extra: Sequence[KeyPath] = ()
     states: Sequence[tuple[KeyPath, Any, Any]] = ()
+    build_in_place: Callable[[Sequence[Any]], Any] | None = None
