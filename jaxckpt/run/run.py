@@ -313,7 +313,9 @@ class Run:
             101
         """
         choices = Choices(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
-        options = RestoreOptions(to, choices, Donation() if donate else None, read_once)
+        options = RestoreOptions(
+            to, choices, Donation() if donate else None, read_once, in_place=True
+        )
         self._asked = None
         state, start = self._saver.resume(state, options)
         self._schedule.restart()
