@@ -48,11 +48,11 @@ def train(folder: str, steps: int) -> None:
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "position": 0}
 
     with jaxckpt.Run(folder, every=10, keep_last=2, keep_best=("loss", "min")) as run:
-        state, start = run.resume(state)  # The modules in it are new objects.
+        state, start = run.resume(state)  # This updates model and optimizer themselves.
         for step in range(start, steps):
             epoch, offset = divmod(state["position"], len(POINTS))
             rows = np.random.default_rng(epoch).permutation(len(POINTS))[offset : offset + BATCH]
-            loss = train_step(state["model"], state["optimizer"], POINTS[rows], LABELS[rows])
+            loss = train_step(model, optimizer, POINTS[rows], LABELS[rows])
             state["position"] += len(rows)
             print(f"step {step}: loss {loss:.4f}")
             run.save(step, state, metrics={"loss": loss}, force=step == steps - 1)
