@@ -25,9 +25,9 @@ from jaxckpt.sources.transformed import fit_source
 from jaxckpt.stores import Location, Store
 from jaxckpt.text import count, printable, some, without_secrets
 from jaxckpt.tree.dtypes import overflow_warnings
-from jaxckpt.tree.fitting import Reader
 from jaxckpt.tree.opaque import set_state
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path, label
+from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
 Template = TypeVar("Template", default=Any)

@@ -1,5 +1,6 @@
 """What every format looks like to the rest of jaxckpt: a tree, and a call that reads regions."""
 
+import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -130,6 +131,14 @@ class Source(AbstractContextManager["Source"]):
         pairs = zip(self.stream(first), self.stream(second), strict=True)
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         return alike and all(one.tobytes() == other.tobytes() for one, other in pairs)
+
+    def digests(self, arrays: Iterable[int]) -> Iterator[bytes]:
+        """Yield a hash of the bytes of each of some arrays, which are read only as it goes."""
+        for parts in self.stream_each(arrays):
+            digest = hashlib.sha256()
+            for part in parts:
+                digest.update(part.tobytes())
+            yield digest.digest()
 
     def unreadable(self) -> dict[int, str]:
         """Return the arrays that `read` is known to refuse, each with the reason."""

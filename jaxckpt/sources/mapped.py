@@ -20,9 +20,10 @@ from jaxckpt.sources.transposing import copy_into
 from jaxckpt.text import printable
 from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.dtypes import DType, cast, is_floating, overflows
-from jaxckpt.tree.fitting import Reader, fit
+from jaxckpt.tree.fitting import fit
 from jaxckpt.tree.outline import Child, Outline, Value
 from jaxckpt.tree.paths import KeyPath, label
+from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.regions import Grid, extent, whole
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 

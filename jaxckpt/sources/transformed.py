@@ -11,9 +11,10 @@ import numpy as np
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.tree.dtypes import cast, overflow_warnings, overflows
-from jaxckpt.tree.fitting import Reader, fit
+from jaxckpt.tree.fitting import fit
 from jaxckpt.tree.outline import Outline, fold, with_children
 from jaxckpt.tree.paths import KeyPath
+from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
 if TYPE_CHECKING:

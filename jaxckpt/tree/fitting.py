@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.text import argument, printable
-from jaxckpt.tree import rearrange
+from jaxckpt.tree import per_process, rearrange
 from jaxckpt.tree.describe import is_opaque
 from jaxckpt.tree.dtypes import cast_dtype
 from jaxckpt.tree.flat_names import with_either_naming
@@ -15,31 +14,10 @@ from jaxckpt.tree.leaf_matching import meant_dtype
 from jaxckpt.tree.matching import match
 from jaxckpt.tree.outline import Child, Value, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label
+from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
 from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
-
-
-@dataclass(frozen=True)
-class Reader:
-    """The process that restores, among those of its job."""
-
-    index: int
-    count: int
-    alone: bool
-    lacks_coordination: Callable[[], bool]
-    """Tells whether the job has other processes too, which this one cannot count on."""
-
-    def fits(self, saved_by: int) -> bool:
-        """Tell whether a `PerProcess` that some number of processes saved has a value for it."""
-        counts = (self.count, 1) if self.alone else (self.count,)
-        return saved_by in counts and not self.lacks_coordination()
-
-    def job(self) -> str:
-        """Say how many processes the job has."""
-        if self.lacks_coordination():
-            return "several that need jax.distributed.initialize() at their start to get their own"
-        return str(self.count)
 
 
 def fit(
@@ -60,10 +38,14 @@ def fit(
 
     def attempt(root: Child, choices: Choices) -> Fit:
         nonlocal seen
-        root = _moved(root, choices, reader)
+        root = _moved(root, choices, reader, saved)
+        if like is None and reader is not None:
+            root = per_process.as_lists(root, reader, choices)
         if through is not None:
             root = (seen := through(root)).outline.root
-        return _plain(root, choices, seen) if like is None else match(root, like, choices, seen)
+        if like is None:
+            return _plain(root, choices, seen)
+        return match(root, like, choices, seen, reader)
 
     def as_it_is() -> Fit:
         return with_either_naming(saved.outline.root, saved.separator, choices, attempt)
@@ -85,14 +67,12 @@ def fit(
     return fitted
 
 
-def _moved(root: Child, choices: Choices, reader: Reader | None) -> Child:
-    root, has_others = root if choices.at is None else rearrange.subtree(root, choices.at), False
+def _moved(root: Child, choices: Choices, reader: Reader | None, saved: Fittable) -> Child:
+    if choices.at is not None:
+        root = rearrange.subtree(root, choices.at)
     if reader is not None:
-        root, has_others = rearrange.own_values(root, reader.index, reader.fits)
-    root = root if choices.rename is None else rearrange.renamed(root, choices.rename)
-    if reader is not None and has_others:
-        rearrange.refuse_others_values(root, choices, reader.job())
-    return root
+        root = per_process.own_values(root, reader, choices, saved)
+    return root if choices.rename is None else rearrange.renamed(root, choices.rename)
 
 
 def _plain(root: Child, choices: Choices, saved: Fittable) -> Fit:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxckpt.text import some, titled_text
-from jaxckpt.tree import settings, ties, whole_parts
+from jaxckpt.tree import per_process, settings, ties, whole_parts
 from jaxckpt.tree.class_changes import changed_nodes
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.in_place import update_template
@@ -17,6 +17,7 @@ from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Child, Value
 from jaxckpt.tree.path_matching import choose
 from jaxckpt.tree.paths import KeyPath, Selection, ancestors, is_below, label
+from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild_like
 from jaxckpt.tree.ties import Choice, Paths
 from jaxckpt.tree.values import decode_value
@@ -24,14 +25,18 @@ from jaxckpt.tree.wanted import Choices, Fit, Fittable
 from jaxckpt.tree.whole_parts import WholePart
 
 
-def match(root: Child, like: Any, choices: Choices, stored: Fittable) -> Fit:
+def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Reader | None) -> Fit:
     """Fit a saved tree to a template, or raise a `MismatchError` that names each misfit."""
     described = describe(like, "template")
-    template, saved = whole_parts.as_leaves(Paths(described.root), Paths(root))
+    whole = Paths(root)
+    template, saved = whole_parts.as_leaves(Paths(described.root), whole)
     template.leaves = {
         path: leaf.data if isinstance(leaf, Value) else described.arrays[leaf]
         for path, leaf in template.leaves.items()
     }
+    warnings = []
+    if reader is not None and (unusable := per_process.find_unusable(template, whole, choices)):
+        warnings.append(per_process.pass_over(unusable, template, saved, choices, reader))
     chosen, extra = choose(template, saved, choices, stored)
     matcher = _Matcher(template, saved, stored, choices)
     found = [matcher.leaf(path, choice) for path, choice in chosen.items()]
@@ -65,7 +70,8 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable) -> Fit:
     flat = found
     if WholePart in map(type, found):
         flat = [leaf for one in found for leaf in (one.leaves if type(one) is WholePart else [one])]
-    outcome = matcher.warnings(), template.leaves, found, matcher.missing, matcher.unread, states
+    warnings += matcher.warnings()
+    outcome = warnings, template.leaves, found, matcher.missing, matcher.unread, states
     is_mutable = template.has_owners or has_references
     return Fit(template.root, flat, build, *outcome, build_in_place if is_mutable else None)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.limits import NESTING
-from jaxckpt.text import argument, printable, some
-from jaxckpt.tree.outline import Child, Node, fold, leaves, walk, with_children, without_objects
+from jaxckpt.text import printable, some
+from jaxckpt.tree.outline import Child, Node, fold, leaves, walk, without_objects
 from jaxckpt.tree.paths import (
     KeyPath,
     Rename,
@@ -23,7 +23,6 @@ from jaxckpt.tree.paths import (
     split_names,
 )
 from jaxckpt.tree.settings import NO_SETTINGS
-from jaxckpt.tree.wanted import Choices
 
 _MAPPINGS = ("dict", "OrderedDict", "defaultdict")
 _SEQUENCES = ("list", "tuple")
@@ -224,43 +223,3 @@ def _refuse_collisions(moves: list[tuple[KeyPath, KeyPath, Child]]) -> None:
                     f"{printable(label(new[:depth]))}. Rename one of them to another path."
                 )
         taken[new] = old
-
-
-def own_values(root: Child, index: int, fits: Callable[[int], bool]) -> tuple[Child, bool]:
-    """Keep one process's value in each `PerProcess` whose number of processes `fits`.
-
-    Also tell whether any other `PerProcess` is left.
-    """
-    foreign = []
-
-    def on_node(node: Node, children: list[Child]) -> Child:
-        if node.kind == "per_process":
-            if fits(len(children)):
-                return Node(node.kind, ("value",), [children[index % len(children)]])
-            foreign.append(node)
-        return with_children(node, children)
-
-    return fold(root, lambda leaf: leaf, on_node), bool(foreign)
-
-
-def refuse_others_values(root: Child, choices: Choices, job: str) -> None:
-    """Refuse what is left of a `PerProcess` that does not fit. `job` says what this job has."""
-    selection, spare = choices.selection(), choices.allowed("allow_extra")
-    found = {
-        path: node
-        for path, node in walk(root)
-        if isinstance(node, Node) and node.kind == "per_process" and "value" not in node.keys
-        if path not in spare
-        if selection is None or any((*path, *tip) in selection for tip, _ in _tips(node))
-    }
-    if found:
-        path, node = next(iter(found.items()))
-        whole = format_path((*(() if choices.at is None else parse_path(choices.at)), *path, 0))
-        select = choices.select_without(names := tuple(map(format_path, found)))
-        raise MismatchError(
-            f"{printable(label(path))} is a PerProcess that {len(node.keys)} processes saved, and "
-            f"this job has {job}. Leave it out with {argument('select', select)}. To read one "
-            f"process's value, restore it alone, with {argument('at', whole)}.",
-            leaves=names,
-            arguments={"select": select},
-        )

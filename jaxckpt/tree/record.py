@@ -93,7 +93,9 @@ class Placeholder:
 class PerProcess(Generic[T]):
     """Marks a subtree that differs from host to host, such as a data position.
 
-    Each process gets its own back. Read it as `.value`.
+    Each process gets its own back. Read it as `.value`. Another number of processes gets the
+    value if it was equal on all. If it was not, a restore without a template gives a plain list of
+    all the values in its place, and one with a template raises a `MismatchError`.
 
     Examples:
         >>> jaxckpt.save({"file": jaxckpt.PerProcess(jax.process_index())}, "ckpt")

@@ -1,6 +1,6 @@
 """What a restore is asked for, and what it is to produce."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -89,6 +89,8 @@ class Fittable(Protocol):
     keeps_key_types: bool
 
     def same_values(self, first: int, second: int) -> bool: ...
+
+    def digests(self, arrays: Iterable[int]) -> Iterator[bytes]: ...
 
     def unreadable(self) -> dict[int, str]: ...
 

@@ -80,8 +80,9 @@ def save_large(folder):
 
 
 def restore_large(folder):
-    with pytest.raises(jaxckpt.MismatchError, match="position"):
-        jaxckpt.restore(folder, to=mesh())
+    position = jaxckpt.restore(folder, to=mesh())["position"]
+    values = [position.value] if type(position) is PerProcess else position
+    assert [own.tolist() for own in values] == [list(range(n + 1)) for n in range(len(values))]
     state = jaxckpt.restore(folder, to=mesh(), select="!position")
     assert (state["step"], jax.random.key_data(state["key"]).addressable_data(0)[1]) == (3, 7)
     for n, (name, spec) in enumerate(SPECS.items()):

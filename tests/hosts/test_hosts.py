@@ -111,9 +111,10 @@ def test_a_long_run_on_two_hosts(tmp_path, program):
 def test_a_run_of_two_hosts_goes_on_with_one_if_their_own_values_may_go(tmp_path):
     run(2, jobs.ends_without_waiting, tmp_path)
     with pytest.raises(jaxckpt.MismatchError, match="2 processes saved"):
-        jaxckpt.restore(tmp_path, allow_extra="position")
+        jaxckpt.restore(tmp_path, jobs.small(7), allow_extra="position")
     options = {"allow_missing": "position", "allow_extra": "position"}
-    state, start = jaxckpt.Run(tmp_path).resume(jobs.small(7), **options)
+    with pytest.warns(jaxckpt.CheckpointWarning, match="2 processes saved"):
+        state, start = jaxckpt.Run(tmp_path).resume(jobs.small(7), **options)
     assert (start, state["position"].value) == (2, 7)
     jobs.assert_holds(state["w"], jobs.MATRIX[:8, :8] + 1)
 
