@@ -1,10 +1,11 @@
 """What a long run costs, and what `donate` saves: python -m benchmarks.long_run [--size tiny].
 
-A short and a long run take turns at saving, so both meet the same disk. The state is 4 KB, so that
-the run's own work is all that shows. A save's time is the mean, since some do the work of many.
+A short and a long run take turns at each call, so both meet the same disk. The state is 4 KB, so that
+the run's own work is all that shows. A call's time is the mean, since some do the work of many.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import tempfile
@@ -55,24 +56,34 @@ def requests_for_history(folder, steps):
         return len(server.log)
 
 
+def mean_times(runs, turns, call):
+    """Let the runs take turns at a call, and return its mean time in each."""
+    seconds = {length: [] for length in runs}
+    for left in range(turns, 0, -1):
+        for length, run in runs.items():
+            seconds[length].append(timed(functools.partial(call, run, length - left)))
+    return [statistics.mean(one) for one in seconds.values()]
+
+
 def long_run(folder, rules, lengths, turns):
+    """Return the times of each call in a short and a long run, and facts of the long history."""
     runs = {length: jaxckpt.Run(folder / str(length), **rules) for length in lengths}
     for length, run in runs.items():
         for step in range(length - turns):
             save(run, step)
-    seconds = {length: [] for length in lengths}
-    for left in range(turns, 0, -1):
-        for length, run in runs.items():
-            seconds[length].append(timed(lambda: save(run, length - left)))  # noqa: B023
-    short, long = (statistics.mean(seconds[length]) for length in lengths)
+    times = {"save": mean_times(runs, turns, save)}
     path = folder / str(lengths[1])
-    return [
-        *(f"{1000 * one:.1f} ms" for one in (short, long)),
-        f"{long / short:.2f}",
-        f"{timed(lambda: jaxckpt.Run(path).history):.2f} s",
-        str(len(list((path / ".history").iterdir()))),
-        str(requests_for_history(path, lengths[1])),
-    ]
+    # One collection of Python's garbage takes as long as the call, so the median of five is taken.
+    history = statistics.median(timed(lambda: jaxckpt.Run(path).history) for _ in range(5))
+    facts = [f"{history:.2f} s", str(len(list((path / ".history").iterdir())))]
+    facts.append(str(requests_for_history(path, lengths[1])))
+
+    # An evaluator has a Run of its own. Its first calls read the folder, and are left out.
+    runs = {n: jaxckpt.Run(folder / str(n), keep_best=("loss", "min")) for n in lengths}
+    newest = {run: run.best for run in runs.values()}
+    times["report"] = mean_times(runs, turns, lambda run, n: run.report(newest[run], {"score": n}))
+    times["best"] = mean_times(runs, turns // 4, lambda run, _: run.best)
+    return times, facts
 
 
 def donation(folder, length):
@@ -104,15 +115,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=["full", "tiny"], default="full")
     is_full = parser.parse_args().size == "full"
-    lengths, turns = ((100, 10_000), 80) if is_full else ((5, 20), 3)
+    lengths, turns = ((100, 10_000), 80) if is_full else ((5, 20), 4)
     with tempfile.TemporaryDirectory() as folder:
         print(markdown(donation(Path(folder), 1 << (24 if is_full else 12))), end="\n\n")
-    saves = [f"A save at {length:,}" for length in lengths]
-    rows = [["Kept", *saves, "Ratio", "`run.history`", "Its files", "Its requests in a bucket"]]
+    calls = [["Kept", "Call", *(f"At {length:,} steps" for length in lengths), "Ratio"]]
+    histories = [["Kept", "`run.history`", "Its files", "Its requests in a bucket"]]
     for name, rules in RULES.items():
         with tempfile.TemporaryDirectory() as folder:
-            rows.append([name, *long_run(Path(folder), rules, lengths, turns)])
-    print(markdown(rows))
+            times, facts = long_run(Path(folder), rules, lengths, turns)
+        for call, (short, long) in times.items():
+            in_ms = (f"{1000 * seconds:.1f} ms" for seconds in (short, long))
+            calls.append([name, call, *in_ms, f"{long / short:.2f}"])
+        histories.append([name, *facts])
+    print(markdown(calls), markdown(histories), sep="\n\n")
 
 
 if __name__ == "__main__":

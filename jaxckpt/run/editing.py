@@ -170,7 +170,9 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advanc
                 f"{seen.folder} has just been saved anew, so it was not deleted. End the job that "
                 "saves to this run, and try again."
             )
-        if now is not None:
+        if now is None:
+            seen.folder.remove_if_empty()
+        else:
             deleting.remove(state, deletion, now)
         advance(0)
     state.store.sync()

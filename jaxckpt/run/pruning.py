@@ -118,9 +118,10 @@ def prune(
 
     seen = earlier.steps if earlier else {}
     looked_at = [step for name, step in state.steps.items() if step is not seen.get(name)]
-    older = [step for step in looked_at if step.name != saved.name]
+    older = {step.name: step for step in (*looked_at, *(one.step for one in deletions))}
+    older.pop(saved.name, None)
     turn = state.journal.next_turn
-    events = recording.missing_events(state, older)
+    events = recording.missing_events(state, older.values())
     events.append(Event(turn, "save", saved.number, saved.first_save, saved.metrics))
     state = recording.record(state, events + [one.as_event(turn, intent) for one in deletions])
 
@@ -141,9 +142,8 @@ def prune(
 
 def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunState, Plan]:
     """Return a plan that rests on no step which was last seen before this save."""
-    checked = {saved.number}
+    checked, plan = {saved.number}, retention.plan(state, rules)
     while True:
-        plan = retention.plan(state, rules)
         involved = [*plan.witnesses[:_RECHECKED], *(one.step.number for one in plan.deletions)]
         unchecked = [number for number in involved if number not in checked]
         if not unchecked or not (plan.deletions or plan.last_finite):
@@ -153,6 +153,7 @@ def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunSt
         if _weights(state, saved) != _weights(before, saved):
             state = survey(state, rules)
             checked.update(step.number for step in state.steps.values())
+        plan = retention.plan(state, rules)
 
 
 def _is_in_use(state: RunState, step: Step) -> bool:

@@ -110,7 +110,7 @@ class RunState:
             if (unchanged := state._if_nothing_is_new()) is not None:
                 return unchanged
         for attempt in range(_ATTEMPTS):
-            survey = _Survey(state, Listing(self.store, self.store.list()), opens, damaged)
+            survey = _Survey(state, Listing(self.store, _list(self.store, reach)), opens, damaged)
             found = survey.run(reach, until)
             has_stale_rest = survey.has_missed_older and attempt < _ATTEMPTS_FOR_OLDER_STEPS
             if not survey.may_lack_newest and not has_stale_rest:
@@ -206,6 +206,15 @@ class RunState:
             return self.settings.rules
         carried = (_carried_rules(step) for step in reversed(self.entries()))
         return next((rules for rules in carried if rules is not None), StoredRules())
+
+
+def _list(store: Store, reach: Reach) -> dict[str, Entry]:
+    if reach is not Reach.UNRECORDED or store.path is None:
+        return store.list()
+    # Hardly any of our own steps will be looked into, and on a disk each entry costs a call.
+    names = store.names()
+    unseen = dict.fromkeys(filter(str.isdecimal, names), Entry(0, 0.0, is_folder=True))
+    return unseen | store.entries(names - unseen.keys())
 
 
 def _carried_rules(step: Step) -> StoredRules | None:

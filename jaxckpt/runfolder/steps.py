@@ -124,7 +124,7 @@ class Step:
     @property
     def is_link(self) -> bool:
         """Whether it is a link, which leads to a checkpoint that belongs elsewhere."""
-        return self.folder.path is not None and os.path.islink(self.folder.location)
+        return os.path.islink(self.folder.location)
 
     @property
     def is_held(self) -> bool:
@@ -182,17 +182,19 @@ def opened(step: Step, earlier: Step | None = None) -> Step:
 
 def _opened_own(step: Step, earlier: Step | None) -> Step:
     if earlier is not None and _is_same_save(step, earlier):
-        step = dataclasses.replace(earlier, files=step.files, entry=step.entry)
-        listed = set(filter(names.is_notes, step.files))
-        if listed == set(step.notes.files) and not step.notes.damaged:
-            return step
+        has_same_notes = set(filter(names.is_notes, step.files)) == set(earlier.notes.files)
+        if has_same_notes and step.files == earlier.files and not earlier.notes.damaged:
+            return earlier
+        step = dataclasses.replace(earlier, files=step.files, entry=None)
     else:
         source = NativeSource(step.folder)
         step = as_saved(step, source.manifest, source.metadata)
         if (damage := damage_marks.known_damage(source, step.files)) is not None:
             return dataclasses.replace(step, kind=Kind.DAMAGED, error=damage)
-    listed_files = [n for n, entry in step.files.items() if not (entry.error or entry.is_folder)]
-    return dataclasses.replace(step, notes=notes.read(step.folder, listed_files, step.first_save))
+    listed = [name for name, entry in step.files.items() if not (entry.error or entry.is_folder)]
+    if not step.notes.files and not any(map(names.is_notes, listed)) and not step.notes.damaged:
+        return step
+    return dataclasses.replace(step, notes=notes.read(step.folder, listed, step.first_save))
 
 
 def _is_same_save(step: Step, earlier: Step) -> bool:
@@ -202,8 +204,8 @@ def _is_same_save(step: Step, earlier: Step) -> bool:
         return False
     if damage_marks.MARK + earlier.save in step.files.keys() - earlier.files.keys():
         return False
-    # In a bucket, the names of a step's files tell which save it is, and spare a request.
-    if step.folder.path is None and earlier.data_sizes and step.files == earlier.files:
+    # The names of a step's data files tell which save it is.
+    if earlier.data_sizes and step.files == earlier.files:
         return True
     return manifest.save_in(step.folder) == earlier.save
 

@@ -39,7 +39,9 @@ def translate(error: Exception, url: str, hint: str = "") -> OSError:
         return ConnectionError(errno.EHOSTUNREACH, f"No token could be fetched ({detail})", url)
     if status in (401, 403) or "credential provider" in text:
         return PermissionError(errno.EACCES, f"Access denied ({detail}). {_SETTINGS}{hint}", url)
-    if status in (304, 412) or "AlreadyExists" in type(error).__name__ + detail:
+    if status in (304, 412) or re.search(
+        "AlreadyExists|Precondition", type(error).__name__ + detail
+    ):
         # S3 answers 409 to a create that races another, whose outcome is still open.
         if "ConditionalRequestConflict" not in text:
             return FileExistsError(errno.EEXIST, "The object exists", url)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 import time
@@ -32,10 +33,20 @@ class LocalStore(Store):
         if "\0" in text:
             raise UnsupportedError(f"The path {text!r} holds a NUL character. Remove it.")
         self.location = _absolute(text)
-        self.path: Path = Path(self.location)
         self.typed_as_folder = not os.path.basename(text)
-        self.readers = min(16, 2 * cores())
-        self._staging = Pool(4 << 20)
+
+    # A run makes thousands of stores only to list them, so these wait for their first use.
+    @functools.cached_property
+    def path(self) -> Path:  # type: ignore[override]
+        return Path(self.location)
+
+    @functools.cached_property
+    def readers(self) -> int:  # type: ignore[override]
+        return min(16, 2 * cores())
+
+    @functools.cached_property
+    def _staging(self) -> Pool:
+        return Pool(4 << 20)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.location, name)
@@ -65,7 +76,7 @@ class LocalStore(Store):
         return {}
 
     def entries(self, names: Iterable[str]) -> dict[str, Entry]:
-        return {name: entry for name in names if (entry := _entry(self.path / name)) is not None}
+        return {name: entry for name in names if (entry := _entry(self._path(name))) is not None}
 
     def refresh(self) -> None:
         # NFS remembers for up to a minute that a name was absent, until its folder is listed again.
@@ -159,7 +170,7 @@ class LocalStore(Store):
 
 def _absolute(path: str) -> str:
     """Return the absolute path of the folder that the system would open. A last link stays one."""
-    parts = PurePath(path).parts
+    parts = PurePath(path).parts if ".." in path else ()
     if ".." not in parts:
         return os.path.abspath(path)
     # abspath would fold `link/..` by its text.
@@ -167,12 +178,12 @@ def _absolute(path: str) -> str:
     return os.path.join(os.path.realpath(PurePath(*parts[:end])), *parts[end:])
 
 
-def _entry(found: os.DirEntry[str] | Path) -> Entry | None:
+def _entry(found: os.DirEntry[str] | str) -> Entry | None:
     """Describe a name in a folder. None means that it has just been deleted."""
+    path = found if isinstance(found, str) else found.path
     try:
-        status = found.stat()
+        status = os.stat(path) if isinstance(found, str) else found.stat()
     except OSError as error:
-        path = str(found) if isinstance(found, Path) else found.path
         if isinstance(error, FileNotFoundError):
             if not os.path.islink(path):
                 return None
@@ -181,7 +192,8 @@ def _entry(found: os.DirEntry[str] | Path) -> Entry | None:
         error.filename = path
         return Entry(0, time.time(), error=error)
     inode = (status.st_dev, status.st_ino) if status.st_ino else None
-    is_folder, is_link = stat.S_ISDIR(status.st_mode), found.is_symlink()
+    is_folder = stat.S_ISDIR(status.st_mode)
+    is_link = os.path.islink(path) if isinstance(found, str) else found.is_symlink()
     is_special = not (is_folder or stat.S_ISREG(status.st_mode))
     size, modified, links = status.st_size, status.st_mtime, status.st_nlink
     return Entry(size, modified, is_folder, inode, None, is_link, is_special, links)

@@ -171,3 +171,13 @@ def slow_disk():
             yield release
         finally:
             release.set()
+
+
+def curve(run, name="loss"):
+    found = run.history.get(name, {"step": [], "value": []})
+    return dict(zip(found["step"], found["value"], strict=True))
+
+
+def save(run, step, weights=None, **metrics):
+    run.save(step, state_of(step if weights is None else weights), metrics=metrics)
+    run.wait()

@@ -1,6 +1,10 @@
-"""`run.delete` and `run.trim`."""
+"""`run.delete`, `run.trim`, and what `run.rewind` checks first."""
 
+import errno
+import functools
+import shutil
 import tracemalloc
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,18 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt.formats.native import manifest, plan
 from jaxckpt.stores.local import LocalStore
-from tests.run.states import content, damage, fill, folders, state_of, write_orbax
+from tests.run.states import (
+    MANIFEST,
+    assert_resumes,
+    content,
+    damage,
+    fill,
+    folders,
+    save,
+    state_of,
+    write_orbax,
+)
+from tests.stores.conftest import store  # noqa: F401
 from tests.trees import assert_identical
 
 
@@ -89,3 +104,104 @@ def test_what_is_refused_changes_nothing(tmp_path):
     run.delete(2)
     run.delete(3)
     assert folders(tmp_path / "run") == [1] and jaxckpt.verify(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("moment", ["before its draft", "after its last look"])
+@pytest.mark.parametrize("trainer_does", ["save", "rewind and save", "prune"])
+def test_a_trim_never_undoes_what_the_trainer_does_meanwhile(
+    store,  # noqa: F811
+    monkeypatch,
+    moment,
+    trainer_does,
+):
+    def cut_in():
+        monkeypatch.setattr(type(store), "publish", publish)
+        if trainer_does == "rewind and save":
+            trainer.rewind(0)
+        save(trainer, 2 if trainer_does == "prune" else 1, weights=9)
+
+    def look_and_cut_in(decide, is_there):
+        verdict = decide(is_there)
+        cut_in()
+        return verdict
+
+    def publish_late(folder, name, data, *, replace, scratch):
+        if name == MANIFEST and moment == "after its last look" and callable(replace):
+            replace = functools.partial(look_and_cut_in, replace)
+        elif name == MANIFEST:
+            cut_in()
+        publish(folder, name, data, replace=replace, scratch=scratch)
+
+    trainer, publish = fill(store, [0, 1], keep_every=100), type(store).publish
+    monkeypatch.setattr(type(store), "publish", publish_late)
+    if trainer_does == "prune":  # That waits for the next save.
+        jaxckpt.Run(store).trim(1, "w")
+        assert list(jaxckpt.restore(store.child("1"))) == ["w"]
+        save(trainer, 3)
+        assert sorted(store.names()) == [".history", "0", "3"]
+        return
+    with pytest.raises(jaxckpt.ReplacedError, match="stays whole"):
+        jaxckpt.Run(store).trim(1, "w")
+    assert_identical(jaxckpt.restore(store), state_of(9))
+    assert len(store.child("1").names()) == 2
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("compress", [False, True])
+def test_trimming_an_incremental_run_never_makes_it_grow(tmp_path, is_sharded, compress):
+    frozen = np.random.default_rng(0).random((1024, 2048), "f4")
+    if is_sharded:
+        frozen = jax.device_put(frozen, NamedSharding(jax.make_mesh((8,), ("x",)), P(None, "x")))
+    with jaxckpt.Run(tmp_path, incremental=True, compress=compress) as run:
+        for step in range(3):
+            run.save(step, {"frozen": frozen, "opt": np.full(999, step + 0.5), "z": np.arange(99)})
+    for step in range(3):
+        before = data_bytes(tmp_path)
+        with warnings.catch_warnings(action="ignore"):
+            run.trim(step, "!opt")
+        assert data_bytes(tmp_path) <= before
+        assert_identical(jaxckpt.restore(run.path(step)), {"frozen": frozen, "z": np.arange(99)})
+    assert jaxckpt.verify(tmp_path)
+
+
+def test_a_trim_names_the_dropped_leaves_that_remain_in_a_shared_file(tmp_path):
+    with jaxckpt.Run(tmp_path / "run", incremental=True) as run:
+        for step in range(2):
+            run.save(step, {"frozen": np.arange(9999.0), "opt": np.full(9, step + 0.5)})
+    with pytest.warns(UserWarning, match="bytes of opt remain.*jaxckpt.convert"):
+        run.trim(0, "!opt")
+    jaxckpt.convert(run.path(0), tmp_path / "copy")
+    (data,) = (tmp_path / "copy").glob("*.data")
+    assert np.full(9, 0.5).tobytes() not in data.read_bytes()
+
+
+@pytest.mark.parametrize("how", ["flip", "manifest", "no manifest", "no folder"])
+@pytest.mark.parametrize("to", [100, 150])
+def test_rewind_reads_its_target_first_and_refuses_one_that_is_damaged(tmp_path, how, to):
+    run = fill(tmp_path, [50, 100, 200, 300])
+    if how == "no folder":
+        shutil.rmtree(tmp_path / "100")
+        to = 100
+    elif how == "no manifest":
+        (tmp_path / "100" / MANIFEST).unlink()
+    else:
+        damage(tmp_path / "100", how)
+    before = content(tmp_path)
+    with pytest.raises(jaxckpt.CheckpointError, match="Nothing was deleted"):
+        run.rewind(to)
+    assert content(tmp_path) == before
+    run.rewind(50)
+    assert_resumes(run, 50)
+
+
+@pytest.mark.parametrize("change", [lambda run: run.delete(1), lambda run: run.rewind(0)])
+def test_a_full_disk_does_not_stand_in_the_way_of_making_room(tmp_path, monkeypatch, change):
+    def publish_if_there_is_room(*arguments, **options):
+        if (tmp_path / "1").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        publish(*arguments, **options)
+
+    run, publish = fill(tmp_path, range(2)), LocalStore.publish
+    monkeypatch.setattr(LocalStore, "publish", publish_if_there_is_room)
+    change(run)
+    assert_resumes(jaxckpt.Run(tmp_path), 0)

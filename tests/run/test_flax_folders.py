@@ -54,3 +54,15 @@ def test_a_step_that_is_cut_short_is_passed_over_with_a_warning(tmp_path):
     (newest := tmp_path / "checkpoint_2").write_bytes(newest.read_bytes()[:-3])
     with pytest.warns(jaxckpt.CheckpointWarning, match="Step 2 is damaged"):
         assert jaxckpt.Run(tmp_path).resume({"s": np.zeros(1)})[1] == 2
+
+
+@pytest.mark.parametrize("orbax", [False, True])
+@pytest.mark.parametrize("prefix", ["model", "my-model", "v2net"])
+def test_steps_under_any_other_prefix_are_refused_by_name(tmp_path, orbax, prefix):
+    for step in (100, 200):
+        save(tmp_path / "old", step, orbax, prefix)
+    with pytest.raises(jaxckpt.UnsupportedError, match=rf"has {prefix}200, .*jaxckpt.convert"):
+        jaxckpt.Run(tmp_path / "old").resume({"s": np.zeros(1)})
+    jaxckpt.convert(tmp_path / f"old/{prefix}200", tmp_path / "new/200")
+    state, start = jaxckpt.Run(tmp_path / "new").resume({"s": np.zeros(1)})
+    assert (state["s"], start) == (200, 201)

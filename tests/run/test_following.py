@@ -143,3 +143,29 @@ def test_a_step_in_a_bucket_is_held_too():
     assert next(steps) == 0
     writer.save(1, state_of(1))
     assert writer.steps == [0, 1]
+
+
+def test_a_step_that_is_saved_anew_after_a_rewind_is_yielded(tmp_path):
+    trainer, seen = fill(tmp_path, [0, 1]), []
+    for step in jaxckpt.Run(tmp_path).follow(0):
+        seen.append((step, jaxckpt.restore(trainer.path(step))["step"]))
+        if seen[-1] == (1, 1):
+            trainer.rewind(0)
+            for number in (1, 2):
+                trainer.save(number, state_of(10 + number))
+            trainer.wait()
+    assert seen == [(0, 0), (1, 1), (1, 11), (2, 12)]
+
+
+def test_a_follower_that_ends_with_its_process_is_quiet_and_lets_go(tmp_path):
+    code = """
+        import sys
+        import jaxckpt
+
+        steps = jaxckpt.Run(sys.argv[1]).follow()
+        print(next(steps))
+    """
+    fill(tmp_path, [0])
+    before = content(tmp_path)
+    ended = processes.finish(processes.start(code, tmp_path))
+    assert (ended.stdout, ended.stderr, content(tmp_path)) == ("0\n", "", before)

@@ -15,20 +15,10 @@ from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
-from tests.run.states import ELSEWHERE, assert_resumes, damage, fill, folders, state_of
+from tests.run.states import ELSEWHERE, assert_resumes, curve, damage, fill, folders, save, state_of
 from tests.stores.conftest import store  # noqa: F401
 
 BEST = ("score", "max")
-
-
-def curve(run, name="loss"):
-    found = run.history.get(name, {"step": [], "value": []})
-    return dict(zip(found["step"], found["value"], strict=True))
-
-
-def save(run, step, **metrics):
-    run.save(step, state_of(step), metrics=metrics)
-    run.wait()
 
 
 def files(folder, kind=""):

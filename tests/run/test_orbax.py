@@ -12,7 +12,7 @@ import pytest
 from orbax.checkpoint import v1
 
 import jaxckpt
-from tests.run.states import content, content_beside_history, fill, hide
+from tests.run.states import content, content_beside_history, curve, damage, fill, hide
 from tests.trees import assert_identical
 
 
@@ -167,10 +167,6 @@ def manage_with_metrics(folder, metrics, **options):
             manager.save(step, args=ocp.args.StandardSave(state_of(step)), metrics=given)
 
 
-def curve(run, name):
-    return dict(zip(*(run.history[name][axis].tolist() for axis in ("step", "value")), strict=True))
-
-
 @pytest.mark.parametrize(
     ("options", "name"),
     [({}, "2"), ({"step_prefix": "step"}, "step_2"), ({"step_format_fixed_length": 3}, "002")],
@@ -268,3 +264,42 @@ def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_
     with monkeypatch.context() as patch:
         patch.setattr("jaxckpt.runfolder.listing.Listing.look", lambda *_: pytest.fail("looked"))
         assert (run.steps, run.best, run.steps) == ([], 1, [])
+
+
+@pytest.mark.parametrize("how", ["damaged", "unfinished", "begun by v1"])
+def test_a_run_saves_the_next_step_in_place_of_one_that_orbax_has_spoilt(tmp_path, how):
+    manage_with_metrics(tmp_path, {0: {"loss": 2}, 10: {"loss": -1}})
+    if how == "damaged":
+        shutil.rmtree(tmp_path / "10/default/d")
+    else:
+        for file in [*tmp_path.glob("10/**/commit_success.txt")]:
+            file.unlink()
+        record = tmp_path / "10/_CHECKPOINT_METADATA"
+        fields = json.loads(record.read_text()) | {"commit_timestamp_nsecs": None}
+        record.write_text(json.dumps(fields))
+        if how == "begun by v1":
+            record.rename(tmp_path / "10/orbax.checkpoint")
+    before, run = content(tmp_path / "10"), jaxckpt.Run(tmp_path, every=10)
+    with pytest.warns(UserWarning) as caught:
+        run.loop(lambda state, _: (state, {"loss": 1}), state_of(0), 25)
+    assert sum("Step 10 is not saved" in str(one.message) for one in caught) == 1
+    assert (run.steps, content(tmp_path / "10")) == ([11, 20, 24], before)
+    assert list(curve(run, "loss")) == [0, 11, 20, 24]
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_steps_under_a_prefix_go_on_counting_after_the_runs_own(tmp_path, has_history):
+    manage_with_metrics(tmp_path, {10: {"loss": 1}, 20: {"loss": 2}}, step_prefix="model")
+    with jaxckpt.Run(tmp_path, keep_best=("loss", "min")) as run:
+        with pytest.warns(UserWarning, match="is taken for step 20"):
+            assert_resumes(run, 20)
+        run.save(30, state_of(30), metrics={"loss": 9})
+    manage(tmp_path, [99], step_prefix="export")
+    if not has_history:
+        shutil.rmtree(tmp_path / ".history")
+    run = jaxckpt.Run(tmp_path)
+    assert (run.best, run.path(10).name, run.latest) == (10, "model_10", 30)
+    assert curve(run, "loss") == {10: 1, 20: 2, 30: 9}
+    damage(tmp_path / "30")
+    with pytest.warns(UserWarning, match="Step 30 is damaged|is taken for step 20"):
+        assert_resumes(run, 20)
