@@ -1,7 +1,7 @@
 """What a long run costs, and what `donate` saves: python -m benchmarks.long_run [--size tiny].
 
-A short and a long run take turns at each call, so both meet the same disk. The state is 4 KB, so that
-the run's own work is all that shows. A call's time is the mean, since some do the work of many.
+A short and a long run take turns at each call, so both meet the same disk. The state is 4 KB, so
+that the run's own work is all that shows. A call's time is the mean, since some do more work.
 """
 
 import argparse
