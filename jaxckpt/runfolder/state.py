@@ -239,6 +239,7 @@ class _Survey:
         damaged: Mapping[str, CorruptError],
     ) -> None:
         self._state, self._listing, self._opens, self._damaged = earlier, listing, opens, damaged
+        self._looked: dict[str, Step] = {}
         self._settled_before = time.time() - SETTLED_AFTER
         self.may_lack_newest = self.has_missed_older = False
 
@@ -250,9 +251,12 @@ class _Survey:
         if reach is Reach.ALL:
             listing.list_ahead()
         names = listing.step_names(self._prefix_taken_over)
+        wanted, store = self._within(reach, names), listing.store
+        if store.path is None:  # Requests gain by waiting together. On a disk, the newest go first.
+            run_all(self._look, wanted, store.readers)
         top, above_present = self._walk_down(names, until)
-        rest = [name for name in self._within(reach, names) if name not in top]
-        older = dict(zip(rest, run_all(self._look, rest, listing.store.readers), strict=True))
+        rest = [name for name in wanted if name not in top]
+        older = dict(zip(rest, run_all(self._look, rest, store.readers), strict=True))
 
         journal = self._state.journal
         found, gone = self._compared(top | older, above_present)
@@ -324,6 +328,11 @@ class _Survey:
         return top, above_present
 
     def _look(self, name: str) -> Step:
+        if name not in self._looked:
+            self._looked[name] = self._look_anew(name)
+        return self._looked[name]
+
+    def _look_anew(self, name: str) -> Step:
         earlier, entry = self._state.steps.get(name), self._listing.entries.get(name)
         if name not in self._damaged and earlier and entry and self._is_unchanged(earlier, entry):
             return earlier

@@ -44,7 +44,7 @@ def most_at_once(server, verb, wanted):
     came, met, answer = itertools.count(1), threading.Event(), server.answer
 
     def held(kind, key, *rest):
-        if kind == verb and key:
+        if kind == verb and key and "/.history/" not in key:
             if next(came) == wanted and not gave_up:
                 met.set()
             if not gave_up and not met.wait(20):
@@ -65,7 +65,7 @@ def test_ls_makes_one_request_for_each_step_and_all_at_once(server, run, capsys)
 def test_a_step_that_has_been_read_is_not_read_again_until_it_changes(server, run):
     assert run.best == 7
     server.log.clear()
-    assert run.best == 7 and len(server.log) == 4  # Two list the steps, and two read the journal.
+    assert run.best == 7 and len(server.log) == 3  # Two list the steps, and one the journal.
     jaxckpt.save(STATE, f"{RUN}/3", metadata={"metrics": {"loss": -1}})
     assert run.best == 3
     server.answer("PUT", "run/3/manifest.msgpack", {}, Blank(), b"damaged")
@@ -78,9 +78,14 @@ class Blank(dict):
 
 
 def test_rewinding_looks_only_at_the_last_steps(server, run):
+    def note(verb, key, *rest):
+        keys.append(key or "")
+        return answer(verb, key, *rest)
+
+    keys, answer, server.answer = [], server.answer, note
     run.rewind(STEPS - 2)
-    assert len(server.log) < 15
-    assert run.steps == list(range(STEPS - 1))
+    assert {key.split("/")[1] for key in keys if key} == {".history", "28", "29"}
+    assert len(server.log) < 35 and run.steps == list(range(STEPS - 1))
 
 
 @pytest.mark.parametrize("limit", [3, 4, 100])
