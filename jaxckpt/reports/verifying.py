@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxckpt.errors import CorruptError, NotFoundError
+from jaxckpt.errors import CorruptError, NotFoundError, ReplacedError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.format import FORMAT as OWN
 from jaxckpt.operations.opening import reading, run_state
@@ -12,12 +12,13 @@ from jaxckpt.runfolder.state import OURS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.base import Damage, Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
-from jaxckpt.stores import Location, open_store
+from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.text import argument, count, printable, size, some, text_table, without_secrets
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.wanted import Choices
 
 _MOST_PATTERNS = 20
+_ATTEMPTS = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +82,14 @@ def verify(path: Location) -> Verification:
 def examine(path: Location) -> tuple[Verification, list[Damage]]:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
+    for _ in range(_ATTEMPTS):
+        if (found := _examine(run)) is not None:
+            return found
+    raise ReplacedError(f"The newest step of {run} went each time that it was read. Try again.")
+
+
+def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
+    """Return None if a run's newest step goes before it is checked. That one is checked first."""
     state = run_state(run, Reach.ALL, OURS)
     if state is None:
         return reading(run, _check)
@@ -90,7 +99,8 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
             raise step.error
     sizes, damage, left_out = {}, [], list[LeftOut]()
     with_checksums = {step.name for step in found if step.is_own}
-    for step in found:
+    newest = state.newest().step
+    for step in sorted(found, key=lambda step: step is not newest):
         has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
         if step.is_readable or (step.kind is Kind.DAMAGED and has_manifest):
             try:
@@ -101,6 +111,8 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
             except NotFoundError:
                 if step.kind is Kind.OWN and _is_still_there(state, step):
                     raise
+                if step is newest:
+                    return None
                 continue  # A running job has just deleted it.
             except CorruptError as error:
                 sizes[step.name], faults = 0, [Damage(None, "", str(error))]

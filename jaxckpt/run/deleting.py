@@ -8,7 +8,7 @@ Until then it proves that whatever is left of the step is debris.
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError, CorruptError
@@ -18,7 +18,7 @@ from jaxckpt.runfolder import damage_marks, intents
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Action, Intent, may_be_alive
 from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
-from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runfolder.steps import Kind, Step, saves_among
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.text import printable, without_secrets
@@ -72,7 +72,7 @@ def clear_up(state: RunState, intent: Intent) -> RunState:
     doomed = [n for n in announced if (one := journal.deleter_of(n)) and one.name == intent.name]
     for step in state.look_into(map(str, doomed), NO_KINDS).steps.values():
         if step.number in doomed and step.is_own and manifest.NAME not in step.files:
-            _remove_files(state, step.folder)
+            _remove_files(state.refresh(Reach.JOURNAL), step)
     for number in doomed:
         state.store.child(str(number)).remove_if_empty()
     return finish(state, intent, has_deleted=True)
@@ -96,12 +96,14 @@ def clear_save(state: RunState, intent: Intent) -> None:
     folder, own = step.folder, [file for file in step.files if names.save_of(file) == intent.name]
     # Should its process be alive after all, it can no longer publish.
     folder.delete(filter(names.is_scratch, own))
+    # The files are listed first, then the intents, then the manifest. So whoever wrote a listed
+    # file is still seen at work, or has published, or never will.
+    spared = {intent.name, *_under_way(state.refresh(Reach.JOURNAL), ("saving", "trimming"))}
     try:
         current = manifest.current_save(folder)
     except CorruptError:  # It may be this very save's manifest.
         return
     if current == intent.name:
-        spared = {intent.name, *_under_way(state)}
         replaced = (file for file in step.files if names.save_of(file) in step.saves - spared)
         folder.delete([*replaced, *_marks(step.files)])
     elif current is not None or step.kind is Kind.UNFINISHED or step.is_lost:
@@ -110,13 +112,13 @@ def clear_save(state: RunState, intent: Intent) -> None:
     folder.remove_if_empty()
 
 
-def _under_way(state: RunState) -> set[str]:
-    alive = (one for one in state.journal.intents.values() if one.is_alive)
-    return {intent.name for intent in alive if intent.action != "deleting"}
+def _under_way(state: RunState, actions: Container[Action]) -> set[str]:
+    found = state.journal.intents.values()
+    return {intent.name for intent in found if intent.action in actions and intent.is_alive}
 
 
 def remove(state: RunState, deletion: Deletion, step: Step) -> None:
-    """Carry out a deletion that is on record. `step` is a look that was taken since."""
+    """Carry out a deletion that is on record. Since then, `step` and then `state` were read."""
     folder, started = step.folder, time.monotonic()
     LOGGER.debug("Deleting %s: %s", printable(without_secrets(folder)), deletion.proof)
     if step.is_link:
@@ -125,22 +127,23 @@ def remove(state: RunState, deletion: Deletion, step: Step) -> None:
         return
     stop_trims(folder, step.files)
     folder.delete([manifest.NAME])
-    _remove_files(state, folder)
+    _remove_files(state, step)
     log_done("Deleted", folder, step.nbytes, started)
 
 
-def _remove_files(state: RunState, folder: Store) -> None:
-    """Empty a folder whose manifest has gone of our files, but for those of a new save."""
-    files = folder.list()
-    saving = {one.name for one in state.journal.intents.values() if one.action == "saving"}
-    spared = saving & _under_way(state)
-    own = [
-        name
-        for name, entry in files.items()
-        if not entry.is_folder
-        if names.is_notes(name) or names.save_of(name) not in {None, *spared}
-    ]
-    own += _marks(files)
+def _remove_files(state: RunState, step: Step) -> None:
+    """Empty the folder of a step whose manifest has gone. A save that has begun since stays."""
+    folder, files = step.folder, step.folder.list()
+    doomed = step.saves - _under_way(state, ["saving"])
+    is_saved_anew = manifest.NAME in files
+    if is_saved_anew:
+        doomed.discard(manifest.current_save(folder) or "")
+    own = [name for name in files if names.save_of(name) in doomed]
+    if not is_saved_anew:
+        newer = saves_among(files) - doomed
+        litter = (n for n in files if names.is_scratch(n) and names.save_of(n) not in newer)
+        own = list({*own, *litter, *filter(names.is_notes, files), *_marks(files)})
+    own = [name for name in own if not files[name].is_folder]
     if files:
         folder.sync()  # The manifest must not come back without its data.
     folder.delete(own)

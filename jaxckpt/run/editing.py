@@ -22,7 +22,7 @@ from jaxckpt.run.opening import damage_in, entries_numbered, open_run
 from jaxckpt.run.ordering import Position
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.state import RunState
+from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Store, names
@@ -173,7 +173,7 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advanc
         if now is None:
             seen.folder.remove_if_empty()
         else:
-            deleting.remove(state, deletion, now)
+            deleting.remove(state.refresh(Reach.JOURNAL), deletion, now)
         advance(0)
     state.store.sync()
 

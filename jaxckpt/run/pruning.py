@@ -17,7 +17,7 @@ from jaxckpt.run.retention import KeepRules, Plan
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.threads import run_all
 
@@ -50,12 +50,13 @@ class PruningReport:
 
 
 def survey(state: RunState, rules: KeepRules) -> RunState:
-    """Return the state with every step that the rules bear on, or that the journal lacks."""
+    """Return the state with every step. Those that the rules or the journal need are open."""
     if not rules.keep_all:
         return state.refresh(Reach.ALL)
-    state = state.refresh(Reach.UNRECORDED)
-    old = (str(n) for n, event in state.journal.all_expected().items() if event.by is None)
-    return state.look_into(name for name in old if name in state.names)
+    state = state.refresh(Reach.ALL, NO_KINDS)
+    recorded = {n for n, event in state.journal.all_expected().items() if event.by is not None}
+    own = (step for step in state.steps.values() if step.kind is Kind.OWN and not step.is_open)
+    return state.look_into(step.name for step in own if step.number not in recorded)
 
 
 def update(state: RunState, earlier: RunState, saved: Step, rules: KeepRules) -> RunState:
@@ -221,6 +222,7 @@ def _tidy(state: RunState, step: Step, *, is_newest: bool) -> None:
 def _of_no_further_use(state: RunState, plan: Plan, saved: Step) -> list[str]:
     not_ours = (step for step in state.steps.values() if not step.is_own)
     names = [*map(str, plan.settled), *(s.name for s in not_ours if s.number < saved.number)]
+    names += [s.name for s in state.steps.values() if s.kind is Kind.OWN and not s.is_open]
     return [name for name in names if name != saved.name]
 
 

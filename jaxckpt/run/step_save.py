@@ -110,6 +110,10 @@ class StepSave:
         for intent in outlook.ended:  # A full disk may need the room.
             with contextlib.suppress(OSError, CheckpointError):
                 deleting.clear_up(state, intent)
+        if self.earlier is None and outlook.newest.step is not None:
+            # A killed job may not have recorded it, and below a later step only its record is read.
+            with contextlib.suppress(OSError, CheckpointError):
+                recording.record(state, recording.missing_events(state, [outlook.newest.step]))
         with contextlib.suppress(OSError, CheckpointError):
             damage_marks.write_marks(state.store)
         with contextlib.suppress(OSError):

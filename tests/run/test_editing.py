@@ -3,6 +3,7 @@
 import errno
 import functools
 import shutil
+import threading
 import tracemalloc
 import warnings
 
@@ -16,6 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt.formats.native import manifest, plan
+from jaxckpt.run import deleting, editing
+from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     MANIFEST,
@@ -205,3 +208,30 @@ def test_a_full_disk_does_not_stand_in_the_way_of_making_room(tmp_path, monkeypa
     monkeypatch.setattr(LocalStore, "publish", publish_if_there_is_room)
     change(run)
     assert_resumes(jaxckpt.Run(tmp_path), 0)
+
+
+def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, monkeypatch):
+    def pause_the_trim(*arguments):
+        has_written.set()
+        assert has_cleared.wait(60)
+        return prepare(*arguments)
+
+    def clear_beside_a_trim(state, intent):
+        monkeypatch.setattr(deleting, "clear_save", clear_save)
+        trim.start()
+        assert has_written.wait(60)
+        clear_save(state, intent)
+        has_cleared.set()
+
+    def trim_as_another_process():
+        folder = RunState.of(LocalStore(tmp_path)).refresh()
+        editing.trim(folder, 0, "w", lambda _: None)
+
+    run, has_written, has_cleared = fill(tmp_path, [0]), threading.Event(), threading.Event()
+    prepare, clear_save = editing._TrimCommit._prepare_to_publish, deleting.clear_save
+    trim = threading.Thread(target=trim_as_another_process)
+    monkeypatch.setattr(editing._TrimCommit, "_prepare_to_publish", pause_the_trim)
+    monkeypatch.setattr(deleting, "clear_save", clear_beside_a_trim)
+    save(run, 0, weights=5)
+    trim.join()
+    assert_identical(jaxckpt.restore(tmp_path), {"w": state_of(5)["w"]})

@@ -10,6 +10,7 @@ import pytest
 import jaxckpt
 from jaxckpt.cli import main
 from jaxckpt.run import deleting
+from jaxckpt.run.step_save import StepSave
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.state import RunState
@@ -271,3 +272,17 @@ def test_a_name_in_the_history_that_is_no_file_counts_as_damaged(tmp_path, patte
         assert (jaxckpt.Run(tmp_path).metadata, next(iter(run.history))) == ({}, "loss")
     with pytest.raises(jaxckpt.CorruptError, match=file.name):
         jaxckpt.verify(tmp_path)
+
+
+def test_weights_that_a_killed_job_has_replaced_leave_the_history(tmp_path, monkeypatch):
+    def killed(*_):
+        raise OSError("The process is gone.")
+
+    fill(tmp_path, [1]).report(1, {"score": 9})
+    monkeypatch.setattr(StepSave, "_keep_house", killed)
+    for step in (1, 2):
+        run = jaxckpt.Run(tmp_path)
+        run.resume(state_of(0))
+        with pytest.warns(UserWarning, match="is gone"):
+            save(run, step, weights=5, loss=2)
+        assert (curve(run)[1], curve(run, "score")) == (2, {})

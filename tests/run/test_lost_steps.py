@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import jaxckpt
+from jaxckpt.reports import verifying
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,
@@ -268,3 +269,14 @@ def test_before_the_first_step_ends_a_reader_is_told_so(tmp_path):
     with before_each_commit(read):
         fill(tmp_path, [0])
     assert asked == [None]
+
+
+def test_verify_does_not_vouch_for_old_steps_alone_when_the_trainer_moves_on(tmp_path, monkeypatch):
+    def move_on_and_read(*arguments):
+        monkeypatch.undo()
+        save(run, 2)
+        return verifying.reading(*arguments)
+
+    run = fill(tmp_path, [0, 1], keep_every=100)
+    monkeypatch.setattr(verifying, "reading", move_on_and_read)
+    assert jaxckpt.verify(tmp_path).steps == (0, 2)
