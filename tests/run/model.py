@@ -1,139 +1,150 @@
-"""What a run's folder should hold, and what each call should make of it. Nothing here does I/O."""
+"""What the user of a run could have written down: what they did, and what they were told.
+
+Nothing here predicts what a run does. Where the manual leaves a run free, the diary holds every
+answer that would be right.
+"""
 
 import math
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True)
+class Rules:
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: tuple | None = None
+
+
 @dataclass
 class Step:
-    """A step of ours with a manifest.
+    """A step that was saved. Without weights, it is only a number that got a score."""
 
-    `damage` is "data", "manifest" or None. Damage to data is `known` once a run has met it.
-    `first` is the version as which it was first saved, and `saved_loss` is the loss before reports.
-    """
+    number: int
+    weights: int | None
+    of_orbax: bool = False
+    is_there: bool = True
+    """Nobody has deleted it on purpose, though it may have come to harm."""
+    is_trimmed: bool = False
+    is_announced: bool = True
+    """A job has said that it is durable, or has saved after it, in this very folder."""
+    is_given_up: bool = False
+    """Training has gone on from an earlier step."""
 
-    version: int
-    loss: float
-    saved_loss: float
-    first: int
-    trimmed: bool = False
-    damage: str | None = None
-    known: bool = False
-    hidden: bool = False
+    loss: float | None = None
+    losses: list = field(default_factory=list)
+    """Every score that these weights have had."""
+    in_history: set = field(default_factory=lambda: {None})
+    """What the history may show for it. None is no entry."""
+    was_reported: bool = False
+    was_ever_scored: bool = False
+    """These weights, or earlier ones under this number, have had a score."""
+
+    harm: str | None = None
+    is_harm_known: bool = False
+    """The run has had its chance to see the harm."""
+    may_be_forgotten: bool = False
+    """It is lost, and the run need not miss it any more."""
+
+    is_pinned: bool = False
+    may_be_pinned: bool = False
 
     @property
-    def counts(self):
-        return not (self.hidden or self.damage == "manifest" or (self.damage and self.known))
+    def is_sound(self):
+        return self.is_there and self.harm is None
+
+    @property
+    def may_pass_for_sound(self):
+        return self.is_there and not self.is_harm_known
+
+    @property
+    def has_diverged(self):
+        return self.loss is not None and not math.isfinite(self.loss)
+
+    def score(self, loss):
+        self.loss, self.was_ever_scored = loss, True
+        self.losses.append(loss)
+        self.in_history = {loss}
+        if self.is_given_up:
+            self.in_history.add(None)
+
+    def doubt_history(self):
+        self.in_history |= {None, *self.losses}
 
 
 @dataclass
-class Folder:
+class Diary:
     steps: dict[int, Step] = field(default_factory=dict)
-    orbax: dict[int, int] = field(default_factory=dict)
-    unfinished: set[int] = field(default_factory=set)
-    foreign: set[int] = field(default_factory=set)
-    rule: tuple | None = None
-    pinned: set[int] = field(default_factory=set)
-    recorded: dict[int, tuple[int, float]] = field(default_factory=dict)
-    reports: list[tuple[int, int | None, float]] = field(default_factory=list)
+    stored: Rules = Rules()
+    held: Step | None = None
+    """The step that an evaluator has from `follow`."""
+    half_copies: set[int] = field(default_factory=set)
+    unreadable: set[int] = field(default_factory=set)
+    """The numbers of another library's steps."""
+    has_saved_a_loss: bool = False
+    has_reported_a_loss: bool = False
 
-    def put(self, number, version, loss):
-        """A step that is saved again keeps its reports, and those beat its own loss."""
+    def where(self, wanted):
+        return [step for _, step in sorted(self.steps.items()) if wanted(step)]
+
+    def own(self):
+        return self.where(lambda step: step.is_there and not step.of_orbax)
+
+    def harmed(self, above=-1):
+        return self.where(lambda step: step.is_there and step.harm and step.number > above)
+
+    def newest_sound(self):
+        return max((step.number for step in self.where(lambda step: step.is_sound)), default=-1)
+
+    def highest(self):
+        there = [step.number for step in self.where(lambda step: step.is_there)]
+        return max([-1, *there, *self.half_copies])
+
+    def saved(self, number, weights, loss):
         old = self.steps.get(number)
-        first = old.first if old and old.counts else version
-        self.steps[number] = Step(version, self.reported(number, [first], loss), loss, first)
+        if old is None or old.weights != weights:
+            self.steps[number] = Step(number, weights)
+        step = self.steps[number]
+        if old is not None and old.weights is None:
+            # A score for a bare number is in the history, though it ranks no weights.
+            step.in_history |= old.in_history
+        elif old is not None:
+            step.was_ever_scored = old.was_ever_scored
+        step.is_trimmed = False
+        if loss is not None:
+            step.score(loss)
+            self.has_saved_a_loss = True
+        self.half_copies.discard(number)
+        for lost in self.where(lambda step: step.harm == "lost folder"):
+            lost.may_be_forgotten = True
+        return step
 
-    def reported(self, number, firsts, otherwise):
-        found = [loss for n, first, loss in self.reports if n == number and first in firsts]
-        return found[-1] if found else otherwise
+    def reported(self, number, loss):
+        if number not in self.steps:
+            self.steps[number] = Step(number, None, is_there=False)
+        self.steps[number].score(loss)
+        self.steps[number].was_reported = True
+        self.has_reported_a_loss = True
 
-    def report(self, number, loss):
-        if number in self.counted():
-            first, self.steps[number].loss = self.steps[number].first, loss
-        else:
-            first = self.recorded.get(number, [None])[0]
-            if number in self.steps and self.steps[number].first == first:
-                self.steps[number].loss = loss
-        self.reports.append((number, first, loss))
+    def went_on_from(self, number, *, surely):
+        """Training has saved a step that follows from `number`, and not from any later one."""
+        later = self.where(lambda step: step.number > number and not step.is_given_up)
+        fell_back = any(step.is_there and not step.may_be_forgotten for step in later)
+        for step in later:
+            if step.weights is None and not fell_back:
+                continue
+            step.doubt_history()
+            if surely and fell_back and step.weights is not None:
+                step.is_given_up = True
+                step.in_history = {None}
 
-    def records(self, numbers):
-        return {n: (self.steps[n].first, self.steps[n].saved_loss) for n in numbers}
+    def rewound(self, number):
+        self.steps = {n: step for n, step in self.steps.items() if n <= number}
 
-    def history(self):
-        saved = self.recorded | self.records(self.counted())
-        losses = {number: loss for number, _, loss in self.reports}
-        for number, (first, loss) in saved.items():
-            losses[number] = self.reported(number, [first, None], loss)
-        return dict(sorted(losses.items()))
-
-    def rewind(self, last):
-        self.steps = {n: step for n, step in self.steps.items() if n <= last}
-        self.unfinished = {n for n in self.unfinished if n <= last}
-        self.recorded = {n: saved for n, saved in self.recorded.items() if n <= last}
-        self.reports = [report for report in self.reports if report[0] <= last]
-
-    def adopt(self, keep_best, version):
-        """Store the rule of the save of some version, and return any that it replaces."""
-        old, self.rule = self.rule, keep_best or self.rule
-        if old in (None, self.rule):
-            return None
-        known = [n for n, s in self.steps.items() if s.counts or (s.hidden and n in self.recorded)]
-        ranked = self.ranking(old, [n for n in known if self.steps[n].first != version])
-        self.pinned |= {self.steps[number].first for number in ranked[: old[2]]}
-        return old
-
-    def counted(self):
-        return sorted(number for number, step in self.steps.items() if step.counts)
-
-    def top(self):
-        return max([-1, *self.steps, *self.orbax, *self.unfinished])
-
-    def ranking(self, keep_best, among=None):
-        losses = {n: self.steps[n].loss for n in sorted(self.counted() if among is None else among)}
-        order = [n for n, loss in losses.items() if not math.isnan(loss)]
-        return sorted(order, key=losses.get, reverse=keep_best[1] == "max")
-
-    def best(self, keep_best):
-        """Orbax's steps have no metrics here, but those that were reported."""
-        losses = {number: self.reported(number, [None], math.nan) for number in self.orbax}
-        losses |= {number: self.steps[number].loss for number in self.counted()}
-        ranked = [number for number in sorted(losses) if not math.isnan(losses[number])]
-        return {"min": min, "max": max}[keep_best[1]](ranked, key=losses.get, default=None)
-
-    def doomed(self, keep_last, keep_every, keep_best, **_):
-        """Return the steps that go, and the one that stays only for its finite loss."""
-        order = self.counted()
-        if not (keep_last or keep_every or keep_best):
-            return set(), None
-        keep = set(order[-(keep_last or 1) :])
-        keep |= {n for n in order if keep_every and n % keep_every == 0}
-        keep |= set(self.ranking(self.rule)[: self.rule[2]] if self.rule else [])
-        finite = [n for n in order if math.isfinite(self.steps[n].loss)]
-        rescued = finite[-1] if finite and keep.isdisjoint(finite) else None
-        keep |= {n for n in order if self.steps[n].first in self.pinned}
-        return set(order) - keep - {rescued}, rescued
-
-    def walk(self, *, finds_damage):
-        """Go down from the newest step, as `resume` does, or else as `restore` does.
-
-        Returns:
-            The step that is taken, -1, or the type of the error. And the damaged steps above it.
-        """
-        passed = []
-        for number in sorted([*self.steps, *self.orbax], reverse=True):
-            step = self.steps.get(number)
-            if step and step.hidden:
-                return OSError, passed
-            if step is None or (step.counts and not (step.damage and finds_damage)):
-                return number, passed
-            passed.append(number)
-        return -1, passed
-
-    def version(self, number):
-        return self.orbax[number] if number in self.orbax else self.steps[number].version
-
-    def warnings(self, taken, passed):
-        """Return a pattern for each warning that taking a step earns."""
-        found = [f"^Step {number} is damaged" for number in passed]
-        found += ["with data but no manifest"] * (sum(n > taken for n in self.unfinished) > 1)
-        return found + ["which a run cannot read"] * any(n > taken for n in self.foreign)
+    def lost_hidden_files(self):
+        """Only what is in the steps' own folders is sure to be known after this."""
+        for step in self.steps.values():
+            step.is_announced = False
+            if not step.is_sound or step.of_orbax:
+                step.doubt_history()
+            if step.harm in ("lost folder", "lost manifest"):
+                step.may_be_forgotten = True

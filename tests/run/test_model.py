@@ -1,407 +1,318 @@
-"""A run against a model, over all that happens to a folder: see the rules of `RunMachine`."""
+"""Whatever happens to a run's folder, in whatever order, the run keeps its promises.
 
-import contextlib
-import functools
+This file draws what happens. `world` does it, `model` is the user's diary of it, and `promises`
+and `reasons` say what must hold.
+"""
+
 import math
-import re
-import shutil
-import tempfile
-import warnings
-from pathlib import Path
 
-import numpy as np
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import jaxckpt
-from jaxckpt.runfolder import journal
-from jaxckpt.runfolder import settings as run_settings
-from jaxckpt.stores.local import LocalStore
-from tests.faults.failing import Crash, FailingStore, Fault
-from tests.run.model import Folder
-from tests.run.states import MANIFEST, damage, state_of, unfinish, write_orbax
-from tests.trees import assert_identical
+from tests.run import promises
+from tests.run.states import ELSEWHERE
+from tests.run.world import World
 
-LOSSES = st.sampled_from([0.0, 1.0, 2.0, 3.0, math.nan, math.nan, math.inf])
+SCORES = st.sampled_from([1.0, 0.0, 2.0, 3.0, 4.0, 5.0, math.nan, math.nan, math.inf])
+LOSSES = st.none() | SCORES
 GAPS = st.integers(1, 3)
-BACK = st.integers(0, 3)
+SAVES = st.lists(st.tuples(GAPS, SCORES), min_size=1, max_size=4)
+THEN = st.lists(st.tuples(GAPS, SCORES), max_size=2)
+BACK = st.sampled_from([0, 0, 1, 2, 3, 5])
+REPORTS = st.lists(st.tuples(BACK, SCORES), max_size=3)
+KILLS = st.none() | st.integers(0, 30)
+# Half of them aim at the time between a save's first byte and its commit.
+KILLS_OF_A_SAVE = st.integers(10, 22) | st.integers(0, 60)
 OPTIONS = st.fixed_dictionaries(
     {
-        "keep_last": st.sampled_from([2, 1, 3, None]),
-        "keep_every": st.sampled_from([None, 4]),
+        "every": st.sampled_from([1, 1, 2, 3]),
+        "keep_last": st.sampled_from([1, 2, 3, None]),
+        "keep_every": st.sampled_from([None, None, 4, 7]),
         "keep_best": st.sampled_from([("loss", "min", 1), ("loss", "max", 2), None]),
         "compress": st.booleans(),
+        "incremental": st.booleans(),
     }
 )
-ORBAX_VERSION = -7
-
-
-@functools.cache
-def orbax_files():
-    with tempfile.TemporaryDirectory() as folder:
-        write_orbax(top := Path(folder, "step"), state_of(ORBAX_VERSION))
-        return {f.relative_to(top): f.read_bytes() for f in top.rglob("*") if f.is_file()}
-
-
-@contextlib.contextmanager
-def warning_of(*patterns):
-    """Require one warning for each pattern, in order, and no other."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    texts = [str(one.message) for one in caught]
-    assert len(texts) == len(patterns) and all(map(re.search, patterns, texts)), (texts, patterns)
-
-
-class Job:
-    """One `Run`, with the newest step that it knows of and what it has warned of."""
-
-    def __init__(self, folder, options):
-        self.options, self.at, self.has_saved, self.said = options, None, False, set()
-        self.announced = []
-        self.run = jaxckpt.Run(folder, on_save=self.announced.append, **options)
-
-    def resume(self):
-        return self.run.resume(state_of(0), allow_extra="spare")
+HARMS = ["flip", "cut", "remove", "manifest", "lost manifest", "lost folder", "out of reach"]
 
 
 class RunMachine(RuleBasedStateMachine):
+    """Many rules end with some training, since only a save shows what a run makes of them."""
+
     def __init__(self):
         super().__init__()
-        self.top = Path(tempfile.mkdtemp())
-        self.folder, self.model, self.version = self.top / "run", Folder(), 0
-        self.strays, self.rival = {}, None
-        self.folder.mkdir()
+        self.world = World()
+        self.diary = self.world.diary
 
     def teardown(self):
-        shutil.rmtree(self.top)
+        self.world.close()
 
-    def path(self, number):
-        return self.folder / str(number)
-
-    def pick(self, back, wanted=lambda step: True):
-        found = sorted((n for n, step in self.model.steps.items() if wanted(step)), reverse=True)
+    def pick(self, back, wanted=lambda step: step.is_sound):
+        found = [step for step in reversed(self.diary.own()) if wanted(step)]
         return found[back % len(found)] if found else None
 
-    def leave(self, file, data=b"mine"):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(data)
-        self.strays[file] = data
-
-    @initialize(options=OPTIONS)
-    def open(self, options):
-        self.restart(options)
-
-    @rule(options=OPTIONS)
-    def restart_with_other_options(self, options):
-        self.restart(options)
-
-    def restart(self, options=None):
-        self.job = Job(self.folder, options or self.job.options)
-        self.resume(self.job)
-
-    def resume(self, job):
-        model = self.model
-        taken, passed = model.walk(finds_damage=True)
-        for number in passed:
-            model.steps[number].known = True
-        if taken is OSError:
-            with pytest.raises(OSError, match="leads nowhere"):
-                job.resume()
-            self.reveal()
-        elif taken == -1 and passed:
-            with pytest.raises(jaxckpt.CorruptError, match="Every step"):
-                job.resume()
-            job.run.rewind(-1)
-            model.rewind(-1)
-        elif taken == -1 and model.foreign:
-            with pytest.raises(jaxckpt.UnsupportedError, match="cannot read"):
-                job.resume()
-            for number in model.foreign:
-                del self.strays[file := self.folder / f"checkpoint_{number}"]
-                file.unlink()
-            model.foreign = set()
-        else:
-            with warning_of(*model.warnings(taken, passed)):
-                state, start = job.resume()
-            assert start == taken + 1
-            assert_identical(state, state_of(0 if taken == -1 else model.version(taken)))
-            job.at, job.has_saved = taken, False
-            return
-        self.resume(job)
-
-    def store(self, job, number, loss):
-        self.version += 1
-        assert job.run.due(number)
-        job.run.save(number, state_of(self.version) | {"spare": 1}, metrics={"loss": loss})
-        job.run.wait()
-
-    def save(self, job, number, loss):
-        """Save a step, and bring the model to what must have become of the folder."""
-        model = self.model
-        newest, passed = model.walk(finds_damage=True)
-        if newest is OSError:
-            return
-        for later in (n for n in passed if n > number):
-            model.steps[later].known = True
-        # Damage that nobody has met does not show in the very step that is saved.
-        newest = max([newest, *(n for n in model.counted() if n <= number)])
-        if number < newest or job.at < newest == number:
-            with pytest.raises(jaxckpt.MismatchError, match=f"already has step {newest}"):
-                self.store(job, number, loss)
-            return
-        if not job.has_saved and len(later := {n for n in model.unfinished if n > newest}) == 1:
-            model.unfinished -= later
-        model.unfinished = {n for n in model.unfinished if n > number}
-        model.put(number, self.version + 1, loss)
-        model.recorded |= model.records(n for n in model.counted() if n <= number)
-        expected = ["replaces the stored"] * bool(
-            model.adopt(job.options["keep_best"], self.version + 1)
-        )
-        doomed, rescued = model.doomed(**job.options)
-        if rescued is not None and "nan" not in job.said:
-            expected.append("NaN or infinite")
-            job.said.add("nan")
-        hidden = {n for n, step in model.steps.items() if step.hidden} - job.said
-        if hidden and any(job.options[f"keep_{rule}"] for rule in ("last", "every", "best")):
-            expected.append("cannot be weighed")
-            job.said |= hidden
-        with warning_of(*expected):
-            self.store(job, number, loss)
-        assert (job.announced[-1].step, set(job.announced[-1].deleted)) == (number, doomed)
-        for old in doomed:
-            del model.steps[old]
-        job.at, job.has_saved = number, True
-
-    @rule(saves=st.lists(st.tuples(GAPS, LOSSES), min_size=1, max_size=3))
-    def train(self, saves):
+    def go_on(self, saves, job=None):
+        job = job or self.world.trainer
         for gap, loss in saves:
-            self.save(self.job, self.job.at + gap, loss)
+            number = job.last_called + gap
+            if job.is_due(number):
+                self.every_promise_holds()
+            self.world.save(
+                job, number, loss if self.saves_scores else None, force=job.is_overtaken
+            )
+            if job.is_overtaken:
+                self.world.save(job, self.diary.highest() + 1, None, force=True)
+                self.world.resume(job)
 
-    @precondition(lambda self: self.job.at > 0)
-    @rule()
-    def save_below(self):
-        if self.job.at - 1 not in self.model.orbax:
-            self.save(self.job, self.job.at - 1, 0.0)
+    def evaluate(self, scores):
+        for back, loss in scores:
+            if step := self.pick(back, lambda step: step.harm in (None, "flip", "cut", "remove")):
+                self.world.report(step.number, loss)
 
-    @rule(gap=GAPS, loss=LOSSES, options=OPTIONS)
-    def second_writer(self, gap, loss, options):
-        if self.rival is None:
-            self.rival = Job(self.folder, options)
-            self.resume(self.rival)
-        self.save(self.rival, self.rival.at + gap, loss)
+    def carry_on(self, saves, *, restarts=True):
+        """A job that outlives a change has the folder to itself, and still has its last step."""
+        world = self.world
+        last = self.diary.steps.get(world.trainer.last_saved)
+        if restarts or world.rival or world.trainer.is_overtaken or not (last and last.is_sound):
+            world.restart()
+        self.go_on(saves)
 
-    def after_outside_change(self):
-        self.rival = None
-        self.restart()
+    @initialize(
+        options=OPTIONS,
+        saves_scores=st.booleans(),
+        asks_the_trainer=st.booleans(),
+        placeholder=st.booleans(),
+        saves=THEN,
+    )
+    def begin(self, options, saves_scores, asks_the_trainer, placeholder, saves):
+        self.asks_the_trainer = asks_the_trainer
+        self.saves_scores = saves_scores
+        if placeholder:
+            self.world.other_metrics = {"best_so_far": math.inf}
+        self.world.restart(options)
+        self.go_on(saves)
 
-    @precondition(lambda self: not self.model.orbax and not self.pick(0, lambda s: not s.counts))
-    @rule(gap=GAPS, loss=LOSSES, operations=st.integers(0, 80))
-    def crash(self, gap, loss, operations):
-        self.after_outside_change()
-        model, fault = self.model, Fault("crash", -1)
-        job = Job(FailingStore(LocalStore(self.folder), fault), self.job.options)
-        self.resume(job)
-        number, fault.number = job.at + gap, fault.seen + operations
-        file = self.path(number) / MANIFEST
-        before = file.exists() and file.read_bytes()
-        events = journal.read(LocalStore(self.folder)).events_of(number)
-        with contextlib.suppress(Crash), warnings.catch_warnings(action="ignore"):
-            self.store(job, number, loss)
-        if (file.exists() and file.read_bytes()) != before:
-            model.put(number, self.version, loss)
-            stored = journal.read(LocalStore(self.folder))
-            if stored.events_of(number)[-1:] != events[-1:]:
-                model.recorded |= model.records(model.counted())
-            if run_settings.read(stored).best != model.rule:
-                model.adopt(job.options["keep_best"], self.version)
-            for old in model.doomed(**job.options)[0]:
-                if not (self.path(old) / MANIFEST).exists():
-                    del model.steps[old]
-        else:
-            assert fault.struck
-        model.unfinished = self.unfinished_on_disk()
-        self.restart()
+    @rule(saves=SAVES)
+    def train(self, saves):
+        self.go_on(saves)
 
-    @rule(back=BACK, how=st.sampled_from(["flip", "cut", "remove", "manifest"]))
-    def damage(self, back, how):
-        if (number := self.pick(back, lambda step: step.counts and not step.damage)) is not None:
-            shutil.rmtree(backup := self.top / str(number), ignore_errors=True)
-            shutil.copytree(self.path(number), backup)
-            for file in self.path(number).glob("*.data") if how != "manifest" else ():
-                damage(self.path(number), how, file)
-            if how == "manifest":
-                damage(self.path(number), how)
-            self.model.steps[number].damage = "manifest" if how == "manifest" else "data"
-            self.after_outside_change()
+    @rule(loss=st.sampled_from([math.nan, math.inf]))
+    def diverge(self, loss):
+        job = self.world.trainer
+        if not job.is_overtaken:
+            for one in [1.0] + [loss] * (job.rules.keep_last or 1):
+                self.world.save(job, job.last_called + 1, one, force=True)
 
-    @rule(back=BACK)
-    def repair(self, back):
-        if (number := self.pick(back, lambda step: step.damage)) is not None:
-            shutil.copytree(self.top / str(number), self.path(number), dirs_exist_ok=True)
-            step = self.model.steps[number]
-            step.damage, step.known = None, False
-            self.after_outside_change()
+    @rule(options=OPTIONS, saves=THEN)
+    def restart_with_other_options(self, options, saves):
+        self.world.restart(options)
+        self.go_on(saves)
 
-    @rule(back=BACK)
-    def hide(self, back):
-        if (number := self.pick(back, lambda step: step.counts and not step.damage)) is not None:
-            (file := self.path(number) / MANIFEST).rename(self.top / f"{number}.manifest")
-            file.symlink_to(self.top / "nowhere")
-            self.model.steps[number].hidden = True
-            self.after_outside_change()
+    @rule(keep_last=st.integers(1, 2), saves=SAVES)
+    def restart_with_fewer_options(self, keep_last, saves):
+        fewer = {"keep_last": keep_last, "keep_every": None, "keep_best": None}
+        self.world.restart(self.world.trainer.options | fewer)
+        self.go_on(saves)
 
-    def reveal(self):
-        for number, step in self.model.steps.items():
-            if step.hidden:
-                (self.top / f"{number}.manifest").replace(self.path(number) / MANIFEST)
-                step.hidden = False
+    @rule(score=SCORES, loss=LOSSES, same_weights=st.booleans())
+    def score_and_save_again(self, score, loss, same_weights):
+        job = self.world.trainer
+        if job.last_saved != job.last_called:
+            self.world.save(job, job.last_called + 1, None, force=True)
+        step = self.pick(0)
+        if step and step.number == job.last_saved == job.last_called:
+            self.world.report(step.number, score)
+            weights = step.weights if same_weights and not step.is_trimmed else None
+            self.world.save(job, step.number, loss, force=True, weights=weights)
 
-    @rule(gaps=st.lists(GAPS, min_size=1, max_size=2), elsewhere=st.booleans())
-    def half_copy(self, gaps, elsewhere):
+    @rule(back=st.integers(0, 2))
+    def script_forgets_to_resume(self, back):
+        step = self.pick(0)
+        if step and step.number >= back and not self.world.is_orbaxs(step.number - back):
+            self.world.save_without_resuming(step.number - back)
+
+    @rule(options=OPTIONS, saves=THEN, first_jobs_saves=THEN)
+    def second_job(self, options, saves, first_jobs_saves):
+        if self.world.rival is None:
+            self.world.rival = self.world.start(options)
+        self.go_on(saves, self.world.rival)
+        self.go_on(first_jobs_saves)
+
+    @rule(gap=st.integers(0, 3), loss=SCORES, operations=KILLS_OF_A_SAVE, saves=SAVES)
+    def kill_save(self, gap, loss, operations, saves):
+        self.world.kill_save(gap, loss if self.saves_scores else None, operations)
+        self.go_on(saves)
+
+    @rule(scores=REPORTS, saves=THEN)
+    def evaluator_reports_out_of_order(self, scores, saves):
+        self.evaluate(scores)
+        self.go_on(saves)
+
+    @rule(back=st.integers(0, 6), loss=SCORES)
+    def evaluator_reports_any_number(self, back, loss):
+        number = max(0, self.world.trainer.last_saved - back)
+        if not self.world.is_harmed(number):
+            self.world.report(number, loss)
+
+    @rule(back=BACK, loss=SCORES, operations=st.integers(0, 20))
+    def kill_report(self, back, loss, operations):
+        if step := self.pick(back):
+            self.world.kill_report(step, loss, operations)
+
+    @rule(loss=SCORES, saves=SAVES)
+    def evaluator_follows(self, loss, saves):
+        held = self.diary.held
+        if held and not self.world.is_harmed(held.number):
+            self.world.score_held_step(loss)
+        self.world.take_next_step()
+        self.go_on(saves)
+
+    @precondition(lambda self: not self.world.trainer.is_overtaken)
+    @rule(gap=GAPS, score=SCORES, loss=LOSSES, by_the_trainer=st.booleans())
+    def report_and_then_save(self, gap, score, loss, by_the_trainer):
+        world, job = self.world, self.world.trainer
+        number = job.last_called + gap
+        if not world.is_harmed(number):
+            world.report(number, score, job.run if by_the_trainer else None)
+            world.save(job, number, loss, force=True, reported=score if by_the_trainer else None)
+
+    @rule(back=BACK, operations=KILLS)
+    def trim(self, back, operations):
+        if step := self.pick(back, lambda step: step.is_sound and not step.is_trimmed):
+            self.world.trim(step, operations)
+
+    @rule(back=BACK, operations=KILLS, restarts=st.booleans(), saves=THEN)
+    def delete(self, back, operations, restarts, saves):
+        self.world.bring_within_reach()
+        newest = self.diary.newest_sound()
+        step = self.pick(back, lambda step: not step.may_be_forgotten)
+        if step and (step.harm != "lost folder" or step.number == self.diary.highest() > newest):
+            self.world.delete(step, None if step.harm else operations)
+        self.carry_on(saves, restarts=restarts)
+
+    @rule(back=BACK, operations=KILLS, restarts=st.booleans(), saves=THEN)
+    def rewind(self, back, operations, restarts, saves):
+        world = self.world
+        world.bring_within_reach()
+        step = self.pick(
+            back, lambda step: not step.may_be_forgotten and step.harm != "lost folder"
+        )
+        world.rewind(world.trainer, step.number if step else -1, operations)
+        world.rival = None
+        self.carry_on(saves, restarts=restarts)
+
+    @rule(back=BACK, how=st.sampled_from(HARMS), restarts=st.booleans(), saves=THEN)
+    def harm(self, back, how, restarts, saves):
+        if step := self.pick(back, lambda step: step.is_sound and step.is_announced):
+            self.world.harm(step, how)
+            self.every_promise_holds()
+            self.carry_on(saves, restarts=restarts)
+
+    @rule(saves=THEN)
+    def remove_every_step(self, saves):
+        if all(step.is_sound and step.is_announced for step in self.diary.own()):
+            for step in self.diary.own():
+                self.world.harm(step, "lost folder")
+            self.carry_on(saves)
+
+    @rule(back=BACK, saves=THEN)
+    def repair(self, back, saves):
+        if step := self.pick(back, lambda step: step.harm not in (None, "lost folder")):
+            self.world.repair(step)
+            self.carry_on(saves)
+
+    @rule(
+        without_hidden=st.sampled_from(["at the top", "at every depth", None]),
+        scores=REPORTS,
+        forgets=st.booleans(),
+        saves=THEN,
+    )
+    def go_on_in_a_copy(self, without_hidden, scores, forgets, saves):
+        self.evaluate(scores)
+        self.world.move_to_copy(without_hidden)
+        fewer = {"keep_last": 1, "keep_every": None, "keep_best": None} if forgets else {}
+        self.world.restart(self.world.trainer.options | fewer)
+        self.go_on(saves)
+
+    @rule(
+        gaps=st.lists(GAPS, min_size=1, max_size=2),
+        machine=st.sampled_from([None, ELSEWHERE]),
+        restarts=st.booleans(),
+        saves=THEN,
+    )
+    def half_copy(self, gaps, machine, restarts, saves):
         for gap in gaps:
-            number = self.model.top() + gap
-            jaxckpt.save(state_of(0), self.top / "copy")
-            unfinish(self.top / "copy", "0123456789abcdef" * elsewhere)
-            shutil.copytree(self.top / "copy", self.path(number), dirs_exist_ok=True)
-            shutil.rmtree(self.top / "copy")
-            self.model.unfinished.add(number)
-        self.after_outside_change()
+            number = self.diary.highest() + gap
+            if not self.world.files_of(number):
+                self.world.begin_copy(number, machine)
+        self.carry_on(saves, restarts=restarts)
+
+    @precondition(lambda self: self.diary.half_copies)
+    @rule()
+    def delete_half_copy(self):
+        self.world.delete_half_copy(min(self.diary.half_copies))
 
     @rule(gap=GAPS, prefix=st.sampled_from(["", "checkpoint_"]))
     def orbax_step(self, gap, prefix):
-        number = max([self.model.top(), *self.model.foreign]) + gap
-        if not self.path(number).exists():
-            for name, data in orbax_files().items():
-                self.leave(self.folder / f"{prefix}{number}" / name, data)
-            self.model.orbax[number] = ORBAX_VERSION
+        number = max([self.diary.highest(), *self.diary.steps, *self.diary.unreadable]) + gap
+        if not self.world.path(number).exists():
+            self.world.add_orbax_step(number, prefix)
+            self.world.restart()
 
     @rule(gap=GAPS)
     def step_of_another_library(self, gap):
-        self.leave(self.folder / f"checkpoint_{(number := self.model.top() + gap)}")
-        self.model.foreign.add(number)
+        number = self.diary.highest() + gap
+        self.world.leave(f"checkpoint_{number}")
+        self.diary.unreadable.add(number)
+        self.world.restart()
 
     @rule(gap=st.integers(-2, 3), name=st.sampled_from(["{}/plot.png", "log_{}/events", "{}.txt"]))
     def stray_file(self, gap, name):
-        self.leave(self.folder / name.format(max(0, self.job.at + gap)))
+        self.world.leave(name.format(max(0, self.world.trainer.last_saved + gap)))
 
-    @rule(back=BACK, by_the_run=st.booleans())
-    def delete(self, back, by_the_run):
-        model = self.model
-        if (number := self.pick(back, lambda step: not step.hidden)) is not None:
-            if by_the_run:
-                self.job.run.delete(number)
-                model.recorded |= model.records({number}.intersection(model.counted()))
-            else:
-                shutil.rmtree(self.path(number))
-                self.strays.pop(self.path(number) / "plot.png", None)
-            del model.steps[number]
-            if by_the_run or number in (self.job.at, self.rival and self.rival.at):
-                self.after_outside_change()
-
-    @rule(back=BACK)
-    def trim(self, back):
-        number = self.pick(back, lambda step: step.counts and not (step.damage or step.trimmed))
-        if number is not None:
-            jaxckpt.Run(self.folder).trim(number, "!spare")
-            self.model.steps[number].trimmed = True
-
-    @rule(back=BACK, loss=LOSSES, is_there=st.booleans())
-    def evaluator_reports(self, back, loss, is_there):
-        number = self.pick(back) if is_there else max(0, self.job.at - back)
-        if number is not None and not getattr(self.model.steps.get(number), "hidden", False):
-            jaxckpt.Run(self.folder).report(number, {"loss": loss})
-            self.model.report(number, loss)
-
-    @precondition(lambda self: self.job.at in self.model.counted() and self.rival is None)
-    @rule(loss=LOSSES)
-    def save_again(self, loss):
-        self.save(self.job, self.job.at, loss)
-
-    def stored_state(self, number):
-        has_spare = number not in self.model.orbax and not self.model.steps[number].trimmed
-        return state_of(self.model.version(number)) | ({"spare": 1} if has_spare else {})
-
-    @rule(back=BACK)
-    def rewind(self, back):
-        model = self.model
-        self.reveal()
-        if (number := self.pick(back)) is not None and any(n > number for n in model.orbax):
-            with pytest.raises(jaxckpt.MismatchError, match="is Orbax's"):
-                self.job.run.rewind(number)
-        elif number is not None:
-            self.job.run.rewind(number)
-            model.rewind(number)
-        self.after_outside_change()
-
-    def committed_on_disk(self):
-        return {int(path.parent.name) for path in self.folder.glob("*/*") if path.name == MANIFEST}
-
-    def unfinished_on_disk(self):
-        files = [*self.folder.glob("*/*.data"), *self.folder.glob("*/*.tmp")]
-        return {int(file.parent.name) for file in files} - self.committed_on_disk()
-
-    @invariant()
-    def keeps_what_it_must(self):
-        model = self.model
-        assert self.committed_on_disk() == model.steps.keys()
-        assert self.unfinished_on_disk() == model.unfinished
-        assert {file: file.read_bytes() for file in self.strays} == self.strays
-        for number, step in model.steps.items():
-            if not step.damage and not step.hidden:
-                assert_identical(jaxckpt.restore(self.path(number)), self.stored_state(number))
-
-    @invariant()
-    def all_calls_agree(self):
-        model, run, best = (
-            self.model,
-            self.job.run,
-            self.job.options["keep_best"] or self.model.rule,
-        )
-        taken, passed = model.walk(finds_damage=False)
-        hidden = [n for n, step in model.steps.items() if step.hidden]
-        if taken is OSError:
-            for call in (
-                lambda: run.steps,
-                lambda: run.latest,
-                lambda: jaxckpt.restore(self.folder),
-            ):
-                with pytest.raises(OSError, match="leads nowhere"):
-                    call()
-            return
-        with warning_of(*(f"Step {n} is out of reach" for n in sorted(hidden) * (1 + bool(best)))):
-            assert (run.steps, run.latest) == (model.counted(), None if taken == -1 else taken)
-            assert run.best == (model.best(best) if best else None)
-        if taken != -1 and not (taken in model.steps and model.steps[taken].damage):
-            with warning_of(*model.warnings(taken, passed)):
-                assert_identical(jaxckpt.restore(self.folder), self.stored_state(taken))
-
-    @invariant()
-    def remembers_every_step(self):
-        model, expected = self.model, self.model.history()
-        gaps = sorted(model.steps.keys() - model.counted() - model.recorded.keys())
-        with warning_of(*(f"goes without one step. Step {number} " for number in gaps)):
-            curve = self.job.run.history.get("loss", {"step": [], "value": []})
-        assert list(curve["step"]) == list(expected)
-        np.testing.assert_array_equal(curve["value"], list(expected.values()))
-
-    @precondition(lambda self: self.model.steps or self.model.orbax)
     @rule()
     def verify(self):
-        steps = self.model.steps
-        if any(step.hidden for step in steps.values()):
-            expected = pytest.raises(OSError, match="leads nowhere")
-        elif any(step.damage for step in steps.values()) or len(self.model.unfinished) > 1:
-            expected = pytest.raises(jaxckpt.CorruptError)
-        else:
-            expected = contextlib.nullcontext()
-        with expected:
-            outcome = jaxckpt.verify(self.folder)
-            assert outcome.steps == tuple(sorted([*steps, *self.model.orbax]))
-            assert all(f"Step {n} is unfinished" in repr(outcome) for n in self.model.unfinished)
+        promises.verify_finds_the_harm(self.diary, self.world.folder)
+
+    @invariant()
+    def every_promise_holds(self):
+        diary, folder, job = self.diary, self.world.folder, self.world.trainer
+        changed = self.world.changes()
+        if not changed:
+            return
+        # Asking the trainer's own `Run` may freshen what it knows, and so hide a fault.
+        run = job.run if self.asks_the_trainer else jaxckpt.Run(folder, **job.options)
+        for name, data in self.world.protected.items():
+            assert (folder / name).exists(), f"{name} is not the run's, and is gone"
+            assert (folder / name).read_bytes() == data
+        promises.steps_restore_to_what_was_saved(diary, folder, changed)
+        promises.restore_gives_the_newest_sound_step(diary, folder)
+        promises.listing_is_true(diary, run, job.rules.keep_best or diary.stored.keep_best)
+        promises.history_is_the_present_line(diary, run)
 
 
-TestRun = RunMachine.TestCase
-TestRun.settings = settings(max_examples=40, stateful_step_count=25, phases=[Phase.generate])
+def explore(seeds, events):
+    """Draw four stories from each seed. Further ones would mostly be variants of those."""
+    # Shrinking a story takes minutes.
+    limits = settings(max_examples=4, stateful_step_count=events, phases=[Phase.generate])
+    for number in seeds:
+        run_state_machine_as_test(seed(number)(lambda: RunMachine()), settings=limits)
+
+
+def test_run_keeps_its_promises():
+    explore(seeds=range(7), events=20)
+
+
+@pytest.mark.system
+def test_run_keeps_its_promises_in_longer_stories():
+    explore(seeds=range(100, 116), events=40)
