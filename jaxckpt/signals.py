@@ -18,6 +18,8 @@ set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
 )
 
 _SIGNALS = tuple(map(int, signal.valid_signals()))
+_postponed_in: int | None = None
+"""The process whose main thread is inside `postponed`. A block within that has nothing to do."""
 
 
 def on_main_thread() -> bool:
@@ -32,9 +34,11 @@ def postponed(interrupts: bool = False) -> Iterator[None]:
     Ctrl-C still raises at once, unless `interrupts` are postponed too. That is for a block that
     never waits for long.
     """
-    if not on_main_thread():
+    global _postponed_in
+    if not on_main_thread() or (_postponed_in == os.getpid() and not interrupts):
         yield
         return
+    outer = _postponed_in
     # The stack undoes all that it holds, even if a handler raises on the way.
     with contextlib.ExitStack() as handlers, contextlib.ExitStack() as stand_ins:
         for number in _SIGNALS:
@@ -42,7 +46,11 @@ def postponed(interrupts: bool = False) -> Iterator[None]:
             if callable(handler) and (interrupts or handler is not signal.default_int_handler):
                 stand_ins.callback(_replace, number, handler)
                 _replace(number, _stand_in(handler, handlers))
-        yield
+        try:
+            _postponed_in = os.getpid()
+            yield
+        finally:
+            _postponed_in = outer
 
 
 def _stand_in(handler: Handler, later: contextlib.ExitStack) -> Handler:

@@ -2,11 +2,13 @@
 
 import re
 
+from jaxckpt.cli.failures import show_warning
 from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.operations.opening import run_state
 from jaxckpt.run import remembering
 from jaxckpt.run.run import Run
 from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import open_store
 from jaxckpt.text import printable, some
 
@@ -35,6 +37,9 @@ def chosen(path: str, step: str | None) -> str:
 
 
 def _best(folder: RunState) -> int:
+    for step in folder.refresh(Reach.ALL).entries():
+        if step.kind is Kind.DAMAGED and folder.journal.expected(step.number):
+            show_warning(f"Step {step.number} is damaged, and so cannot be the best.")
     if (number := Run(folder.store).best) is not None:
         return number
     cure = "Give the step's number; jaxckpt history lists the metrics."

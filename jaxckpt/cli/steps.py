@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -19,7 +19,7 @@ from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder
-from jaxckpt.text import count, printable, size
+from jaxckpt.text import count, printable, size, some
 
 
 def whole_run(path: str) -> RunState | None:
@@ -54,7 +54,12 @@ def show(path: str, *, json: bool) -> bool:
         return False
     for message in passed_over.damage_warnings(state):
         show_warning(message)
-    found = state.entries()
+    found = [
+        dataclasses.replace(step, kind=Kind.DAMAGED)
+        if step.is_anothers and state.journal.is_given_up(step.number)
+        else step
+        for step in state.entries()
+    ]
     steps = [
         dataclasses.replace(step, metrics=history.metrics_of(state.journal, step))
         for step in found
@@ -92,10 +97,18 @@ def show(path: str, *, json: bool) -> bool:
         table(numbers, facts, *metrics),
         "",
         f"run: {count(len(steps), 'step')}{span}, {', '.join(sizes)}",
+        *_conditions(own),
         *(notice(step) for step in found if not step.is_readable),
         f"For the newest step's leaves: jaxckpt ls {printable(path.rstrip('/'))}/{steps[-1].name}",
     )
     return True
+
+
+def _conditions(steps: Sequence[Step]) -> Iterator[str]:
+    if trimmed := [step.number for step in steps if step.is_trimmed]:
+        yield f"Trimmed: step {some(trimmed, 30)}"
+    if short := [step.number for step in steps if not step.has_all_files]:
+        yield f"Files are missing or cut in step {some(short)}. jaxckpt verify names them."
 
 
 def _time(step: Step) -> float | None:

@@ -100,6 +100,9 @@ def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
     sizes, damage, left_out = {}, [], list[LeftOut]()
     with_checksums = {step.name for step in found if step.is_own}
     newest = state.newest().step
+    is_emptied = bool(found) and all(step.is_lost for step in found)
+    if is_emptied and (error_of_run := passed_over.why_not_new(state, found[::-1])):
+        raise error_of_run
     for step in sorted(found, key=lambda step: step is not newest):
         has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
         if step.is_readable or (step.kind is Kind.DAMAGED and has_manifest):

@@ -66,7 +66,9 @@ class Advice:
     def _of_unscored(self, pruned: PruningReport) -> str:
         seen = some(pruned.metric_names, 30) or "none"
         if self._ranked_by in pruned.metric_names:
-            cure = "Report it for the steps that are saved, which run.follow yields."
+            cure = (
+                "If the evaluator lags, save less often. Otherwise score the steps that are saved."
+            )
         else:
             cure = "Start the evaluator, or correct the name."
         return (

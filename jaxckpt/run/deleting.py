@@ -8,7 +8,7 @@ Until then it proves that whatever is left of the step is debris.
 import contextlib
 import os
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError, CorruptError
@@ -28,14 +28,15 @@ TRIM_DRAFT = "trim"
 
 
 class Deletion(NamedTuple):
-    """A step as it was seen, and why it may go."""
+    """A step as it was seen, why it may go, and the saves whose files go with it."""
 
     step: Step
     proof: str
+    saves: Set[str]
 
     def as_event(self, turn: int, by: Intent) -> Event:
         """Return its record in the journal."""
-        event = Event(turn, "delete", self.step.number, self.step.first_save, by=by.name)
+        event = Event(turn, "delete", self.step.number, " ".join(sorted(self.saves)), by=by.name)
         return event._replace(kind="lost") if self.step.is_lost else event
 
     def applies_to(self, now: Step | None) -> bool:
@@ -50,7 +51,6 @@ def declared(state: RunState, action: Action, step: int) -> Iterator[Intent]:
     try:
         with names.new_save(intent.name):
             intents.declare(state.journal.folder, intent)
-            state.journal.folder.sync()
             yield intent
     finally:
         clear_up_quietly(state, intent)
@@ -61,6 +61,7 @@ def clear_up_quietly(state: RunState, intent: Intent) -> None:
     if names.has_ended(intent.name):  # Otherwise its manifest may still be on the way.
         with contextlib.suppress(OSError, CheckpointError):
             clear_up(state.refresh(Reach.JOURNAL), intent)
+            state.journal.folder.remove_if_empty()
 
 
 def clear_up(state: RunState, intent: Intent) -> RunState:
@@ -68,14 +69,19 @@ def clear_up(state: RunState, intent: Intent) -> RunState:
     journal = state.journal
     if intent.action != "deleting":
         clear_save(state, intent)
-    announced = {event.step for event in journal.events() if event.by == intent.name}
-    doomed = [n for n in announced if (one := journal.deleter_of(n)) and one.name == intent.name]
-    for step in state.look_into(map(str, doomed), NO_KINDS).steps.values():
-        if step.number in doomed and step.is_own and manifest.NAME not in step.files:
-            _remove_files(state.refresh(Reach.JOURNAL), step)
-    for number in doomed:
-        state.store.child(str(number)).remove_if_empty()
+    for event in journal.events():
+        if event.by == intent.name and journal.last_event(event.step) == event:
+            _finish_deletion(state, event)
     return finish(state, intent, has_deleted=True)
+
+
+def _finish_deletion(state: RunState, event: Event) -> None:
+    name = str(event.step)
+    step = state.look_into([name], NO_KINDS).steps.get(name)
+    if step is None:
+        state.store.child(name).remove_if_empty()
+    elif step.kind in (Kind.UNFINISHED, Kind.NONE) and not step.is_link:
+        _remove_files(step.folder, set(event.first_save.split()))
 
 
 def finish(state: RunState, intent: Intent, *, has_deleted: bool) -> RunState:
@@ -85,8 +91,12 @@ def finish(state: RunState, intent: Intent, *, has_deleted: bool) -> RunState:
     return state.with_journal(state.journal.without_intent(intent))
 
 
-def clear_save(state: RunState, intent: Intent) -> None:
-    """Remove the files of a save or a trim that has failed, or those that it has replaced."""
+def clear_save(state: RunState, intent: Intent, *, replaces_step: bool = False) -> None:
+    """Remove the files of a save or a trim that has failed, or those that it has replaced.
+
+    Args:
+        replaces_step: Whether the folder is known to have held a step. Other data may be a copy's.
+    """
     name = str(intent.step)
     step = state.look_into([name], NO_KINDS).steps.get(name)
     if step is None:
@@ -104,9 +114,15 @@ def clear_save(state: RunState, intent: Intent) -> None:
     except CorruptError:  # It may be this very save's manifest.
         return
     if current == intent.name:
-        replaced = (file for file in step.files if names.save_of(file) in step.saves - spared)
+        fate = state.journal.fate_of(intent.step)
+        earlier = [event for event in fate if event.first_save != intent.name]
+        was_step = (
+            replaces_step or intent.action == "trimming" or any(e.is_durable for e in earlier[-1:])
+        )
+        doomed = step.saves - spared if was_step else set()
+        replaced = (file for file in step.files if names.save_of(file) in doomed)
         folder.delete([*replaced, *_marks(step.files)])
-    elif current is not None or step.kind is Kind.UNFINISHED or step.is_lost:
+    elif current is not None or step.kind is Kind.UNFINISHED:
         folder.delete(own)
     folder.sync()
     folder.remove_if_empty()
@@ -127,14 +143,13 @@ def remove(state: RunState, deletion: Deletion, step: Step) -> None:
         return
     stop_trims(folder, step.files)
     folder.delete([manifest.NAME])
-    _remove_files(state, step)
+    _remove_files(folder, deletion.saves - _under_way(state, ["saving"]))
     log_done("Deleted", folder, step.nbytes, started)
 
 
-def _remove_files(state: RunState, step: Step) -> None:
-    """Empty the folder of a step whose manifest has gone. A save that has begun since stays."""
-    folder, files = step.folder, step.folder.list()
-    doomed = step.saves - _under_way(state, ["saving"])
+def _remove_files(folder: Store, saves: Set[str]) -> None:
+    """Remove the files of some saves from a folder whose manifest has gone, and its litter."""
+    files, doomed = folder.list(), set(saves)
     is_saved_anew = manifest.NAME in files
     if is_saved_anew:
         doomed.discard(manifest.current_save(folder) or "")

@@ -1,7 +1,9 @@
 """`run.delete`, `run.rewind` and `run.trim`: change steps on request. Only process 0 does this."""
 
 import errno
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jaxckpt.errors import (
     CheckpointError,
@@ -28,7 +30,8 @@ from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace
 from jaxckpt.text import some
-from jaxckpt.tree.paths import Patterns
+from jaxckpt.tree.outline import walk
+from jaxckpt.tree.paths import Patterns, Selection
 from jaxckpt.tree.wanted import Choices
 
 
@@ -59,9 +62,11 @@ def delete(state: RunState, number: int) -> None:
         recording.record(state, [Event(state.journal.next_turn, "lost", number)])
         return
     events = recording.missing_events(state, [step])
+    if step.kind is Kind.DAMAGED and not step.is_lost:
+        events.append(Event(state.journal.next_turn, "lost", number))
     if not step.is_lost:
         events += _removed_by_hand(state, at_most=number - 1)
-    _carry_out(state, [Deletion(step, f"run.delete({number})")], events, no_progress)
+    _carry_out(state, [Deletion(step, f"run.delete({number})", step.saves)], events, no_progress)
 
 
 def rewind(run: Store, number: int, advance: Advance) -> Position:
@@ -77,8 +82,14 @@ def rewind(run: Store, number: int, advance: Advance) -> Position:
     journal, events = state.journal, _removed_by_hand(state, at_most=number)
     if any(event.step > number for event in journal.events()):
         events.append(Event(journal.next_turn, "rewind", number))
+    own = {step.number for step in later if step.is_own}
+    for absent in itertools.takewhile(lambda n: n > number, journal.steps_newest_first()):
+        last = journal.last_event(absent)
+        if absent not in own and last is not None and last.is_durable and last.by is not None:
+            events.append(Event(journal.next_turn, "delete", absent))
+    proof = f"run.rewind({number})"
     # Newest first, so that a crash leaves a run that has only been rewound less far.
-    deletions = [Deletion(step, f"run.rewind({number})") for step in later if step.is_own]
+    deletions = [Deletion(step, proof, step.saves) for step in later if step.is_own]
     state = _carry_out(state, deletions, events, advance)
     return Position.at(state, state.newest())
 
@@ -120,7 +131,7 @@ def _removed_by_hand(state: RunState, at_most: int) -> list[Event]:
         step = state.look_into([name]).steps.get(name) if name in state.names else None
         if step is not None and step.is_own:
             break
-        events.append(Event(journal.next_turn, "delete", number, expected.first_save))
+        events.append(Event(journal.next_turn, "delete", number))
     return events
 
 
@@ -128,7 +139,7 @@ def _carry_out(
     state: RunState, deletions: Sequence[Deletion], events: list[Event], advance: Advance
 ) -> RunState:
     """Record some deletions along with other events, and carry them out."""
-    for step, _ in deletions:
+    for step in (deletion.step for deletion in deletions):
         if step.kind is Kind.UNREACHABLE and step.error and not step.is_link:
             raise step.error
     deletions = [one for one in deletions if _is_provably_ours(one.step)]
@@ -173,7 +184,8 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advanc
         if now is None:
             seen.folder.remove_if_empty()
         else:
-            deleting.remove(state.refresh(Reach.JOURNAL), deletion, now)
+            trimmed = deletion._replace(saves=deletion.saves | now.saves)  # It may have been since.
+            deleting.remove(state.refresh(Reach.JOURNAL), trimmed, now)
         advance(0)
     state.store.sync()
 
@@ -215,12 +227,24 @@ def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) ->
     source = NativeSource(step.folder)
     if source.identity != step.save:
         raise _overtaken(step)
+    if step.is_trimmed:  # An evaluator that restarts trims the same steps again.
+        patterns: list[Any] = [select] if isinstance(select, str) else list(select)
+        select = [one for one in patterns if not _drops_nothing(source, one)]
+        if patterns and not select:
+            return []
     try:
         kept = TransformedSource(source, Choices(select=select))
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
     with deleting.declared(state, "trimming", step.number) as intent:
         return trimming.trim(source, kept, _TrimCommit(state, step, intent), advance)
+
+
+def _drops_nothing(source: NativeSource, pattern: object) -> bool:
+    if not (isinstance(pattern, str) and pattern.startswith("!")):
+        return False
+    dropped = Selection([pattern.removeprefix("!")])
+    return not any(path in dropped for path, _ in walk(source.outline.root))
 
 
 def _overtaken(step: Step) -> ReplacedError:
@@ -241,8 +265,8 @@ class _TrimCommit(Commit):
         super().__init__(Destination(step.folder, beside_others=True), intent.name)
         self._state, self._step = state, step
 
-    def _make_room(self, entries: Mapping[str, Entry]) -> None:
-        """The run clears its own debris."""
+    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
+        """The run clears its own debris, and leaves all other files."""
 
     def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
         return self._is_undisturbed, names.scratch_file(self.save, deleting.TRIM_DRAFT)

@@ -1,6 +1,7 @@
 """Whether a step may be saved next. Only process 0 looks, and it changes nothing."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from jaxckpt.progress import Advance
 from jaxckpt.run.opening import damage_in, open_run
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.passed_over import why_not_new
+from jaxckpt.runfolder.passed_over import why_not_new, without_steps
 from jaxckpt.runfolder.state import Newest, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
@@ -110,11 +111,13 @@ def look(
         newest = state.newest(ignoring_below=step)
     if newest.step is None and (position is None or step < position.step):
         _refuse_to_start_afresh(state, newest, step)
+    if not any(other.is_own or other.is_anothers for other in state.entries()):
+        last = state.journal.last_step()
+        if last is not None and last > step:  # Two experiments would share one history.
+            raise without_steps(state, last)
 
     here = Position.at(state, newest)
-    is_going_back = any(other.number > step for other in _given_up(state, newest))
-    is_going_back |= state.maybe_lost is not None and state.maybe_lost > step
-    fall_back = here.fall_back if is_going_back else ()
+    fall_back = here.fall_back if _highest_given_up(state, newest) > step else ()
     if position is None:
         here = dataclasses.replace(here, fall_back=fall_back)
     else:
@@ -138,12 +141,27 @@ def _given_up(state: RunState, newest: Newest) -> list[Step]:
     return [step for step in newest.passed if step.kind is Kind.DAMAGED and counts(step)]
 
 
+def _highest_given_up(state: RunState, newest: Newest) -> int:
+    """Return the last step of a line of training that ends, if the run goes on from its newest."""
+    numbers = [step.number for step in _given_up(state, newest)]
+    accepted = state.journal.last_lost_above(_number(newest))
+    return max(numbers if accepted is None else [*numbers, accepted], default=NO_STEP)
+
+
 def _fall_back(state: RunState, newest: Newest) -> tuple[Event, ...]:
     given_up, turn = _given_up(state, newest), state.journal.next_turn
     events = [Event(turn, "lost", step.number) for step in given_up if not step.is_own]
-    if turn > 1 and (given_up or state.maybe_lost is not None):
+    if turn > 1 and _highest_given_up(state, newest) != NO_STEP:
         # It has the last turn so far, and so spares all that is reported from now on.
         events.append(Event(turn - 1, "rewind", _number(newest)))
+    elif state.maybe_lost is not None:
+        # They may as well have been deleted on purpose, so their history stays.
+        later = itertools.takewhile(
+            lambda n: n > _number(newest), state.journal.steps_newest_first()
+        )
+        events += [
+            Event(turn, "delete", number) for number in later if state.journal.expected(number)
+        ]
     return tuple(events)
 
 

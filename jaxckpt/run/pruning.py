@@ -54,9 +54,14 @@ def survey(state: RunState, rules: KeepRules) -> RunState:
     if not rules.keep_all:
         return state.refresh(Reach.ALL)
     state = state.refresh(Reach.ALL, NO_KINDS)
-    recorded = {n for n, event in state.journal.all_expected().items() if event.by is not None}
+    expected = state.journal.all_expected()
+
+    def is_recorded(step: Step) -> bool:
+        event = expected.get(step.number)
+        return event is not None and event.by is not None and event.first_save in step.saves
+
     own = (step for step in state.steps.values() if step.kind is Kind.OWN and not step.is_open)
-    return state.look_into(step.name for step in own if step.number not in recorded)
+    return state.look_into(step.name for step in own if not is_recorded(step))
 
 
 def update(state: RunState, earlier: RunState, saved: Step, rules: KeepRules) -> RunState:
@@ -158,9 +163,8 @@ def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunSt
 
 
 def _is_in_use(state: RunState, step: Step) -> bool:
-    """Tell whether a follower holds a step, or another process is changing it."""
-    intents = (one for one in state.journal.intents.values() if one.step == step.number)
-    return step.is_held or any(intent.is_alive for intent in intents)
+    """Tell whether a follower holds a step, or a change to it has not been cleared up."""
+    return step.is_held or any(one.step == step.number for one in state.journal.intents.values())
 
 
 def _delete(
@@ -206,7 +210,7 @@ def _may_go(state: RunState, deletion: Deletion) -> bool:
     now = state.steps.get(deletion.step.name)
     if now is None or now.kind is not Kind.OWN:
         return False
-    return deletion.applies_to(now) and not _is_in_use(state, now)
+    return now.save == deletion.step.save and not _is_in_use(state, now)
 
 
 def _remove(state: RunState, deletion: Deletion) -> None:

@@ -9,6 +9,7 @@ from jaxckpt.runfolder import history, notes
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.stores import names
 from jaxckpt.tree.values import pack
 
 
@@ -79,12 +80,18 @@ def update_notes(state: RunState, step: Step, *, is_newest: bool = False) -> boo
 
 
 def report(
-    state: RunState, number: int, metrics: Mapping[str, float], evaluated: str | None = None
+    state: RunState,
+    number: int,
+    metrics: Mapping[str, float],
+    evaluated: str | None = None,
+    *,
+    is_trainer: bool = False,
 ) -> tuple[RunState, bool]:
     """Store an evaluation's metrics, and tell whether they have found their weights.
 
     Args:
         evaluated: The first save that they were measured on, if that is known.
+        is_trainer: Whether they may as well be of weights that have not been saved.
     """
     name = str(number)
     state = state.refresh(Reach.JOURNAL).look_into([name])
@@ -92,13 +99,15 @@ def report(
     if step is not None and step.kind is Kind.UNREACHABLE and step.error and evaluated is None:
         raise step.error
     if step is None or step.kind is not Kind.OWN:
-        step = None
-        if not state.journal.files:
-            state = open_run(state)
+        is_old_weights = step is not None and step.kind is Kind.DAMAGED and not is_trainer
+        state = state if state.journal.files else open_run(state)
+        evaluated = evaluated or _save_under_way(state, number)
+        step, first_save = None, _last_save(state, number, also_if_cut=is_old_weights)
+    else:
+        first_save = step.first_save
     if not metrics:
         return state, True
-    saves = state.journal.saves_of(number)
-    first_save = evaluated or (step.first_save if step else saves[-1].first_save if saves else "")
+    first_save = evaluated or first_save
     turn = _turn_after(state, step) if step else state.journal.next_turn
     journal = state.journal.with_report(Event(turn, "report", number, first_save, metrics))
     state = dataclasses.replace(state, journal=journal)
@@ -106,3 +115,18 @@ def report(
         with contextlib.suppress(FileNotFoundError):  # The step has just been deleted.
             update_notes(state, step)
     return state, step is not None or evaluated is not None
+
+
+def _save_under_way(state: RunState, number: int) -> str | None:
+    saving = (one for one in state.journal.intents.values() if one.action == "saving")
+    # One from another machine may have been killed, and the trainer be about to save the step anew.
+    here = (one for one in saving if names.is_of_this_machine(one.name) and one.is_alive)
+    return next((one.name for one in here if one.step == number), None)
+
+
+def _last_save(state: RunState, number: int, *, also_if_cut: bool) -> str:
+    """Return the first save of the weights that a step had last, or none."""
+    saves = state.journal.saves_of(number)
+    if also_if_cut:
+        saves = [event for event in state.journal.fate_of(number) if event.is_durable]
+    return saves[-1].first_save if saves else ""

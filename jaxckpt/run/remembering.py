@@ -39,7 +39,14 @@ def _damaged(state: RunState) -> str:
     return f"{file} is damaged, so the run has lost its keep_best and its metadata."
 
 
-def rules_in_force(state: RunState, given: KeepRules) -> StoredRules:
+def rules_to_carry(state: RunState, given: KeepRules) -> dict[str, Any]:
+    """Return what the next step's manifest says of the rules, as plain data."""
+    rules = _rules_in_force(state, given)
+    is_reported = rules.best is not None and history.comes_by_report(state, rules.best.metric)
+    return rules.as_fields() | {"is_reported": is_reported}
+
+
+def _rules_in_force(state: RunState, given: KeepRules) -> StoredRules:
     """Return the rules to remember from the next save on."""
     old = state.rules
     others = (step_names.parse(step.name) for step in state.entries() if step.is_anothers)
@@ -56,7 +63,7 @@ def settle(
         The state with the settings that now hold, and what to warn of.
     """
     before = state.without([saved.name])
-    rules = rules_in_force(before, given)
+    rules = _rules_in_force(before, given)
     rules = rules._replace(prefix=rules.prefix or (saved.rules and saved.rules.prefix) or None)
     old = state.settings
     if old is None:
@@ -112,7 +119,8 @@ def _kept_by_replaced_rules(
 
 
 def _staying(steps: list[int]) -> str:
-    return f"It was keeping step {some(steps)}, which stays until run.delete."
+    stay = "which stays" if len(steps) == 1 else "which stay"
+    return f"It was keeping step {some(steps)}, {stay} until run.delete."
 
 
 def _replace_damaged(

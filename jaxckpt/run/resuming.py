@@ -2,7 +2,8 @@
 
 import json
 import traceback
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.errors import (
     CorruptError,
@@ -28,6 +29,16 @@ Error = TypeVar("Error", bound=Exception)
 _OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
 
 
+class _Choice(NamedTuple):
+    """The step that process 0 has chosen, and what to warn of if it is sound."""
+
+    number: int = NO_STEP
+    name: str | None = None
+    save: str = ""
+    is_trimmed: bool = False
+    warnings: Sequence[str] = ()
+
+
 def restore_newest(
     run: Store, like: Any, options: RestoreOptions
 ) -> tuple[Any, int, Position | None]:
@@ -38,19 +49,22 @@ def restore_newest(
     folder, position = RunState.of(run), None
     damaged, vanished = dict[str, CorruptError](), dict[tuple[str, str], Exception]()
 
-    def choose() -> tuple[int, str | None, str, list[str]]:
+    def choose() -> _Choice:
         nonlocal folder, position
         folder = open_run(folder, damaged=damaged)
         newest = folder.newest()
         position = Position.at(folder, newest)
         if newest.step is None:
             _refuse_to_start_afresh(folder, newest)
-            return NO_STEP, None, "", []
-        return newest.step.number, newest.step.name, newest.step.save, _warnings(folder, newest)
+            return _Choice()
+        step = newest.step
+        return _Choice(
+            step.number, step.name, step.save, step.is_trimmed, _warnings(folder, newest)
+        )
 
     while True:
         with Meeting("resume") as meeting:
-            number, name, save, messages = meeting.on_first(choose)
+            number, name, save, is_trimmed, messages = meeting.on_first(choose)
         if (name, save) in vanished:
             raise vanished[name, save]
         if name is None and options.has_taken_template:
@@ -59,6 +73,14 @@ def restore_newest(
             state = like if name is None else _restore(run.child(name), number, like, options)
         except (NotFoundError, ReplacedError) as error:  # The run's writer may have moved on.
             vanished[name, save] = _without_arrays(error)
+        except MismatchError as error:
+            if not is_trimmed:
+                raise
+            raise MismatchError(
+                f"Step {number} has been trimmed, and may lack what training needs. To go on from "
+                f"a whole step, call run.rewind with one that jaxckpt ls does not mark. {error}",
+                **vars(error),
+            ) from error.__cause__
         except CorruptError as error:
             damaged[name] = _without_arrays(error)
             if error._piece is not None:

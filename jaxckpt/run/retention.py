@@ -135,7 +135,7 @@ def plan(state: RunState, given: KeepRules) -> Plan:
     open_periods = {_period(steps[n], every) for n in (*witnesses, *(steps.keys() - for_good))}
     firsts = {number for number in milestones if _period(steps[number], every) in open_periods}
     return Plan(
-        deletions=[Deletion(steps[number], proof) for number in doomed],
+        deletions=[Deletion(steps[number], proof, {steps[number].save}) for number in doomed],
         witnesses=witnesses + sorted(firsts - set(witnesses)),
         settled=sorted(for_good - firsts - set(witnesses)),
         unscored=unscored,
@@ -195,10 +195,9 @@ def _unscored(state: RunState, metrics: Mapping[int, Metrics], name: str) -> lis
     if not lacking:
         return []
     journal = state.journal
-    is_reported = any(name in step.notes.scores for step in state.steps.values())
     scored = {number for number, one in metrics.items() if name in one}
     has_come = bool(scored) or next(journal.with_metric(name), None) is not None
-    if has_come and not is_reported and not journal.was_reported(name):
+    if has_come and not history.comes_by_report(state, name):
         return []  # It comes with a save, or not at all.
     newest = max(metrics)
     recorded = (one.step for one in journal.with_metric(name) if one.step <= newest)

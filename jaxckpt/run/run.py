@@ -18,7 +18,7 @@ from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.progress import progress
-from jaxckpt.run import editing, following, preemption, recording, remembering
+from jaxckpt.run import editing, following, preemption, remembering
 from jaxckpt.run.announcing import Announcer, Saved
 from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
 from jaxckpt.run.metrics import as_floats
@@ -450,12 +450,7 @@ class Run:
             _as_step(step, hint=" The order is run.report(step, metrics)."),
             as_floats(metrics),
         )
-        self._saver.pause()
-        self._seen, is_tied = recording.report(
-            self._seen, number, values, self._followed.get(number)
-        )
-        if not is_tied:
-            self._saver.note_early_report(number, values)
+        self._seen = self._saver.report(self._seen, number, values, self._followed.get(number))
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
         """Yield the steps that are there, and then each new one as another process saves it.

@@ -22,7 +22,7 @@ from jaxckpt.operations import background
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.operations.saving import start_save
 from jaxckpt.progress import Advance
-from jaxckpt.run import editing, ordering, remembering, resuming
+from jaxckpt.run import editing, ordering, recording, remembering, resuming
 from jaxckpt.run.advice import Advice
 from jaxckpt.run.announcing import Announcer
 from jaxckpt.run.metrics import as_floats, beside_metrics
@@ -31,7 +31,7 @@ from jaxckpt.run.retention import KeepRules
 from jaxckpt.run.step_commit import StepCommit
 from jaxckpt.run.step_save import Outcome, StepSave
 from jaxckpt.runfolder import damage_marks
-from jaxckpt.runfolder.settings import StoredRules
+from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.snapshot import SnapshotMemory
 from jaxckpt.stores import Store
@@ -128,10 +128,21 @@ class Saver:
         """Warn of what only the end of a run shows."""
         warn(*self._advice.at_end())
 
-    def note_early_report(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Keep a report for a step that is not there, in case this run saves it next."""
+    def report(
+        self, state: RunState, step: int, metrics: Mapping[str, float], evaluated: str | None
+    ) -> RunState:
+        """Store a report. One for a step that is not there is kept, in case this run saves it."""
+        self.pause()
         with signals.postponed(), self._turn:
-            self._early_reports[step] = {**self._early_reports.get(step, {}), **metrics}
+            self.pause()  # Another thread may just have started a save.
+            background.wait_for(self._run.child(str(step)).location)
+            is_trainer = self._newest is not None
+            state, is_tied = recording.report(
+                state, step, metrics, evaluated, is_trainer=is_trainer
+            )
+            if not is_tied:
+                self._early_reports[step] = {**self._early_reports.get(step, {}), **metrics}
+        return state
 
     def resume(self, like: Any, options: RestoreOptions) -> tuple[Any, int]:
         """Return the newest sound state, and the step that follows it."""
@@ -200,7 +211,7 @@ class Saver:
             if verdict.obstacle is not None:
                 warn(
                     f"Step {step} is not saved, because {verdict.obstacle}. The next call of save "
-                    "is due in its place."
+                    "is due in its place. If none follows, move that out of the run, and save again."
                 )
                 return False
             numbers = {**verdict.reported, **numbers}
@@ -232,10 +243,10 @@ class Saver:
     def _step_save(
         self, step: int, metrics: dict[str, float], to: Destination, outlook: Outlook | None
     ) -> StepSave:
-        replaces, rules, earlier = None, StoredRules(), None
+        replaces, rules, earlier = None, {}, None
         if outlook is not None:
             replaces = outlook.replaces
-            rules = remembering.rules_in_force(outlook.position.state, self._rules)
+            rules = remembering.rules_to_carry(outlook.position.state, self._rules)
         if self._position is not None and self._position.is_surveyed:
             earlier = self._position.state
         commit = StepCommit(to, step, replaces, rules, self._own_saves)

@@ -21,6 +21,8 @@ class Schedule:
         else:
             self._seconds = every.total_seconds()
         self._last_step: int | None = None
+        self._past_multiple: int | None = None
+        """The last step that has passed a multiple. It stays due, as a multiple does."""
         self._is_owed = False
         self.restart()
 
@@ -31,7 +33,7 @@ class Schedule:
 
     def go_on_from(self, step: int) -> None:
         """Count the steps from one. Before step 0 there is no multiple to pass."""
-        self._last_step = max(0, step)
+        self._last_step, self._past_multiple = max(0, step), None
 
     def postpone(self) -> None:
         """Make the next call due, in place of one that could not be saved."""
@@ -44,9 +46,11 @@ class Schedule:
         """
         last, self._last_step = self._last_step, step
         for period in self._periods:
-            if step % period == 0 or (last is not None and step // period > last // period):
+            if step % period == 0:
                 return True
-        return self._is_owed
+            if last is not None and step // period > last // period:
+                self._past_multiple = step
+        return step == self._past_multiple or self._is_owed
 
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""

@@ -11,7 +11,6 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.manifest import Manifest, Stamp
 from jaxckpt.run.deleting import stop_trims
-from jaxckpt.runfolder.settings import StoredRules
 from jaxckpt.runfolder.steps import Kind, Step, as_saved
 from jaxckpt.stores import names
 from jaxckpt.stores.base import Entry, Replace
@@ -30,7 +29,7 @@ class StepCommit(Commit):
         destination: Destination,
         number: int,
         replaces: Step | None,
-        rules: StoredRules,
+        rules: Mapping[str, Any],
         own_saves: Set[str],
     ) -> None:
         super().__init__(destination, names.new_name())
@@ -47,7 +46,7 @@ class StepCommit(Commit):
             new = dataclasses.replace(new, metadata=encode_value(metadata))
             first_save = old.first_save
         stamp = Stamp(self._time, first_save)
-        new = dataclasses.replace(new, stamp=stamp, run_rules=self._rules.as_fields())
+        new = dataclasses.replace(new, stamp=stamp, run_rules=dict(self._rules))
         super().publish(new)
         files = {file.name: Entry(file.size, self._time) for file in new.files}
         files[manifest.NAME] = Entry(0, self._time)
@@ -66,8 +65,8 @@ class StepCommit(Commit):
         except (FileNotFoundError, CorruptError):
             return None
 
-    def _make_room(self, entries: Mapping[str, Entry]) -> None:
-        """Whatever is here stays until this save is durable. The run clears its own debris."""
+    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
+        """The run clears its own debris, and leaves all other files."""
 
     def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
         scratch = names.scratch_file(self.save, "manifest")

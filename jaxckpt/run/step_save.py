@@ -18,7 +18,7 @@ from jaxckpt.run.step_commit import StepCommit
 from jaxckpt.runfolder import damage_marks, history, intents
 from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
-from jaxckpt.runfolder.steps import Step
+from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import names
 
 
@@ -107,13 +107,17 @@ class StepSave:
     def _prepare(self, outlook: Outlook) -> None:
         """None of this is needed for the step to be sound, and later saves try again."""
         state = outlook.position.state
+        # A killed job may not have recorded its step. Below a later one, only the record is read.
+        unrecorded = [str(intent.step) for intent in outlook.ended if intent.action == "saving"]
+        if self.earlier is None and outlook.newest.step is not None:
+            unrecorded.append(outlook.newest.step.name)
+        with contextlib.suppress(OSError, CheckpointError):
+            state = state.look_into(name for name in unrecorded if name not in state.steps)
+            steps = (step for name, step in state.steps.items() if name in unrecorded)
+            recording.record(state, recording.missing_events(state, steps))
         for intent in outlook.ended:  # A full disk may need the room.
             with contextlib.suppress(OSError, CheckpointError):
                 deleting.clear_up(state, intent)
-        if self.earlier is None and outlook.newest.step is not None:
-            # A killed job may not have recorded it, and below a later step only its record is read.
-            with contextlib.suppress(OSError, CheckpointError):
-                recording.record(state, recording.missing_events(state, [outlook.newest.step]))
         with contextlib.suppress(OSError, CheckpointError):
             damage_marks.write_marks(state.store)
         with contextlib.suppress(OSError):
@@ -170,7 +174,8 @@ class StepSave:
         state = recording.record(state, position.fall_back).with_step(saved)
         if self.outlook.replaces is None:
             return state
-        deleting.clear_save(state, self._intent)
+        was_step = self.outlook.replaces.kind in (Kind.OWN, Kind.DAMAGED)
+        deleting.clear_save(state, self._intent, replaces_step=was_step)
         state = state.look_into([saved.name])
         # The same weights keep their reports, and those would beat the values given just now.
         reported = history.scores_of(state.journal, state.steps.get(saved.name, saved))

@@ -24,6 +24,7 @@ class Event(NamedTuple):
             (`found`). A score has come (`report`). A step is about to go (`delete`), or the user
             has accepted that it is `lost`. The history of all later steps ends (`rewind`).
         first_save: The weights that it concerns, by the name of their first save. Empty if none.
+            A `delete` has here the saves whose files go, with spaces between them.
         by: For a `delete`, the name of the intent that carries it out. None in an event of
             version 1, whose writer recorded no deletions.
     """

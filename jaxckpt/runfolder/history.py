@@ -44,6 +44,13 @@ def metrics_of(journal: Journal, step: Step) -> Metrics:
     return {**step.metrics, **values(scores_of(journal, step))}
 
 
+def comes_by_report(state: RunState, name: str) -> bool:
+    """Tell whether a metric has ever been reported. The steps say so too, for a copy's sake."""
+    steps = state.steps.values()
+    is_noted = any(name == step.reported_metric or name in step.notes.scores for step in steps)
+    return is_noted or state.journal.was_reported(name)
+
+
 def ranked(metrics: Mapping[int, Metrics], rule: Best) -> list[int]:
     """Return the best steps, best first. NaN is never best, and a tie goes to the earlier step."""
     sign = 1 if rule.mode == "min" else -1

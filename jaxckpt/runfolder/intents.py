@@ -56,6 +56,7 @@ def parse(file: str, entry: Entry) -> Intent | None:
 
 
 def declare(folder: Store, intent: Intent) -> None:
-    """Make an intent's file in the journal's folder. It is durable once that folder is synced."""
+    """Make an intent's file in the journal's folder, durably. Only its name counts."""
     with contextlib.closing(folder.create(intent.file, 0)) as file:
         file.end()
+    folder.sync()

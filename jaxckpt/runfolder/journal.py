@@ -217,6 +217,18 @@ class Journal:
         """Tell whether a step has ever been accepted as lost."""
         return any(event.kind == "lost" for event in self.fate_of(step))
 
+    def last_step(self) -> int | None:
+        """Return the highest step that was saved, and still counts for the history."""
+        return next((step for step in self.steps_newest_first() if self.saves_of(step)), None)
+
+    def last_lost_above(self, step: int) -> int | None:
+        """Return the highest later step of the history that has been accepted as lost."""
+        for later in itertools.takewhile(lambda n: n > step, self.steps_newest_first()):
+            saves, lost = self.saves_of(later), [e for e in self.fate_of(later) if e.kind == "lost"]
+            if saves and lost and lost[-1].turn >= saves[-1].turn:
+                return later
+        return None
+
     def deleter_of(self, step: int) -> Intent | None:
         """Return the intent that has announced a step's deletion, and has not been cleared up."""
         last = self.last_event(step) if self.intents else None

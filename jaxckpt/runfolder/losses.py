@@ -19,16 +19,18 @@ def judged(journal: Journal, step: Step, may_be_lost: bool) -> Step:
         return step
     saves, last = step.saves, journal.last_event(step.number)
     begun = {name for name, intent in journal.intents.items() if intent.step == step.number}
-    is_debris = saves <= begun or journal.deleter_of(step.number) is not None
+    if last is not None and journal.deleter_of(step.number) is not None:
+        begun.update(last.first_save.split())
+    is_debris, is_expected = saves <= begun, journal.expected(step.number) is not None
     # A journal of version 1 recorded no deletions, so its word proves no loss.
     if last is not None and last.is_durable and last.by is not None:
-        if saves and (last.first_save in saves or not is_debris):
+        if saves and (is_expected or last.first_save in saves or not is_debris):
             return _damaged(
                 step,
                 f"{step.folder} has lost its {manifest.NAME}: the run had saved it whole. If the "
                 "run is a copy, finish the copy. Otherwise put that file back.",
             )
-        if may_be_lost and journal.expected(step.number) is not None:
+        if may_be_lost and is_expected:
             lost = _damaged(
                 step,
                 f"{step.folder} is gone: the run had saved it whole, and never deleted it. Put it "

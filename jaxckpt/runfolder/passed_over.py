@@ -39,7 +39,8 @@ def warnings_for(state: RunState, newest: Newest, verb: str) -> list[str]:
     elif state.maybe_lost is not None:
         found.append(
             f"The history of {run} has step {state.maybe_lost}, which is not there whole, {so}. "
-            "Unless it was deleted on purpose, put it back."
+            f"Unless it was deleted on purpose, put it back. run.rewind({taken.number}) drops it "
+            "from the history."
         )
     if any(steps[-1] > taken.number for name, steps in state.journal.damaged.items() if name):
         found.append(
@@ -64,7 +65,7 @@ def several_unexplained(state: RunState, steps: Sequence[Step]) -> str | None:
 
 def why_not_new(state: RunState, passed: Sequence[Step]) -> CorruptError | None:
     """Return the error for a folder that has no readable step, if it once had one."""
-    run, afresh = state.store, "call run.rewind(-1) to start afresh"
+    run = state.store
     damaged = [step for step in passed if step.kind is Kind.DAMAGED]
     if present := [step for step in damaged if not step.is_lost]:
         cure = "call run.rewind(-1) to delete them and start afresh"
@@ -76,16 +77,20 @@ def why_not_new(state: RunState, passed: Sequence[Step]) -> CorruptError | None:
         )
     if unexplained := several_unexplained(state, passed):
         return CorruptError(
-            f"{unexplained}, and no whole one. If it is a copy, finish the copy. Otherwise {afresh}"
-            ", which deletes them."
+            f"{unexplained}, and no whole one. If it is a copy, finish the copy. Otherwise call "
+            "run.rewind(-1) to delete them and start afresh."
         )
     last = damaged[0].number if damaged else _last_accepted_as_lost(state)
-    if last is not None:
-        return CorruptError(
-            f"{run} has no step left, but its history goes up to step {last}. Put the steps back, "
-            f"or {afresh}, which clears the history."
-        )
-    return None
+    return None if last is None else without_steps(state, last)
+
+
+def without_steps(state: RunState, last: int) -> CorruptError:
+    """Return the error for a run of which only the history is left."""
+    return CorruptError(
+        f"{state.store} has no step left, but its history goes up to step {last}. Put the steps "
+        "back, or call run.rewind(-1) to start afresh. That clears the history, and keeps the "
+        "stored rules and metadata."
+    )
 
 
 def why_no_checkpoint(state: RunState) -> CheckpointError | None:
@@ -106,9 +111,8 @@ def why_no_checkpoint(state: RunState) -> CheckpointError | None:
 
 
 def _last_accepted_as_lost(state: RunState) -> int | None:
-    journal = state.journal
-    last = next((n for n in journal.steps_newest_first() if journal.saves_of(n)), None)
-    event = None if last is None else journal.last_event(last)
+    last = state.journal.last_step()
+    event = None if last is None else state.journal.last_event(last)
     return last if event is not None and event.kind == "lost" else state.maybe_lost
 
 

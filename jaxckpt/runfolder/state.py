@@ -289,7 +289,9 @@ class _Survey:
 
     def _within(self, reach: Reach, names: Mapping[str, StepName]) -> list[str]:
         if reach is Reach.UNRECORDED:
-            recorded = self._state.journal.all_expected()
+            journal = self._state.journal
+            saving = {one.step for one in journal.intents.values() if one.action == "saving"}
+            recorded = journal.all_expected().keys() - saving
             return [n for n, one in names.items() if not (one.is_ours and one.number in recorded)]
         if reach in (Reach.CHANGES, Reach.IF_CHANGED):
             return [name for name in names if name not in self._state.names]

@@ -53,6 +53,7 @@ class Step:
         first_save: What its weights were first saved as. Trimming it changes only `save`.
         time: When it was saved, in seconds since 1970, if the manifest says.
         rules: The run's rules at that time, if the manifest says.
+        reported_metric: That of their `keep_best`, if it had ever come by a report.
         data_sizes: The size of each file that the manifest refers to.
     """
 
@@ -73,6 +74,8 @@ class Step:
     nbytes: int = 0
     time: float | None = None
     rules: StoredRules | None = None
+    reported_metric: str | None = None
+    is_trimmed: bool = False
     data_sizes: Mapping[str, int] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
 
@@ -214,6 +217,8 @@ def as_saved(step: Step, stored: Manifest, metadata: Any) -> Step:
     """Return a step of ours with what its manifest and its metadata say."""
     # A step may come from a plain `save` or from `convert`, with any metadata.
     given = metadata.get("metrics") if isinstance(metadata, dict) else None
+    rules = _rules_in(stored, step.folder)
+    is_reported = rules is not None and stored.run_rules.get("is_reported") is True
     return dataclasses.replace(
         step,
         is_open=True,
@@ -222,7 +227,9 @@ def as_saved(step: Step, stored: Manifest, metadata: Any) -> Step:
         metrics=metrics_by_name(given, step.folder),
         nbytes=int(stored.table.piece_sizes.sum()),
         time=stored.stamp.time if stored.stamp else None,
-        rules=_rules_in(stored, step.folder),
+        rules=rules,
+        is_trimmed=stored.is_trimmed,
+        reported_metric=rules.best.metric if is_reported and rules and rules.best else None,
         data_sizes={file.name: file.size for file in stored.files},
     )
 

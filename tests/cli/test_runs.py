@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 
 import jaxckpt
-from tests.run.states import MANIFEST, half_copy, write_orbax
+from tests.run.states import MANIFEST, damage, fill, half_copy, write_orbax
 
 
 def test_history_and_ls_name_what_they_go_without(cli, run):
@@ -70,3 +71,14 @@ def test_a_hint_with_several_patterns_becomes_several_flags(cli):
     for command in (["convert", "a.h5", "b"], ["ls", "a.h5", "--stats"]):
         assert "--select '!x' --select '!y'" in cli(*command, status=2).err
         cli(*command, "--select", "!x", "--select", "!y")
+
+
+def test_the_commands_say_when_files_or_the_best_step_are_missing(cli):
+    fill("hurt", range(3), keep_last=3, keep_best=("loss", "min"))
+    os.remove(f"hurt/0/{MANIFEST}")
+    assert "Step 0 is damaged, and so cannot be the best" in cli("ls", "hurt", "--step", "best").err
+    damage(Path("hurt/2"), "remove")
+    assert "Files are missing or cut in step 2" in cli("ls", "hurt").out
+    for step in "012":
+        shutil.rmtree(f"hurt/{step}")
+    assert "run.rewind(-1)" in cli("verify", "hurt", status=3).err

@@ -17,7 +17,7 @@ from tests.run.states import ELSEWHERE, kill_save, save, state_of
 
 
 def write_run(folder):
-    """It ends with Flax's step 1, and with 2 (pinned), 10 (a milestone), 11 (best) and 13.
+    """It ends with Flax's step 1, and with 2 (pinned), 10 (a trimmed milestone), 11 (best) and 13.
 
     Step 3 was copied in, 14 was rewound, 15 is lost, and the save of 16 was killed.
     """
@@ -35,6 +35,7 @@ def write_run(folder):
         save(run, 14, loss=14)
         run.rewind(13)
         save(run, 15, loss=15)
+        run.trim(10, "w")
     shutil.rmtree(folder / "15")
     run.delete(15)
     kill_save(folder, 16, ELSEWHERE)

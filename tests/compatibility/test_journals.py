@@ -32,7 +32,7 @@ def test_a_step_that_only_version_1_expects_earns_one_warning(tmp_path, what):
     with pytest.warns(jaxckpt.CheckpointWarning, match="has step 5, which is not") as caught:
         assert run.resume(step_state(0), allow_missing="**")[1] == 3
     run.save(3, step_state(3), metrics={"loss": 9})
-    assert (len(caught), curve(run)) == (1, {0: 1, 1: 2, 2: 3, 3: 9})
+    assert (len(caught), curve(run)) == (1, {0: 1, 1: 2, 2: 3, 3: 9, 4: 4, 5: 5})
     assert_identical(jaxckpt.Run(folder).resume(step_state(0)), (step_state(3), 4))
     assert (folder / "4").exists() == (what == "manifest")
 
@@ -60,10 +60,11 @@ def test_version_2_has_its_steps_scores_pins_and_rules(tmp_path, ignore):
     run = jaxckpt.Run(folder, keep_last=1)
     assert (run.steps, run.best, run.path(1).name) == ([2, 10, 11, 13], 11, "model_1")
     assert_resumes(run, 13)
+    run.trim(10, "!step")  # It is known to lack that leaf already.
     save(run, 17, loss=17)
     assert (run.steps, curve(run, "score")[11]) == ([2, 10, 11, 17], 0.75)
     if ignore is None:
-        assert list(curve(run)) == [2, 3, 10, 11, 12, 13, 15, 17]
+        assert list(curve(run)) == [2, 3, 10, 11, 12, 13, 17]
         assert (run.metadata, folders(folder)) == ({"rate": 0.5}, run.steps)
 
 

@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
+from jaxckpt.cli import main
 from jaxckpt.formats.native import manifest, plan
 from jaxckpt.run import deleting, editing
 from jaxckpt.runfolder.state import RunState
@@ -216,11 +217,11 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
         assert has_cleared.wait(60)
         return prepare(*arguments)
 
-    def clear_beside_a_trim(state, intent):
+    def clear_beside_a_trim(state, intent, **options):
         monkeypatch.setattr(deleting, "clear_save", clear_save)
         trim.start()
         assert has_written.wait(60)
-        clear_save(state, intent)
+        clear_save(state, intent, **options)
         has_cleared.set()
 
     def trim_as_another_process():
@@ -235,3 +236,16 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
     save(run, 0, weights=5)
     trim.join()
     assert_identical(jaxckpt.restore(tmp_path), {"w": state_of(5)["w"]})
+
+
+def test_a_trimmed_step_can_be_trimmed_again_and_resume_says_what_it_is(tmp_path, capsys):
+    run = fill(tmp_path, range(2))
+    for select in ("!step", "!step", ["!step", "w"]):
+        run.trim(1, select)
+    assert list(jaxckpt.restore(tmp_path)) == ["w"]
+    main(["ls", str(tmp_path)])
+    assert "Trimmed: step 1\n" in capsys.readouterr().out
+    with pytest.raises(jaxckpt.MismatchError, match=r"^Step 1 has been trimmed.*run.rewind"):
+        run.resume(state_of(0))
+    run.rewind(0)
+    assert_resumes(run, 0)

@@ -103,8 +103,11 @@ def test_several_unfinished_steps_are_reported_and_stay_until_they_are_deleted(t
             run.save(step, state_of(step))
             run.wait()
             assert folders(tmp_path) == left
-        run.delete(20)
-    assert folders(tmp_path) == [30] and len(list((tmp_path / "30").iterdir())) == 2
+        run.save(31, state_of(31))
+        assert (run.steps, folders(tmp_path)) == ([31], [20, 30, 31])
+        for step in (20, 30):
+            run.delete(step)
+    assert folders(tmp_path) == [31]
 
 
 @pytest.mark.parametrize("machine", [None, ELSEWHERE])

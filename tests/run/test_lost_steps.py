@@ -6,6 +6,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt.reports import verifying
+from jaxckpt.run import deleting
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,
@@ -143,9 +144,13 @@ def test_accepting_the_loss_of_the_only_step_does_not_mix_two_experiments(tmp_pa
         run.resume(state_of(0))
 
 
-def test_a_run_whose_steps_were_deleted_on_request_starts_afresh(tmp_path):
+def test_a_run_whose_steps_were_deleted_on_request_does_not_mix_two_experiments(tmp_path):
     fill(tmp_path, [1, 2], keep_last=1).delete(2)
-    assert jaxckpt.Run(tmp_path).resume(None) == (None, 0)
+    run = jaxckpt.Run(tmp_path)
+    assert run.resume(None) == (None, 0)
+    with pytest.raises(jaxckpt.CorruptError, match=r"up to step 2.*run.rewind\(-1\)"):
+        run.save(0, state_of(0))
+    assert list(curve(fill(tmp_path, [3]))) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("how", ["damaged", *LOSSES])
@@ -280,3 +285,38 @@ def test_verify_does_not_vouch_for_old_steps_alone_when_the_trainer_moves_on(tmp
     run = fill(tmp_path, [0, 1], keep_every=100)
     monkeypatch.setattr(verifying, "reading", move_on_and_read)
     assert jaxckpt.verify(tmp_path).steps == (0, 2)
+
+
+@pytest.mark.parametrize("what", ["manifest", "folder"])
+def test_steps_whose_loss_was_accepted_leave_the_history_at_the_next_save(tmp_path, what):
+    run = fill(tmp_path, [10, 20, 30])
+    for step in (30, 20):
+        lose(tmp_path / str(step), what)
+    for step in (30, 20):
+        run.delete(step)
+    assert list(curve(run)) == [10, 20, 30]
+    assert_resumes(run := jaxckpt.Run(tmp_path), 10)
+    save(run, 15, loss=15)
+    assert list(curve(run)) == [10, 15]
+
+
+def test_the_data_of_a_killed_trim_stays_if_the_manifest_is_lost_too(tmp_path, monkeypatch):
+    run = fill(tmp_path, [1, 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(deleting, "clear_up_quietly", lambda *_: None)
+        run.trim(1, "w")
+    lose(tmp_path / "1", "manifest")
+    before = content(tmp_path / "1")
+    fill(tmp_path, [3])
+    assert before and content(tmp_path / "1") == before
+
+
+def test_a_killed_deletion_does_not_cost_a_later_copy_its_data(tmp_path, monkeypatch):
+    run = fill(tmp_path, [1, 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(deleting, "clear_up_quietly", lambda *_: None)
+        run.delete(1)
+    half_copy(tmp_path / "1")
+    before = content(tmp_path / "1")
+    fill(tmp_path, [3])
+    assert content(tmp_path / "1") == before

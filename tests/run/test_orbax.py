@@ -303,3 +303,15 @@ def test_steps_under_a_prefix_go_on_counting_after_the_runs_own(tmp_path, has_hi
     damage(tmp_path / "30")
     with pytest.warns(UserWarning, match="Step 30 is damaged|is taken for step 20"):
         assert_resumes(run, 20)
+
+
+def test_a_run_that_ends_at_a_step_which_orbax_has_spoilt_says_that_it_is_not_saved(tmp_path):
+    manage(tmp_path / "run", [0, 10])
+    shutil.rmtree(tmp_path / "run/10/default/d")
+    run = jaxckpt.Run(tmp_path / "run", every=10)
+    with pytest.warns(UserWarning) as caught:
+        state = run.loop(lambda _, step: (state_of(step), None), state_of(0), 11)
+    assert "If none follows, move that out of the run" in str(caught[-1].message)
+    (tmp_path / "run/10").rename(tmp_path / "aside")
+    run.save(10, state)
+    assert_resumes(run, 10)

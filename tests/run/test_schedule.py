@@ -1,7 +1,9 @@
 """A call is due when its step is a multiple, or has passed one."""
 
+import pytest
+
 import jaxckpt
-from tests.run.states import fill, state_of
+from tests.run.states import fill, full_disk, state_of
 
 
 def test_steps_that_count_frames_are_saved_as_they_pass_each_multiple(tmp_path):
@@ -33,3 +35,11 @@ def test_a_loop_that_counts_from_one_does_not_save_its_first_step(tmp_path):
     with jaxckpt.Run(tmp_path, every=10) as run:
         run.resume(state_of(0))
         assert [step for step in range(1, 25) if run.save(step, state_of(step))] == [10, 20]
+
+
+def test_a_step_that_has_passed_a_multiple_can_be_tried_again(tmp_path):
+    run = fill(tmp_path, [960], every=1000)
+    with full_disk(), pytest.raises(OSError, match="No space"), run:
+        run.save(1024, state_of(1024))
+    assert run.save(1024, state_of(1024)) and not run.save(1088, state_of(1088))
+    assert run.steps == [1024]

@@ -1,6 +1,7 @@
 """`keep_best` waits for scores, ties them to weights, and travels with a copy of the steps."""
 
 import shutil
+import threading
 import warnings
 from datetime import timedelta
 
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 
 import jaxckpt
+from jaxckpt.run import recording
+from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore
-from tests.run.states import content, curve, fill, save, state_of
+from tests.run.states import before_each_commit, content, curve, damage, fill, save, state_of
 
 BEST = ("acc", "max")
 
@@ -240,3 +243,44 @@ def test_many_reports_leave_one_file_in_their_step(tmp_path):
         run.report(0, {f"metric {value}": value})
     assert len(content(tmp_path / "0")) == before + 1
     assert len(copy_of(tmp_path, "everywhere").history) == 11
+
+
+def test_a_copy_knows_that_its_scores_come_by_report(tmp_path):
+    with jaxckpt.Run(tmp_path / "run", keep_best=BEST) as run:
+        run.report(0, {"acc": 1})
+        for step in (0, 1):
+            save(run, step)
+    copy_of(tmp_path / "run", "at the top")
+    assert fill(tmp_path / "run+", [2], keep_best=BEST).steps == [0, 1, 2]
+
+
+def test_a_late_report_on_a_damaged_step_does_not_pass_to_its_successor(tmp_path):
+    fill(tmp_path, [10, 20])
+    damage(tmp_path / "20", "manifest")
+    run = fill(tmp_path, [15])
+    jaxckpt.Run(tmp_path).report(20, {"acc": 1})
+    save(run, 20, weights=-1)
+    assert curve(run, "acc") == {}
+
+
+@pytest.mark.parametrize("by", ["a thread", "another Run", "another process"])
+def test_a_report_that_overlaps_its_steps_save_finds_it(tmp_path, by):
+    def report(_=None):
+        if by == "another process":  # It cannot wait for this one's queue.
+            recording.report(RunState.of(LocalStore(tmp_path)), 1, {"acc": 1.0})
+        else:
+            (run if by == "a thread" else jaxckpt.Run(tmp_path)).report(1, {"acc": 1})
+
+    run, thread = fill(tmp_path, [0], keep_best=BEST), threading.Thread(target=report)
+    with before_each_commit(report if by == "another process" else lambda _: thread.start()):
+        save(run, 1)
+    if by != "another process":
+        thread.join()
+    assert run.best == copy_of(tmp_path, "at the top").best == 1
+
+
+def test_a_step_that_was_overwritten_by_hand_loses_its_scores_at_the_next_start(tmp_path):
+    fill(tmp_path, [1, 2]).report(1, {"acc": 1})
+    jaxckpt.save(state_of(9), tmp_path / "1", metadata={"metrics": {"loss": 5}})
+    run = fill(tmp_path, [3])
+    assert (curve(run)[1], curve(run, "acc")) == (5, {})

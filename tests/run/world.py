@@ -404,6 +404,8 @@ class World:
         source = self.folder
         if not any(step.is_sound for step in self.diary.own()):
             without_hidden = None  # No step would be there to tell of the run's rules.
+        if self.diary.where(lambda step: step.of_orbax and step.loss is not None):
+            without_hidden = None  # A report is never written into Orbax's folder.
 
         def hidden(folder, names):
             if without_hidden == "at every depth" or (without_hidden and Path(folder) == source):

@@ -7,7 +7,7 @@ only then is anything deleted. It is the same on every store, and uses no locks.
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 from jaxckpt.errors import CheckpointError, ExistsError
 from jaxckpt.formats.format import Destination
@@ -38,10 +38,10 @@ class Commit:
         if manifest.NAME not in entries:
             self._store.prepare()
         with contextlib.suppress(OSError, CheckpointError):
-            self._make_room(entries)
+            self._sweep(entries)
 
-    def _make_room(self, entries: Mapping[str, Entry]) -> None:
-        sweep(self._store, entries)
+    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
+        sweep(self._store, entries, now)
 
     def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
         """Return the `replace` and the `scratch` with which the manifest is published."""
@@ -82,7 +82,7 @@ class Commit:
             old = {name for name in entries if replaced and names.save_of(name) == replaced}
             store.delete(old | (own - {file.name for file in new.files}))
             others = {name: entry for name, entry in entries.items() if name not in own | old}
-            sweep(store, others, now=max((entries[name].modified for name in own), default=None))
+            self._sweep(others, now=max((entries[name].modified for name in own), default=None))
 
     def abort(self) -> None:
         """Remove what this save wrote, unless its manifest stands or may yet arrive."""
@@ -121,16 +121,10 @@ def check_destination(to: Destination) -> dict[str, Entry]:
     return entries
 
 
-def sweep(
-    store: Store,
-    entries: Mapping[str, Entry],
-    now: float | None = None,
-    ended: Set[str] = frozenset(),
-) -> None:
+def sweep(store: Store, entries: Mapping[str, Entry], now: float | None = None) -> None:
     """Delete the files of saves that have ended, or were abandoned, and are not the checkpoint.
 
-    `now` is the store's own time. Without it, no save counts as abandoned. The caller may know of
-    more saves that have `ended`.
+    `now` is the store's own time. Without it, no save counts as abandoned.
     """
     by_save: dict[str, list[str]] = defaultdict(list)
     for name, entry in entries.items():
@@ -141,7 +135,7 @@ def sweep(
         newest = max(entries[name].modified for name in by_save[save])
         return now is not None and min(now, time.time()) - newest > ABANDONED_AFTER
 
-    ended = {save for save in by_save if save in ended or names.has_ended(save) or abandoned(save)}
+    ended = {save for save in by_save if names.has_ended(save) or abandoned(save)}
     if not ended:
         return
     # Read only now: a save that has ended cannot publish after this. A damaged manifest raises,

@@ -76,6 +76,8 @@ class Manifest:
     stamp: Stamp | None = None
     run_rules: Any = None
     """The rules of the run that saved it, as plain data."""
+    is_trimmed: bool = False
+    """Whether a run has dropped some of its leaves."""
 
     @property
     def first_save(self) -> str:
@@ -117,7 +119,11 @@ class Manifest:
             "block_sizes": self.block_sizes.astype("<u4").tobytes(),
             "generation": self.generation,
         }
-        optional = {"stamp": self.stamp, "rules": self.run_rules}
+        optional = {
+            "stamp": self.stamp,
+            "rules": self.run_rules,
+            "trimmed": self.is_trimmed or None,
+        }
         return seal(pack(fields | {key: one for key, one in optional.items() if one is not None}))
 
 
@@ -220,7 +226,7 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
         fields["save"], EncodedTree.among(fields), fields["metadata"], table, files,
         piece_files, offsets, fields["checksums"], block_sizes,
         naturals([fields.get("generation", 0)])[0], _stamp(fields.get("stamp")),
-        fields.get("rules"),
+        fields.get("rules"), fields.get("trimmed") is True,
     )  # fmt: skip
     room = np.array([file.size for file in files], np.int64)[piece_files] - manifest.stored_sizes
     require(

@@ -19,6 +19,7 @@ from jaxckpt.progress import Advance
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import names
 from jaxckpt.tree.encoding import encode_tree
+from jaxckpt.tree.outline import leaves
 from jaxckpt.tree.paths import label
 
 
@@ -61,7 +62,10 @@ def trim(
         new = placed.manifest(commit.save, encode_tree(kept.outline.root), old.metadata, table)
         stamp = Stamp(old.stamp.time if old.stamp else None, old.first_save)
         new = dataclasses.replace(new, generation=old.generation, run_rules=old.run_rules)
-        commit.publish(dataclasses.replace(new, stamp=stamp))
+        has_fewer = len(leaves(kept.outline.root)) < len(leaves(source.outline.root))
+        commit.publish(
+            dataclasses.replace(new, stamp=stamp, is_trimmed=old.is_trimmed or has_fewer)
+        )
     except BaseException:
         commit.abort()
         raise
