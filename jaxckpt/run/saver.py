@@ -211,7 +211,7 @@ class Saver:
             if verdict.obstacle is not None:
                 warn(
                     f"Step {step} is not saved, because {verdict.obstacle}. The next call of save "
-                    "is due in its place. If none follows, move that out of the run, and save again."
+                    "is due in its place. If none follows, move that out of the run and save again."
                 )
                 return False
             numbers = {**verdict.reported, **numbers}
