@@ -41,7 +41,8 @@ def postponed(interrupts: bool = False) -> Iterator[None]:
     outer = _postponed_in
     # The stack undoes all that it holds, even if a handler raises on the way.
     with contextlib.ExitStack() as handlers, contextlib.ExitStack() as stand_ins:
-        for number in _SIGNALS:
+        # Most signals have the default action, which C reports far more cheaply than Python.
+        for number in filter(get_c_handler, _SIGNALS):
             handler = signal.getsignal(number)
             if callable(handler) and (interrupts or handler is not signal.default_int_handler):
                 stand_ins.callback(_replace, number, handler)

@@ -118,7 +118,7 @@ def prune(
         may_delete: Tells whether this job is still the run's only one.
     """
     state, plan = _checked_plan(state, saved, rules)
-    deletions = [one for one in plan.deletions if not _is_in_use(state, one.step)]
+    deletions = [one for one in plan.deletions if _may_go(state, one)]
     if deletions and not may_delete(state):
         deletions = []
 
@@ -159,7 +159,14 @@ def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunSt
         if _weights(state, saved) != _weights(before, saved):
             state = survey(state, rules)
             checked.update(step.number for step in state.steps.values())
-        plan = retention.plan(state, rules)
+        if _facts(state) != _facts(before):
+            plan = retention.plan(state, rules)
+
+
+def _facts(state: RunState) -> list[object]:
+    """Return what a plan depends on, and a look can change."""
+    steps = [(s.name, s.kind, s.save, s.has_all_files, s.notes) for s in state.steps.values()]
+    return [state.journal, *steps]
 
 
 def _is_in_use(state: RunState, step: Step) -> bool:
