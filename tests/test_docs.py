@@ -11,11 +11,18 @@ from tests.processes import REPOSITORY, run
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+QUICK = ("README.md", "training.md")
+"""Each page takes a process of its own, so the others run with the marked tests."""
 RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.system)
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
 )
 def test_code_blocks_run(page, tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")

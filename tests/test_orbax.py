@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+import threading
 import time
 
 import jax
@@ -228,8 +229,9 @@ def test_a_leaf_that_cannot_be_stored_raises_at_once(tmp_path):
 
 def test_a_cancelled_save_does_not_spoil_the_next(tmp_path):
     with manager(tmp_path) as saving:
-        with slow_disk():
+        with slow_disk() as release:
             saving.save(1, args=Save(state_of(1)))
+            threading.Timer(1, release.set).start()  # Cancelling may wait for the commit.
             saving.cancel()
         saving.save(2, args=Save(state_of(2)))
     for step in filter(str.isdigit, os.listdir(tmp_path)):

@@ -122,6 +122,9 @@ def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
             damage += [one._replace(file=f"{step.name}/{one.file}") for one in faults]
         elif step.kind is Kind.DAMAGED:
             damage.append(Damage(None, f"{step.name}/", str(step.error)))
+    place = {step.name: n for n, step in enumerate(found)}
+    left_out.sort(key=lambda one: place[one[0].partition("/")[0]])
+    damage.sort(key=lambda one: place[one.file.partition("/")[0]])
     others = tuple(step for step in found if step.kind in (Kind.UNFINISHED, Kind.FOREIGN))
     if passed_over.several_unexplained(state, others):
         problem = f"is unfinished: it has data but no {manifest.NAME}"

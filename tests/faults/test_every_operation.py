@@ -11,7 +11,12 @@ from tests.faults.scenarios import SCENARIOS
 from tests.stores.kinds import in_memory
 
 pytestmark = pytest.mark.usefixtures("small_files")
-TRIALS = [(n, kind) for n in SCENARIOS for kind in FAULTS if n != "delete" or "short" not in kind]
+TRIALS = [
+    pytest.param(name, kind, marks=() if kind in ("crash", "ENOSPC") else pytest.mark.system)
+    for name in SCENARIOS
+    for kind in FAULTS
+    if name != "delete" or "short" not in kind
+]
 
 
 @pytest.mark.parametrize(("name", "kind"), TRIALS)

@@ -68,7 +68,8 @@ def test_the_model_notices_each_fsync_that_is_left_out(tmp_path, name, suffix, o
 CALLS = ("open", "write", "fsync", "mkdir", "rmdir", "link", "replace", "unlink", "scandir")
 
 
-@pytest.mark.parametrize("kind", ["EIO", pytest.param("ENOSPC", marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("kind", ["EIO", "ENOSPC"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_each_system_call_may_fail(tmp_path, record_property, name, kind):
     scenario, struck = SCENARIOS[name], []

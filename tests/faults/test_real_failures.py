@@ -180,8 +180,8 @@ def test_strace_shows_data_then_manifest_then_rename_then_deletion(tmp_path):
             steps.append((call, re.split("[-/]", re.sub(r"\d+\.data", "data", names[-1]))[-1]))
     commit = [
         ("fsync", "data"),
-        ("fsync", "manifest.tmp"),
         ("fsync", "new"),
+        ("fsync", "manifest.tmp"),
         ("rename", MANIFEST),
         ("fsync", "new"),
     ]

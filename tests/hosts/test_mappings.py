@@ -1,11 +1,14 @@
 """Weight mappings on real processes. The programs hold the assertions."""
 
+import pytest
+
 from tests import processes
 from tests.hosts import mappings as programs
 
 CALL = "import sys; from tests.hosts import mappings; mappings.run(*sys.argv[1:])"
 
 
+@pytest.mark.system
 def test_two_hosts_read_their_own_halves_and_export_together(tmp_path):
     chosen = (
         programs.each_host_reads_only_its_own_rows,

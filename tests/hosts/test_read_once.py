@@ -28,6 +28,7 @@ def test_values_come_back_and_each_byte_is_read_once(tmp_path, count):
     print(outputs[0])
 
 
+@pytest.mark.system
 def test_hosts_fail_and_start_again_together(tmp_path):
     run(
         2,

@@ -62,6 +62,7 @@ def assert_same_end(folder, expected):
     assert any(bits(a) != bits(b) for a, b in zip(leaves, earlier, strict=True) if hasattr(a, "T"))
 
 
+@pytest.mark.system
 def test_a_preempted_example_goes_on_from_the_next_step(unbroken, tmp_path):
     name, lines, end = unbroken
     with pytest.raises(SystemExit, match="143"):

@@ -93,6 +93,7 @@ def test_a_bad_url_a_write_and_a_missing_extra_are_named(monkeypatch):
         jaxckpt.restore(URL)
 
 
+@pytest.mark.system
 def test_all_hosts_read_the_commit_that_process_0_finds(web, tmp_path):
     for value, commit in enumerate(["a" * 40, "b" * 40]):
         (web.folder / commit).mkdir()

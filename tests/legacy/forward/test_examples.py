@@ -26,6 +26,7 @@ def test_a_chain_composed_from_its_links_gives_chainers_output(run):
     assert all(float(error) < 1e-5 for error in errors)
 
 
+@pytest.mark.system
 def test_a_gpu_model_is_converted_tuned_on_a_mesh_and_saved(run, repository, tmp_path):
     assert "on 8 devices" in run("finetune_legacy_model.py", tmp_path)
     model = jaxckpt.legacy.load(repository / "examples/data/pylearn2_mlp_gpu.pkl")
@@ -41,6 +42,7 @@ def test_a_gpu_model_is_converted_tuned_on_a_mesh_and_saved(run, repository, tmp
     assert before < 0.5 < 0.9 < after
 
 
+@pytest.mark.system
 def test_each_line_of_the_migration_tables_runs(repository, tmp_path, monkeypatch):
     page = (repository / "docs/migrating.md").read_text(encoding="utf-8")
     lines = re.findall(r"^\| .+ \| `(.+)` \|$", page, re.MULTILINE)

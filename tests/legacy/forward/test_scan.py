@@ -49,12 +49,14 @@ def test_a_loop_gives_the_output_of_theano_for_a_batch_of_any_size(graph, name):
     assert not model.outputs[0].missing
 
 
+@pytest.mark.system
 def test_a_loop_maps_over_inputs_and_has_the_gradient_that_theano_derived(graph):
     model, fn, (x,), (cost, gradient) = graph("gradient-graph")
     assert_close(jax.vmap(fn, (None, 0))(model.params, np.stack([x, x]))[0], [cost, cost])
     assert_close(jax.grad(lambda params: fn(params, x)[0])(model.params)["U"], gradient)
 
 
+@pytest.mark.system
 def test_until_gives_all_its_steps_and_under_jit_and_vmap_its_last(graph):
     model, fn, inputs, outputs = graph("until")
     assert_outputs(fn(model.params, *inputs), outputs)
@@ -68,6 +70,7 @@ def test_until_gives_all_its_steps_and_under_jit_and_vmap_its_last(graph):
 
 
 @pytest.mark.parametrize("name", ["dropout-ifelse", "dropout-switch-no-scan"])
+@pytest.mark.system
 def test_an_input_switches_dropout_off_and_on(graph, name):
     model, fn, (x, off), outputs = graph(name)
     assert_outputs(jax.jit(lambda params, x: fn(params, x, 0))(model.params, x), outputs)

@@ -25,6 +25,7 @@ def saved(request, case):
     return forward(model), model.params, expected["x"][:4], expected["y"][:4]
 
 
+@pytest.mark.system
 def test_gradient_agrees_with_a_finite_difference(saved):
     fn, params, x, _ = saved
     random = np.random.default_rng(0)
