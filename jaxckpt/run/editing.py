@@ -18,7 +18,7 @@ from jaxckpt.formats.native import manifest, trimming
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.progress import Advance, no_progress
-from jaxckpt.run import deleting, recording
+from jaxckpt.run import deleting, recording, remembering
 from jaxckpt.run.deleting import Deletion
 from jaxckpt.run.opening import damage_in, entries_numbered, open_run
 from jaxckpt.run.ordering import Position
@@ -148,6 +148,7 @@ def _carry_out(
     turn = state.journal.next_turn
     try:
         with deleting.declared(state, "deleting", deletions[-1].step.number) as intent:
+            state = remembering.adopt_carried_rules(state)
             recorded = [*events, *(one.as_event(turn, intent) for one in deletions)]
             _remove_each(recording.record(state, recorded), deletions, advance)
     except OSError as error:

@@ -84,6 +84,13 @@ def settle(
     return state, warnings
 
 
+def adopt_carried_rules(state: RunState) -> RunState:
+    """In a copy that lacks its settings, store the rules that its steps carry, before those go."""
+    if state.settings is None or state.has_settings or state.rules == StoredRules():
+        return state
+    return _store(state, RunSettings(state.rules))
+
+
 def _store(state: RunState, new: RunSettings) -> RunState:
     settings.write(state.journal, new)
     return dataclasses.replace(state.refresh(Reach.JOURNAL), settings=new)
@@ -93,7 +100,7 @@ def _earlier_steps(state: RunState, saved: Step) -> dict[int, Step]:
     """Return the steps that were there before a save. The journal speaks for those out of reach."""
     found = {}
     for step in state.entries():
-        if step.kind is Kind.OWN and step.first_save != saved.save:
+        if step.kind is Kind.OWN and step.has_all_files and step.first_save != saved.save:
             found[step.number] = step
         elif step.kind is Kind.UNREACHABLE and (event := state.journal.expected(step.number)):
             known = dataclasses.replace(step, first_save=event.first_save, metrics=event.metrics)

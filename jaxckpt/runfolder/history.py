@@ -90,7 +90,7 @@ def curves(state: RunState) -> Curves:
             if saved and number in reported:
                 metrics = {**metrics, **values(recorded_scores(journal, number, saved.first_save))}
         if number in reported:
-            metrics = {**_reported_without_weights(journal, number), **metrics}
+            metrics = {**_reported_without_weights(journal, number, step), **metrics}
         for name, value in metrics.items():
             if name not in points:
                 points[name] = [], []
@@ -102,12 +102,15 @@ def curves(state: RunState) -> Curves:
     }
 
 
-def _reported_without_weights(journal: Journal, number: int) -> Metrics:
+def _reported_without_weights(journal: Journal, number: int, step: Step | None) -> Metrics:
     """Return the reports that came while a step was not there. They end with its first weights."""
 
     def is_outlived(report: Event) -> bool:
         later = (save for save in journal.saves_of(number) if save.turn >= report.turn)
-        return len({save.first_save for save in later}) > 1
+        weights = {save.first_save for save in later}
+        if weights and step is not None and step.kind is Kind.OWN:  # It may be unrecorded.
+            weights.add(step.first_save)
+        return len(weights) > 1
 
     reports = (event for event in journal.reports_of(number) if not event.first_save)
     return {k: v for one in reports if not is_outlived(one) for k, v in one.metrics.items()}

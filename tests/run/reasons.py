@@ -64,7 +64,7 @@ def excuses(step, diary, given):
     remembered = diary.where(
         lambda other: other.weights is not None and not other.harm and None not in other.in_history
     )
-    scored = [other for other in remembered if other.loss is not None]
+    scored = [other for other in remembered if other.loss is not None and not other.of_orbax]
     comes_with_saves = any(not other.was_reported for other in scored)
     scores_come_later = given.keep_best and (diary.has_reported_a_loss or not comes_with_saves)
     later = [other for other in diary.own() if other.number > step.number]

@@ -284,3 +284,10 @@ def test_a_step_that_was_overwritten_by_hand_loses_its_scores_at_the_next_start(
     jaxckpt.save(state_of(9), tmp_path / "1", metadata={"metrics": {"loss": 5}})
     run = fill(tmp_path, [3])
     assert (curve(run)[1], curve(run, "acc")) == (5, {})
+
+
+def test_a_copy_keeps_the_rules_of_a_step_that_is_deleted_before_its_first_save(tmp_path):
+    fill(tmp_path / "run", [0])
+    fill(tmp_path / "run", [1], keep_every=2)
+    copy_of(tmp_path / "run", "at the top").delete(1)
+    assert fill(tmp_path / "run+", range(1, 4), keep_last=1).steps == [0, 2, 3]

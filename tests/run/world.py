@@ -124,6 +124,10 @@ class World:
         return self.weights
 
     def call_save(self, job, number, weights, loss, *, force):
+        if number in self.diary.half_copies:  # The user sees to it first.
+            with listening():
+                jaxckpt.Run(self.folder).delete(number)
+            self.release(number)
         metrics = self.other_metrics | ({} if loss is None else {"loss": loss})
         was_due = job.run.save(number, whole_state(weights), metrics=metrics, force=force)
         job.run.wait()
@@ -136,6 +140,10 @@ class World:
         outcome, said = attempt(lambda: self.call_save(job, number, weights, loss, force=force))
         if job.is_overtaken:
             assert isinstance(outcome, jaxckpt.MismatchError), f"A second job is let be: {outcome}"
+            return
+        if isinstance(outcome, jaxckpt.CorruptError) and not diary.where(lambda s: s.is_there):
+            assert diary.where(lambda step: step.number > number and step.weights is not None)
+            self.follow_advice(job, outcome)  # Every step was deleted, and the history would mix.
             return
         assert not isinstance(outcome, Exception), f"Step {number} is refused: {outcome!r}"
         # It is open whether a new run whose first call is not for step 0 has passed that multiple.
@@ -167,6 +175,7 @@ class World:
             promises.is_anything_wrong(diary)
             or diary.half_copies
             or self.replaces_a_rule(job)
+            or (all(step.loss is None for step in own) and job.options.get("every", 1) > 1)
             or any(step.has_diverged for step in own)
             or sum(step.loss is None for step in own) >= 10
         )
