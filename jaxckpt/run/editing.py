@@ -1,64 +1,36 @@
-"""`run.delete`, `run.rewind` and `run.trim`: change steps on request. Only process 0 does this."""
+"""`run.delete` and `run.rewind`: remove steps on request. Only process 0 does this."""
 
 import errno
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jaxckpt.errors import (
-    CheckpointError,
     CorruptError,
     MismatchError,
     NotFoundError,
     ReplacedError,
-    UnsupportedError,
 )
-from jaxckpt.formats.format import Destination
-from jaxckpt.formats.native import manifest, trimming
-from jaxckpt.formats.native.commit import Commit
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.formats.native import manifest
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.run import deleting, recording, remembering
 from jaxckpt.run.deleting import Deletion
-from jaxckpt.run.opening import damage_in, entries_numbered, open_run
+from jaxckpt.run.opening import damage_in, no_such_step, open_run, own_step
 from jaxckpt.run.ordering import Position
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
-from jaxckpt.sources.transformed import TransformedSource
-from jaxckpt.stores import Store, names
-from jaxckpt.stores.base import Entry, Replace
-from jaxckpt.text import some
-from jaxckpt.tree.outline import walk
-from jaxckpt.tree.paths import Patterns, Selection
-from jaxckpt.tree.wanted import Choices
-
-
-def _own_step(state: RunState, number: int) -> tuple[RunState, Step | None]:
-    """Return one of our own steps, sound or not."""
-    state, found = entries_numbered(state, number)
-    own = next((step for step in found if step.is_own), None)
-    if own is None and (other := next((s for s in found if s.is_touched_by_another), None)):
-        raise MismatchError(
-            f"{other.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
-            "library, or move it out of the folder."
-        )
-    return state, own
-
-
-def _no_such_step(run: Store, number: int) -> NotFoundError:
-    return NotFoundError(f"{run} has no step {number}. run.steps lists those that it has.")
+from jaxckpt.stores import Store
 
 
 def delete(state: RunState, number: int) -> None:
     """Delete a step, or accept that it is lost. Its metrics stay in the history."""
-    state, step = _own_step(state, number)
+    state, step = own_step(state, number)
     if step is None:
         last = state.journal.last_event(number)
         is_passed_over = state.journal.expected(number) is None or number == state.maybe_lost
         if last is None or not last.is_durable or not is_passed_over:
-            raise _no_such_step(state.store, number)
+            raise no_such_step(state.store, number)
         recording.record(state, [Event(state.journal.next_turn, "lost", number)])
         return
     events = recording.missing_events(state, [step])
@@ -189,98 +161,3 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advanc
             deleting.remove(state.refresh(Reach.JOURNAL), trimmed, now)
         advance(0)
     state.store.sync()
-
-
-def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> list[str]:
-    """Replace a step by some of its own leaves, and return what to warn of."""
-    if not isinstance(select, Iterable):
-        raise UnsupportedError(
-            f'trim takes the leaves to keep, such as "params" or "!opt_state", not {select!r:.40}.'
-        )
-    state, step = _own_step(state, number)
-    if step is None:
-        raise _no_such_step(state.store, number)
-    if step.error is not None and not step.is_open:  # Damaged leaves can be trimmed away.
-        raise step.error
-    if not step.is_open:
-        raise NotFoundError(f"{step} Delete it, or finish its copy.")
-    if step.is_link:
-        raise UnsupportedError(
-            f"{step.folder} is a link to a checkpoint that belongs elsewhere, so it is not "
-            "rewritten. Use jaxckpt.convert with select= to make a smaller copy."
-        )
-    try:
-        remaining = _rewrite(state, step, select, advance)
-    except (OSError, CheckpointError) as error:
-        is_sign_of_another = isinstance(error, FileNotFoundError | CheckpointError)
-        if is_sign_of_another and manifest.save_in(step.folder) != step.save:
-            raise _overtaken(step) from None
-        raise
-    if not remaining:
-        return []
-    return [
-        f"Step {number} is trimmed, but the bytes of {some(remaining)} remain in files that it "
-        "shares with other steps. For a copy without them, use jaxckpt.convert."
-    ]
-
-
-def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) -> list[str]:
-    source = NativeSource(step.folder)
-    if source.identity != step.save:
-        raise _overtaken(step)
-    if step.is_trimmed:  # An evaluator that restarts trims the same steps again.
-        patterns: list[Any] = [select] if isinstance(select, str) else list(select)
-        select = [one for one in patterns if not _drops_nothing(source, one)]
-        if patterns and not select:
-            return []
-    try:
-        kept = TransformedSource(source, Choices(select=select))
-    except MismatchError as error:
-        raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
-    with deleting.declared(state, "trimming", step.number) as intent:
-        return trimming.trim(source, kept, _TrimCommit(state, step, intent), advance)
-
-
-def _drops_nothing(source: NativeSource, pattern: object) -> bool:
-    if not (isinstance(pattern, str) and pattern.startswith("!")):
-        return False
-    dropped = Selection([pattern.removeprefix("!")])
-    return not any(path in dropped for path, _ in walk(source.outline.root))
-
-
-def _overtaken(step: Step) -> ReplacedError:
-    return ReplacedError(
-        f"Step {step.number} was not trimmed, because another process is saving or deleting it, or "
-        f"has just done so. What that has put at {step.folder} stays whole."
-    )
-
-
-class _TrimCommit(Commit):
-    """Publishes only while the step is the one that was read, and nobody else is at it.
-
-    Whoever saves or deletes a step declares that first, and then deletes any draft of a trim. The
-    trim writes its draft first, and then looks for them. So one of the two always sees the other.
-    """
-
-    def __init__(self, state: RunState, step: Step, intent: Intent) -> None:
-        super().__init__(Destination(step.folder, beside_others=True), intent.name)
-        self._state, self._step = state, step
-
-    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
-        """The run clears its own debris, and leaves all other files."""
-
-    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
-        return self._is_undisturbed, names.scratch_file(self.save, deleting.TRIM_DRAFT)
-
-    def _is_undisturbed(self, is_there: bool) -> bool:
-        step, journal = self._step, self._state.journal.read_again()
-        others = [journal.deleter_of(step.number)]
-        for intent in journal.intents.values():
-            if intent.step == step.number and intent.action == "saving":
-                others.append(None if intent.name == step.save else intent)
-        if any(intent.is_alive for intent in others if intent is not None):
-            return False
-        return is_there and manifest.save_in(step.folder) == step.save
-
-    def _refusal(self) -> CheckpointError:
-        return _overtaken(self._step)

@@ -1,8 +1,15 @@
-"""Read a folder as a run, or refuse a path that holds something else."""
+"""Read a folder as a run and find its steps, or refuse what is something else."""
 
 from collections.abc import Callable, Mapping, Set
 
-from jaxckpt.errors import CorruptError, ExistsError, ReplacedError, UnsupportedError
+from jaxckpt.errors import (
+    CorruptError,
+    ExistsError,
+    MismatchError,
+    NotFoundError,
+    ReplacedError,
+    UnsupportedError,
+)
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.operations.opening import open_source
 from jaxckpt.progress import Advance
@@ -10,6 +17,7 @@ from jaxckpt.runfolder import damage_marks
 from jaxckpt.runfolder.listing import refuse_dead_link
 from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.stores import Store
 
 
 def open_run(
@@ -48,6 +56,23 @@ def entries_numbered(
     if own is None or not own.is_own:
         state = open_run(state, Reach.ALL, NO_KINDS)
     return state, state.numbered(number)
+
+
+def own_step(state: RunState, number: int) -> tuple[RunState, Step | None]:
+    """Return one of our own steps, sound or not."""
+    state, found = entries_numbered(state, number)
+    own = next((step for step in found if step.is_own), None)
+    if own is None and (other := next((s for s in found if s.is_touched_by_another), None)):
+        raise MismatchError(
+            f"{other.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
+            "library, or move it out of the folder."
+        )
+    return state, own
+
+
+def no_such_step(run: Store, number: int) -> NotFoundError:
+    """Return the error for a step that `own_step` does not find."""
+    return NotFoundError(f"{run} has no step {number}. run.steps lists those that it has.")
 
 
 def damage_in(step: Step, advance: Advance) -> CorruptError | None:

@@ -18,7 +18,7 @@ from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.progress import progress
-from jaxckpt.run import editing, following, preemption, remembering
+from jaxckpt.run import editing, following, preemption, remembering, trimming
 from jaxckpt.run.announcing import Announcer, Saved
 from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
 from jaxckpt.run.metrics import as_floats
@@ -430,7 +430,8 @@ class Run:
         """
         number = _as_step(step)
         self._saver.change(
-            "trim", lambda advance: editing.trim(self._read(Reach.JOURNAL), number, select, advance)
+            "trim",
+            lambda advance: trimming.trim(self._read(Reach.JOURNAL), number, select, advance),
         )
 
     def report(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:

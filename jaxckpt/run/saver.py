@@ -136,13 +136,15 @@ class Saver:
         with signals.postponed(), self._turn:
             self.pause()  # Another thread may just have started a save.
             background.wait_for(self._run.child(str(step)).location)
+            # The steps that were reported on must not pile up in the state.
+            alone = dataclasses.replace(state, steps={})
             is_trainer = self._newest is not None
-            state, is_tied = recording.report(
-                state, step, metrics, evaluated, is_trainer=is_trainer
+            alone, is_tied = recording.report(
+                alone, step, metrics, evaluated, is_trainer=is_trainer
             )
             if not is_tied:
                 self._early_reports[step] = {**self._early_reports.get(step, {}), **metrics}
-        return state
+        return dataclasses.replace(state, journal=alone.journal, settings=alone.settings)
 
     def resume(self, like: Any, options: RestoreOptions) -> tuple[Any, int]:
         """Return the newest sound state, and the step that follows it."""

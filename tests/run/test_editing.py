@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt.cli import main
 from jaxckpt.formats.native import manifest, plan
-from jaxckpt.run import deleting, editing
+from jaxckpt.run import deleting, trimming
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
@@ -226,12 +226,12 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
 
     def trim_as_another_process():
         folder = RunState.of(LocalStore(tmp_path)).refresh()
-        editing.trim(folder, 0, "w", lambda _: None)
+        trimming.trim(folder, 0, "w", lambda _: None)
 
     run, has_written, has_cleared = fill(tmp_path, [0]), threading.Event(), threading.Event()
-    prepare, clear_save = editing._TrimCommit._prepare_to_publish, deleting.clear_save
+    prepare, clear_save = trimming._TrimCommit._prepare_to_publish, deleting.clear_save
     trim = threading.Thread(target=trim_as_another_process)
-    monkeypatch.setattr(editing._TrimCommit, "_prepare_to_publish", pause_the_trim)
+    monkeypatch.setattr(trimming._TrimCommit, "_prepare_to_publish", pause_the_trim)
     monkeypatch.setattr(deleting, "clear_save", clear_beside_a_trim)
     save(run, 0, weights=5)
     trim.join()

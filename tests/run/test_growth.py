@@ -1,5 +1,6 @@
 """A save needs no more operations on the store in a long run than in a short one."""
 
+import gc
 import shutil
 import tracemalloc
 from collections import Counter
@@ -10,6 +11,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt.runfolder import state as run_state
+from jaxckpt.runfolder.steps import Step
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import damage, fill, state_of
 
@@ -145,3 +147,17 @@ def test_a_run_keeps_the_memory_of_one_copy_between_saves_and_frees_it_at_its_en
         tracemalloc.stop()
     for step, values in enumerate([state, other, state[:4], state]):
         assert np.array_equal(jaxckpt.restore(run.path(step))["w"], values)
+
+
+def test_a_run_does_not_remember_each_step_that_it_has_reported_on(tmp_path):
+    def steps_in_memory():
+        gc.collect()
+        return sum(type(one) is Step for one in gc.get_objects())
+
+    run, counts = jaxckpt.Run(tmp_path, keep_last=2), []
+    for steps in (range(5), range(5, 30)):
+        for step in steps:
+            run.save(step, state_of(step))
+            run.report(step, {"score": step})
+        counts.append(steps_in_memory())
+    assert counts[1] <= counts[0] + 2

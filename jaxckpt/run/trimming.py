@@ -1,0 +1,124 @@
+"""`run.trim`: replace a step by some of its leaves, unless another process is first."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxckpt.errors import (
+    CheckpointError,
+    MismatchError,
+    NotFoundError,
+    ReplacedError,
+    UnsupportedError,
+)
+from jaxckpt.formats.format import Destination
+from jaxckpt.formats.native import manifest, trimming
+from jaxckpt.formats.native.commit import Commit
+from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.progress import Advance
+from jaxckpt.run import deleting
+from jaxckpt.run.opening import no_such_step, own_step
+from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.state import RunState
+from jaxckpt.runfolder.steps import Step
+from jaxckpt.sources.transformed import TransformedSource
+from jaxckpt.stores import names
+from jaxckpt.stores.base import Entry, Replace
+from jaxckpt.text import some
+from jaxckpt.tree.outline import walk
+from jaxckpt.tree.paths import Patterns, Selection
+from jaxckpt.tree.wanted import Choices
+
+
+def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> list[str]:
+    """Replace a step by some of its own leaves, and return what to warn of."""
+    if not isinstance(select, Iterable):
+        raise UnsupportedError(
+            f'trim takes the leaves to keep, such as "params" or "!opt_state", not {select!r:.40}.'
+        )
+    state, step = own_step(state, number)
+    if step is None:
+        raise no_such_step(state.store, number)
+    if step.error is not None and not step.is_open:  # Damaged leaves can be trimmed away.
+        raise step.error
+    if not step.is_open:
+        raise NotFoundError(f"{step} Delete it, or finish its copy.")
+    if step.is_link:
+        raise UnsupportedError(
+            f"{step.folder} is a link to a checkpoint that belongs elsewhere, so it is not "
+            "rewritten. Use jaxckpt.convert with select= to make a smaller copy."
+        )
+    try:
+        remaining = _rewrite(state, step, select, advance)
+    except (OSError, CheckpointError) as error:
+        is_sign_of_another = isinstance(error, FileNotFoundError | CheckpointError)
+        if is_sign_of_another and manifest.save_in(step.folder) != step.save:
+            raise _overtaken(step) from None
+        raise
+    if not remaining:
+        return []
+    return [
+        f"Step {number} is trimmed, but the bytes of {some(remaining)} remain in files that it "
+        "shares with other steps. For a copy without them, use jaxckpt.convert."
+    ]
+
+
+def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) -> list[str]:
+    source = NativeSource(step.folder)
+    if source.identity != step.save:
+        raise _overtaken(step)
+    if step.is_trimmed:  # An evaluator that restarts trims the same steps again.
+        patterns: list[Any] = [select] if isinstance(select, str) else list(select)
+        select = [one for one in patterns if not _drops_nothing(source, one)]
+        if patterns and not select:
+            return []
+    try:
+        kept = TransformedSource(source, Choices(select=select))
+    except MismatchError as error:
+        raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
+    with deleting.declared(state, "trimming", step.number) as intent:
+        return trimming.trim(source, kept, _TrimCommit(state, step, intent), advance)
+
+
+def _drops_nothing(source: NativeSource, pattern: object) -> bool:
+    if not (isinstance(pattern, str) and pattern.startswith("!")):
+        return False
+    dropped = Selection([pattern.removeprefix("!")])
+    return not any(path in dropped for path, _ in walk(source.outline.root))
+
+
+def _overtaken(step: Step) -> ReplacedError:
+    return ReplacedError(
+        f"Step {step.number} was not trimmed, because another process is saving or deleting it, or "
+        f"has just done so. What that has put at {step.folder} stays whole."
+    )
+
+
+class _TrimCommit(Commit):
+    """Publishes only while the step is the one that was read, and nobody else is at it.
+
+    Whoever saves or deletes a step declares that first, and then deletes any draft of a trim. The
+    trim writes its draft first, and then looks for them. So one of the two always sees the other.
+    """
+
+    def __init__(self, state: RunState, step: Step, intent: Intent) -> None:
+        super().__init__(Destination(step.folder, beside_others=True), intent.name)
+        self._state, self._step = state, step
+
+    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
+        """The run clears its own debris, and leaves all other files."""
+
+    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
+        return self._is_undisturbed, names.scratch_file(self.save, deleting.TRIM_DRAFT)
+
+    def _is_undisturbed(self, is_there: bool) -> bool:
+        step, journal = self._step, self._state.journal.read_again()
+        others = [journal.deleter_of(step.number)]
+        for intent in journal.intents.values():
+            if intent.step == step.number and intent.action == "saving":
+                others.append(None if intent.name == step.save else intent)
+        if any(intent.is_alive for intent in others if intent is not None):
+            return False
+        return is_there and manifest.save_in(step.folder) == step.save
+
+    def _refusal(self) -> CheckpointError:
+        return _overtaken(self._step)
