@@ -54,7 +54,7 @@ def one_host_reports_and_all_trim_and_delete(folder):
             run.report(0, {"score": 1})
         together()
         for step in (1, 2):
-            run.save(step, small(step), metrics={"loss": step})
+            run.save(step, small(step), metrics={"loss": step, "score": 0})
     assert [(one.step, one.deleted) for one in heard] == [(0, ()), (1, ()), (2, (1,))] * (
         not rank()
     )

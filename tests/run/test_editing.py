@@ -142,7 +142,7 @@ def test_a_trim_never_undoes_what_the_trainer_does_meanwhile(
         jaxckpt.Run(store).trim(1, "w")
         assert list(jaxckpt.restore(store.child("1"))) == ["w"]
         save(trainer, 3)
-        assert sorted(store.names()) == [".history", "0", "3"]
+        assert trainer.steps == [0, 3] and not store.child("1").names()
         return
     with pytest.raises(jaxckpt.ReplacedError, match="stays whole"):
         jaxckpt.Run(store).trim(1, "w")
