@@ -37,12 +37,13 @@ def chosen(path: str, step: str | None) -> str:
 
 
 def _best(folder: RunState) -> int:
-    for step in folder.refresh(Reach.ALL).entries():
+    folder = folder.refresh(Reach.ALL)
+    for step in folder.entries():
         if step.kind is Kind.DAMAGED and folder.journal.expected(step.number):
             show_warning(f"Step {step.number} is damaged, and so cannot be the best.")
     if (number := Run(folder.store).best) is not None:
         return number
     cure = "Give the step's number; jaxckpt history lists the metrics."
-    if (rule := remembering.stored(folder.refresh()).rules.best) is None:
+    if (rule := remembering.stored(folder).rules.best) is None:
         raise NotFoundError(f"{folder.store} has no stored keep_best, so no step is best. {cure}")
     raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")

@@ -9,7 +9,7 @@ from typing import Any
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.operations.opening import run_state
@@ -26,8 +26,7 @@ def whole_run(path: str) -> RunState | None:
     """Return a folder with every entry that is or may be a step, unless it is one checkpoint."""
     state = run_state(open_store(path), Reach.ALL, OURS_AND_ORBAXS)
     if state is not None:
-        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
-            state.newest()
+        state.require_newest_within_reach()
     return state
 
 

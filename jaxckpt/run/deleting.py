@@ -16,7 +16,7 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.log import LOGGER, log_done
 from jaxckpt.runfolder import damage_marks, intents
 from jaxckpt.runfolder.events import Event
-from jaxckpt.runfolder.intents import Action, Intent, may_be_alive
+from jaxckpt.runfolder.intents import Action, Intent, is_needed
 from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step, saves_among
 from jaxckpt.stores import Store, names
@@ -179,7 +179,7 @@ def clear_litter(state: RunState, step: Step) -> None:
         if names.is_notes(name):
             last = state.journal.last_event(step.number)
             return step.kind is Kind.NONE and last is not None and not last.is_durable
-        return not may_be_alive(names.save_of(name) or "", step.files[name].modified)
+        return not is_needed(name, step.files[name])
 
     if step.kind not in (Kind.OWN, Kind.NONE):
         return
@@ -202,7 +202,7 @@ def clear_empty_folders(state: RunState) -> None:
 def clear_journal_drafts(state: RunState) -> None:
     """Remove what killed writers have left in the journal's folder."""
     drafts = (item for item in state.journal.others.items() if names.is_scratch(item[0]))
-    dead = [n for n, entry in drafts if not may_be_alive(names.save_of(n) or "", entry.modified)]
+    dead = [name for name, entry in drafts if not is_needed(name, entry)]
     state.journal.folder.delete(dead)
 
 

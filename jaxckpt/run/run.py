@@ -554,8 +554,7 @@ class Run:
 
     def _read_all(self, opens: Set[Kind]) -> RunState:
         state = self._read(Reach.ALL, opens)
-        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
-            state.newest()
+        state.require_newest_within_reach()
         for step in state.entries():
             if step.kind is Kind.UNREACHABLE:
                 warn(f"The steps of {self._store} go without one. {step}")

@@ -39,11 +39,16 @@ class Intent(NamedTuple):
     @property
     def is_alive(self) -> bool:
         """Whether its process may still be at it."""
-        return may_be_alive(self.name, self.since)
+        return _may_be_alive(self.name, self.since)
 
 
-def may_be_alive(name: str, since: float) -> bool:
-    """Tell whether the writer of a file may still need it. On another machine, that is a day."""
+def is_needed(file: str, entry: Entry) -> bool:
+    """Tell whether the writer of a hold or a draft may still need it."""
+    return _may_be_alive(names.save_of(file) or "", entry.modified)
+
+
+def _may_be_alive(name: str, since: float) -> bool:
+    """A process on another machine counts as alive for a day."""
     return not names.has_ended(name) and time.time() - since < ABANDONED_AFTER
 
 

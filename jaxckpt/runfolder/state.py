@@ -5,6 +5,7 @@ safe. A step is in the journal only once it is durable, and its deletion is ther
 So a step is called lost only if the journal expects it both before and after it was looked for.
 """
 
+import contextlib
 import dataclasses
 import enum
 import heapq
@@ -13,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxckpt.errors import CorruptError, ReplacedError
+from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.shared.step_names import StepName
 from jaxckpt.runfolder import damage_marks, losses, settings
 from jaxckpt.runfolder.journal import FOLDER, Journal
@@ -193,6 +194,11 @@ class RunState:
                 return Newest(step, passed)
             passed.append(step)
         return Newest(None, passed)
+
+    def require_newest_within_reach(self) -> None:
+        """Raise the `OSError` of `newest`, for a call that lists steps and names the others."""
+        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
+            self.newest()
 
     @property
     def has_settings(self) -> bool:

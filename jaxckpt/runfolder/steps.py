@@ -14,7 +14,7 @@ from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.orbax import records
 from jaxckpt.runfolder import damage_marks, notes
-from jaxckpt.runfolder.intents import may_be_alive
+from jaxckpt.runfolder.intents import is_needed
 from jaxckpt.runfolder.metric_names import metrics_by_name
 from jaxckpt.runfolder.notes import Notes
 from jaxckpt.runfolder.settings import StoredRules
@@ -133,7 +133,7 @@ class Step:
     def is_held(self) -> bool:
         """Whether a follower has asked that it stay."""
         leases = (name for name in self.files if names.is_lease(name))
-        return any(may_be_alive(names.save_of(n) or "", self.files[n].modified) for n in leases)
+        return any(is_needed(name, self.files[name]) for name in leases)
 
     def order(self) -> tuple[int, float, bool, str]:
         """Return what entries are sorted by. Among equal numbers, ours counts as the newest."""
