@@ -63,7 +63,8 @@ class Donation:
 
 def _arrays(leaves: Iterable[Any]) -> list[jax.Array]:
     """Return the JAX arrays among some leaves, and inside those that are an `Opaque`."""
-    return [one for one in jax.tree.leaves(list(leaves)) if isinstance(one, jax.Array)]
+    arrays = (one for one in jax.tree.leaves(list(leaves)) if isinstance(one, jax.Array))
+    return [one for one in arrays if not isinstance(one, jax.core.Tracer)]
 
 
 def _buffers(arrays: Iterable[jax.Array]) -> set[tuple[Any, int]]:

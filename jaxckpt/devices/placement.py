@@ -40,7 +40,9 @@ Target = Place | Sharding | Format
 _SINGLE = (str, jax.Device, Mesh, Sharding, PartitionSpec, Format)
 
 
-def place(wanted: Sequence[Wanted], to: Any, *, alone: bool = False) -> list[Target]:
+def place(
+    wanted: Sequence[Wanted], to: Any, *, alone: bool = False, keeps_64_bits: bool = True
+) -> list[Target]:
     """Return the target of each array.
 
     Args:
@@ -48,8 +50,10 @@ def place(wanted: Sequence[Wanted], to: Any, *, alone: bool = False) -> list[Tar
         to: The argument of `restore`.
         alone: Whether this process restores without the others, so that a saved mesh is looked
             for among its own devices.
+        keeps_64_bits: Whether an array that a device would narrow stays on the host, unless `to`
+            names a place for it.
     """
-    placer = _Placer(alone)
+    placer = _Placer(alone, keeps_64_bits)
     free = iter(_choices([one for one in wanted if one.within is None], to))
     choices = [next(free) if one.within is None else _as_saved(one, to) for one in wanted]
     known: dict[Any, tuple[Target, bool]] = {}
@@ -84,6 +88,8 @@ def _as_saved(one: Wanted, to: Any) -> Any:
 def _template_key(leaf: Any) -> Any:
     if leaf is None:
         return None
+    if isinstance(leaf, jax.core.Tracer):
+        return jax.core.Tracer
     sharding = getattr(leaf, "sharding", None)
     special = None if sharding is None else layouts.special_format(leaf)
     return type(leaf), special or sharding, getattr(leaf, "committed", None)
@@ -135,8 +141,8 @@ class _UnfitError(Exception):
 
 
 class _Placer:
-    def __init__(self, alone: bool) -> None:
-        self.alone = alone
+    def __init__(self, alone: bool, keeps_64_bits: bool) -> None:
+        self.alone, self.keeps_64_bits = alone, keeps_64_bits
         self.meshes: dict[tuple[str, int], Mesh | None] = {}
 
     def place(self, one: Wanted, to: Any) -> tuple[Target, bool]:
@@ -153,6 +159,8 @@ class _Placer:
             return Place.NUMPY_SCALAR, False
         if isinstance(template, np.ndarray) or not is_numeric(one.dtype) or _is_numpy(to):
             return Place.NUMPY, False
+        if to is None and self.keeps_64_bits and _stays_on_host(one):
+            return Place.NUMPY_SCALAR if spec.kind == "scalar" else Place.NUMPY, False
         if to is None:
             return self._unasked(one), False
         if isinstance(to, Mesh):
@@ -171,6 +179,8 @@ class _Placer:
 
     def _unasked(self, one: Wanted) -> Target:
         spec, template = one.spec, one.template
+        if isinstance(template, jax.core.Tracer):
+            return Place.UNCOMMITTED
         if isinstance(template, jax.Array):
             if not template.committed:
                 return Place.UNCOMMITTED
@@ -181,10 +191,8 @@ class _Placer:
             return layouts.special_format(template) or sharding
         if sharding is not None and (mesh := _current_mesh() or self._saved_mesh(spec.layout)):
             return _fitted(mesh, _preferred(one), spec.leaf_shape)[0]
-        if spec.kind != "jax" and (template is None or template.dtype == one.dtype):
-            inexact = on_device(one.dtype) != native(one.dtype)
-            if inexact or (spec.kind == "numpy" and template is None):
-                return Place.NUMPY
+        if spec.kind == "numpy" and template is None:
+            return Place.NUMPY
         layout = spec.layout
         if layout is not None and layout.mesh is None:
             return layouts.find_single_device(layout) or Place.UNCOMMITTED
@@ -201,12 +209,24 @@ class _Placer:
         return self.meshes[key]
 
 
+def _stays_on_host(one: Wanted) -> bool:
+    """Tell whether an array has 64 bits while x64 is off, and nothing has asked for fewer."""
+    if on_device(one.dtype) == native(one.dtype):
+        return False
+    template = one.template
+    if template is None or one.dtype.kind in "fc" or template.dtype == one.dtype:
+        return True
+    # Integers arrive exactly or not at all, so they may go where a template has its own.
+    return isinstance(template, jax.ShapeDtypeStruct) and template.sharding is None
+
+
 def _is_numpy(to: Any) -> bool:
     return isinstance(to, str) and to == "numpy"
 
 
 def _current_mesh() -> Mesh | None:
-    mesh = jax.sharding.get_mesh()
+    with jax.core.eval_context():  # JAX does not tell the mesh during a trace.
+        mesh = jax.sharding.get_mesh()
     return None if mesh.empty else mesh
 
 
@@ -272,7 +292,13 @@ def _checked(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
     raise _UnfitError(f"shape {shape} does not divide as {sharding if spec is None else spec}")
 
 
+def _identity(one: Wanted) -> tuple[Any, int]:
+    return one.array if type(one.array) is int else one.path, id(one.template)
+
+
 def _warn_of_replicas(arrays: list[Wanted]) -> None:
+    # An array at several paths is one, unless the template has two objects there.
+    arrays = list({_identity(one): one for one in arrays}.values())
     total = sum(math.prod(one.spec.shape) * one.dtype.itemsize for one in arrays)
     if total >= LARGE_REPLICA:
         largest = max(arrays, key=lambda one: one.spec.nbytes)

@@ -40,8 +40,12 @@ def local_shards(sharding: Sharding, shape: Shape, stored: Shape) -> dict[Region
 
 @contextlib.contextmanager
 def moving_bytes() -> Iterator[None]:
-    """Set aside, on this thread, the user's settings that are meant for their own computations."""
+    """Set aside, on this thread, the user's settings that are meant for their own computations.
+
+    That includes a trace, as of a constructor under `jax.eval_shape`.
+    """
     with (
+        jax.core.eval_context(),
         jax.set_mesh(None),
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
@@ -67,7 +71,7 @@ def carrier(dtype: DType) -> DType:
 
 def key_data(key: jax.Array) -> jax.Array:
     """Return the integers behind a typed PRNG key."""
-    with jax.set_mesh(None):
+    with jax.core.eval_context(), jax.set_mesh(None):
         return jax.random.key_data(key)
 
 

@@ -105,7 +105,9 @@ def parse_table(table: WeightMapping, backwards: bool) -> tuple[list[TableEntry]
     if not isinstance(table, Mapping):
         raise TypeError(f"mapping takes a dict of {{our_path: their_name}}, not {table!r:.60}.")
     entries, problems, known = [], [], dict[Hashable, Rule]()
-    for key, value in table.items():
+    # A Mapping may make its values on demand. The list keeps each alive, and so its id its own.
+    items = list(table.items())
+    for key, value in items:
         text = key if isinstance(key, str) else format_path(key if type(key) is tuple else [key])
         try:
             given = value if isinstance(value, From) else From(value)

@@ -15,9 +15,10 @@ from jaxckpt.operations.assembly_plan import Job, Recipe, plan_batches, plan_job
 from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.text import count, printable
-from jaxckpt.tree.dtypes import DType, cast, native, overflow_warnings, overflows
-from jaxckpt.tree.paths import KeyPath, label
-from jaxckpt.tree.regions import extent, overlap, relative
+from jaxckpt.tree.dtypes import native
+from jaxckpt.tree.float_casts import Casts
+from jaxckpt.tree.paths import label
+from jaxckpt.tree.regions import extent, overlap, relative, slices
 from jaxckpt.tree.wanted import Wanted
 
 _Values = deque[np.ndarray]
@@ -44,36 +45,38 @@ def assemble(
                 results[job.number] = _in_slabs(job, reader, budget)
         in_flight = [results[job.number] for job in batch.together if job.recipe.leaves_host]
     jax.block_until_ready(in_flight)
-    warn(*overflow_warnings(reader.overflowed))
+    warn(*reader.casts.warnings())
     return [results[number] for number in at_leaves]
 
 
 class _CastingReader:
-    """Reads the values of jobs in their final dtype, and notes those that do not fit it."""
+    """Reads the values of jobs in their final dtype."""
 
     def __init__(self, source: Source, advance: Advance) -> None:
         self._source, self._advance = source, advance
-        self.overflowed: dict[KeyPath, DType] = {}
+        self.casts = Casts()
 
     def read(self, jobs: list[Job], regions: Sequence[Any] | None = None) -> _Values:
         """Read each job's own regions, or else the given ones."""
         parts = [(job, region) for job in jobs for region in regions or job.recipe.regions]
         requests = [(n, region) for job, region in parts if type(n := job.wanted.array) is int]
         found, values = deque(self._source.read(requests, self._advance)), _Values()
-        for job, _ in parts:
-            part: Any = found.popleft() if type(job.wanted.array) is int else job.wanted.array
+        for job, region in parts:
+            part: Any = job.wanted.array
+            if type(part) is int:
+                part = found.popleft()
+            elif region is not None:
+                part = part[slices(region)]
             values.append(part if part.dtype == job.recipe.dtype else self._cast(part, job))
         return values
 
     def _cast(self, values: np.ndarray, job: Job) -> np.ndarray:
-        dtype, where = job.recipe.dtype, printable(label(job.wanted.path))
+        dtype, path = job.recipe.dtype, job.wanted.path
         if native(job.wanted.dtype) == native(dtype):
-            result = cast(values, dtype, where, "Give the template a dtype that holds them.")
-        else:
-            result = cast(values, dtype, where)
-        if overflows(values, result):
-            self.overflowed[job.wanted.path] = dtype
-        return result
+            return self.casts.cast(
+                values, dtype, path, "Give the template a dtype that holds them."
+            )
+        return self.casts.cast(values, dtype, path)
 
 
 def _on_host(job: Job, values: np.ndarray) -> Any:

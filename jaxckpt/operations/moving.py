@@ -10,7 +10,8 @@ from jaxckpt.errors import UnsupportedError
 from jaxckpt.operations.assembling import warn_of_narrowing
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
-from jaxckpt.tree.dtypes import cast, is_numeric, on_device
+from jaxckpt.tree.dtypes import is_numeric, on_device
+from jaxckpt.tree.float_casts import cast_in_range
 from jaxckpt.tree.outline import ArraySpec, Value, leaves
 from jaxckpt.tree.paths import label
 from jaxckpt.tree.rebuild import rebuild_like
@@ -52,7 +53,8 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
     )
     entries = leaves(found.root)
     wanted = [_wanted(path, n, found.arrays[n]) for path, n in entries if isinstance(n, int)]
-    moves = [(one.array, target) for one, target in zip(wanted, place(wanted, to), strict=True)]
+    targets = place(wanted, to, keeps_64_bits=False)
+    moves = [(one.array, target) for one, target in zip(wanted, targets, strict=True)]
     moved = _move(dict(zip(moves, wanted, strict=True)), found.arrays)
     results = map(moved.__getitem__, moves)
     return rebuild_like(
@@ -97,7 +99,7 @@ def _prepared(array: Any, one: Wanted, target: Target) -> Any:
         if target is Place.NUMPY:
             return array
         # The CPU backend may adopt the caller's memory, and any other reads it some time later.
-        narrowed = cast(array, on_device(array.dtype), where)
+        narrowed = cast_in_range(array, on_device(array.dtype), one.path)
         return array.copy() if narrowed is array else narrowed
     if target is Place.NUMPY and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedError(

@@ -24,7 +24,6 @@ from jaxckpt.sources.read_once import AllStartAgainError, ReadOnceSource, agree
 from jaxckpt.sources.transformed import fit_source
 from jaxckpt.stores import Location, Store
 from jaxckpt.text import count, printable, some, without_secrets
-from jaxckpt.tree.dtypes import overflow_warnings
 from jaxckpt.tree.opaque import set_state
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path, label
 from jaxckpt.tree.per_process import Reader
@@ -148,7 +147,8 @@ def restore_and_warn(
         mapped, fitted = fit_source(source, like, options.choices, reader)
         values = _load(mapped or source, fitted, options, reader, meeting)
         tree = fitted.build(values)
-        warn(*overflow_warnings(mapped.overflowed if mapped else {}))
+        if mapped is not None:
+            warn(*mapped.casts.warnings())
         return tree, values, fitted, [one for one in source.left_out if one.kind in kinds]
 
     shown, started, collective = without_secrets(path), time.monotonic(), options.collective

@@ -17,6 +17,7 @@ from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.tree.outline import ArraySpec, Outline, Value
 from jaxckpt.tree.paths import KeyPath, label
+from jaxckpt.tree.quantised import Quantisation, find_quantisation, may_be_quantised
 from jaxckpt.tree.regions import Grid, Region, extent
 from jaxckpt.tree.wanted import Choices
 
@@ -68,6 +69,8 @@ class Source(AbstractContextManager["Source"]):
     """Whether the order of its leaves means nothing, so that listings sort them."""
     left_out: Sequence[Omission] = ()
     """What it holds beside its tree, as far as opening it has shown."""
+    declared_scheme: Callable[[], str | None] = staticmethod(lambda: None)
+    """Looks up the scheme of quantisation that a config beside the weights names."""
     changeable: Container[int] = frozenset()
     """The arrays whose memory, as `borrow` gives it, another thread may write to at any time."""
 
@@ -139,6 +142,16 @@ class Source(AbstractContextManager["Source"]):
             for part in parts:
                 digest.update(part.tobytes())
             yield digest.digest()
+
+    def quantisation(self) -> Quantisation | None:
+        """Return its codes and scales, if it is a quantised model."""
+        if not may_be_quantised(self.outline):
+            return None
+        return find_quantisation(self.outline, self.declared_scheme())
+
+    def stored_arrays(self, array: int) -> list[int]:
+        """Return the stored arrays of which one is made. Only a mapping makes any of others."""
+        return [array]
 
     def unreadable(self) -> dict[int, str]:
         """Return the arrays that `read` is known to refuse, each with the reason."""

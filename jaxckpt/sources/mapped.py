@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.errors import MismatchError
 from jaxckpt.mapping.copies import Need, Slab, plan_fills, plan_slabs
 from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
 from jaxckpt.mapping.problems import refuse
+from jaxckpt.mapping.via import apply_via
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import STREAM_BYTES, Request, Source, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.strided import WORTH_SKIPPING
 from jaxckpt.sources.transposing import copy_into
-from jaxckpt.text import printable
 from jaxckpt.threads import cores, run_all
-from jaxckpt.tree.dtypes import DType, cast, is_floating, overflows
+from jaxckpt.tree.dtypes import DType, cast, is_floating
 from jaxckpt.tree.fitting import fit
+from jaxckpt.tree.float_casts import Casts
 from jaxckpt.tree.outline import Child, Outline, Value
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.per_process import Reader
+from jaxckpt.tree.quantised import Quantisation
 from jaxckpt.tree.regions import Grid, extent, whole
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
@@ -49,7 +50,7 @@ class MappedSource(Source):
     """Its arrays are those of another source, which stays open, and then the built ones.
 
     Attributes:
-        overflowed: The paths read so far at which `via` gave more than their dtype holds.
+        casts: Rounds what `via` gives.
     """
 
     def __init__(self, source: Source, plan: MappingPlan) -> None:
@@ -63,14 +64,17 @@ class MappedSource(Source):
         )
         self.identity, self.separator = source.identity, source.separator
         self._paths: dict[int, KeyPath] = {}
-        self.overflowed: dict[KeyPath, DType] = {}
+        self.casts = Casts()
 
     def _built(self, array: int) -> Built | None:
         return self._plan.built[array - self._first] if array >= self._first else None
 
-    def _inputs(self, array: int) -> list[int]:
+    def stored_arrays(self, array: int) -> list[int]:
         built = self._built(array)
         return [array] if built is None else [one for stack in built.arrays for one in stack]
+
+    def quantisation(self) -> Quantisation | None:
+        return self._source.quantisation()
 
     def same_values(self, first: int, second: int) -> bool:
         if max(first, second) < self._first:
@@ -81,12 +85,16 @@ class MappedSource(Source):
         return (isinstance(leaf, Value) or leaf < self._first) and self._source.is_spare(leaf)
 
     def untie_changed(self, arrays: Iterable[int]) -> bool:
-        return self._source.untie_changed(one for array in arrays for one in self._inputs(array))
+        return self._source.untie_changed(
+            one for array in arrays for one in self.stored_arrays(array)
+        )
 
     def unreadable(self) -> dict[int, str]:
         problems = self._source.unreadable()
         arrays = range(len(self._specs) if problems else 0)
-        return {n: problems[one] for n in arrays for one in self._inputs(n) if one in problems}
+        return {
+            n: problems[one] for n in arrays for one in self.stored_arrays(n) if one in problems
+        }
 
     def part_bytes(self, array: int) -> int:
         # Each part of a transposed matrix lies in all of its stored rows, so there should be few.
@@ -182,23 +190,8 @@ class MappedSource(Source):
         built, dtype = self._plan.built[array - self._first], self._specs[array].dtype
         assert built.via is not None
         path = self._paths.get(array, ())
-        wide = _wide(built.spec.dtype, dtype)
-        result = np.asarray(built.via(np.array(cast(values, wide), order="K")))
-        if result.shape != values.shape:
-            raise MismatchError(
-                f"via turned the shape {values.shape} into {result.shape} at "
-                f"{printable(label(path))}. It gets any part of an array: make it elementwise."
-            )
-        final = cast(result, dtype, f"After via, {printable(label(path))}", "Round them in via.")
-        if overflows(result, final):
-            self.overflowed[path] = dtype
-        return final
-
-
-def _wide(stored: DType, final: DType) -> DType:
-    """Return a floating dtype of at least 32 bits, and as precise as both of two."""
-    exact = [one for one in (stored, final) if one.itemsize >= 4]
-    return np.result_type(np.float32, *exact)
+        result = apply_via(built.via, values, built.spec.dtype, dtype, path)
+        return self.casts.cast(result, dtype, path, "They come from via: round them there.")
 
 
 def fit_mapped(

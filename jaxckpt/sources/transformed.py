@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Request, Source
-from jaxckpt.tree.dtypes import cast, overflow_warnings, overflows
 from jaxckpt.tree.fitting import fit
+from jaxckpt.tree.float_casts import Casts
 from jaxckpt.tree.outline import Outline, fold, with_children
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.per_process import Reader
@@ -59,7 +59,7 @@ class TransformedSource(Source):
         self.outline, self.locations = Outline(root, specs), source.locations
         self.shardings = [self._source.shardings[array] for array in self._numbers]
         self.shared = bisect_left(self._numbers, self._source.shared)
-        self._overflowed: set[int] = set()
+        self._casts = Casts()
 
     @property
     def source_arrays(self) -> list[int]:
@@ -74,10 +74,8 @@ class TransformedSource(Source):
     def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
         found = self._source.read(self._translated(requests))
         for position, (array, _) in enumerate(requests):
-            values = found[position]
-            found[position] = cast(values, self.outline.arrays[array].dtype)
-            if overflows(values, found[position]):
-                self._overflowed.add(array)
+            dtype, path = self.outline.arrays[array].dtype, self._wanted[array].path
+            found[position] = self._casts.cast(found[position], dtype, path)
             advance(found[position].nbytes)
         return found
 
@@ -102,7 +100,5 @@ class TransformedSource(Source):
         return self._source.is_global(self._numbers[array])
 
     def warnings(self) -> list[str]:
-        """Return a warning of the leaves, among those read so far, that their dtype cannot hold."""
-        specs = self.outline.arrays
-        found = {self._wanted[n].path: specs[n].dtype for n in sorted(self._overflowed)}
-        return overflow_warnings(found | (self._mapped.overflowed if self._mapped else {}))
+        """Return what the casts of the leaves that have been read so far must warn of."""
+        return self._casts.warnings() + (self._mapped.casts.warnings() if self._mapped else [])

@@ -1,7 +1,6 @@
 """Dtypes: how they are written down, which ones JAX holds, and casts that lose nothing unseen."""
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -10,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import MismatchError, UnsupportedError
-from jaxckpt.text import some
-from jaxckpt.tree.paths import KeyPath, label
 
 DType = np.dtype[Any]
 
@@ -141,15 +138,6 @@ def overflows(values: np.ndarray, result: np.ndarray) -> bool:
             if np.isfinite(np.array(np.inf).astype(dtype)):  # The smallest types clip.
                 return bool(((values < low) | (values > high)).any())
         return bool((np.isfinite(values) & ~np.isfinite(result)).any())
-
-
-def overflow_warnings(leaves: Mapping[KeyPath, DType]) -> list[str]:
-    """Return one warning for all the leaves that `overflows` has found, if there are any."""
-    return [
-        f"{some(list(map(label, leaves)))}: values lie outside the range of "
-        f"{' and '.join(sorted({dtype.name for dtype in leaves.values()}))}, and have become "
-        "infinite, NaN or clipped. Choose a wider dtype, or leave them as they are."
-    ] * bool(leaves)
 
 
 def cast_dtype(dtype: DType, floating: DType | None) -> DType:

@@ -6,14 +6,15 @@ from typing import Any
 
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.text import argument, printable
-from jaxckpt.tree import per_process, rearrange
+from jaxckpt.tree import per_process, quantised, rearrange
 from jaxckpt.tree.describe import is_opaque
-from jaxckpt.tree.dtypes import cast_dtype
+from jaxckpt.tree.dtypes import cast_dtype, native
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.leaf_matching import meant_dtype
 from jaxckpt.tree.matching import match
-from jaxckpt.tree.outline import Child, Value, walk
-from jaxckpt.tree.paths import KeyPath, format_path, label
+from jaxckpt.tree.misfits import TemplateMismatchError
+from jaxckpt.tree.outline import Child, Outline, Value, leaves, walk
+from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
 from jaxckpt.tree.values import decode_value
@@ -45,7 +46,10 @@ def fit(
             root = (seen := through(root)).outline.root
         if like is None:
             return _plain(root, choices, seen)
-        return match(root, like, choices, seen, reader)
+        try:
+            return match(root, like, choices, seen, reader)
+        except TemplateMismatchError as error:
+            raise _without_advice_on_scales(error, root, seen) from None
 
     def as_it_is() -> Fit:
         return with_either_naming(saved.outline.root, saved.separator, choices, attempt)
@@ -61,10 +65,47 @@ def fit(
     arrays = (one.array for one in fitted.leaves if type(one) is Wanted)
     if seen.untie_changed(array for array in arrays if type(array) is int):
         fitted = as_it_is()
+    if choices.dtype is not None:
+        _refuse_casts_of_codes(fitted, saved.outline, seen)
     if problems := seen.unreadable():
         wanted = ((one.path, one.array) for one in fitted.leaves if type(one) is Wanted)
         refuse_unreadable(wanted, problems, choices)
     return fitted
+
+
+def _refuse_casts_of_codes(fitted: Fit, stored: Outline, seen: Fittable) -> None:
+    """Refuse to give the codes or scales of a quantised model another dtype."""
+    if (found := seen.quantisation()) is None:
+        return
+    cast = [
+        one.path
+        for one in fitted.leaves
+        if type(one) is Wanted and type(one.array) is int
+        for array in seen.stored_arrays(one.array)
+        if array in found and native(stored.arrays[array].dtype) != native(one.dtype)
+    ]
+    if cast:
+        raise quantised.cast_refusal(found, list(dict.fromkeys(cast)))
+
+
+def _without_advice_on_scales(
+    error: TemplateMismatchError, root: Child, seen: Fittable
+) -> TemplateMismatchError:
+    """Replace the usual advice if it is about codes or scales, which it would cast or drop."""
+    if (found := seen.quantisation()) is None:
+        return error
+    # A template may spell a saved path with other separators, or end it in a Variable's `value`.
+    misfits = {quantised.levels(parse_path(path)) for path in error.leaves}
+    paths = [
+        path
+        for path, leaf in leaves(root)
+        if type(leaf) is int and quantised.levels(path) in misfits
+        if any(array in found for array in seen.stored_arrays(leaf))
+    ]
+    if not paths:
+        return error
+    text = quantised.misfit_text(found, paths, len(error.leaves))
+    return TemplateMismatchError(text, **vars(error) | {"arguments": {}})
 
 
 def _moved(root: Child, choices: Choices, reader: Reader | None, saved: Fittable) -> Child:
@@ -80,7 +121,7 @@ def _plain(root: Child, choices: Choices, saved: Fittable) -> Fit:
     if choices.follows_template:
         raise MismatchError('dtype="like" needs a template. Pass one as like=, or name a dtype.')
     if (selection := choices.selection(saved.separator)) is not None:
-        root = rearrange.pruned(root, selection)
+        root = rearrange.pruned(root, selection, saved.separator)
     specs, floating = saved.outline.arrays, choices.floating_dtype()
     found: list[Any] = []
     opaque: KeyPath | None = None

@@ -29,7 +29,9 @@ def with_either_naming(
         order = _forms_for_function(root, separator, choices)
 
     def attempt_as(form: str) -> T:
-        return attempt(root if form == _FLAT else rearrange.nested(root, separator), choices)
+        if form == _FLAT:
+            return attempt(root, choices)
+        return attempt(rearrange.nested(root, separator, choices.at), choices)
 
     try:
         return attempt_as(order[0])

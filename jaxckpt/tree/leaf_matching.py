@@ -1,8 +1,11 @@
 """Whether one saved leaf fits one leaf of a template, and in what form it comes back."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import MismatchError
@@ -21,6 +24,7 @@ from jaxckpt.tree.dtypes import (
 from jaxckpt.tree.outline import ArraySpec, Value, signature
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.record import Placeholder, Record
+from jaxckpt.tree.regions import Shape
 from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Wanted
 
@@ -54,23 +58,60 @@ def fit_array(
     if not _is_array(leaf):
         raise MisfitError(f"saved {kind_of(spec.abstract())}, wanted {kind_of(leaf)}")
     if spec.prng is not None or not isinstance(leaf.dtype, np.dtype):
-        key = spec.abstract()
+        key_spec = _as_templates_key(spec, leaf)
+        key = key_spec.abstract()
         if (key.shape, key.dtype) == (leaf.shape, leaf.dtype):
-            return Wanted(path, number, spec, dtype, leaf)
+            return Wanted(path, number, key_spec, dtype, leaf)
     elif spec.shape == leaf.shape:
         if dtype == leaf.dtype or native(dtype) == native(leaf.dtype):
             return Wanted(path, number, spec, leaf.dtype, leaf)
         if is_numeric(dtype) and is_numeric(leaf.dtype):
-            # With x64 off, a template cannot hold 64 bits. The way to the device narrows them.
-            if on_device(dtype) == leaf.dtype and not isinstance(leaf, np.ndarray | np.generic):
-                return Wanted(path, number, spec, leaf.dtype if follows else dtype, leaf)
             castable = dtype.kind != "c" or leaf.dtype.kind == "c"
             if follows and castable:
                 return Wanted(path, number, spec, leaf.dtype, leaf)
+            if on_device(dtype) == leaf.dtype and _stands_for_64_bits(leaf, spec, dtype):
+                return Wanted(path, number, spec, dtype, leaf)
         elif dtype.kind == leaf.dtype.kind and dtype.kind in "SU":  # Their width follows the text.
             return Wanted(path, number, spec, dtype, leaf)
     after = "" if dtype == spec.dtype else f" and cast to {dtype}"
     raise MisfitError(f"saved {kind_of(spec.abstract())}{after}, wanted {kind_of(leaf)}", castable)
+
+
+def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:
+    """Tell whether a 32-bit leaf takes a saved 64-bit array, while x64 is off."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return False
+    if dtype.kind in "iu":  # Integers are never rounded: one that does not fit is an error.
+        return True
+    # `jax.eval_shape` has narrowed the NumPy leaf that the state had here.
+    return isinstance(leaf, jax.ShapeDtypeStruct) and spec.kind != "jax"
+
+
+def _as_templates_key(spec: ArraySpec, leaf: Any) -> ArraySpec:
+    """Return the data of a PRNG key as a typed key, or the reverse, if a leaf has that form."""
+    if spec.prng is None:
+        name, shape = _generator_of(leaf.dtype)
+        is_data = native(spec.dtype) == np.uint32 and spec.shape == (*leaf.shape, *shape)
+        return replace(spec, kind="jax", prng=name, weak=False) if name and is_data else spec
+    # JAX takes bare data for a key of its default generator.
+    is_default = spec.abstract().dtype == jax.random.key_dtype()
+    is_data = isinstance(leaf.dtype, np.dtype) and leaf.dtype == spec.dtype
+    return replace(spec, prng=None) if is_default and is_data and leaf.shape == spec.shape else spec
+
+
+@functools.cache
+def _generator_of(dtype: Any) -> tuple[str | None, Shape]:
+    """Return the name of the generator behind a dtype of keys, and the shape of a key's data."""
+    if not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return None, ()
+    names = []
+
+    def data_of(key: jax.Array) -> jax.Array:
+        names.append(jax.random.key_impl(key))
+        return jax.random.key_data(key)
+
+    shape = jax.eval_shape(data_of, jax.ShapeDtypeStruct((), dtype)).shape
+    return names[0] if isinstance(names[0], str) else None, shape
 
 
 def fit_value(path: KeyPath, stored: Value | None, leaf: Any) -> Any:
@@ -100,9 +141,8 @@ def _scalar_as_array(path: KeyPath, value: Any, leaf: Any) -> Wanted:
     if numeric and is_numeric(given.dtype) and (given.dtype.kind != "c" or leaf.dtype.kind == "c"):
         try:
             array = cast(given, leaf.dtype)
-            # One that overflows is cast on the way, like any array, and so is reported.
-            array = given if overflows(given, array) else array
-            return Wanted(path, array, ArraySpec((), array.dtype), leaf.dtype, leaf)
+            if not overflows(given, array):
+                return Wanted(path, array, ArraySpec((), array.dtype), leaf.dtype, leaf)
         except MismatchError:
             pass
     raise MisfitError(f"saved {value!r:.40}, which does not fit {kind_of(leaf)}")

@@ -16,6 +16,7 @@ from jaxckpt.tree.paths import (
     Rename,
     Selection,
     TypedPath,
+    ancestors,
     format_path,
     key_text,
     label,
@@ -91,9 +92,15 @@ def _tips(root: Child) -> list[tuple[KeyPath, Child]]:
     return [(p, c) for p, c in walk(root) if not (isinstance(c, Node) and c.children)]
 
 
-def pruned(root: Child, selection: Selection) -> Child:
-    """Return the selected part of a tree. Every leaf keeps its path."""
-    check_patterns(selection, [path for path, _ in walk(root)])
+def pruned(root: Child, selection: Selection, separator: str | None = None) -> Child:
+    """Return the selected part of a tree. Every leaf keeps its path.
+
+    With a `separator`, a pattern may lead into the names that `nested` has left joined.
+    """
+    paths = [path for path, _ in walk(root)]
+    if separator is not None:
+        paths += [split_names(path, [separator]) for path in paths if len(path) > 1]
+    check_patterns(selection, paths)
     kept = (path in selection for path, _ in _tips(root))
 
     def on_node(node: Node, children: list[Child | None]) -> Child | None:
@@ -174,15 +181,26 @@ def _by_function(
     return finder.with_real_keys(tuple(own.get(str(key), key) for key in typed))
 
 
-def nested(root: Child, separator: str) -> Child:
-    """Return a flat tree with names such as `h.0.weight` split into levels."""
+def nested(root: Child, separator: str, at: TypedPath | None = None) -> Child:
+    """Return a flat tree with names such as `h.0.weight` split into levels.
 
-    def split(path: KeyPath) -> KeyPath:
-        parts = split_names(path, [separator])
-        NESTING.check(len(parts), "A name in the file")
-        return parts
+    A leaf cannot be a level too. So beside `x.weight`, the name `x.weight.absmax` becomes
+    `x/weight.absmax`, unless `at` leads below `x/weight`, and so has no use for that leaf.
+    """
+    found = [(split_names(path, [separator]), path, leaf) for path, leaf in leaves(root)]
+    NESTING.check(max((len(levels) for levels, _, _ in found), default=0), "A name in the file")
+    if at is not None:
+        above = ancestors([tuple(map(key_text, parse_path(at)))])
+        found = [one for one in found if one[0] not in above] or found
+    clashing = {levels for levels, _, _ in found} & ancestors(levels for levels, _, _ in found)
 
-    return _assemble(((split(path), path, leaf) for path, leaf in leaves(root)), {})
+    def beside_leaf(levels: KeyPath) -> KeyPath:
+        for depth in range(1, len(levels) if clashing else 0):
+            if levels[:depth] in clashing:
+                return (*levels[: depth - 1], separator.join(map(key_text, levels[depth - 1 :])))
+        return levels
+
+    return _assemble(((beside_leaf(levels), path, leaf) for levels, path, leaf in found), {})
 
 
 def _assemble(

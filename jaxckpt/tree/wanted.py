@@ -11,6 +11,7 @@ from jaxckpt.text import argument
 from jaxckpt.tree.dtypes import DType, is_floating
 from jaxckpt.tree.outline import ArraySpec, Child, Outline, Value
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
+from jaxckpt.tree.quantised import Quantisation
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,15 @@ class Choices:
         """Return the dtype to which floating leaves are cast, if there is one."""
         if self.dtype is None or self.follows_template:
             return None
+        if isinstance(self.dtype, Mapping | list | tuple):
+            raise MismatchError(
+                f"dtype takes one floating type for all leaves, not a {type(self.dtype).__name__}. "
+                'To give each its own, restore into a template with dtype="like", or cast the '
+                "leaves before you save."
+            )
         try:
             dtype = np.dtype(self.dtype)
-        except TypeError:
+        except (TypeError, ValueError):
             dtype = np.dtype(object)
         if not is_floating(dtype):
             raise MismatchError(
@@ -87,6 +94,10 @@ class Fittable(Protocol):
     outline: Outline
     separator: str | None
     keeps_key_types: bool
+
+    def quantisation(self) -> Quantisation | None: ...
+
+    def stored_arrays(self, array: int) -> list[int]: ...
 
     def same_values(self, first: int, second: int) -> bool: ...
 

@@ -50,14 +50,11 @@ def test_dtype_alone_casts_the_floating_leaves_of_a_save(tmp_path, name, format,
     state = {
         "w": put(random(8, 4), make_mesh(x=4), "x"),
         "n": jnp.arange(3),
-        "big": np.float32([1e9]),
+        "big": np.float32([1e4]),
     }
-    with pytest.warns(
-        jaxckpt.CheckpointWarning, match="big: values lie outside the range of float16"
-    ):
-        save(state, tmp_path / name, format=format, dtype=jnp.float16)
+    save(state, tmp_path / name, format=format, dtype=jnp.float16)
     restored = jaxckpt.restore(tmp_path / name)
-    expected = {"w": np.float16(state["w"]), "n": np.int32([0, 1, 2]), "big": np.float16([np.inf])}
+    expected = {"w": np.float16(state["w"]), "n": np.int32([0, 1, 2]), "big": np.float16([1e4])}
     assert_same(restored, expected)
     assert restored["w"].sharding == state["w"].sharding
 
@@ -203,10 +200,10 @@ def test_via_runs_back_before_the_cast_and_changes_no_leaf(tmp_path):
 
 def test_what_via_gives_must_fit_the_dtype(tmp_path):
     jaxckpt.save({"half": np.float16([6e4]), "count": np.int8([3])}, tmp_path)
-    with pytest.warns(jaxckpt.CheckpointWarning, match="h: values lie outside"):
+    with pytest.raises(jaxckpt.MismatchError, match="h has values outside"):
         jaxckpt.restore(tmp_path, mapping={"h": From("half", via=(lambda x: x * 2, abs))})
     with pytest.raises(
-        jaxckpt.MismatchError, match="After via, c holds float32 values that do not"
+        jaxckpt.MismatchError, match=r"c holds float32 values that do not .* from via"
     ):
         jaxckpt.restore(tmp_path, mapping={"c": From("count", via=(lambda x: x / 2, abs))})
     with pytest.raises(jaxckpt.MismatchError, match="make it elementwise"):

@@ -161,7 +161,7 @@ def test_keys_of_another_type_do_not_match_and_the_error_says_why(tmp_path):
         ("bfloat16", np.finfo("f4").min),
     ],
 )
-def test_a_cast_that_overflows_names_the_leaves(tmp_path, dtype, value):
+def test_a_cast_that_overflows_is_refused_by_its_leaf(tmp_path, dtype, value):
     state = {"big": jnp.array([1, np.nan, value], "f4"), "small": jnp.array([1, np.nan], "f4")}
     save(state, tmp_path / "a")
     like = {name: array.astype(dtype) for name, array in state.items()}
@@ -170,16 +170,16 @@ def test_a_cast_that_overflows_names_the_leaves(tmp_path, dtype, value):
         lambda: restore(tmp_path / "a", like, dtype="like"),
         lambda: convert(tmp_path / "a", tmp_path / "b", dtype=dtype),
     ):
-        with pytest.warns(UserWarning, match=f"^big: .* range of {dtype},") as caught:
+        with pytest.raises(MismatchError, match=f"big has .* range of {dtype},") as caught:
             call()
-        assert len(caught) == 1
+        assert caught.value.leaves == ("big",)
 
 
 def test_infinities_that_were_saved_are_no_overflow_but_a_python_number_can_be(tmp_path):
     save({"w": jnp.array([np.inf, -np.inf, 65510]), "n": 1e6}, tmp_path)
     assert restore(tmp_path, at="w", dtype="float16").tolist() == [np.inf, -np.inf, 65504]
-    with pytest.warns(UserWarning, match="range of float16"):
-        assert restore(tmp_path, jnp.zeros((), "f2"), at="n") == np.inf
+    with pytest.raises(MismatchError, match="does not fit float16"):
+        restore(tmp_path, jnp.zeros((), "f2"), at="n")
 
 
 @pytest.mark.parametrize("saved", [np.float64(1234), np.array(1234.0), jnp.float32(1234)])

@@ -1,0 +1,132 @@
+"""Find the codes and scales of a quantised model, which mean nothing apart or in another dtype."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.text import count, printable, some
+from jaxckpt.tree.dtypes import DType, is_floating, is_numeric
+from jaxckpt.tree.outline import Outline, leaves
+from jaxckpt.tree.paths import KeyPath, format_path, key_text, label
+
+_CODES = re.compile(r"q?weight|kernel|embedding|w|w_q|qvalue|_data|weight_packed|.+_blocks")
+_SCALE = re.compile(r".*(scale|absmax|quant_map|zero).*|scb|biases")
+_ACTIVATIONS = re.compile(r"(input|output|activation|[qkv])_.*")
+_SCHEMES = {
+    "absmax": "bitsandbytes",
+    "scb": "bitsandbytes",
+    "g_idx": "gptq",
+    "qweight": "gptq or awq",
+    "weight_packed": "compressed-tensors",
+    "weight_scale_2": "modelopt nvfp4",
+}
+"""A name that shows the scheme of a model that has no config to name it."""
+_BOXES = ("value", "raw_value")
+_WHY = "A code is no weight until it is multiplied by its exact scale."
+_OR_PLAIN = "or use a copy of the model that is not quantised."
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """The quantised part of a tree.
+
+    Attributes:
+        scheme: Its name, for people.
+        codes: The numbers of the arrays that hold a code for each weight.
+        scales: Those of the arrays that turn the codes into weights.
+    """
+
+    scheme: str
+    codes: frozenset[int]
+    scales: frozenset[int]
+
+    def __contains__(self, array: object) -> bool:
+        return array in self.codes or array in self.scales
+
+
+def may_be_quantised(outline: Outline) -> bool:
+    """Tell quickly whether a tree has any matrix that could hold codes."""
+    dtypes = {spec.dtype for spec in outline.arrays if len(spec.shape) > 1 and not spec.prng}
+    return any(map(_can_hold_codes, dtypes))
+
+
+def find_quantisation(outline: Outline, declared: str | None) -> Quantisation | None:
+    """Return the codes that have scales beside them. `declared` is the scheme in a config."""
+    modules: dict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
+    for path, leaf in leaves(outline.root):
+        if type(leaf) is int and path:
+            *module_name, name = levels(path)
+            modules[tuple(module_name)][name] = leaf
+    codes, scales, names = set[int](), set[int](), set[str]()
+    for module, arrays in modules.items():
+        for name, array in arrays.items():
+            spec = outline.arrays[array]
+            if len(spec.shape) < 2 or not _can_hold_codes(spec.dtype) or _SCALE.fullmatch(name):
+                continue
+            # bitsandbytes keeps the scales of `weight` below that name, and all others beside it.
+            near = arrays | modules.get((*module, name), {})
+            own = [other for other in near if _is_scale_of(other, name, spec.dtype)]
+            if own or (declared and _CODES.fullmatch(name)):
+                codes.add(array)
+                scales.update(near[other] for other in own)
+                names.update(near)
+    if not codes:
+        return None
+    scheme = declared or _scheme(names, outline.arrays[min(codes)].dtype)
+    return Quantisation(scheme, frozenset(codes), frozenset(scales))
+
+
+def levels(path: KeyPath) -> tuple[str, ...]:
+    """Return a path as it is whether its names are flat or nested, and boxed or bare."""
+    names = re.split(r"[./]", ".".join(map(key_text, path)).lower())
+    return tuple(names[:-1] if names[-1] in _BOXES and len(names) > 1 else names)
+
+
+def _can_hold_codes(dtype: DType) -> bool:
+    if not is_numeric(dtype):
+        return False
+    if is_floating(dtype):
+        return dtype.itemsize == 1
+    return jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize in (1, 4)
+
+
+def _is_scale_of(other: str, name: str, dtype: DType) -> bool:
+    if not _SCALE.fullmatch(other):
+        return False
+    if _CODES.fullmatch(name):
+        return not _ACTIVATIONS.fullmatch(other)
+    # Under any other name, integers are as likely to be pictures or tokens.
+    return (is_floating(dtype) or dtype.name in ("int8", "int4")) and other.startswith(f"{name}_")
+
+
+def _scheme(names: set[str], dtype: DType) -> str:
+    for name, scheme in _SCHEMES.items():
+        if name in names:
+            return scheme
+    if any(name.endswith("_blocks") for name in names):
+        return "mxfp4"
+    return "fp8" if dtype.name.startswith("float8") else dtype.name
+
+
+def cast_refusal(found: Quantisation, paths: Sequence[KeyPath]) -> MismatchError:
+    """Return the error for a cast of some codes or scales."""
+    return MismatchError(
+        f"it is quantised ({printable(found.scheme)}), and dtype would cast codes or scales: "
+        f"{some(list(map(label, paths)), 3)}. {_WHY} Leave out dtype to get both as they are "
+        f"stored, {_OR_PLAIN}",
+        leaves=tuple(map(format_path, paths)),
+    )
+
+
+def misfit_text(found: Quantisation, paths: Sequence[KeyPath], misfits: int) -> str:
+    """Return the message for a template that does not fit some codes or scales."""
+    return (
+        f"it is quantised ({printable(found.scheme)}), and does not fit the template at "
+        f"{count(misfits, 'leaf', 'leaves')}, among them codes or scales: "
+        f"{some(list(map(label, paths)), 5)}. {_WHY} Give the template both, in the shapes and "
+        f"dtypes of jaxckpt.inspect(path).tree, {_OR_PLAIN}"
+    )
