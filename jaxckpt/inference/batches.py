@@ -57,17 +57,9 @@ def _copy(values: Any) -> np.ndarray:
     return np.asarray(values).copy()
 
 
-def pad_rows(tree: Any, size: int) -> Any:
-    """Fill a batch up with its last example, which is valid input where zeros may not be."""
-
-    def pad(array: np.ndarray) -> np.ndarray:
-        if len(array) == 0:
-            return np.zeros((size, *array.shape[1:]), array.dtype)
-        if len(array) == size:
-            return array
-        return array[np.minimum(np.arange(size), len(array) - 1)]
-
-    return jax.tree.map(pad, tree)
+def zero_rows(tree: Any, size: int) -> Any:
+    """Return a batch like `tree`, with some rows of zeros."""
+    return jax.tree.map(lambda array: np.zeros((size, *array.shape[1:]), array.dtype), tree)
 
 
 def join_rows(batches: list[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import numbers
 from collections import deque
@@ -10,11 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from xxhash import xxh3_128_digest
 
 from jaxckpt.devices.layouts import find_device
 from jaxckpt.errors import MismatchError, UnsupportedError
-from jaxckpt.inference.batches import count_rows, in_batches, join_rows, pad_rows, take_rows
+from jaxckpt.inference.batches import count_rows, in_batches, join_rows, take_rows, zero_rows
 from jaxckpt.progress import progress
 from jaxckpt.tree.dtypes import cast, on_device
 
@@ -41,8 +43,9 @@ def predict(
 ) -> Any:
     """Run `fn` over `data` in batches, and return its outputs as NumPy arrays.
 
-    `fn` is compiled once: the last batch is padded, and the padding is cut from the result. So it
-    must treat each example on its own, and return arrays with one row per example.
+    The result is that of a plain loop over the batches, also if `fn` uses a batch's statistics.
+    `fn` must return arrays with one row per example. It is compiled once for each shape of batch,
+    and so a second time if the last batch is smaller.
 
     Args:
         fn: A JAX function of one batch, which may close over its weights. A tuple is spread over
@@ -97,14 +100,14 @@ def _dispatch(
 ) -> Iterator[_Result]:
     """Start each batch's transfer, computation and return, without waiting for any of them."""
     compiled = _compile(lambda batch: _call(fn, batch), sharding)
-    parts = _parts(sharding)
-    size = parts
     for batch in batches:
         rows = count_rows(batch, "a batch")
         # The device reads this copy while `preprocess` may already be refilling its buffer.
         inputs = take_rows(batch, 0, rows)
-        size = max(size, math.ceil(rows / parts) * parts)
-        outputs = compiled(jax.device_put(pad_rows(_with_exact_integers(inputs), size), sharding))
+        # Few functions take an empty batch, so zeros are used to find the shape of its output.
+        size = rows or _parts(sharding)
+        values = _with_exact_integers(inputs if rows else zero_rows(inputs, size))
+        outputs = compiled(jax.device_put(values, _dividing(sharding, size)))
         if (returned := count_rows(outputs, "the output of fn")) != size:
             raise MismatchError(
                 f"fn returned {returned} rows for a batch of {size}. Put the batch axis first."
@@ -130,18 +133,27 @@ def _compile(fn: Callable[[Any], Any], sharding: Sharding | None) -> Callable[[A
     As constants they would be copied into the program and folded, which takes seconds a layer.
     """
     programs: dict[Any, Callable[[Any], Any]] = {}
+    copies: dict[Any, tuple[Any, jax.Array]] = {}
+
+    def on_devices(weight: Any) -> jax.Array:
+        # All programs share one copy. The original is kept too, so that its id is not reused.
+        key = _identity(weight)
+        if key not in copies:
+            copies[key] = weight, _beside_batches(weight, sharding)
+        return copies[key][1]
 
     def build(batch: Any) -> Callable[[Any], Any]:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(batch)
         weights = {
-            index: _beside_batches(constant, sharding)
+            index: on_devices(constant)
             for index, constant in enumerate(traced.consts)
             if isinstance(constant, jax.Array | np.ndarray) and constant.size > 1
         }
 
         def predict_batch(weights: dict[int, jax.Array], batch: Any) -> Any:
             constants = [weights.get(index, other) for index, other in enumerate(traced.consts)]
-            outputs = jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(batch))
+            arrays = [_split_unevenly(array, sharding) for array in jax.tree.leaves(batch)]
+            outputs = jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays)
             return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
         return functools.partial(jax.jit(predict_batch), weights)
@@ -154,6 +166,14 @@ def _compile(fn: Callable[[Any], Any], sharding: Sharding | None) -> Callable[[A
         return programs[key](batch)
 
     return call
+
+
+def _identity(weight: Any) -> Any:
+    """Return what tells weights apart. Each trace makes a new object of a NumPy array."""
+    if isinstance(weight, jax.Array):
+        return id(weight)
+    content = np.ascontiguousarray(weight).view(np.uint8)
+    return jax.typeof(weight), xxh3_128_digest(content.data)
 
 
 def _beside_batches(weight: Any, sharding: Sharding | None) -> jax.Array:
@@ -203,8 +223,35 @@ def _batch_sharding(to: Any) -> Sharding | None:
     )
 
 
-def _parts(sharding: Sharding | None) -> int:
-    """Return the number of parts into which a sharding cuts the batch axis."""
+def _batch_axes(sharding: Sharding | None) -> dict[str, int]:
+    """Return the mesh axes over which a sharding cuts the batch axis, with their sizes."""
     if not isinstance(sharding, NamedSharding) or not sharding.spec:
-        return 1
-    return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[0]))
+        return {}
+    return {name: sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[0])}
+
+
+def _parts(sharding: Sharding | None) -> int:
+    return math.prod(_batch_axes(sharding).values())
+
+
+def _dividing(sharding: Sharding | None, rows: int) -> Sharding | None:
+    """Return the sharding that cuts some rows into the most equal parts. JAX holds no others."""
+    if not isinstance(sharding, NamedSharding) or rows % _parts(sharding) == 0:
+        return sharding
+    sizes = _batch_axes(sharding)
+    parts = {
+        names: math.prod(sizes[name] for name in names)
+        for length in range(len(sizes))
+        for names in itertools.combinations(sizes, length)
+    }
+    best = max((names for names in parts if rows % parts[names] == 0), key=parts.__getitem__)
+    return sharding.update(spec=PartitionSpec(best or None, *sharding.spec[1:]))
+
+
+def _split_unevenly(array: jax.Array, sharding: Sharding | None) -> jax.Array:
+    """Spread the work on a batch that does not divide. The compiler can, on automatic axes."""
+    if not isinstance(sharding, NamedSharding) or len(array) % _parts(sharding) == 0:
+        return array
+    if set(sharding.mesh.axis_types) != {AxisType.Auto}:
+        return array
+    return jax.lax.with_sharding_constraint(array, sharding)

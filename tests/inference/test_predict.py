@@ -32,8 +32,10 @@ class Dataset:
         return X[index % len(X)], int(Y[index % len(X)])
 
 
-@pytest.mark.parametrize("batch_size", [1, 4, 11, 10**9])
-def test_it_compiles_once_and_returns_every_row(batch_size):
+@pytest.mark.parametrize(
+    ("batch_size", "sizes"), [(1, [1]), (4, [4, 3]), (11, [11]), (10**9, [11])]
+)
+def test_it_compiles_once_for_each_size_and_returns_every_row(batch_size, sizes):
     traced = []
 
     def double(x):
@@ -43,7 +45,7 @@ def test_it_compiles_once_and_returns_every_row(batch_size):
     result = predict(double, X, batch_size=batch_size)
     assert type(result) is np.ndarray
     assert_array_equal(result, 2 * X, strict=True)
-    assert traced == [(min(batch_size, 11), 3)]
+    assert traced == [(size, 3) for size in sizes]
 
 
 def test_the_output_keeps_its_structure():
@@ -98,7 +100,7 @@ def test_a_generator_may_reuse_its_buffer():
     assert_array_equal(predict(jnp.negative, examples(), batch_size=4), -X)
 
 
-def test_preprocess_and_postprocess_are_plain_python_and_never_see_padding():
+def test_preprocess_and_postprocess_are_plain_python():
     seen = []
 
     def name(values):
@@ -118,9 +120,43 @@ def test_preprocess_and_postprocess_are_plain_python_and_never_see_padding():
     assert seen == [2, 1]
 
 
-def test_padding_is_valid_input():
-    with jax.debug_nans():
-        assert_array_equal(predict(lambda x: x / x, X + 1, batch_size=4), np.ones_like(X))
+def centred(x):
+    return x - x.mean(0) + len(x)
+
+
+def plain_loop(fn, data, size):
+    return np.concatenate([fn(data[start : start + size]) for start in range(0, len(data), size)])
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("size", [6, 8])
+def test_batch_statistics_are_those_of_the_plain_loop(kind, size):
+    mesh = kind and jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind, kind))
+    result = predict(centred, X**2, batch_size=size, to=mesh)
+    np.testing.assert_allclose(result, plain_loop(centred, X**2, size), atol=1e-3)
+
+
+def test_a_batch_after_a_larger_one_keeps_its_own_size():
+    def without_first_rows(x):
+        return x[x[:, 0] != 12]
+
+    result = predict(centred, X[:8], batch_size=4, preprocess=without_first_rows)
+    assert_array_equal(result, np.concatenate([centred(X[:4]), centred(X[5:8])]))
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.float64, jnp.asarray])
+def test_the_last_batch_makes_no_second_copy_of_the_weights(monkeypatch, form):
+    first, second = form(np.eye(3, dtype="f4")), form(np.full((3, 3), 2, "f4"))
+    shapes, device_put = [], jax.device_put
+
+    def recording(value, *where):
+        shapes.append(value.shape)
+        return device_put(value, *where)
+
+    monkeypatch.setattr(jax, "device_put", recording)
+    result = predict(lambda x: x @ first @ second, X, batch_size=6, to="cpu:1")
+    assert_array_equal(result, X @ np.full((3, 3), 2))
+    assert shapes.count((3, 3)) == 2
 
 
 def test_new_weights_are_used_by_the_next_call():
@@ -191,7 +227,7 @@ def test_later_batches_start_before_the_first_is_fetched():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("spec", "rows"), [(None, 1), (P("a"), 3), (P(), 5)])
+@pytest.mark.parametrize(("spec", "rows"), [(None, 1), (P("a"), 4), (P(), 8)])
 def test_batches_are_split_over_a_mesh(kind, spec, rows):
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind, kind))
     weights = jax.device_put(np.eye(3, dtype=np.float32), NamedSharding(mesh, P()))
@@ -202,9 +238,21 @@ def test_batches_are_split_over_a_mesh(kind, spec, rows):
         return x @ weights
 
     to = mesh if spec is None else NamedSharding(mesh, spec)
-    assert_array_equal(predict(fn, X, batch_size=5, to=to), X)
+    assert_array_equal(predict(fn, X, batch_size=8, to=to), X)
     sharding, shape = placed[0]
     assert (len(sharding.device_set), sharding.shard_shape(shape)) == (8, (rows, 3))
+
+
+@pytest.mark.parametrize(("kind", "parts"), [(AxisType.Auto, 8), (AxisType.Explicit, 4)])
+def test_a_batch_that_does_not_divide_is_still_shared_out(kind, parts):
+    mesh, placed = jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind, kind)), []
+
+    def fn(x):
+        jax.debug.inspect_array_sharding(x, callback=placed.append)
+        return -x
+
+    assert_array_equal(predict(fn, np.arange(12), to=mesh), -np.arange(12))
+    assert placed[0].shard_shape((8,)) == (8 // parts,)
 
 
 def test_it_runs_on_the_device_that_is_named():
@@ -219,7 +267,7 @@ def test_it_runs_on_the_device_that_is_named():
 
 
 def test_an_empty_array_gives_an_empty_output():
-    assert predict(lambda x: x[:, :2], X[:0]).shape == (0, 2)
+    assert predict(lambda x: x.reshape(len(x), -1)[:, :2], X[:0]).shape == (0, 2)
 
 
 @pytest.mark.parametrize(
