@@ -1,5 +1,6 @@
 """`Opaque` and `Stateful`: parts of a state that are restored whole, and not leaf by leaf."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree import numpy_random
 
 T = TypeVar("T")
 
@@ -47,7 +49,8 @@ class Stateful(Generic[T]):
 
     Attributes:
         obj: Something with `get_state` and `set_state`, or with `state_dict` and
-            `load_state_dict`, or a random generator of NumPy or Python.
+            `load_state_dict`, or a random generator of NumPy or Python, or a `SeedSequence`.
+            NumPy's also go on with the streams that they `spawn`.
 
     Examples:
         >>> rng = np.random.default_rng(0)
@@ -76,12 +79,13 @@ class Stateful(Generic[T]):
 
 
 def _accessors(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    if isinstance(obj, np.random.Generator):
-        obj = obj.bit_generator
-    if isinstance(obj, np.random.BitGenerator):
-        return lambda: obj.state, lambda state: setattr(obj, "state", state)
+    if isinstance(obj, np.random.Generator | np.random.BitGenerator | np.random.SeedSequence):
+        return lambda: numpy_random.state_of(obj), functools.partial(numpy_random.put_state, obj)
     for names in () if isinstance(obj, type) else _METHODS:
-        getter, setter = (getattr(obj, name, None) for name in names)
+        try:
+            getter, setter = (getattr(obj, name, None) for name in names)
+        except KeyError:  # Some mappings look their attributes up among their keys.
+            return None
         if callable(getter) and callable(setter):
             return getter, setter
     return None

@@ -88,6 +88,56 @@ def test_a_generator_goes_on_where_it_was(tmp_path, make, draw):
     assert [draw(second) for _ in range(3)] == [draw(first) for _ in range(3)]
 
 
+def spawned(source):
+    return [np.random.default_rng(child).random() for child in source.spawn(2)]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, None, [3, 2**70], np.arange(3), np.int8(4), range(2)], ids=repr
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.random.default_rng,
+        lambda seed: np.random.default_rng(seed).spawn(3)[2],
+        np.random.MT19937,
+        lambda seed: np.random.SeedSequence(seed, pool_size=8),
+    ],
+    ids=["generator", "child", "bits", "sequence"],
+)
+def test_spawned_streams_go_on_where_they_were(tmp_path, make, seed):
+    spawned(first := make(seed))
+    jaxckpt.save(Stateful(first), tmp_path)
+    restore(tmp_path, Stateful(second := make(1)))
+    assert spawned(second) == spawned(first)
+
+
+def test_a_generator_made_from_a_key_spawns_as_the_saved_one(tmp_path):
+    jaxckpt.save(Stateful(first := np.random.Philox(5)), tmp_path)
+    restore(tmp_path, Stateful(second := np.random.Philox(key=1)))
+    assert spawned(second) == spawned(first)
+
+
+def test_a_generator_still_shares_its_seed_sequence(tmp_path):
+    def make():
+        seeds = np.random.SeedSequence()
+        return seeds, np.random.default_rng(seeds)
+
+    seeds, rng = make()
+    spawned(seeds)
+    jaxckpt.save(Stateful(rng), tmp_path)
+    new_seeds, new_rng = make()
+    restore(tmp_path, Stateful(new_rng))
+    assert spawned(new_rng) + spawned(new_seeds) == spawned(rng) + spawned(seeds)
+
+
+def test_a_state_without_a_seed_sequence_still_sets_the_generator(tmp_path):
+    first, second = np.random.default_rng(0), np.random.default_rng(1)
+    jaxckpt.save(Opaque(first.bit_generator.state), tmp_path)
+    restore(tmp_path, Stateful(second))
+    assert second.random() == first.random()
+
+
 def test_it_has_no_leaves_and_passes_through_jax(tmp_path):
     state = {"w": jnp.ones(2), "data": Stateful(counter := Counter(3))}
     assert len(jax.tree.leaves(state)) == 1
@@ -138,8 +188,9 @@ def test_a_refusal_says_what_has_become_of_the_template(tmp_path, donate, says):
 
 
 def test_errors_lead_to_stateful_and_away_from_it(tmp_path):
-    with pytest.raises(jaxckpt.UnsupportedError, match=r"wrap it in jaxckpt\.Stateful"):
-        jaxckpt.save({"rng": np.random.default_rng()}, tmp_path)
+    for bare in (np.random.default_rng(), np.random.SeedSequence()):
+        with pytest.raises(jaxckpt.UnsupportedError, match=r"wrap it in jaxckpt\.Stateful"):
+            jaxckpt.save({"rng": bare}, tmp_path)
     with pytest.raises(jaxckpt.UnsupportedError, match="list cannot be Stateful"):
         Stateful([])
 
