@@ -21,6 +21,7 @@ from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store
+from jaxckpt.text import some
 
 
 def delete(state: RunState, number: int) -> None:
@@ -86,10 +87,26 @@ def _check_target(state: RunState, number: int, later: Sequence[Step], advance: 
             f"go back further, and lose the later steps, call {below}."
         )
     sound = [step.number for step in later if step.is_readable]
+    if target is not None and target.is_trimmed:
+        _refuse_loss_of_whole_steps(state, target, later)
     if target is None and number > 0 and sound:
         raise NotFoundError(
             f"The oldest step of {run} is {min(sound)}, so rewinding to {number} would leave "
             "nothing to resume from. To delete every step, call run.rewind(-1)."
+        )
+
+
+def _refuse_loss_of_whole_steps(state: RunState, target: Step, later: Sequence[Step]) -> None:
+    """A trimmed step may lack what a resume needs, and so cannot stand in for a whole one."""
+    opened = state.look_into([step.name for step in later if step.kind is Kind.OWN]).entries()
+    own = (step for step in opened if step.number > target.number and step.kind is Kind.OWN)
+    if whole := [step.number for step in own if not step.is_trimmed]:
+        raise MismatchError(
+            f"Nothing was deleted: step {target.number} is trimmed, so the run may not be able to "
+            "resume from it. Rewind to a step that is whole, such as "
+            f"run.rewind({whole[0]}). To go on from the trimmed one, give it to a new run with "
+            f'jaxckpt.convert(run.path({target.number}), "new_run/{target.number}"). Or lose the '
+            f"whole steps after it ({some(whole)}) with run.delete, and rewind again."
         )
 
 

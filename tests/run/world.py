@@ -362,6 +362,9 @@ class World:
             assert isinstance(outcome, jaxckpt.CheckpointError), "It has rewound past Orbax's step"
         elif self.is_harmed(number):
             assert isinstance(outcome, jaxckpt.CheckpointError), "It has rewound to a damaged step"
+        elif isinstance(outcome, jaxckpt.MismatchError):
+            assert diary.where(lambda step: step.number == number and step.is_trimmed), outcome
+            assert diary.where(lambda step: step.number > number and not step.is_trimmed), outcome
         else:
             assert outcome is None, repr(outcome)
             diary.rewound(number)
