@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest
 from jaxckpt.devices.layouts import find_device
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.inference.batches import count_rows, in_batches, join_rows, take_rows, zero_rows
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.progress import progress
 from jaxckpt.tree.dtypes import cast, on_device
 
@@ -30,6 +31,7 @@ class _Result(NamedTuple):
     rows: int
 
 
+@explains_slips
 def predict(
     fn: Callable[..., Any],
     data: Any,

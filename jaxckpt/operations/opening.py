@@ -1,6 +1,7 @@
 """Open a checkpoint, or the newest step of a run, so that all hosts get the same one."""
 
 import contextlib
+import re
 from collections.abc import Callable, Set
 from typing import TypeVar
 
@@ -23,11 +24,12 @@ from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.read_once import AllStartAgainError, agree
 from jaxckpt.stores import Location, Store, open_store
-from jaxckpt.text import printable
+from jaxckpt.text import printable, some
 
 T = TypeVar("T")
 
 _ATTEMPTS = 100
+_MEANT_AS_STEP = re.compile(r"(?:.*\D)?(\d{1,19})|latest|last|newest|best")
 
 
 def reading(path: Location, use: Callable[[Source], T], meeting: Meeting | None = None) -> T:
@@ -48,6 +50,8 @@ def reading(path: Location, use: Callable[[Source], T], meeting: Meeting | None 
             continue
         except ReplacedError:
             pass
+        except NotFoundError as error:
+            raise _absent_step(store) or error from error.__cause__
         except (CorruptError, UnsupportedError) as error:
             raise _explained(error, store) from error.__cause__
         if agree(meeting, identity, None, lambda _: True):
@@ -151,6 +155,31 @@ def _open_other(store: Store) -> Source:
     from jaxckpt.operations.detecting import open_by_content  # Our own format does without it.
 
     return open_by_content(store)
+
+
+def _absent_step(store: Store) -> NotFoundError | None:
+    """Return the error for a path that names a step which its run does not have."""
+    if not store.can_list:
+        return None
+    try:
+        run, name = store.split()
+        meant = _MEANT_AS_STEP.fullmatch(name)
+        if meant is None or store.kind() is not None:
+            return None
+        entries = RunState.of(run).refresh(Reach.ALL, NO_KINDS).entries()
+    except (OSError, CheckpointError):
+        return None
+    steps = [step for step in entries if step.is_readable]
+    if not steps:
+        return None
+    number = int(meant[1]) if meant[1] else steps[-1].number
+    nearest = sorted(steps, key=lambda step: abs(step.number - number))[:10]
+    names = some([step.name for step in sorted(nearest, key=lambda step: step.number)])
+    rest = f", among {len(steps):,} in all" if len(steps) > len(nearest) else ""
+    return NotFoundError(
+        f"{printable(store)} does not exist. The run has the steps {names}{rest}. Its own folder "
+        "gives the newest, and run.path(run.best) the best."
+    )
 
 
 def _explained(error: CheckpointError, store: Store) -> CheckpointError:

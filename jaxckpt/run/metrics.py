@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.run.step_numbers import TRACED
 from jaxckpt.text import printable
 from jaxckpt.tree.configs import as_metadata
 
@@ -55,6 +57,8 @@ def has_metric(metrics: Any, name: str) -> bool:
 
 
 def _as_float(name: str, value: Any) -> float:
+    if isinstance(value, jax.core.Tracer):
+        raise UnsupportedError(f"The metric {name} {TRACED}")
     try:
         number = np.asarray(value).item()
         if not isinstance(number, str | bytes):

@@ -2,21 +2,21 @@
 
 import contextlib
 import numbers
-import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
-from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.hosts.meeting import this_process
+from jaxckpt.operations.habits import RUN_ATTRIBUTES
 from jaxckpt.operations.restoring import RestoreOptions
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.progress import progress
 from jaxckpt.run import editing, following, preemption, remembering, trimming
 from jaxckpt.run.announcing import Announcer, Saved
@@ -27,10 +27,14 @@ from jaxckpt.run.preemption import Notice
 from jaxckpt.run.retention import parse_rules
 from jaxckpt.run.saver import Saver
 from jaxckpt.run.schedule import Schedule
+from jaxckpt.run.step_numbers import as_step
 from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder.settings import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind
-from jaxckpt.stores import NO_LISTING, Location, open_store
+from jaxckpt.stores import NO_LISTING, Location, Store, open_store
+from jaxckpt.stores.locations import HasFolder, check_location
+from jaxckpt.text import printable
 from jaxckpt.tree.configs import as_metadata
 from jaxckpt.tree.paths import Patterns
 from jaxckpt.tree.values import decode_value, encode_value
@@ -41,7 +45,7 @@ Metrics = Mapping[str, Any] | None
 Mode = Literal["min", "max"]
 
 
-class Run:
+class Run(HasFolder):
     """The numbered checkpoints of one training run, saved in the background.
 
     Opening one changes nothing on disk. Inside a `with` block on the main thread, SIGTERM makes the
@@ -76,6 +80,7 @@ class Run:
         [20, 30]
     """
 
+    @explains_slips
     def __init__(
         self,
         directory: Location,
@@ -89,6 +94,7 @@ class Run:
         on_save: Callable[[Saved], object] | None = None,
         metadata: Any = None,
     ) -> None:
+        check_location(directory, "directory")
         self._store = open_store(directory)
         if not self._store.can_list:
             raise UnsupportedError(f"{self._store} cannot be a run. {NO_LISTING} for restore.")
@@ -115,6 +121,17 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self._store.location!r})"
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name):
+            if name in RUN_ATTRIBUTES:
+                raise AttributeError(f"A Run has no {name}. {RUN_ATTRIBUTES[name]}")
+            return object.__getattribute__(self, name)
+
+    def _folder_to_read(self) -> Store:
+        self._saver.pause()
+        return self._store
 
     def __enter__(self) -> Self:
         if self._depth == 0:
@@ -150,6 +167,7 @@ class Run:
             is_due = self._notice.stop(promised=bool(promised & STOP))
         return is_due
 
+    @explains_slips
     def save(
         self,
         step: SupportsIndex,
@@ -187,7 +205,7 @@ class Run:
             ...     run.save(9, state), run.save(10, state, metrics={"loss": 0.5})
             (False, True)
         """
-        step, saver = _as_step(step, hint=" The order is run.save(step, state)."), self._saver
+        step, saver = as_step(step, order="run.save(step, state)"), self._saver
         actions = self._actions(step)
         if actions & STOP:
             return self._save_and_stop(step, state, metrics, metadata)
@@ -216,7 +234,7 @@ class Run:
             >>> run.due(9), run.due(10)
             (False, True)
         """
-        actions = self._actions(step := _as_step(step))
+        actions = self._actions(step := as_step(step))
         if not actions & STOP:
             self._saver.skip(step, None)
         self._asked = step, actions
@@ -276,6 +294,7 @@ class Run:
         """
         self._saver.wait()
 
+    @explains_slips
     def resume(
         self,
         state: State,
@@ -351,7 +370,7 @@ class Run:
             >>> jaxckpt.Run("run", every=2).loop(step_fn, 0, 5)
             10
         """
-        steps = _as_step(steps, "steps")
+        steps = as_step(steps, "steps", order="run.loop(step_fn, state, steps)")
         with self:
             state, start = self.resume(
                 state,
@@ -377,6 +396,7 @@ class Run:
 
         Raises:
             CorruptError: That step is damaged. Nothing has been deleted.
+            MismatchError: That step is trimmed, and a later one is whole.
             NotFoundError: `step` is above 0, and no step would be left.
 
         Examples:
@@ -387,7 +407,7 @@ class Run:
             >>> run.steps
             [0]
         """
-        last, self._asked = _as_step(step, lowest=-1), None
+        last, self._asked = as_step(step, lowest=-1), None
         self._schedule.go_on_from(self._saver.rewind(last))
 
     def delete(self, step: SupportsIndex) -> None:
@@ -404,7 +424,7 @@ class Run:
             >>> run.steps
             [0, 2]
         """
-        number = _as_step(step)
+        number = as_step(step)
         self._saver.change("delete", lambda _: editing.delete(self._read(Reach.NEWEST), number))
 
     def trim(self, step: SupportsIndex, select: Patterns) -> None:
@@ -428,7 +448,7 @@ class Run:
             >>> list(jaxckpt.restore(run.path(0)))
             ['params']
         """
-        number = _as_step(step)
+        number = as_step(step)
         self._saver.change(
             "trim",
             lambda advance: trimming.trim(self._read(Reach.JOURNAL), number, select, advance),
@@ -447,10 +467,7 @@ class Run:
             >>> run.history["accuracy"]
             {'step': array([0]), 'value': array([0.9])}
         """
-        number, values = (
-            _as_step(step, hint=" The order is run.report(step, metrics)."),
-            as_floats(metrics),
-        )
+        number, values = as_step(step, order="run.report(step, metrics)"), as_floats(metrics)
         self._seen = self._saver.report(self._seen, number, values, self._followed.get(number))
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
@@ -489,12 +506,31 @@ class Run:
             7
         """
         self._saver.pause()
-        number = _as_step(step)
+        if step is None:
+            raise UnsupportedError(f"step is None. {self._why_none()}")
+        number = as_step(step)
         folder = self._store.child(str(number))
         with contextlib.suppress(ExistsError):  # The calls that use the run say that it is none.
             found = entries_numbered(self._seen, number, NO_KINDS)[1]
             folder = next((one.folder for one in found if one.is_own or one.is_anothers), folder)
         return folder.path or folder.location
+
+    def _why_none(self) -> str:
+        """Say why `latest` or `best` has given no step."""
+        if self.latest is None:
+            return f"{printable(self._store)} has no step yet, so run.latest and run.best are None."
+        rule = self._best_rule()
+        if rule is None:
+            return (
+                "There is no best step, since the run has no keep_best. Give it one, as in "
+                'Run(folder, keep_best=("loss", "min")), or take run.latest.'
+            )
+        if self.best is None:
+            return (
+                f"There is no best step, since none has a number for {rule.metric!r}. Pass that "
+                "in the metrics of run.save or run.report, or take run.latest."
+            )
+        return "Give one of run.steps, such as run.latest or run.best."
 
     @property
     def steps(self) -> list[int]:
@@ -513,16 +549,19 @@ class Run:
 
         It may be one of Orbax's.
         """
-        rule = self._rules.best
-        if rule is None:
-            state = self._read(Reach.JOURNAL)
-            state = state if state.has_settings else self._read(Reach.NEWEST)
-            rule = remembering.stored(state).rules.best
+        rule = self._best_rule()
         if rule is None:
             return None
         state = self._read_all(OURS_AND_ORBAXS)
         warn(*passed_over.damage_warnings(state))
         return history.best(state.journal, history.counted(state), rule)
+
+    def _best_rule(self) -> Best | None:
+        if self._rules.best is not None:
+            return self._rules.best
+        state = self._read(Reach.JOURNAL)
+        state = state if state.has_settings else self._read(Reach.NEWEST)
+        return remembering.stored(state).rules.best
 
     @property
     def history(self) -> dict[str, dict[str, np.ndarray]]:
@@ -571,16 +610,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _as_step(step: Any, name: str = "step", lowest: int = 0, hint: str = "") -> int:
-    try:
-        if lowest <= (number := operator.index(step)) <= LAST_STEP:
-            return number
-        what = f"{number}."
-    except TypeError:
-        what = f"a {type(step).__name__}.{hint}"
-    raise UnsupportedError(f"{name} must be a whole number from {lowest} up, not {what}")
 
 
 def _state_and_metrics(result: Any) -> tuple[Any, Metrics]:

@@ -38,7 +38,8 @@ def put_state(target: Generator | BitGenerator | SeedSequence, state: dict[str, 
         put_state(bits.seed_seq, state[_SEEDS])
     else:
         # One that was made from a key has no sequence, and takes one only as it does in a pickle.
-        bits.__setstate__((own, SeedSequence(**state[_SEEDS])))
+        seeds = SeedSequence(**state[_SEEDS])
+        bits.__setstate__((own, seeds))  # type: ignore[attr-defined]
 
 
 def _plain(seed: Any) -> Any:
