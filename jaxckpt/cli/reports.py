@@ -32,6 +32,8 @@ def show_diff(a: str, b: str, *, json: bool) -> bool:
             "differ": [f"{one.count:,} of {one.size:,}" if one.count else "" for one in changes],
             "max": [number(one.max_abs, 3) for one in changes],
             "relative": [number(one.relative, 3) for one in changes],
+            "nans": [number(one.nans or None) for one in changes],
+            "infs": [number(one.infs or None) for one in changes],
         }
         say(table(leaves, [what], [Column(*item, right=True) for item in amounts.items()]), "")
     say(diffing.headline(found), *listed(found.left_out, "Not compared"))
@@ -42,7 +44,7 @@ def show_verification(path: str, *, json: bool) -> None:
     """Print the outcome of checking every byte. Damage is also raised."""
     start = time.monotonic()
     try:
-        outcome, damage = examine(path)
+        outcome, damage, rescue = examine(path)
     except CorruptError as error:
         if json:
             say_json(_verdict([Damage(None, "", str(error))]))
@@ -50,7 +52,7 @@ def show_verification(path: str, *, json: bool) -> None:
     if json:
         say_json(_verdict(damage) | plain(outcome) | {"unchecked": as_json(outcome._unchecked)})
     if damage:
-        raise damage_error(path, damage)
+        raise damage_error(path, damage, rescue)
     if not json:
         verdict, *rest = str(outcome).split("\n")
         say(f"{verdict} Took {duration(time.monotonic() - start)}.", *rest)

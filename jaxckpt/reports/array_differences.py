@@ -15,13 +15,15 @@ class ArrayDifference(NamedTuple):
     count: int  # type: ignore[assignment]
     max_abs: float | None
     relative: float | None
+    nans: int = 0
+    infs: int = 0
 
 
 def array_difference(
     pairs: Iterable[tuple[np.ndarray, np.ndarray]], *, numeric: bool
 ) -> ArrayDifference:
     """Count the elements that differ, and if they are numbers, measure by how much."""
-    count, largest, moved, length = 0, 0.0, 0.0, 0.0
+    count, nans, infs, largest, moved, length = 0, 0, 0, 0.0, 0.0, 0.0
     for a, b in pairs:
         unequal = _unequal(a, b)
         count += (found := int(np.count_nonzero(unequal)))
@@ -31,13 +33,22 @@ def array_difference(
         if not math.isfinite(part := norm(values)):
             part = norm(values[np.isfinite(values)])
         length = math.hypot(length, part)
-        if found:
-            gaps = _gaps(a, b) if found == a.size else _gaps(a[unequal], b[unequal])
-            largest = float(np.maximum(largest, gaps.max()))
-            moved = math.hypot(moved, norm(gaps))
-    if not numeric:
-        return ArrayDifference(count, None, None)
-    return ArrayDifference(count, largest, moved / length if length else None)
+        if not found:
+            continue
+        if found < a.size:
+            a, b = a[unequal], b[unequal]
+        gaps = _gaps(a, b)
+        if not np.isfinite(gaps).all():
+            a, b = widened(a), widened(b)
+            is_nan, is_finite = np.isnan(a) | np.isnan(b), np.isfinite(a) & np.isfinite(b)
+            nans += int(np.count_nonzero(is_nan))
+            infs += int(np.count_nonzero(~is_nan & ~is_finite))
+            gaps = gaps[is_finite]
+        largest = max(largest, float(gaps.max(initial=0)))
+        moved = math.hypot(moved, norm(gaps))
+    if not numeric or 0 < count == nans + infs:
+        return ArrayDifference(count, None, None, nans, infs)
+    return ArrayDifference(count, largest, moved / length if length else None, nans, infs)
 
 
 def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """`diff`."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,16 @@ import numpy as np
 
 from jaxckpt.errors import ReplacedError
 from jaxckpt.operations.opening import reading
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.progress import progress
 from jaxckpt.reports.array_differences import ArrayDifference, array_difference, side_by_side
 from jaxckpt.reports.leaves import Leaf, leaves_of
 from jaxckpt.reports.pairing import paired, without_repeats
-from jaxckpt.reports.statistics import holds_numbers, values_of
+from jaxckpt.reports.statistics import holds_numbers, not_finite, values_of
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.sources.omissions import LeftOut, Omission, listed, public
-from jaxckpt.stores.base import Store
+from jaxckpt.stores.locations import HasFolder, is_location, to_read
 from jaxckpt.text import count, titled_html, titled_text
 from jaxckpt.tree.dtypes import native
 from jaxckpt.tree.outline import ArraySpec
@@ -43,8 +43,10 @@ class Change:
         after: The same in `b`.
         count: How many elements differ, where the two can be compared.
         size: How many elements there are, likewise.
-        max_abs: The largest difference between two numbers. NaN if a NaN came or went.
-        relative: The norm of `b - a` over that of `a`, unless that is zero.
+        max_abs: The largest difference between two finite numbers, if any of those differ.
+        relative: The norm of those differences over that of `a`'s finite numbers, unless that is 0.
+        nans: How many of the elements that differ are NaN on either side.
+        infs: How many of the others are infinite on either side.
     """
 
     path: str
@@ -55,6 +57,8 @@ class Change:
     size: int | None = None
     max_abs: float | None = None
     relative: float | None = None
+    nans: int = 0
+    infs: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,9 +111,11 @@ def _how_much(change: Change) -> str:
         return ""
     amounts = {"max": change.max_abs, "relative": change.relative}
     known = [f"{name} {value:.3g}" for name, value in amounts.items() if value is not None]
-    return ", ".join([f"{change.count:,} of {change.size:,}", *known])
+    others = not_finite(change.nans, change.infs)
+    return ", ".join([f"{change.count:,} of {change.size:,}", *known, *others])
 
 
+@explains_slips
 def diff(a: Any, b: Any) -> Diff:
     """Compare two checkpoints or trees leaf by leaf, in bounded memory.
 
@@ -150,8 +156,8 @@ def diff(a: Any, b: Any) -> Diff:
 
 
 def _using(side: Any, use: Callable[[Source], T]) -> T:
-    if isinstance(side, str | os.PathLike | Store):
-        return reading(side, use)
+    if is_location(side) or isinstance(side, HasFolder):
+        return reading(to_read(side), use)
     return use(LiveSource(side))
 
 

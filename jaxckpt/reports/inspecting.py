@@ -1,15 +1,17 @@
 """`inspect`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.operations.opening import reading
-from jaxckpt.reports.leaves import leaves_of, totals_text
-from jaxckpt.reports.statistics import Statistics, measure_leaves
+from jaxckpt.operations.slips import explains_slips
+from jaxckpt.reports.leaves import Leaf, leaves_of, totals_text
+from jaxckpt.reports.statistics import Statistics, in_words, measure_leaves
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
-from jaxckpt.stores import Location
+from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import printable, titled_html, titled_text
 from jaxckpt.tree.outline import Outline, Value, leaves
 from jaxckpt.tree.paths import format_path, label
@@ -52,20 +54,29 @@ class Inspection:
     def _repr_html_(self) -> str:
         title, rows = self._table()
         rest = titled_html("Left out", ("name", "reason"), self.left_out) * bool(self.left_out)
-        return titled_html(title, ("leaf", "holds", "sharding", "name"), rows) + rest
+        return titled_html(title, ("leaf", "holds", "statistics", "sharding", "name"), rows) + rest
 
-    def _table(self) -> tuple[str, list[tuple[str, ...]]]:
+    def _table(self) -> tuple[str, Sequence[Sequence[str]]]:
         found = leaves_of(self._outline, self.metadata, sort=self._is_unordered)
         title = f"{self.format} checkpoint: {totals_text(found)}"
-        return title, [(label(leaf.path), leaf.text, leaf.note, leaf.name or "") for leaf in found]
+        rows = [
+            (label(leaf.path), leaf.text, self._figures(leaf), leaf.note, leaf.name or "")
+            for leaf in found
+        ]
+        return title, rows
+
+    def _figures(self, leaf: Leaf) -> str:
+        found = self._stats.get(format_path(leaf.path)) if self._stats else None
+        return "" if found is None else in_words(found)
 
 
-def inspect(path: Location, stats: bool = False) -> Inspection:
+@explains_slips
+def inspect(path: Readable, stats: bool = False) -> Inspection:
     """Describe a checkpoint of any format. From our own, it reads no array data unless asked.
 
     Args:
         path: Anything that `restore` reads.
-        stats: Read every array, in bounded memory, to fill the result's `stats`.
+        stats: Read every array, in bounded memory, to fill the result's `stats` and print them.
 
     Examples:
         >>> jaxckpt.save(state, "ckpt")
@@ -90,4 +101,4 @@ def inspect(path: Location, stats: bool = False) -> Inspection:
         rest = outline, public(source.omissions()), source.is_unordered, by_path
         return Inspection(tree, source.metadata, source.format, outline.nbytes, *rest)
 
-    return reading(path, describe)
+    return reading(to_read(path), describe)

@@ -133,6 +133,10 @@ class _Brief(reprlib.Repr):
         # Python refuses to write an int of thousands of digits.
         return f"<{x.bit_length():,}-bit int>" if x.bit_length() > 1000 else super().repr_int(x, 0)
 
+    def repr_instance(self, x: Any, level: int) -> str:
+        # The repr of a matrix has several lines, and this is for one line of a table.
+        return re.sub(r"\n\s*", " ", super().repr_instance(x, level))
+
 
 def brief(value: Any) -> str:
     """Return a value's repr, cut short where it is long."""

@@ -41,6 +41,22 @@ class Statistics:
     infs: int
 
 
+def in_words(found: Statistics) -> str:
+    """Return statistics in one line, such as `min 0, max 2, mean 1, norm 2.24, 1 NaN`."""
+    figures = {"min": found.min, "max": found.max, "mean": found.mean, "norm": found.norm}
+    known = [
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.3g}"
+        for name, value in figures.items()
+        if value is not None
+    ]
+    return ", ".join(known + not_finite(found.nans, found.infs))
+
+
+def not_finite(nans: int, infs: int) -> list[str]:
+    """Return the counts that are not zero, such as `3 NaN` and `1 inf`."""
+    return [f"{n:,} {name}" for name, n in (("NaN", nans), ("inf", infs)) if n]
+
+
 def holds_numbers(spec: ArraySpec) -> bool:
     """Tell whether arithmetic on an array's values means anything."""
     return spec.prng is None and (is_numeric(spec.dtype) or spec.dtype.kind in "fc")

@@ -1,23 +1,25 @@
 """`verify`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxckpt.errors import CorruptError, NotFoundError, ReplacedError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.format import FORMAT as OWN
 from jaxckpt.operations.opening import reading, run_state
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.progress import progress
+from jaxckpt.reports.rescue import Rescue, rescue_of
 from jaxckpt.runfolder import journal, passed_over, settings
 from jaxckpt.runfolder.state import OURS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.base import Damage, Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import argument, count, printable, size, some, text_table, without_secrets
 from jaxckpt.tree.paths import format_path, label
-from jaxckpt.tree.wanted import Choices
 
-_MOST_PATTERNS = 20
 _ATTEMPTS = 100
 
 
@@ -60,7 +62,16 @@ class Verification:
         return "\n".join([" ".join([text, *map(str, self._unchecked)]), *lines])
 
 
-def verify(path: Location) -> Verification:
+class Examination(NamedTuple):
+    """What a check of every byte has found, whether all is sound or not."""
+
+    outcome: Verification
+    damage: list[Damage]
+    rescue: Rescue | None
+
+
+@explains_slips
+def verify(path: Readable) -> Verification:
     """Read and check every byte of a checkpoint, or of each step of a run, in bounded memory.
 
     Raises:
@@ -73,13 +84,14 @@ def verify(path: Location) -> Verification:
         >>> jaxckpt.verify("ckpt")
         Sound: all 32 B match their checksums.
     """
-    outcome, damage = examine(path)
+    path = to_read(path)
+    outcome, damage, rescue = examine(path)
     if damage:
-        raise damage_error(path, damage)
+        raise damage_error(path, damage, rescue)
     return outcome
 
 
-def examine(path: Location) -> tuple[Verification, list[Damage]]:
+def examine(path: Location) -> Examination:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
     for _ in range(_ATTEMPTS):
@@ -88,7 +100,7 @@ def examine(path: Location) -> tuple[Verification, list[Damage]]:
     raise ReplacedError(f"The newest step of {run} went each time that it was read. Try again.")
 
 
-def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
+def _examine(run: Store) -> Examination | None:
     """Return None if a run's newest step goes before it is checked. That one is checked first."""
     state = run_state(run, Reach.ALL, OURS)
     if state is None:
@@ -98,6 +110,7 @@ def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
         if step.kind is Kind.UNREACHABLE and step.error:
             raise step.error
     sizes, damage, left_out = {}, [], list[LeftOut]()
+    rescues: dict[int, Rescue] = {}
     with_checksums = {step.name for step in found if step.is_own}
     newest = state.newest().step
     is_emptied = bool(found) and all(step.is_lost for step in found)
@@ -107,7 +120,9 @@ def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
         has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
         if step.is_readable or (step.kind is Kind.DAMAGED and has_manifest):
             try:
-                outcome, faults = reading(step.folder, _check)
+                outcome, faults, rescue = reading(step.folder, _check)
+                if rescue is not None:
+                    rescues[step.number] = rescue._replace(folder=step.folder.location)
                 sizes[step.name] = outcome.nbytes
                 with_checksums |= {step.name} if outcome.has_checksums else set()
                 left_out += [LeftOut(f"{step.name}/{name}", why) for name, why in outcome.left_out]
@@ -140,7 +155,8 @@ def _examine(run: Store) -> tuple[Verification, list[Damage]] | None:
     in_part = tuple(step.number for step in bare if len(bare) < len(checked))
     facts = format, sum(sizes.values()), not bare, numbers, in_part
     writers = " or ".join({step.kind.name.title(): None for step in bare})
-    return Verification(*facts, others, tuple(left_out), writers), damage
+    outcome = Verification(*facts, others, tuple(left_out), writers)
+    return Examination(outcome, damage, rescues[max(rescues)] if rescues else None)
 
 
 def _is_still_there(state: RunState, step: Step) -> bool:
@@ -149,32 +165,37 @@ def _is_still_there(state: RunState, step: Step) -> bool:
 
 
 def _damaged_records(state: RunState) -> list[Damage]:
-    files = [file.removeprefix(f"{state.store}/") for file in passed_over.damaged_records(state)]
+    run = f"{state.store.location}/"
+    files = [file.removeprefix(run) for file in passed_over.damaged_records(state)]
     if state.settings is None:
         files.append(f"{journal.FOLDER}/{settings.NAME}")
     return [Damage(None, file, "cannot be read") for file in files]
 
 
-def _check(source: Source) -> tuple[Verification, list[Damage]]:
+def _check(source: Source) -> Examination:
     source.untie_changed(range(len(source.outline.arrays)))
     with progress("Verifying", source.outline.nbytes) as advance:
         damage = source.check(advance)
     facts = source.format, source.outline.nbytes, source.has_checksums
-    return Verification(*facts, left_out=public(source.omissions())), damage
+    outcome = Verification(*facts, left_out=public(source.omissions()))
+    return Examination(outcome, damage, rescue_of(source, damage))
 
 
-def damage_error(path: Location, damage: list[Damage]) -> CorruptError:
+def damage_error(path: Location, damage: list[Damage], rescue: Rescue | None) -> CorruptError:
     """Return the error that lists some damage."""
-    path = without_secrets(path)
     rows = [("" if d.path is None else label(d.path), d.file, d.problem) for d in damage]
-    table = text_table(rows)
     hurt = tuple(dict.fromkeys(format_path(d.path) for d in damage if d.path is not None))
-    if not any(hurt):
-        return CorruptError(f"{path} is damaged\n{table}", leaves=hurt)
-    select = Choices().select_without(hurt[:_MOST_PATTERNS])
+    how_many = f" ({count(len(hurt), 'leaf', 'leaves')})" if any(hurt) else ""
+    text = f"{printable(without_secrets(path))} is damaged{how_many}\n{text_table(rows)}"
+    if rescue is None:
+        return CorruptError(text, leaves=hurt)
+    of = "" if rescue.folder is None else f" of {printable(without_secrets(rescue.folder))}"
+    cure = "Use another copy, or an earlier checkpoint."
+    if rescue.select is None:
+        return CorruptError(f"{text}\nNo leaf{of} is sound. {cure}", leaves=hurt)
     return CorruptError(
-        f"{path} is damaged ({count(len(hurt), 'leaf', 'leaves')})\n{table}\nTo restore or "
-        f"convert the other leaves, leave these out, as with {argument('select', select)}.",
+        f"{text}\n{cure} To restore or convert only the other leaves{of}, and go without the "
+        f"damaged ones, pass {argument('select', rescue.select)}.",
         leaves=hurt,
-        arguments={"select": select},
+        arguments={"select": rescue.select},
     )

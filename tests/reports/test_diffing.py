@@ -89,10 +89,24 @@ def test_the_size_of_a_change_in_any_dtype(dtype):
     assert (change.count, change.size, change.max_abs, change.relative) == (1, 3, 2, 0.4)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, "float32", "complex64"])
+def test_a_nan_is_counted_and_leaves_the_other_figures(dtype):
+    before = np.array([3, 4, 0, np.nan, 0, np.nan]).astype(dtype)
+    after = np.array([3, 2, np.nan, 1, -np.inf, np.nan]).astype(dtype)
+    change = only_change(before, after)
+    assert (change.max_abs, change.relative) == (2, 0.4)
+    assert (change.count, change.nans, change.infs) == (4, 2, 1)
+    assert "4 of 6, max 2, relative 0.4, 2 NaN, 1 inf" in str(jaxckpt.diff(before, after))
+
+
+def test_a_change_of_nans_alone_has_no_size():
+    change = only_change(np.array([1.0, 1]), np.array([1, np.nan]))
+    assert (change.max_abs, change.relative, change.nans) == (None, None, 1)
+
+
 def test_bits_decide():
     assert not jaxckpt.diff(np.array([np.nan]), np.array([np.nan]))
     assert only_change(np.array([0.0]), np.array([-0.0])).max_abs == 0
-    assert math.isnan(only_change(np.array([1.0, 1]), np.array([np.nan, 9])).max_abs)
     assert only_change(np.array([2**62]), np.array([2**62 + 1])).max_abs == 1
     assert only_change(np.array([-128], "int8"), np.array([127], "int8")).max_abs == 255
     assert kinds([0.0, 1, 1, "a"], [-0.0, 1.0, True, "b"]) == {
