@@ -1,6 +1,7 @@
 """Progress bars, on stderr and only on a terminal."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -38,4 +39,13 @@ def progress(
         redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task(printable(description), total=total)
-        yield lambda done: bar.advance(task, done)
+        counted, lock = 0, threading.Lock()
+
+        def advance(done: int) -> None:
+            nonlocal counted
+            with lock:
+                counted += done
+                # A read also counts the padding and the whole blocks around the bytes it wants.
+                bar.update(task, completed=counted if total is None else min(counted, total))
+
+        yield advance

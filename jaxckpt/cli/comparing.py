@@ -7,7 +7,7 @@ from jaxckpt.cli.curves import Curve
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.sweeps import runs_in, short_names
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.text import some, without_secrets
+from jaxckpt.text import printable, some, without_secrets
 
 Comparison = dict[str, dict[str, Curve]]
 """Each metric's curve in each run that has it."""
@@ -25,9 +25,9 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
     without = []
     for name, path in short_names(every).items():
         try:
-            own = curves.every_curve(path)
+            own = curves.every_curve(path, f"In {name}: ")
         except (NotFoundError, UnsupportedError) as error:  # A wildcard may match anything.
-            show_warning(str(error))
+            show_warning(printable(f"In {name}: {error}"))
             continue
         without += [name] * (not own)
         for metric, curve in own.items():
@@ -41,7 +41,8 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
 
 def as_tables(comparison: Comparison) -> str:
     """Return a table for each metric, with a column for each run."""
-    return "\n\n".join(f"{name}\n{curves.one_table(runs)}" for name, runs in comparison.items())
+    tables = (f"{printable(name)}\n{curves.one_table(runs)}" for name, runs in comparison.items())
+    return "\n\n".join(tables)
 
 
 def as_columns(comparison: Comparison) -> dict[str, Curve]:

@@ -42,17 +42,20 @@ def read(path: str, select: Sequence[str] | None) -> dict[str, Curve]:
     return selected(curves, select)
 
 
-def every_curve(path: str) -> dict[str, Curve]:
-    """Return the curves of a run or a legacy model, which may have none."""
-    curves = _of_run(path)
+def every_curve(path: str, heading: str = "") -> dict[str, Curve]:
+    """Return the curves of a run or a legacy model, which may have none.
+
+    Each warning starts with `heading`.
+    """
+    curves = _of_run(path, heading)
     return reading(path, lambda source: _of_model(path, source)) if curves is None else curves
 
 
 def none_in(where: str) -> NotFoundError:
     """Return the error for a place without curves."""
     return NotFoundError(
-        f"{where} holds no training curves. A run has them if it was saved with metrics, and a "
-        "legacy model if it has a monitor or a log."
+        f"{printable(where)} holds no training curves. A run has them if it was saved with "
+        "metrics, and a legacy model if it has a monitor or a log."
     )
 
 
@@ -67,18 +70,19 @@ def selected(curves: dict[str, T], select: Sequence[str] | None) -> dict[str, T]
     return chosen
 
 
-def _of_run(path: str) -> dict[str, Curve] | None:
+def _of_run(path: str, heading: str) -> dict[str, Curve] | None:
     if (state := whole_run(path)) is None:
         return None
     journal, steps = state.journal, state.entries()
     has_metrics = any(step.kind is Kind.OWN or step.metrics for step in steps)
     if not (has_metrics or journal.files or journal.damaged):
         return None
-    for message in passed_over.damage_warnings(state):
-        show_warning(message)
+    messages = passed_over.damage_warnings(state)
     for step in (step for step in steps if not step.is_readable):
         is_known = bool(journal.saves_of(step.number))
-        show_warning(notice(step) + " The curves go without it." * (not is_known))
+        messages.append(notice(step) if is_known else f"{notice(step)} The curves go without it.")
+    for message in messages:
+        show_warning(printable(heading + message))
     return {
         name: {"value": curve["value"].tolist(), "step": curve["step"].tolist()}
         for name, curve in history.curves(state).items()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.cli import rows, runs, steps, sweeps
-from jaxckpt.cli.output import number, say, say_json
+from jaxckpt.cli.output import as_typed, number, say, say_json
 from jaxckpt.cli.tables import Column, fits, table, terminal_width
 from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.legacy.arrays.roles import not_among, other_arrays, parameter_rows, parameter_values
@@ -50,7 +50,8 @@ def show(paths: Sequence[str], *, stats: bool, select: Sequence[str] | None, jso
     if not sweep.runs or (len(paths) == 1 and sweep.runs == list(paths)):
         raise failure
     if stats or select:
-        raise UnsupportedError(f"--stats and --select take one run, such as {sweep.runs[0]}.")
+        first = as_typed(sweep.runs[0])
+        raise UnsupportedError(f"--stats and --select take one run, such as {first}.")
     return runs.show(sweep, json=json)
 
 
@@ -120,7 +121,8 @@ def _footer(listing: _Listing) -> Iterator[str]:
         yield f"as a {model.library} model: {parameters}, {parameter_values(model.report)}"
     if model is not None:
         yield from other_arrays(model.report, "of state, which convert --keep-state keeps")
-        yield from (titled_text(title, rows) for title, _, rows in model._abilities()[-1:])
+        for title, _, outputs in model._abilities()[-1:]:
+            yield from titled_text(printable(title), outputs).split("\n")
     history = model and model.history
     if is_legacy(metadata):
         if model is None:

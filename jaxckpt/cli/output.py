@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import math
+import os
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt.text import printable
+from jaxckpt.text import printable, without_secrets
 
 
 def say(*texts: object) -> None:
@@ -40,6 +42,22 @@ def plain(data: Any) -> Any:
     if hasattr(data, "tolist") and type(values := data.tolist()) is not type(data):
         return plain(values)
     return str(data)
+
+
+def as_typed(path: str) -> str:
+    """Return a path as one word for a shell, since people paste the commands that we print."""
+    path = without_secrets(path)
+    if path.startswith("-"):
+        path = f"./{path}"
+    if path.isprintable():
+        return shlex.quote(path)
+    escaped = (
+        character
+        if character.isprintable() and character not in "\\'"
+        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+        for character in path
+    )
+    return f"$'{''.join(escaped)}'"
 
 
 def number(value: float | None, digits: int = 4) -> str:

@@ -1,9 +1,12 @@
 """What `ls` prints for several runs: a row for each."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from jaxckpt import limits
 from jaxckpt.cli.failures import show_warning
@@ -18,7 +21,7 @@ from jaxckpt.runfolder.settings import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS_AND_ORBAXS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import open_store
-from jaxckpt.text import count, size, some
+from jaxckpt.text import count, printable, size, some
 from jaxckpt.threads import run_all
 from jaxckpt.tree.configs import differing_keys
 from jaxckpt.tree.paths import KeyPath, label
@@ -35,9 +38,31 @@ class _Row:
     newest: Step | None
     rule: Best | None
     best: Step | None
+    curves: history.Curves
     nbytes_on_disk: int
     config: Any
     warnings: list[str]
+
+    def last(self, metric: str) -> float | None:
+        """Return the newest value of a metric."""
+        return float(self.curves[metric]["value"][-1]) if metric in self.curves else None
+
+    def diverged(self) -> dict[str, int]:
+        """Return each metric that is no longer finite, with the step since which it is not."""
+        found = {}
+        for metric, curve in self.curves.items():
+            finite = np.flatnonzero(np.isfinite(curve["value"]))
+            if finite.size and finite[-1] + 1 < len(curve["value"]):
+                found[metric] = int(curve["step"][finite[-1] + 1])
+        return found
+
+    def has_ended_badly(self) -> bool:
+        """Tell whether the metric of `keep_best` ends on no number, or worse than it began."""
+        if self.rule is None or self.rule.metric not in self.curves:
+            return False
+        first, last = self.curves[self.rule.metric]["value"][[0, -1]].tolist()
+        is_worse = last > first if self.rule.mode == "min" else last < first
+        return is_worse or not math.isfinite(last)
 
 
 def show(sweep: Sweep, *, json: bool) -> None:
@@ -46,7 +71,7 @@ def show(sweep: Sweep, *, json: bool) -> None:
     store = open_store(sweep.runs[0])
     rows = run_all(lambda item: _read(*item), named, 1 if store.path else store.readers)
     for message in (message for row in rows for message in row.warnings):
-        show_warning(message)
+        show_warning(printable(message))
     keys = _differing([row.config for row in rows])
     if json:
         listed = {"runs": list(map(_as_json, rows)), "differing": list(map(label, keys))}
@@ -56,6 +81,7 @@ def show(sweep: Sweep, *, json: bool) -> None:
         Column("steps", [f"{len(row.steps):,}" for row in rows], right=True),
         Column("newest", [str(row.newest.number) if row.newest else "" for row in rows], True),
         Column("disk", [size(row.nbytes_on_disk) for row in rows], right=True),
+        Column("diverged", [_divergence(row) for row in rows], widest=30),
     ]
     configs = [
         [Column(label(key), [_cell(r.config, key) for r in rows], widest=30)]
@@ -70,6 +96,14 @@ def show(sweep: Sweep, *, json: bool) -> None:
         * (len(keys) > _MOST_KEYS),
         *[f"Not a run: {some(sweep.others)}"] * bool(sweep.others),
     )
+
+
+def _divergence(row: _Row) -> str:
+    diverged = row.diverged()
+    if not diverged:
+        return ""
+    metric = min(diverged, key=diverged.__getitem__)
+    return f"{metric} {number(row.last(metric))} from {diverged[metric]}"
 
 
 def _read(name: str, path: str) -> _Row:
@@ -91,6 +125,7 @@ def _read(name: str, path: str) -> _Row:
         return dataclasses.replace(steps[at], metrics=metrics)
 
     hurt = (step for step in state.entries() if step.kind in (Kind.DAMAGED, Kind.UNREACHABLE))
+    unopened = (step.name for step in state.entries() if not step.is_open and step.kind is Kind.OWN)
     return _Row(
         name,
         path,
@@ -98,6 +133,7 @@ def _read(name: str, path: str) -> _Row:
         with_reports(max(steps, default=None)),
         rule,
         with_reports(best),
+        history.curves(state.without(unopened)),
         bytes_on_disk(state.entries()),
         remembering.metadata_of(state, settings),
         [*passed_over.damage_warnings(state), *(f"In {name}: {step}" for step in hurt)],
@@ -115,16 +151,27 @@ def _as_recorded(state: RunState) -> dict[int, Step]:
 
 
 def _metric_columns(rows: Sequence[_Row]) -> Iterator[list[Column]]:
-    """Yield the best value by each stored rule. A run without one shows its newest metrics."""
+    """Yield the best value by each stored rule. A run without one shows its newest metrics.
+
+    The last value stands beside the best if that alone would flatter some run.
+    """
+    ended = set()
     for rule in dict.fromkeys(row.rule[:2] for row in rows if row.rule):
         metric, mode = rule
-        best = [row.best if row.rule and row.rule[:2] == rule else None for row in rows]
+        ruled = [row if row.rule and row.rule[:2] == rule else None for row in rows]
+        best = [row.best if row else None for row in ruled]
         values = [number(one.metrics[metric]) if one else "" for one in best]
+        if any(row and row.has_ended_badly() for row in ruled):
+            ended.add(metric)
         yield [
             Column(f"{mode} {metric}", values, right=True),
             Column("at step", [str(one.number) if one else "" for one in best], right=True),
         ]
-    last = [row.newest.metrics if row.newest and not row.rule else {} for row in rows]
+    last: list[dict[str, float | None]] = [
+        {metric: row.last(metric) for metric in sorted(ended)}
+        | dict(row.newest.metrics if row.newest and not row.rule else {})
+        for row in rows
+    ]
     for metric in dict.fromkeys(metric for metrics in last for metric in metrics):
         yield [Column(f"last {metric}", [number(one.get(metric)) for one in last], right=True)]
 
@@ -157,6 +204,7 @@ def _as_json(row: _Row) -> dict[str, Any]:
         "steps": list(row.steps),
         "metrics": row.newest.metrics if row.newest else {},
         "best": best,
+        "diverged": row.diverged(),
         "nbytes_on_disk": row.nbytes_on_disk,
         "metadata": row.config,
     }

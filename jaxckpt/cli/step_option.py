@@ -24,13 +24,15 @@ def chosen(path: str, step: str | None) -> str:
         )
     folder = run_state(store, Reach.ALL)
     if folder is None or not folder.entries():
-        raise NotFoundError(f"--step is for a run, and {store} has no steps. Check the path.")
+        raise NotFoundError(
+            f"--step is for a run, and {printable(store)} has no steps. Check the path."
+        )
     number = _best(folder) if typed == "best" else int(typed.replace(",", ""))
     if not (found := folder.numbered(number)):
         numbers = [one.number for one in folder.entries() if one.is_readable]
         nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
         others = f" The nearest that it has: {some(nearest)}." * bool(nearest)
-        raise NotFoundError(f"{store} has no step {number}.{others}")
+        raise NotFoundError(f"{printable(store)} has no step {number}.{others}")
     if found[0].is_lost and found[0].error:
         raise found[0].error
     return next((one for one in found if one.is_readable), found[0]).folder.location
@@ -43,7 +45,8 @@ def _best(folder: RunState) -> int:
             show_warning(f"Step {step.number} is damaged, and so cannot be the best.")
     if (number := Run(folder.store).best) is not None:
         return number
+    run = printable(folder.store)
     cure = "Give the step's number; jaxckpt history lists the metrics."
     if (rule := remembering.stored(folder).rules.best) is None:
-        raise NotFoundError(f"{folder.store} has no stored keep_best, so no step is best. {cure}")
-    raise NotFoundError(f"No step of {folder.store} has a {printable(rule.metric)}. {cure}")
+        raise NotFoundError(f"{run} has no stored keep_best, so no step is best. {cure}")
+    raise NotFoundError(f"No step of {run} has a {printable(rule.metric)}. {cure}")

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from jaxckpt.cli.failures import show_warning
-from jaxckpt.cli.output import duration, number, say, say_json
+from jaxckpt.cli.output import as_typed, duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
@@ -92,13 +92,14 @@ def show(path: str, *, json: bool) -> bool:
     total, sizes = sum(one.nbytes for one in own), [f"{size(on_disk)} on disk"]
     if len(own) == len(steps):
         sizes = [size(total), *sizes * (on_disk < total)]
+    newest = as_typed(f"{path.rstrip('/')}/{steps[-1].name}")
     say(
         table(numbers, facts, *metrics),
         "",
         f"run: {count(len(steps), 'step')}{span}, {', '.join(sizes)}",
         *_conditions(own),
-        *(notice(step) for step in found if not step.is_readable),
-        f"For the newest step's leaves: jaxckpt ls {printable(path.rstrip('/'))}/{steps[-1].name}",
+        *(printable(notice(step)) for step in found if not step.is_readable),
+        f"For the newest step's leaves: jaxckpt ls {newest}",
     )
     return True
 

@@ -51,7 +51,7 @@ def plot(paths: Sequence[str], output: str, *, history: bool, select: Sequence[s
     """Write a picture of a checkpoint's weights, or of the training curves of some runs."""
     format = os.path.splitext(output)[1][1:].lower()
     if format not in _FORMATS:
-        raise UnsupportedError(f"{output} must end in .png, .svg or .pdf.")
+        raise UnsupportedError(f"{printable(output)} must end in .png, .svg or .pdf.")
     path = paths[0]
     if history and (several := comparing.read(paths, select)):
         drawn, every = _headlines_first(several), list(several)
@@ -93,7 +93,7 @@ def _plan_weights(path: str, source: Source, select: Sequence[str] | None) -> _P
         if leaf.spec and holds_numbers(leaf.spec) and leaf.spec.nbytes
     ]
     if not every:
-        shown = without_secrets(path)
+        shown = printable(without_secrets(path))
         raise UnsupportedError(f"{shown} has no array of numbers to draw{' there' * bool(select)}.")
     chosen = _that_fit(every if select else _parameters(every))
     weights = []

@@ -167,7 +167,13 @@ def _draw_curves(axes: Axes, title: str, lines: Sequence[tuple[Curve, dict[str, 
         values = np.array(curve["value"], float)
         values[~(np.abs(values) < _LARGEST)] = np.nan
         marker = "." if len(values) <= (30 if len(lines) <= 10 else 1) else ""
-        axes.plot(curve[axis] if axis else range(len(values)), values, marker=marker, **style)
+        ticks = curve[axis] if axis else range(len(values))
+        (line,) = axes.plot(ticks, values, marker=marker, **style)
+        drawn = np.flatnonzero(np.isfinite(values))
+        if drawn.size and drawn[-1] + 1 < len(values):
+            # The line stops where its values do, and would pass for one that has ended well.
+            end = ticks[drawn[-1]], values[drawn[-1]]
+            axes.annotate(" diverged", end, color=line.get_color(), va="bottom")
     _choose_scale(axes)
     axes.set_title(_short(title, 44))
     axes.set_xlabel("seconds" if axis == "time" else axis or "index", color=_GREY)
