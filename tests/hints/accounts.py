@@ -1,0 +1,95 @@
+"""The hints that have no `Hint` of their own, each under some of its words."""
+
+FOLLOWED_BY = {
+    "Name the config: legacy.load(path, config=...)": "test_a_config_elsewhere_has_to_be_named",
+    "Name it: legacy.load(path, config=...)": (
+        "test_a_config_is_read_however_it_was_saved_and_wherever_it_lies"
+    ),
+    "If the results are wrong, pass config={} to legacy.load": (
+        "test_pylearn2_flattens_images_as_it_did_at_the_age_of_the_file"
+    ),
+    "so pass key=jax.random.key(0)": "test_a_random_op_needs_a_key_or_its_numbers_passed_in",
+    'Add one with jaxckpt.legacy.register_op("{}"': "test_an_unknown_op_is_named_and_can_be_added",
+    'jaxckpt.legacy.register_op("{}", lambda op, *inputs: ...)': (
+        "test_an_unknown_op_is_named_and_can_be_added"
+    ),
+    'jaxckpt.legacy.register_layer("{}"': "test_an_unknown_layer_is_named_and_can_be_added",
+    "read each other pytree by its own path, as in jaxckpt.restore({})": (
+        "test_both_ways_to_do_without_an_item_give_the_rest"
+    ),
+    'with jaxckpt.convert(its_path, "new_run/N")': (
+        "test_steps_under_any_other_prefix_are_refused_by_name"
+    ),
+    "call run.rewind with one that jaxckpt ls does not mark": (
+        "test_a_trimmed_step_can_be_trimmed_again_and_resume_says_what_it_is"
+    ),
+    "accept its loss with run.delete({})": "test_a_lost_step_is_a_damaged_one_for_every_call",
+    "Put the steps back, or call run.rewind(-1)": (
+        "test_a_run_that_has_lost_every_step_does_not_start_afresh_unasked"
+    ),
+    "Otherwise call run.rewind(-1)": "test_a_copy_without_its_manifests_is_no_new_run",
+    "call run.rewind(-1) to delete them and start afresh": (
+        "test_if_all_steps_are_damaged_it_never_starts_afresh_unasked"
+    ),
+    "To go on from the newest step, call run.resume(state)": (
+        "test_two_jobs_with_interleaved_steps_do_not_delete_each_others"
+    ),
+    "read them as a list with jaxckpt.{}": "test_each_piece_of_advice_works",
+    "give the template arrays in place of its shapes there, and {}={}": (
+        "test_an_abstract_value_needs_an_array_to_go_on_with"
+    ),
+    "Compose it from its parts, {}: model.function(PATH)": (
+        "test_following_the_hint_for_a_class_with_a_mean_gives_its_output"
+    ),
+    "and go on with the template's, {}={}": "test_each_piece_of_advice_works",
+}
+"""The test that follows each, and checks the values. A marked test sees that it meets the hint."""
+
+CANNOT_BE_FOLLOWED = {
+    "with tf.train.load_checkpoint, and give them to jaxckpt.save": "It needs TensorFlow.",
+    "onnx.load(path).graph.initializer through onnx.numpy_helper.to_array, and give the arrays to "
+    "jaxckpt.save": "It needs ONNX.",
+    "undo that with h5repack": "It needs HDF5's own programs, and the filter's plugin.",
+    "For Chainer, load the model and call its to_gpu()": "It needs a GPU, and the CuPy of 2019.",
+    "not the model. Run `git lfs pull`": "It needs Git LFS.",
+    "not the file itself. Run `git lfs pull`": "It needs Git LFS.",
+    "in a Git repository, run `git lfs pull`": "It needs Git LFS.",
+    "If it is private, run `hf auth login`": "It needs an account on the hub.",
+    "then run `hf auth login`": "It needs an account on the hub.",
+}
+"""Why not."""
+
+NO_ADVICE = [
+    "without --history, plot",
+    "--history draws every step",
+    "--step takes a whole number",
+    "--step is for a run",
+    "donate=True has already deleted",
+    "to={} needs a mesh",
+    "which numpy.load would not give back",
+    "a torch.export archive",
+    "is a torch.distributed.checkpoint without",
+    "one rank's file of a torch.distributed.checkpoint",
+    "expect={} is not one of",
+    "config does not take {}={}",
+    "with {}={} has no JAX version",
+    "which is all that device='gpu' moves",
+    "has {}={}, for an axis",
+    "has {}={}, and no placeholder",
+    "{}={} will not do",
+    "parts, and {}={} has",
+    "{}={} is a tuple",
+    "keep_state=True is for a legacy file",
+    "Waiting for the next run.save",
+    "keep_best={} replaces",
+    "keep_every={} replaces",
+    "as it does in a pathlib.Path",
+]
+"""These spell what the caller has passed, or name what a file is."""
+
+DROPS_NOTHING = [
+    "holds a NUL character. Remove it",
+    "Bring back its target, or remove it",
+    "is not a regular file. Remove it",
+]
+"""What these say to remove is no saved data."""
