@@ -67,8 +67,8 @@ def package_messages() -> list[Message]:
 def messages_in(source: str, file: str) -> Iterator[Message]:
     """Yield the messages of one module."""
     for text, line in _strings(ast.parse(source), {}):
-        is_prose = len(re.findall(r"(?:^| )(?:[a-z]+|[A-Z][a-z]+)\b(?![.(=:])", text)) >= 2
-        if is_prose:
+        words = re.findall(r"(?:^| )(?:[a-z]+|[A-Z][a-z]+)\b(?![.(=:])", text)
+        if len(words) > 1 or (words and text.endswith(".")):
             yield Message(text, f"{file}:{line}")
 
 

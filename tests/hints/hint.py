@@ -44,6 +44,8 @@ class Hint:
             if pattern_of(self.words).search(str(one)):
                 self.error = one
                 self.read(str(one))
+                # The collector reads words, so it would miss advice that only a field has.
+                assert all(f"{name}=" in self.text for name in getattr(one, "arguments", ()))
                 return one is error
         assert error is not None, f"Nothing said {self.words!r}. The warnings were {said}."
         return False

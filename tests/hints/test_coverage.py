@@ -139,6 +139,7 @@ def test_each_test_that_is_referred_to_meets_its_hint_and_passes(tmp_path):
         ('warn(f"It is odd. To skip it, use {argument(\'select\', x)}.")', ["select="]),
         ('cure = argument("at", x)\nraise E(f"To read it all, use {cure}.")', ["at="]),
         ('A = "Build it with " "jax.jit, and " f"call run.trim({n})."', ["jax.jit", "run.trim"]),
+        ('raise E(f"Pass {argument(name, x)}.", arguments={name: x})', ["{}="]),
         ('say("To see it all, run jaxckpt ls --stats.")', ["jaxckpt ls", "--stats"]),
         ('raise E("To trust it, set AWS_CA_BUNDLE.")', ["AWS_CA_BUNDLE"]),
         ('raise E("It has lost its config.json. Copy it again.")', []),
