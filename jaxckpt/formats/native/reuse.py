@@ -9,6 +9,7 @@ from xxhash import xxh3_128_digest
 
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.native import blocks, manifest, plan, segments
+from jaxckpt.formats.native.leftovers import Leftovers
 from jaxckpt.formats.native.manifest import DataFile, Manifest
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import SUSPECTS, NativeSource, suspect
@@ -49,9 +50,10 @@ def link_unchanged(
     base: NativeSource,
     store: Store,
     new_name: Callable[[], str],
+    processes: int,
     advance: Advance,
 ) -> tuple[list[PieceLocations], list[str]]:
-    """Bring the base's files that are sound and still mostly in use into `store`.
+    """Link the base's files that are sound, still mostly in use, and hold no dropped leaf.
 
     Returns:
         What those files hold, and what to warn of.
@@ -61,12 +63,14 @@ def link_unchanged(
     for piece, twin in _twins(source, table, pieces, old, advance):
         by_file[int(old.piece_files[twin])][piece] = twin
     needed = {number: _distinct(old, pairs.values()) for number, pairs in by_file.items()}
-    worthwhile = {
-        number: twins
+    leftovers = Leftovers(old, source.outline, processes)
+    tags = {
+        number: leftovers.of_file(number, twins)
         for number, twins in needed.items()
         if padded(old.stored_sizes[twins], blocks.ALIGNMENT).sum()
         >= _IN_USE * old.files[number].size
     }
+    worthwhile = {number: needed[number] for number in tags if tags[number] is not None}
     damaged = _damaged_files(base, worthwhile, advance)
 
     def link(job: tuple[int, str]) -> PieceLocations | None:
@@ -76,7 +80,7 @@ def link_unchanged(
         if not store.link(base.store, file.name, name):
             return None
         advance(int(old.table.piece_sizes[twins].sum()))
-        return in_linked_file(old, number, name, np.array(list(pairs)), twins)
+        return in_linked_file(old, number, name, np.array(list(pairs)), twins, tags[number])
 
     jobs = [(number, new_name()) for number in worthwhile if number not in damaged]
     placements = [placed for placed in run_all(link, jobs, store.writers) if placed is not None]
@@ -90,12 +94,17 @@ def link_unchanged(
 
 
 def in_linked_file(
-    old: Manifest, number: int, name: str, pieces: np.ndarray, twins: np.ndarray
+    old: Manifest,
+    number: int,
+    name: str,
+    pieces: np.ndarray,
+    twins: np.ndarray,
+    leftovers: bytes | None = None,
 ) -> PieceLocations:
     """Return where some pieces lie, whose `twins` are in a file of `old` that has a new name."""
     by_block = ranges(old.table.first_block[twins], blocks.count(old.table.piece_sizes[twins]))
     return PieceLocations(
-        [DataFile(name, old.files[number].size, reused=True)],
+        [DataFile(name, old.files[number].size, reused=True, leftovers=leftovers)],
         pieces,
         np.zeros(len(twins), np.int64),
         old.piece_offsets[twins],

@@ -112,7 +112,14 @@ class NativeSave:
         linked, warnings = list[PieceLocations](), list[str]()
         if agreed.base is not None:
             linked, warnings = reuse.link_unchanged(
-                source, table, pieces, agreed.base, to.store, new_name, on_progress
+                source,
+                table,
+                pieces,
+                agreed.base,
+                to.store,
+                new_name,
+                self._meeting.count,
+                on_progress,
             )
             pieces = pieces[~np.isin(pieces, PieceLocations.joined(linked, table).pieces)]
         written = write_pieces(source, table, pieces, to.store, new_name, to.compress, on_progress)

@@ -15,6 +15,7 @@ from jaxckpt.formats.native.blocks import ALIGNMENT, BLOCK
 from jaxckpt.formats.native.manifest import DataFile
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.table import Table
+from jaxckpt.formats.shared.padding import has_padding, with_zero_padding
 from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store
@@ -95,10 +96,12 @@ def write_pieces(
 
 
 def stored_form(values: np.ndarray) -> np.ndarray:
-    """Return values in C order and little-endian, without a copy if they already are."""
-    if values.flags.c_contiguous and values.dtype.byteorder == "=" and np.little_endian:
+    """Return values in C order, little-endian and with zero padding. Most need no copy."""
+    dtype = values.dtype
+    is_little = dtype.byteorder == "=" and np.little_endian
+    if values.flags.c_contiguous and is_little and not has_padding(dtype):
         return values
-    return values.astype(little_endian(values.dtype), order="C", copy=False)
+    return with_zero_padding(values.astype(little_endian(dtype), order="C", copy=False))
 
 
 def blocks_of(values: np.ndarray) -> Iterator[np.ndarray]:
@@ -112,7 +115,8 @@ def _split(run: np.ndarray) -> Iterator[np.ndarray]:
 
 def _runs_of(values: np.ndarray) -> Iterator[np.ndarray]:
     """Yield a piece a few blocks at a time. One in another order is copied little by little."""
-    if values.flags.c_contiguous and little_endian(values.dtype) == values.dtype:
+    dtype = values.dtype
+    if values.flags.c_contiguous and little_endian(dtype) == dtype and not has_padding(dtype):
         data = as_bytes(values)
         yield from (data[start : start + _RUN] for start in range(0, len(data), _RUN))
         return

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.formats.shared.padding import with_zero_padding
 from jaxckpt.limits import NESTING
 from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
@@ -159,7 +160,8 @@ def bytes_of(
     def encoded(parts: Iterable[np.ndarray], copy: bool | None) -> Iterator[memoryview]:
         for part in parts:
             if part.nbytes:
-                yield as_bytes(np.array(part, order(part.dtype), order="C", copy=copy)).data
+                ordered = np.array(part, order(part.dtype), order="C", copy=copy)
+                yield as_bytes(with_zero_padding(ordered)).data
                 advance(part.nbytes)
 
     arrays = source.stream_each(entry.array for entry in entries if entry.array is not None)

@@ -1,0 +1,45 @@
+"""The bytes of an element that belong to no value, and so may hold anything that was in memory.
+
+Records have them between their fields, and x86's long doubles after their 80 bits. NumPy leaves
+them as it finds them when it copies. In a view of some fields, they are the other fields.
+"""
+
+import functools
+
+import numpy as np
+
+from jaxckpt.stores.buffers import as_bytes
+from jaxckpt.tree.dtypes import DType
+
+_X86_MANTISSA, _X86_BYTES = 63, 10
+
+
+def has_padding(dtype: DType) -> bool:
+    """Tell whether an element has such bytes."""
+    return dtype.char in "VgG" and bool(_unused(dtype).any())
+
+
+def with_zero_padding(values: np.ndarray) -> np.ndarray:
+    """Return a copy in C order in which they are zero, or the array itself if it has none."""
+    if not has_padding(values.dtype):
+        return values
+    copy = np.array(values, order="C")
+    as_bytes(copy).reshape(-1, copy.itemsize)[:, _unused(copy.dtype)] = 0
+    return copy
+
+
+@functools.lru_cache(maxsize=256)
+def _unused(dtype: DType) -> np.ndarray:
+    """Return, for each byte of an element, whether it is padding."""
+    if dtype.subdtype is not None:
+        inner, shape = dtype.subdtype
+        return np.tile(_unused(inner), np.prod(shape, dtype=int))
+    if dtype.fields is not None:
+        unused = np.ones(dtype.itemsize, bool)
+        for inner, offset, *_ in dtype.fields.values():
+            unused[offset : offset + inner.itemsize] &= _unused(inner)
+        return unused
+    if dtype.char in "gG" and np.finfo(np.longdouble).nmant == _X86_MANTISSA:
+        number = np.arange(np.dtype(np.longdouble).itemsize) >= _X86_BYTES
+        return np.resize(number if dtype.isnative else number[::-1], dtype.itemsize)
+    return np.zeros(dtype.itemsize, bool)
