@@ -241,6 +241,10 @@ def convert(
         bool,
         Option("--keep-state", help="Write a legacy model's state too, as params/ and state/."),
     ] = False,
+    keep_metadata: Annotated[
+        bool,
+        Option("--keep-metadata", help="Carry SRC's metadata into another library's format."),
+    ] = False,
     overwrite: Overwrite = False,
     json: Json = False,
     step: StepChoice = None,
@@ -269,6 +273,7 @@ def convert(
         select=select or None,
         dtype=dtype,
         keep_state=keep_state,
+        keep_metadata=keep_metadata,
         overwrite=overwrite,
         mapping=None if mapping is None else read_mapping(mapping),
         backwards=backwards,
@@ -300,4 +305,6 @@ def rewrite(
       jaxckpt rewrite cpu.pkl back.pkl --device gpu
     """
     check_output(src, dst, overwrite)
-    (say_json if json else say)(jaxckpt.legacy.rewrite(src, dst, device=device))
+    (say_json if json else say)(
+        jaxckpt.legacy.rewrite(src, dst, device=device, overwrite=overwrite)
+    )

@@ -1,6 +1,7 @@
 """Flax's MessagePack files, as `flax.serialization` writes and reads them."""
 
 import math
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import msgpack
 
 from jaxckpt.formats import t5x
-from jaxckpt.formats.format import Destination, Format
+from jaxckpt.formats.format import Author, Destination, Format
 from jaxckpt.formats.shared import embedded_outline, messagepack
 from jaxckpt.formats.shared.leaf_names import (
     NamedLeaf,
@@ -35,6 +36,16 @@ CHUNK_BYTES = 1 << 30
 
 _PARTIAL = "args", "keywords"
 """What Flax calls the two children of a `jax.tree_util.Partial`."""
+_LONG_TEXT = b"\xd9"
+"""Starts a text whose length follows in a byte. msgpack uses it only from 32 characters up."""
+_LONE_ARRAY = re.compile(
+    rb"(\x83%b\xc3\xa5shape.*?\xa6chunks.{1,3}\xa10)?" % re.escape(msgpack.packb(CHUNKED))
+    + rb"\xc9(?P<length>.{4})[\x01\x03]\x93"
+    + rb"([\x90-\x9f]|\xdc..)([\x00-\x7f]|\xcc.|\xcd..|\xce.{4}|\xcf.{8})*"
+    + rb"(?P<name>[\xa0-\xbf\xd9])",
+    re.DOTALL,
+)
+"""The start of a file that is one array, whole or in chunks, up to the name of its dtype."""
 
 
 def _open(file: FileReader) -> TreeSource:
@@ -53,6 +64,27 @@ def _open(file: FileReader) -> TreeSource:
     source.retelling = retell
     embedded_outline.apply(source, embedded)
     return source
+
+
+def _author_of(file: FileReader) -> Author | None:
+    """Only the start is read, so a file that has been cut short still tells."""
+    if not messagepack.begins(file.head):
+        return None
+    if file.head == msgpack.packb({}) or _has_our_lone_array(file.head):
+        return "jaxckpt"
+    return (
+        "jaxckpt"
+        if messagepack.first_bytes(file).startswith(embedded_outline.PREFIX)
+        else "another"
+    )
+
+
+def _has_our_lone_array(head: bytes) -> bool:
+    """It leaves no room for an outline, but spells a length at a width that Flax never would."""
+    found = _LONE_ARRAY.match(head)
+    if found is None:
+        return False
+    return int.from_bytes(found["length"], "big") < 1 << 16 or found["name"] == _LONG_TEXT
 
 
 def _without_placeholder(node: Any) -> Any:
@@ -104,16 +136,18 @@ def _write(source: Source, destination: Destination, advance: Advance) -> None:
     embedded = embedded_outline.encode(source, entries)
     if not (isinstance(tree, dict) and tree):
         spec = next(iter(source.outline.arrays), None)
-        if source.metadata != {} or (spec and spec.prng) or not (entries or tree == {}):
+        if source.metadata != {} or (spec and spec.prng) or not (spec or tree == {}):
             refuse("flax", [((), "leaves no room for its type or metadata. Put it in a dict")])
     arrays = [entry for entry in entries if entry.array is not None]
-    writer = _Writer(source, bytes_of(source, arrays, little_endian, advance))
+    is_lone = isinstance(tree, NamedLeaf)
+    writer = _Writer(source, bytes_of(source, arrays, little_endian, advance), is_lone)
     with destination.replace() as file:
         file.writelines(writer.encode(tree, embedded))
 
 
 class _Writer:
-    def __init__(self, source: Source, data: Iterator[Iterable[memoryview]]) -> None:
+    def __init__(self, source: Source, data: Iterator[Iterable[memoryview]], is_lone: bool) -> None:
+        self.is_lone = is_lone
         self.specs, self.data, self.packer = source.outline.arrays, data, msgpack.Packer()
 
     def encode(self, node: Any, embedded: bytes = b"") -> Iterator[bytes | memoryview]:
@@ -155,7 +189,10 @@ class _Writer:
 
     def _header(self, code: int, shape: Sequence[int], dtype: DType) -> bytes:
         nbytes, pack = math.prod(shape) * dtype.itemsize, self.packer.pack
-        fields = b"\x93" + pack(shape) + pack(dtype.name) + struct.pack(">BI", 0xC6, nbytes)
+        name = pack(dtype.name)
+        if self.is_lone:  # Every reader takes this spelling, and it shows who wrote the file.
+            name = _LONG_TEXT + bytes([len(dtype.name)]) + dtype.name.encode()
+        fields = b"\x93" + pack(shape) + name + struct.pack(">BI", 0xC6, nbytes)
         return struct.pack(">BIB", 0xC9, len(fields) + nbytes, code) + fields
 
 
@@ -164,6 +201,7 @@ FORMAT = Format(
     recognises=lambda file: messagepack.begins(file.head),
     open_file=_open,
     write_file=_write,
+    author_of=_author_of,
     suffix=".msgpack",
     hub_file="flax_model.msgpack",
 )

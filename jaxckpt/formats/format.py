@@ -1,9 +1,9 @@
 """What the rest of jaxckpt knows of a format: one record, which its module calls `FORMAT`."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, NamedTuple, Protocol
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.progress import Advance
@@ -14,27 +14,41 @@ from jaxckpt.stores.listing import Folder
 if TYPE_CHECKING:
     from jaxckpt.sources.lazy import TreeSource
 
+Author = Literal["jaxckpt", "another"]
+"""Who wrote a checkpoint. It is "another" unless the file itself proves that jaxckpt did."""
+
 
 @dataclass(frozen=True)
 class Destination:
     """Where a save goes, with the arguments of `save` that say how, and some that only a run sets.
 
     Attributes:
+        overwrite: True replaces any checkpoint of the format, None only jaxckpt's, and False none.
         beside_others: Whether the folder may hold files of the user's, such as plots.
         base_required: Whether it is an error if there is no checkpoint at `base`.
+        before_commit: Raises if the name of an export's file may no longer be taken.
     """
 
     store: Store
-    overwrite: bool = True
+    overwrite: bool | None = True
     base: Store | None = None
     compress: bool = False
     beside_others: bool = False
     base_required: bool = True
+    before_commit: Callable[[], None] = lambda: None
 
-    def replace(self) -> AbstractContextManager[IO[bytes]]:
+    @property
+    def may_replace(self) -> bool:
+        """Whether anything may be replaced. What is there has been judged by then."""
+        return self.overwrite is not False
+
+    @contextlib.contextmanager
+    def replace(self) -> Iterator[IO[bytes]]:
         """Yield the stream that becomes the file at this destination. See `Store.replace`."""
         folder, name = self.store.split()
-        return folder.replace(name, overwrite=self.overwrite)
+        with folder.replace(name, overwrite=self.may_replace) as stream:
+            yield stream
+            self.before_commit()
 
 
 class Written(NamedTuple):
@@ -70,8 +84,10 @@ class Format:
         write_folder: Writes a folder. Every process does so, and never in the background.
         plan_save: Plans a folder that every process writes, in the background if need be.
         check_destination: Refuses a destination before `convert` reads its source.
-        may_replace: Tells whether a file without the suffix may be replaced, if not every one
-            that it recognises may.
+        author_of: Tells who wrote a file that an export would replace, or gives None if that is no
+            checkpoint of this format. Without it, each that it recognises is another's.
+        may_split: Whether an index with its parts may stand in for the file.
+        own_metadata: Picks what, among a source's metadata, says how to read this format's arrays.
         suffix: The end of a path that chooses this format for writing.
         hub_file: What a Hugging Face folder calls its weights in this format.
         takes_base_and_compress: Whether it follows those two fields of a `Destination`.
@@ -86,7 +102,9 @@ class Format:
     write_folder: Callable[[Source, Destination, Meeting, Advance], None] | None = None
     plan_save: Callable[[Source, Destination, Meeting], PlannedSave] | None = None
     check_destination: Callable[[Destination], object] = lambda _: None
-    may_replace: Callable[[FileReader], bool] | None = None
+    author_of: Callable[[FileReader], Author | None] | None = None
+    may_split: bool = False
+    own_metadata: Callable[[Any], dict[str, str]] = lambda _: {}
     suffix: str = ""
     hub_file: str = ""
     takes_base_and_compress: bool = False

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, UnsupportedError
-from jaxckpt.formats.format import Destination, Format
+from jaxckpt.formats.format import Author, Destination, Format
 from jaxckpt.formats.shared import embedded_outline, npy
 from jaxckpt.formats.shared.json_files import leads_outside
 from jaxckpt.formats.shared.leaf_names import NamingRules, bytes_of, name_leaves, spec_of, texts
 from jaxckpt.formats.shared.signatures import NPY
-from jaxckpt.formats.shared.zips import Member, check_member, open_archive, unread
+from jaxckpt.formats.shared.zips import Member, check_member, extent, open_archive, unread
 from jaxckpt.progress import Advance
 from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source
@@ -48,9 +48,23 @@ def _is_pickled(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
     return False
 
 
-def _holds_only_arrays(file: FileReader) -> bool:
-    archive = open_archive(file)
-    return archive is not None and all(name.endswith(_SUFFIX) for name in archive.namelist())
+def _author_of(file: FileReader) -> Author | None:
+    """Only the directory is read. One that has been added to is no longer ours."""
+    try:
+        archive = open_archive(file)
+    except CheckpointError:  # Its directory is lost, but the name of its first member is not.
+        length = int.from_bytes(file.head[26:28], "little")
+        return "another" if file.head[30 : 30 + length].endswith(_SUFFIX.encode()) else None
+    if archive is None or not all(name.endswith(_SUFFIX) for name in archive.namelist()):
+        return None
+    names = [name.removesuffix(_SUFFIX) for name in archive.namelist()]
+    is_all = extent(archive, file.stream) == (0, file.size)
+    return "jaxckpt" if is_all and embedded_outline.lists(_comments(archive), names) else "another"
+
+
+def _comments(archive: zipfile.ZipFile) -> bytes:
+    members = (info for info in archive.infolist() if not info.is_dir())
+    return archive.comment + b"".join(info.comment for info in members)
 
 
 def _open(file: FileReader) -> TreeSource:
@@ -80,7 +94,7 @@ def _open(file: FileReader) -> TreeSource:
         source = TreeSource("npz", file, tree, stored=file.size, separator="/", has_checksums=True)
         source.left_out = left_out + unread(archive, file, archive.namelist())
     source.may_hold_model = source.is_unordered = True
-    embedded_outline.apply(source, archive.comment + b"".join(info.comment for info in members))
+    embedded_outline.apply(source, _comments(archive))
     return source
 
 
@@ -99,10 +113,20 @@ def _header(spec: ArraySpec) -> bytes:
     return buffer.getvalue()
 
 
+def _fits_in_header(spec: ArraySpec) -> bool:
+    try:
+        _header(spec)
+    except ValueError:
+        return False
+    return True
+
+
 def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
     (text,) = name
     if leads_outside(text) or len(text.encode()) + len(_SUFFIX) > _LONGEST_FIELD:
         return "has a name that a zip file must not hold"
+    if spec is not None and spec.dtype.names is not None and not _fits_in_header(spec):
+        return "has more fields than a header of NumPy's can hold, or names outside Latin-1"
     # NumPy would write bfloat16 and its kin as anonymous bytes.
     with contextlib.suppress(TypeError, ValueError):
         if spec is None or np.lib.format.descr_to_dtype(_described(spec)) == spec.dtype:
@@ -146,6 +170,6 @@ FORMAT = Format(
     recognises=_recognises,
     open_file=_open,
     write_file=_write,
-    may_replace=_holds_only_arrays,
+    author_of=_author_of,
     suffix=".npz",
 )

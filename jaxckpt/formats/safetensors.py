@@ -4,8 +4,10 @@ The library maps whole files, reads no 8-bit floats into NumPy, and writes only 
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +17,8 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.errors import CheckpointError, UnsupportedError
-from jaxckpt.formats.format import Destination, Format
+from jaxckpt.errors import CheckpointError, ReplacedError, UnsupportedError
+from jaxckpt.formats.format import Author, Destination, Format
 from jaxckpt.formats.shared import embedded_outline, weight_index
 from jaxckpt.formats.shared.json_files import parse_json
 from jaxckpt.formats.shared.leaf_names import (
@@ -33,7 +35,7 @@ from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source, batches
 from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
 from jaxckpt.sources.parser_errors import declared, parsing
-from jaxckpt.stores.base import FileReader, Range, already_there
+from jaxckpt.stores.base import FileReader, Range, Store
 from jaxckpt.text import size
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import naturals, require
@@ -44,6 +46,10 @@ FILE_BYTES = Limit("JAXCKPT_SAFETENSORS_FILE_BYTES", 5_000_000_000, "bytes in on
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
+_OUTLINE_ENTRY = b'"%b":"%b' % (weight_index.EMBEDDED_KEY.encode(), embedded_outline.PREFIX)
+_PART_OF = "a part of "
+"""A part has this and the name of the whole in place of the outline, which is in the index."""
+_FRAMEWORKS = ("pt", "tf", "flax", "np", "mlx")
 _DTYPES = {
     code: little_endian(np.dtype(dtype))
     for code, dtype in {
@@ -57,14 +63,23 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+def _recognises(file: FileReader) -> bool:
+    return file.head[4:9] == b"\0\0\0\0{"
+
+
+def _read_header(file: FileReader) -> tuple[Any, int]:
+    """Return a file's header, and where its arrays start. Call it while `parsing`."""
+    start = 8 + int.from_bytes(file.head[:8], "little")
+    require(start - 8 <= _LONGEST_HEADER, "the length of its header")
+    if start > file.size:
+        raise EOFError
+    return parse_json(file.read_bytes(8, start), file), start
+
+
 def _open(file: FileReader) -> TreeSource:
     """Open one file as a flat dict, or as the tree that we saved in it."""
     with parsing(file):
-        start, path = 8 + int.from_bytes(file.head[:8], "little"), str(file)
-        require(start - 8 <= _LONGEST_HEADER, "the length of its header")
-        if start > file.size:
-            raise EOFError
-        header = parse_json(file.read_bytes(8, start), path)
+        (header, start), path = _read_header(file), str(file)
         metadata = dict(header.pop(_METADATA, None) or {})
         embedded = metadata.pop(weight_index.EMBEDDED_KEY, "").encode()
         _check_offsets(header, file.size - start)
@@ -130,33 +145,42 @@ _RULES = NamingRules(
 def _write(source: Source, destination: Destination, advance: Advance) -> None:
     """Write one file, or several and an index. Either takes the place of both."""
     entries = name_leaves(source.outline, _RULES)
-    embedded = {weight_index.EMBEDDED_KEY: embedded_outline.encode(source, entries).decode()}
+    embedded = embedded_outline.encode(source, entries).decode()
     groups = list(batches(entries, lambda e: spec_of(source, e).nbytes, FILE_BYTES.value)) or [[]]
     # With wider elements first, every array is aligned for the readers that map the file.
     groups = [sorted(group, key=lambda e: -spec_of(source, e).dtype.itemsize) for group in groups]
-    metadata = _visible(source.metadata) | (embedded if len(groups) == 1 else {})
-    headers = [_header(source, group, metadata) for group in groups]
     folder, name = destination.store.split()
-    index = weight_index.index_of(destination.store)
-    if not destination.overwrite and index.kind() is not None:
-        raise already_there(index)
+    mark = embedded if len(groups) == 1 else _PART_OF + name
+    metadata = _visible(source.metadata) | {weight_index.EMBEDDED_KEY: mark}
+    headers = [_header(source, group, metadata) for group in groups]
 
     def fill(file: IO[bytes], number: int) -> None:
         file.write(headers[number])
         for parts in bytes_of(source, groups[number], little_endian, advance):
             file.writelines(parts)
 
-    # A reader prefers the single file, so removing the other form never shows a mixture.
-    obsolete = [name + weight_index.SUFFIX if len(groups) == 1 else name, *_parts_of(destination)]
+    # They are found before the writing, so that the parts of an export beside this one are not.
+    old_parts = _old_parts(destination.store, source.locations)
     if len(groups) == 1:
         with destination.replace() as file:
             fill(file, 0)
     else:
-        about = {"total_size": sum(spec_of(source, entry).nbytes for entry in entries), **embedded}
+        total = sum(spec_of(source, entry).nbytes for entry in entries)
+        about = {"total_size": total, weight_index.EMBEDDED_KEY: embedded}
         _write_parts(destination, groups, about, fill)
-    for old in obsolete if destination.overwrite else ():
-        folder.delete([old])
+    if destination.may_replace:
+        # A reader prefers the single file, so removing the other form never shows a mixture.
+        folder.delete([name + weight_index.SUFFIX if len(groups) == 1 else name])
+    if old_parts:
+        with contextlib.suppress(OSError, CheckpointError):  # The next export tries again.
+            folder.delete(old_parts - weight_index.listed_in(folder))
     folder.sync()
+
+
+def _own_metadata(metadata: Any) -> dict[str, str]:
+    """By this entry, transformers decides whether to turn the matrices."""
+    framework = metadata.get("format") if isinstance(metadata, dict) else None
+    return {"format": framework} if type(framework) is str and framework in _FRAMEWORKS else {}
 
 
 def _visible(metadata: Any) -> dict[str, str]:
@@ -211,35 +235,76 @@ def _write_parts(
     # The old index must stay true until the new one replaces it, so no name is used twice.
     chosen = names("" if folder.names().isdisjoint(names("")) else f"-{secrets.token_hex(4)}")
     files = {entry.name[0]: n for n, group in zip(chosen, groups, strict=True) for entry in group}
+    index = dataclasses.replace(destination, store=weight_index.index_of(destination.store))
     try:
-        with contextlib.ExitStack() as unnamed:
-            listing = folder.replace(name + weight_index.SUFFIX, overwrite=destination.overwrite)
-            with unnamed.enter_context(listing) as file:
-                file.write(json.dumps({"metadata": about, "weight_map": files}, indent=2).encode())
-            for number, part_name in enumerate(chosen):
-                with unnamed.enter_context(part(part_name)) as file:
-                    fill(file, number)
+        with index.replace() as listing:
+            listing.write(json.dumps({"metadata": about, "weight_map": files}, indent=2).encode())
+            with contextlib.ExitStack() as unnamed:
+                for number, part_name in enumerate(chosen):
+                    with unnamed.enter_context(part(part_name)) as file:
+                        fill(file, number)
+            if not folder.names() >= published:
+                raise ReplacedError(
+                    f"Another export to {destination.store} has removed the parts of this one, so "
+                    "nothing was committed. Let one export at a time write there."
+                )
     except BaseException:
         if published:
-            folder.delete(published.difference(_parts_of(destination)))
+            folder.delete(published - weight_index.listed_by(index.store))
         raise
 
 
-def _parts_of(destination: Destination) -> list[str]:
-    """Return the files that a destination's index lists, as far as they are named after it."""
-    stem = re.escape(PurePath(destination.store.split()[1]).stem)
-    own = re.compile(stem + r"(-[0-9a-f]{8})?-\d+-of-\d+\.safetensors")
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, CheckpointError):
-        listed = weight_index.read_index(weight_index.index_of(destination.store))[0].values()
-        return [name for name in set(listed) if own.fullmatch(name)]
-    return []
+def _old_parts(file: Store, sources: Sequence[str]) -> set[str]:
+    """Return the parts that a new export to a file makes useless, but for those that it reads.
+
+    They are named after the file. Its index lists them, or their headers say that they were written
+    for it, by an export that was then killed.
+    """
+    folder, name = file.split()
+    named = re.compile(re.escape(PurePath(name).stem) + r"(-[0-9a-f]{8})?-\d+-of-\d+\.safetensors")
+    listed = weight_index.listed_by(weight_index.index_of(file))
+    read = {os.path.realpath(location) for location in sources}
+
+    def is_old(part: str) -> bool:
+        with contextlib.suppress(OSError, CheckpointError), folder.open(part) as opened:
+            if not _recognises(opened):
+                return part in listed and not opened.size
+            if part in listed:
+                return True
+            with parsing(opened):
+                metadata = _read_header(opened)[0][_METADATA]
+                return bool(metadata[weight_index.EMBEDDED_KEY] == _PART_OF + name)
+        return False
+
+    parts = listed
+    with contextlib.suppress(OSError):  # The right to write a file gives none to list its folder.
+        parts = listed | folder.names()
+    unread = (one for one in parts if named.fullmatch(one))
+    unread = (one for one in unread if os.path.realpath(folder.child(one).location) not in read)
+    return set(filter(is_old, unread))
+
+
+def _author_of(file: FileReader) -> Author | None:
+    if not _recognises(file):
+        return weight_index.author_of(file) if file.name.endswith(weight_index.SUFFIX) else None
+    length = min(int.from_bytes(file.head[:8], "little"), _LONGEST_HEADER)
+    if _OUTLINE_ENTRY not in file.read_bytes(8, 8 + length):
+        return "another"
+    try:
+        # Another tool may have carried our outline over into a file with other arrays.
+        return "jaxckpt" if _open(file).records_ties else "another"
+    except CheckpointError:
+        return "jaxckpt"
 
 
 FORMAT = Format(
     name="safetensors",
-    recognises=lambda file: file.head[4:9] == b"\0\0\0\0{",
+    recognises=_recognises,
     open_file=_open,
     write_file=_write,
+    author_of=_author_of,
+    may_split=True,
+    own_metadata=_own_metadata,
     suffix=".safetensors",
     hub_file="model.safetensors",
 )

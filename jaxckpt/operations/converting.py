@@ -81,7 +81,8 @@ def convert(
     select: Patterns | None = None,
     dtype: Any = None,
     keep_state: bool = False,
-    overwrite: bool = False,
+    keep_metadata: bool = False,
+    overwrite: bool | None = False,
     mapping: WeightMapping | None = None,
     backwards: bool = False,
 ) -> Conversion:
@@ -98,7 +99,9 @@ def convert(
         select: As in `restore`.
         dtype: A dtype for the floating leaves. A legacy model's state is never cast.
         keep_state: Read `src` with `legacy.load`, and write `{"params": ..., "state": ...}`.
-        overwrite: Whether to replace what is at `dst`.
+        keep_metadata: Carry the source's metadata, such as a step's metrics or a pickle's config,
+            into another library's format. Our own format always keeps it.
+        overwrite: As in `save`, but by default nothing is replaced.
         mapping: As in `restore`: `src` has their names, and `dst` gets our paths.
         backwards: Run `mapping` the other way, as `save` does.
 
@@ -114,12 +117,14 @@ def convert(
         raise UnsupportedError(
             "backwards=True needs a mapping to run backwards.", arguments={"backwards": True}
         )
+    overwrite = None if overwrite is None else bool(overwrite)
     origin, store, shown = open_store(src), open_store(dst), without_secrets(src)
-    chosen = format_to_write(format, destination := Destination(store, overwrite))
     same = ExistsError(f"{store} is the source itself. Convert to another path.")
     if _is_same(origin.location, store.location):
         raise same
     background.wait_for(store.location)
+    destination = Destination(store, overwrite)
+    chosen = format_to_write(format, destination)
     chosen.check_destination(destination)
     choices = Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards)
 
@@ -138,6 +143,11 @@ def convert(
             transformed.check_ties()
         except MismatchError as error:
             raise MismatchError(f"{shown}: {error}", **vars(error)) from None
+        dropped: tuple[LeftOut, ...] = ()
+        # Our own format is for the user's own use, and the others are what people publish.
+        if not keep_metadata and chosen.plan_save is None:
+            transformed.metadata = chosen.own_metadata(source.metadata)
+            dropped = _metadata_left_out(source.metadata, transformed.metadata)
         with progress("Converting", transformed.outline.nbytes) as advance:
             alone = Meeting("save", collective=False)
             warnings = write_changed(transformed, chosen, destination, alone, advance)
@@ -147,7 +157,7 @@ def convert(
         taken = next((step.number for step in steps if step.name == source.step_name), None)
         others = tuple(step.number for step in steps if step.name != source.step_name)
         names = shown, source.format, str(dst), chosen.name
-        rest = public(source.omissions()), _advice(origin, source)
+        rest = dropped + public(source.omissions()), _advice(origin, source)
         return Conversion(*names, *written, findings, keep_state, taken, others, *rest)
 
     if not keep_state:
@@ -156,6 +166,19 @@ def convert(
         message = f"keep_state=True is for a legacy file, and {shown} is a folder."
         raise UnsupportedError(message, arguments={"keep_state": True})
     return copy(open_model(origin, keep_state=True))
+
+
+def _metadata_left_out(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:
+    """Name the metadata that an export lacks, by its keys and never by its values."""
+    if isinstance(metadata, dict):
+        keys = [printable(key) for key in metadata if key not in kept]
+        if not keys:
+            return ()
+        what = f"has {some(keys, 5)}"
+    else:
+        what = f"is a {type(metadata).__name__}"
+    cure = "pass keep_metadata=True, or --keep-metadata"
+    return (LeftOut("metadata", f"it {what}; to put that into the export, {cure}"),)
 
 
 def _advice(origin: Store, source: Source) -> str | None:

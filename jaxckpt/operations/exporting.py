@@ -2,20 +2,25 @@
 
 import contextlib
 import dataclasses
-import os
+import functools
+import shutil
+import time
 
-from jaxckpt.errors import CorruptError, ExistsError
 from jaxckpt.formats.format import Destination, Format
-from jaxckpt.formats.orbax import folders as orbax
+from jaxckpt.formats.native import many_hosts
+from jaxckpt.formats.native.commit import ABANDONED_AFTER
 from jaxckpt.formats.shared.gathering import refuse_per_process, write_on_first
 from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.operations.detecting import format_of
+from jaxckpt.operations.export_targets import check_replacing, file_to_write
 from jaxckpt.progress import Advance
-from jaxckpt.runfolder.state import NO_KINDS, RunState
 from jaxckpt.sources.base import Source
-from jaxckpt.stores import Store, open_file
-from jaxckpt.stores.base import already_there
-from jaxckpt.stores.listing import Folder
+from jaxckpt.stores import Store, names
+
+_CURE_FOR_DIFFERENCES = (
+    "To store the values of one process, call save on that one alone, with collective=False. To "
+    "store those of all, wrap what is meant to differ in jaxckpt.PerProcess, and save in jaxckpt's "
+    "own format without a mapping."
+)
 
 
 def export(
@@ -25,54 +30,48 @@ def export(
 
     def write_file(whole: Source, advance: Advance) -> None:
         assert format.write_file is not None
-        file = _file_to_write(format, destination)
-        format.write_file(whole, dataclasses.replace(destination, store=file), advance)
+        to = dataclasses.replace(destination, store=file_to_write(format, destination.store))
+        check = functools.partial(check_replacing, format, to)
+        check()
+        # Writing may take long enough for a download to arrive under the same name.
+        format.write_file(whole, dataclasses.replace(to, before_commit=check), advance)
+        _clear_abandoned_drafts(to.store)
 
-    refuse_per_process(source, format.name, meeting)
-    if format.write_folder is not None:
-        format.write_folder(source, destination, meeting, advance)
-    else:
+    check_same_on_all(source, format.name, meeting)
+    if format.write_folder is None:
         write_on_first(source, meeting, write_file, advance)
+        return
+    format.write_folder(source, destination, meeting, advance)
+    if meeting.index == 0:
+        _clear_abandoned_drafts(destination.store)
 
 
-def _file_to_write(format: Format, destination: Destination) -> Store:
-    """Return the file to write, unless something is there that must be kept."""
-    store = destination.store
-    kind, has_suffix = store.kind(), _has_suffix(store, format)
-    if kind == "folder" or (store.typed_as_folder and not has_suffix):
-        if kind == "file":
-            raise ExistsError(f"{store} is a file, and a final slash names a folder. Remove one.")
-        if not format.hub_file or has_suffix:
-            raise ExistsError(
-                f"{store} is a folder, and {format.name} is a file. Choose another path."
-            )
-        if _is_checkpoint(store):
-            raise ExistsError(
-                f"{store} is a checkpoint of another format, which restore would go on reading. "
-                "Choose another path."
-            )
-        kind = (store := store.child(format.hub_file)).kind()
-    if kind is not None and not destination.overwrite:
-        raise already_there(store)
-    if kind is not None and not (kind == "file" and _is_replaceable(store, format)):
-        raise ExistsError(f"{store} is a file of another kind. Remove it, or choose another path.")
-    return store
+def check_same_on_all(source: Source, format: str, meeting: Meeting) -> None:
+    """Refuse values that differ by process, since only those of process 0 would be written."""
+    if meeting.count > 1:
+        refuse_per_process(source, format)
+        with meeting.keeping_alive():
+            own = many_hosts.fingerprints(source)
+        many_hosts.check_same_tree(meeting, own, lambda: "", _CURE_FOR_DIFFERENCES)
 
 
-def _has_suffix(store: Store, format: Format) -> bool:
-    return bool(format.suffix) and os.path.splitext(store.location)[1].lower() == format.suffix
+def _clear_abandoned_drafts(written: Store) -> None:
+    """Delete the hidden drafts beside a new export that nobody has touched for a day.
 
-
-def _is_checkpoint(folder: Store) -> bool:
-    run = RunState.of(folder).refresh(opens=NO_KINDS)
-    has_steps = any(step.is_readable for step in run.entries())
-    return run.is_checkpoint or has_steps or bool(orbax.tree_items(Folder(folder)))
-
-
-def _is_replaceable(store: Store, format: Format) -> bool:
-    if _has_suffix(store, format):
-        return True
-    with open_file(store) as file, contextlib.suppress(CorruptError):
-        is_replaceable = format.may_replace or (lambda file: format_of(file) is format)
-        return not file.size or is_replaceable(file)
-    return False
+    The store clears those of writers that it can prove dead. It cannot for another machine's, nor
+    for this one's before a restart.
+    """
+    folder, own_name = written.split()
+    if folder.path is None:
+        return
+    with contextlib.suppress(OSError, KeyError):  # The export has succeeded.
+        drafts = [n for n in folder.names() if n.startswith(".") and names.is_scratch(n[1:])]
+        entries = folder.entries([own_name, *drafts])
+        now = min(time.time(), entries.pop(own_name).modified)
+        for name, entry in entries.items():
+            if now - entry.modified <= ABANDONED_AFTER:
+                continue
+            if entry.is_folder:
+                shutil.rmtree(folder.path / name)
+            else:
+                folder.delete([name])

@@ -8,6 +8,7 @@ from typing import Literal
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.format import Destination, Format
 from jaxckpt.formats.native.format import FORMAT as OWN
+from jaxckpt.operations.foreign_suffixes import refuse_foreign_suffix
 
 FormatName = Literal["jaxckpt", "orbax", "safetensors", "flax", "npz"]
 """The formats that can be written."""
@@ -44,6 +45,8 @@ def format_to_write(name: str | None, destination: Destination) -> Format:
     if name is None:
         suffix = os.path.splitext(destination.store.location)[1].lower()
         format = next((one for one in writable if one.suffix == suffix), OWN)
+        if format is OWN:
+            refuse_foreign_suffix(destination.store, OWN.name)
     else:
         passed = []
         for format in writable:

@@ -29,7 +29,7 @@ def save(
     path: Location,
     *,
     metadata: Any = None,
-    overwrite: bool = True,
+    overwrite: bool | None = None,
     format: FormatName | None = None,
     base: Location | None = None,
     compress: bool = False,
@@ -47,11 +47,14 @@ def save(
         path: A folder or a file, or its `s3://`, `gs://` or `az://` URL.
         metadata: Plain data to keep beside the tree, which `inspect` returns. It may hold paths,
             dates and dtypes. A dataclass, a `Namespace` or a `ConfigDict` comes back as a dict.
-        overwrite: Whether to replace a checkpoint that is already there.
+        overwrite: What may be replaced. Left out, only a checkpoint that jaxckpt wrote. With
+            `True`, any checkpoint of this format, and with `False` nothing. An Orbax folder is
+            replaced only with `True`.
         format: `"jaxckpt"`, `"orbax"`, `"safetensors"`, `"flax"` or `"npz"`. Left out, it follows
-            a suffix `.safetensors`, `.msgpack` or `.npz`, and is otherwise our own.
+            a suffix `.safetensors`, `.msgpack` or `.npz`, and is otherwise our own. The suffix
+            of a format that cannot be written, such as `.pkl`, is refused.
         base: An earlier checkpoint whose unchanged bytes are reused. The new one does not depend
-            on it afterwards.
+            on it afterwards, and holds no byte of a leaf that it lacks.
         compress: Compress without loss. It is slower than a fast disk.
         collective: Under `jax.distributed`, whether every process makes this call.
         mapping: A table as for `restore`. It runs backwards, so their names and shapes are stored.
@@ -60,7 +63,7 @@ def save(
     Raises:
         UnsupportedError: A leaf cannot be stored. Nothing has been written.
         MismatchError: The state does not fit `mapping`. Nothing has been written.
-        FileExistsError: `path` holds something else, or a checkpoint while `overwrite` is false.
+        FileExistsError: `path` holds something else, or a checkpoint that `overwrite` protects.
         OSError: The disk or the network failed.
 
     Examples:
@@ -105,7 +108,7 @@ def save_async(
     path: Location,
     *,
     metadata: Any = None,
-    overwrite: bool = True,
+    overwrite: bool | None = None,
     format: FormatName | None = None,
     base: Location | None = None,
     compress: bool = False,
@@ -199,10 +202,15 @@ def _live(state: Any, metadata: Any, meeting: Meeting, collective: bool) -> Live
 
 
 def _arguments(
-    path: Location, format: str | None, overwrite: bool, base: Location | None, compress: bool
+    path: Location,
+    format: str | None,
+    overwrite: bool | None,
+    base: Location | None,
+    compress: bool,
 ) -> tuple[Format, Destination]:
     if not isinstance(path, str | os.PathLike | Store):
         raise TypeError(f"The order is save(state, path), but path is a {type(path).__name__}.")
     earlier = None if base is None else open_store(base)
+    overwrite = None if overwrite is None else bool(overwrite)
     destination = Destination(open_store(path), overwrite, earlier, compress)
     return format_to_write(format, destination), destination

@@ -57,13 +57,14 @@ def write_mapped_on_first(
     state: Source, changes: Choices, format: Format, to: Destination, meeting: Meeting
 ) -> list[str]:
     """Let process 0 build and write every mapped array, which cut across the hosts' shards."""
-    from jaxckpt.formats.shared.gathering import refuse_per_process, write_on_first
+    from jaxckpt.formats.shared.gathering import write_on_first
+    from jaxckpt.operations.exporting import check_same_on_all
 
     def write_alone(whole: Source, advance: Advance) -> None:
         alone = Meeting("save", collective=False)
         warnings.extend(write_changed(as_stored(whole, changes, to), format, to, alone, advance))
 
     warnings: list[str] = []
-    refuse_per_process(state, f"mapped {format.name}", meeting)
+    check_same_on_all(state, f"mapped {format.name}", meeting)
     write_on_first(state, meeting, write_alone, no_progress)
     return warnings

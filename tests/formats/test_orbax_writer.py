@@ -88,6 +88,7 @@ def test_an_existing_folder_is_refused_and_kept(tmp_path):
     ("tree", "message"),
     [
         ({"a": W, "a/": W}, "would share the name"),
+        ({"k" * 65_536: W}, "too long"),
         ({"none": np.zeros((0, 8))}, "none +has no elements"),
         (W, "must be a dict"),
         ({}, "with a leaf in it"),
@@ -122,7 +123,7 @@ HOSTS = """
     values = np.random.default_rng(0).random((8, 4096), np.float32)
     sharding = NamedSharding(Mesh(jax.devices("cpu"), ("x",)), PartitionSpec("x"))
     w = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
-    state = {"w": w, "count": jnp.int32(RANK + 5), "key": jax.random.key(RANK + 1), "name": "a"}
+    state = {"w": w, "count": jnp.int32(5), "key": jax.random.key(1), "name": "a"}
 
     for format in ("orbax", "safetensors"):
         tree = state if format == "orbax" else {"w": w}
@@ -131,7 +132,7 @@ HOSTS = """
         assert found.sharding == sharding
         assert all((shard.data == values[shard.index]).all() for shard in found.addressable_shards)
     if RANK == 1:
-        own = {"count": state["count"], "name": "b", "step": 2}
+        own = {"count": state["count"] + 1, "name": "b", "step": 2}
         jaxckpt.save(own, f"{folder}/alone", format="orbax", collective=False)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

@@ -148,5 +148,5 @@ def test_the_old_model_stays_whole_until_the_index_is_replaced(
 
 def test_an_overwrite_deletes_only_files_that_are_named_after_it(hub):
     (hub / INDEX).write_text(json.dumps({"weight_map": {"w": "config.json"}}))
-    jaxckpt.save(OLD, hub / "model.safetensors")
+    jaxckpt.save(OLD, hub / "model.safetensors", overwrite=True)
     assert sorted(os.listdir(hub)) == ["config.json", *FILES.values(), "model.safetensors"]

@@ -29,7 +29,9 @@ def source(state, tmp_path):
 def test_any_format_converts_to_any(state, tmp_path, first):
     jaxckpt.save(state, tmp_path / "source", format=first, metadata={"loss": 0.5})
     for second in FORMATS:
-        report = jaxckpt.convert(tmp_path / "source", tmp_path / second, format=second)
+        report = jaxckpt.convert(
+            tmp_path / "source", tmp_path / second, format=second, keep_metadata=True
+        )
         assert (report.src_format, report.dst_format) == (first, second)
         assert (report.arrays, report.nbytes) == (3, 2 * 48 + 24)
         assert_identical(jaxckpt.restore(tmp_path / second), state)
@@ -46,7 +48,7 @@ def test_at_rename_select_and_dtype_shape_what_is_written(source, tmp_path):
 
 def test_a_legacy_pickle_becomes_safetensors(repository, tmp_path):
     pickle = repository / "examples/data/pylearn2_mlp_gpu.pkl"
-    report = jaxckpt.convert(pickle, tmp_path / "model.safetensors")
+    report = jaxckpt.convert(pickle, tmp_path / "model.safetensors", keep_metadata=True)
     found = safetensors.numpy.load_file(tmp_path / "model.safetensors")
     assert_identical(found["h0.W"], jaxckpt.legacy.load(pickle).params["h0"]["W"])
     assert "pylearn2" in repr(report)

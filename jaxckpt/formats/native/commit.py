@@ -45,7 +45,7 @@ class Commit:
 
     def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
         """Return the `replace` and the `scratch` with which the manifest is published."""
-        return self._to.overwrite, names.scratch_file(self.save, "manifest")
+        return self._to.may_replace, names.scratch_file(self.save, "manifest")
 
     def _refusal(self) -> CheckpointError:
         """Return the error for a manifest that stands in the way."""
@@ -105,13 +105,14 @@ def check_destination(to: Destination) -> dict[str, Entry]:
             f"{store} is a file, or lies under one, and a checkpoint is a folder. Choose another "
             "path, or remove the file."
         ) from None
-    if manifest.NAME in entries and not to.overwrite:
+    if manifest.NAME in entries and not to.may_replace:
         raise already_there(store, "already holds a checkpoint")
     foreign = sorted(n for n in entries if not n.startswith(".") and not names.save_of(n))
     if manifest.NAME in entries and not entries[manifest.NAME].is_folder:
-        # A damaged manifest is still ours if our data files, or nothing else, lie beside it.
-        ours = foreign == [manifest.NAME] or any(map(names.save_of, entries))
-        if manifest.save_in(store) is not None or ours:
+        # A damaged manifest is still ours if our data files lie beside it.
+        if manifest.save_in(store) is not None or any(map(names.save_of, entries)):
+            return entries
+        if foreign == [manifest.NAME] and (to.overwrite or _begins_as_manifest(store)):
             return entries
     if foreign and (manifest.NAME in entries or not to.beside_others):
         raise ExistsError(
@@ -119,6 +120,13 @@ def check_destination(to: Destination) -> dict[str, Entry]:
             "to a new or empty folder."
         )
     return entries
+
+
+def _begins_as_manifest(store: Store) -> bool:
+    """Tell whether the file of that name starts as each of ours does, as far as it goes."""
+    start = manifest.seal(b"").partition(b"version")[0]
+    with store.open(manifest.NAME) as file:
+        return start.startswith(file.head[: len(start)])
 
 
 def sweep(store: Store, entries: Mapping[str, Entry], now: float | None = None) -> None:

@@ -74,7 +74,12 @@ def _array_fingerprint(source: Source, number: int) -> bytes:
     return digest.digest()
 
 
-def check_same_tree(meeting: Meeting, own: dict[str, bytes], then: Callable[[], str]) -> str:
+def check_same_tree(
+    meeting: Meeting,
+    own: dict[str, bytes],
+    then: Callable[[], str],
+    cure: str = "Wrap what is meant to differ in jaxckpt.PerProcess.",
+) -> str:
     """Compare all hosts' `fingerprints`. If they are equal, call `then` on process 0."""
 
     def compare(digests: list[bytes]) -> int | str:
@@ -84,8 +89,7 @@ def check_same_tree(meeting: Meeting, own: dict[str, bytes], then: Callable[[], 
         first, other = found[0], found[int(verdict)]
         differing = [name for name in first | other if first.get(name) != other.get(name)]
         raise MismatchError(
-            f"Process {verdict} and process 0 hold different values at {some(differing)}. Wrap "
-            "what is meant to differ in jaxckpt.PerProcess."
+            f"Process {verdict} and process 0 hold different values at {some(differing)}. {cure}"
         )
 
     verdict: int | str = meeting.decide(xxh3_128_digest(pack(own)), compare)

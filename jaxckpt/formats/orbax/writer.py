@@ -23,9 +23,10 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxckpt.devices.layouts import processes_of
-from jaxckpt.errors import ExistsError, UnsupportedError
+from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.format import Destination
-from jaxckpt.formats.orbax import folders, streamed
+from jaxckpt.formats.orbax import folders, replacing, streamed
+from jaxckpt.formats.orbax.in_place import InPlace
 from jaxckpt.formats.orbax.library import orbax
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.folders import files_under
@@ -43,15 +44,20 @@ from jaxckpt.formats.shared.zarr import DATABASE, store_failures
 from jaxckpt.hosts.meeting import Meeting, this_process
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Source
-from jaxckpt.stores import Store, open_store, system
+from jaxckpt.stores import names, open_store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.replacing import draft_of
 from jaxckpt.tree.outline import ArraySpec, Node
+
+_LONGEST_NAME = 65_000
+"""A key of the database, which is a name and the position of a chunk, has up to 65,535 bytes."""
 
 
 def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
     if name and not ".".join(name).strip("/"):
         return "has no name"
+    if len(".".join(name).encode()) > _LONGEST_NAME:
+        return "has a name that is too long for Orbax's database"
     if spec is not None and not streamed.is_storable(spec.dtype):
         return f"is of dtype {spec.dtype}"
     return "has no elements" if spec is not None and not spec.nbytes else None
@@ -72,7 +78,7 @@ class _Planned(NamedTuple):
 
 
 def write(source: Source, destination: Destination, meeting: Meeting, advance: Advance) -> None:
-    """Write a new folder. Every process of the meeting calls this."""
+    """Write a folder. Every process of the meeting calls this."""
     store, entries = destination.store, name_leaves(source.outline, _RULES)
     store.tensorstore_spec()  # It refuses a store that TensorStore cannot reach.
     flat = [(entry.path, (".".join(entry.name).removesuffix("/"),)) for entry in entries]
@@ -83,13 +89,20 @@ def write(source: Source, destination: Destination, meeting: Meeting, advance: A
     strings, embedded = streamed.strings_file(entries), embedded_outline.encode(source, entries)
     planned = _Planned(entries, tree, strings, embedded, _visible(source.metadata), time.time_ns())
     if store.path is not None:
-        _to_folder(source, planned, Path(os.path.realpath(store.path)), meeting, advance)
+        path = Path(os.path.realpath(store.path))
+        _to_folder(source, planned, path, destination.overwrite, meeting, advance)
     else:
-        write_on_first(source, meeting, functools.partial(_to_bucket, planned, store), advance)
+        to_bucket = functools.partial(_to_bucket, planned, destination)
+        write_on_first(source, meeting, to_bucket, advance)
 
 
 def _to_folder(
-    source: Source, planned: _Planned, path: Path, meeting: Meeting, advance: Advance
+    source: Source,
+    planned: _Planned,
+    path: Path,
+    overwrite: bool | None,
+    meeting: Meeting,
+    advance: Advance,
 ) -> None:
     # Orbax finds its own files by a pattern that holds the path, and goes on if there are none.
     if re.search(r"\[.+\]|\*\*", str(path.parent)):
@@ -100,11 +113,12 @@ def _to_folder(
     with contextlib.ExitStack() as stack:
 
         def begin() -> str:
-            if os.path.lexists(path) and not (path.is_dir() and not os.listdir(path)):
-                raise _in_the_way(path)
+            replaces = replacing.check_path(path, overwrite, source.locations)
             open_store(path.parent).prepare()
             draft = stack.enter_context(draft_of(path))
             draft.mkdir()
+            if replaces:
+                replacing.check_can_exchange(draft, path)
             return draft.name
 
         draft = path.with_name(meeting.on_first(begin))
@@ -121,7 +135,8 @@ def _to_folder(
             streamed.write_leaves(whole, others, database, advance)
 
         write_on_first(source, meeting, write_others, advance)
-        _let_orbax_write(planned, arrays, draft, meeting, lambda: _publish(draft, path))
+        publish = functools.partial(replacing.publish, draft, path, overwrite)
+        _let_orbax_write(planned, arrays, draft, meeting, publish)
 
 
 def _let_orbax_write(
@@ -146,7 +161,7 @@ def _let_orbax_write(
                 handler.finalize(folder)
             if planned.strings is not None:
                 (draft / folders.STRINGS).write_text(planned.strings)
-            (draft / folders.STEP).write_bytes(_record(planned, time.time_ns()))
+            (draft / folders.STEP).write_text(json.dumps(_record(planned, time.time_ns())))
             (draft / folders.EMBEDDED).write_bytes(planned.embedded)
             (draft / folders.COMMITTED).touch()
             then()
@@ -154,51 +169,43 @@ def _let_orbax_write(
         meeting.on_first(commit)
 
 
-def _record(planned: _Planned, committed: int | None) -> bytes:
+def _record(planned: _Planned, committed: int | None) -> dict[str, Any]:
     with orbax() as ocp:
-        record = {
+        return {
             "item_handlers": ocp.StandardCheckpointHandler.typestr(),
             "init_timestamp_nsecs": planned.started,
             "commit_timestamp_nsecs": committed,
             "custom_metadata": planned.custom or {},
         }
-    return json.dumps(record).encode()
 
 
-def _to_bucket(planned: _Planned, store: Store, source: Source, advance: Advance) -> None:
+def _to_bucket(planned: _Planned, to: Destination, source: Source, advance: Advance) -> None:
     """Write in place, as Orbax does there: a record of no commit first, and the commit last.
 
     Orbax describes the tree in a temporary folder. Of the arrays, only PRNG keys pass through it.
     The database's manifest grows there too: on a server that answers its conditional writes
     otherwise than AWS does, TensorStore would try them for ever.
     """
-    if store.kind() is not None:
-        raise _in_the_way(store)
     alone, specs = Meeting("save", collective=False), source.outline.arrays
     keys = [e for e in planned.entries if e.array is not None and specs[e.array].prng]
     arrays = _device_arrays(source, keys, alone)
+    others = [entry for entry in planned.entries if entry.path not in arrays]
     last = folders.STEP, folders.COMMITTED
-
-    def put(name: str, data: bytes, overwrite: bool = True) -> None:
-        with store.replace(name, overwrite=overwrite) as file:
-            file.write(data)
-
-    put(folders.STEP, _record(planned, None), overwrite=False)
-    try:
-        with tempfile.TemporaryDirectory() as scratch, store_failures(store):
-            _let_orbax_write(planned, arrays, draft := Path(scratch), alone, lambda: None)
-            others = [entry for entry in planned.entries if entry.path not in arrays]
-            described = files_under(Folder(local := open_store(draft))).keys() - last
-            for name in (early := described - {DATABASE}):
-                put(name, (draft / name).read_bytes())
-            streamed.write_leaves(source, others, store, advance, manifest=local)
-            for name in [*files_under(Folder(local)).keys() - early - set(last), *last]:
-                put(name, (draft / name).read_bytes())
-    except BaseException:
-        with contextlib.suppress(OSError):
-            store.delete(files_under(Folder(store)).keys() - {folders.STEP})
-            store.delete([folders.STEP])
-        raise
+    with names.new_save() as save, tempfile.TemporaryDirectory() as scratch:
+        draft, local = Path(scratch), open_store(scratch)
+        folder = InPlace(to.store, _record(planned, None), save)
+        folder.begin(to.overwrite)
+        try:
+            with store_failures(to.store):
+                _let_orbax_write(planned, arrays, draft, alone, lambda: None)
+                early = files_under(Folder(local)).keys() - {*last, DATABASE}
+                folder.put({name: local.get(name) for name in early})
+                streamed.write_leaves(source, others, to.store, advance, manifest=local)
+                late = [*files_under(Folder(local)).keys() - early - set(last), *last]
+                folder.put({name: local.get(name) for name in late})
+        except BaseException:
+            folder.abort()
+            raise
 
 
 def _container(node: Node, items: dict[str, Any]) -> Any:
@@ -265,27 +272,4 @@ def _handler(ocp: Any, first: int) -> Any:
     return ocp.PyTreeCheckpointHandler(
         type_handler_registry=registry,
         multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=first),
-    )
-
-
-def _publish(draft: Path, path: Path) -> None:
-    for folder, _, names in os.walk(draft):
-        for name in names:
-            system.flush_file(os.path.join(folder, name))
-        system.flush_folder(folder)
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            path.rmdir()
-        draft.rename(path)
-    except OSError as error:
-        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
-            raise
-        raise _in_the_way(path) from None
-    system.flush_folder(str(path.parent))
-
-
-def _in_the_way(path: object) -> ExistsError:
-    return ExistsError(
-        f"{path} already exists, and an Orbax folder cannot be replaced safely. Remove it, or "
-        "choose another path."
     )

@@ -4,12 +4,14 @@ It stands where that format's own reader does not look. The file is whole withou
 """
 
 import base64
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.shared.leaf_names import NamedLeaf
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import Lazy, TreeSource
@@ -26,9 +28,11 @@ PREFIX = b"jaxckpt/1:"
 def encode(source: Source, entries: Sequence[NamedLeaf]) -> bytes:
     """Return the outline, in ASCII, of a source whose leaves are written as `entries`."""
     names = {entry.path: entry.name for entry in entries}
+    tree = encoding.encode_tree(source.outline.root)
+    encoding.check_depth(tree, "The state")
     body = pack(
         {
-            **encoding.encode_tree(source.outline.root).as_fields(),
+            **tree.as_fields(),
             "names": [names.get(path) for path, _ in leaves(source.outline.root)],
             "metadata": encode_value(source.metadata),
             **encoding.encode_specs(source.outline.arrays),
@@ -46,9 +50,7 @@ def apply(source: TreeSource, embedded: bytes) -> None:
     if not embedded.startswith(PREFIX):
         return
     with parsing(source.locations[0]):
-        data = base64.b64decode(embedded.removeprefix(PREFIX), validate=True)
-        encoding.require(data[:4] == _checksum(data[4:]), "the description of its tree")
-        body = unpack(data[4:])
+        body = _decoded(embedded)
         specs = encoding.decode_specs(body)
         tree = encoding.EncodedTree.among(body)
         root = encoding.decode_tree(tree, len(specs))
@@ -74,6 +76,20 @@ def apply(source: TreeSource, embedded: bytes) -> None:
         source.arrays = [arrays[number] for number in range(len(specs))]
         source.outline, source.metadata = Outline(root, specs), decode_value(body["metadata"])
         source.records_ties, source.is_unordered = True, False
+
+
+def lists(embedded: bytes, names: Iterable[str]) -> bool:
+    """Tell whether an embedded outline is sound, and has just these names of a flat format."""
+    if embedded.startswith(PREFIX):
+        with contextlib.suppress(CheckpointError), parsing("It"):
+            return {name[0] for name in _decoded(embedded)["names"] if name} == set(names)
+    return False
+
+
+def _decoded(embedded: bytes) -> Any:
+    data = base64.b64decode(embedded.removeprefix(PREFIX), validate=True)
+    encoding.require(data[:4] == _checksum(data[4:]), "the description of its tree")
+    return unpack(data[4:])
 
 
 def _checksum(body: bytes) -> bytes:

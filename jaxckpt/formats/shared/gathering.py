@@ -19,11 +19,10 @@ from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
 from jaxckpt.tree.regions import Region, Shape, extent, from_slices, overlap, slices, whole
 
 
-def refuse_per_process(source: Source, format: str, meeting: Meeting) -> None:
-    """Refuse values that differ by process, since only those of process 0 would be written."""
-    if meeting.count > 1:
-        nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
-        refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
+def refuse_per_process(source: Source, format: str) -> None:
+    """Refuse each `PerProcess`, since only the value of process 0 would be written."""
+    nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
+    refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
 
 
 def write_on_first(

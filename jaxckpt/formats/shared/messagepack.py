@@ -1,6 +1,7 @@
 """Read the MessagePack of `flax.serialization`, which T5X and the older Orbax use too."""
 
 import bisect
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,10 @@ import msgpack
 import numpy as np
 
 from jaxckpt import limits
+from jaxckpt.errors import CheckpointError
 from jaxckpt.sources import strided
 from jaxckpt.sources.lazy import Lazy
-from jaxckpt.sources.parser_errors import declared
+from jaxckpt.sources.parser_errors import declared, parsing
 from jaxckpt.stores.base import FileReader, Range
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, decode_dtype, little_endian
@@ -36,7 +38,7 @@ _CONTAINERS = {
     **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
 }
 # MessagePack has no signature. This is a text key or an array, within any containers.
-_TEXT_KEY, _LEAF = rb"[\xa0-\xbf\xd9\xda]", rb"([\xd7\xd8]|\xc7.|\xc8..|\xc9....)[\x01\x03]\x93"
+_TEXT_KEY, _LEAF = rb"[\xa0-\xbf\xd9-\xdb]", rb"([\xd7\xd8]|\xc7.|\xc8..|\xc9....)[\x01\x03]\x93"
 _MAP, _LIST = rb"([\x81-\x8f]|\xde..|\xdf\0...)", rb"([\x91-\x9f]|\xdc..)"
 _INT_KEY = rb"([\x00-\x7f\xe0-\xff]|[\xcc\xd0].|[\xcd\xd1]..|[\xce\xd2].{4}|[\xcf\xd3].{8})"
 _START = rb"(?s)\x80\Z|(%b|%b%b)*(%b%b|%b)" % (_LIST, _MAP, _INT_KEY, _MAP, _TEXT_KEY, _LEAF)
@@ -54,6 +56,13 @@ def read_tree(file: FileReader) -> tuple[Any, bytes]:
     tree = reader.read(0)
     require(file.stream.tell() == reader.size, "what follows its tree")
     return tree, reader.embedded
+
+
+def first_bytes(file: FileReader) -> bytes:
+    """Return the start of the first value in a file's dict, if that value is bytes."""
+    with contextlib.suppress(CheckpointError), parsing(file):
+        return _Reader(file).first_bytes()
+    return b""
 
 
 def mapped(node: Any, change: Callable[[Any], Any]) -> Any:
@@ -95,6 +104,12 @@ class _Reader:
         require(len(found) == len(items), "a key that it gives twice")
         require(not any(isinstance(key, Lazy) for key in found), "a key")
         return self._joined(found) if CHUNKED in found else found
+
+    def first_bytes(self) -> bytes:
+        require(self._length(self._take(1)[0])[0] == "map", "its root")
+        self.read(1)
+        kind, length = self._length(self._take(1)[0])
+        return self.file.read(min(length, 64)) if kind == "bytes" else b""
 
     def _within(self, length: int) -> int:
         if length > self.size - self.file.tell():

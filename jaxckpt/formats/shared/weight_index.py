@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
+from jaxckpt.formats.format import Author
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.json_files import missing, read_json, require_beside
 from jaxckpt.formats.shared.leaf_names import texts
@@ -31,10 +32,13 @@ def index_of(file: Store) -> Store:
 
 def is_index(file: FileReader) -> bool:
     """Tell whether a file is the index of a split model, in any encoding."""
-    start = rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*\{\s*"(weight_map"|metadata".*"total_size")'
-    by_content = re.match(start, file.head.replace(b"\0", b""), re.DOTALL) is not None
     by_name = re.search(r"\.index(\.\w+)?\.json\Z", file.name.lower()) is not None
-    return by_name or (by_content and not file.name.lower().endswith(".weights.json"))
+    return by_name or (_begins_as_index(file) and not file.name.lower().endswith(".weights.json"))
+
+
+def _begins_as_index(file: FileReader) -> bool:
+    start = rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*\{\s*"(weight_map"|metadata".*"total_size")'
+    return re.match(start, file.head.replace(b"\0", b""), re.DOTALL) is not None
 
 
 def read_index(index: Store) -> tuple[dict[str, str], dict[str, Any]]:
@@ -50,6 +54,33 @@ def read_index(index: Store) -> tuple[dict[str, str], dict[str, Any]]:
         require_beside(index, name)
     metadata = found.get("metadata")
     return files, metadata if isinstance(metadata, dict) else {}
+
+
+def listed_by(index: Store) -> set[str]:
+    """Return the files that an index lists. One that is absent or damaged lists none."""
+    with contextlib.suppress(
+        FileNotFoundError, NotADirectoryError, IsADirectoryError, CorruptError
+    ):
+        return {posixpath.normpath(name) for name in read_index(index)[0].values()}
+    return set()
+
+
+def listed_in(folder: Store) -> set[str]:
+    """Return the files that any index in a folder lists, under whatever name it is kept."""
+    indexes = (name for name in folder.names() if ".index." in name and ".json" in name)
+    return set().union(*(listed_by(folder.child(name)) for name in indexes))
+
+
+def author_of(index: FileReader) -> Author | None:
+    """Tell who wrote a split model, by its index. None means that the file is no index."""
+    try:
+        files, about = read_index(index.folder.child(index.name))
+    except CorruptError:
+        if embedded_outline.PREFIX in index.head:
+            return "jaxckpt"
+        return "another" if _begins_as_index(index) else None
+    embedded = str(about.get(EMBEDDED_KEY)).encode("ascii", "replace")
+    return "jaxckpt" if embedded_outline.lists(embedded, files) else "another"
 
 
 def open_index(index: Store, open_part: Callable[[Store], TreeSource]) -> TreeSource:

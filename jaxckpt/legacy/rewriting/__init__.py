@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxckpt import pickles, text
-from jaxckpt.errors import ExistsError, UnsupportedError
+from jaxckpt.errors import CheckpointError, ExistsError, UnsupportedError
 from jaxckpt.legacy.arrays.inventory import instances_of
 from jaxckpt.legacy.files import unpacking
-from jaxckpt.legacy.files.parts import Datasets, pickles_within, within
+from jaxckpt.legacy.files.parts import Archive, Datasets, Part, pickles_within, within
 from jaxckpt.legacy.files.unpacking import FilePath
 from jaxckpt.legacy.files.writing import write_part
 from jaxckpt.legacy.rewriting import parameters
@@ -42,7 +42,12 @@ class Rewritten:
 
 
 def rewrite(
-    src: FilePath, dst: FilePath, params: Any = None, *, device: Literal["cpu", "gpu"] = "cpu"
+    src: FilePath,
+    dst: FilePath,
+    params: Any = None,
+    *,
+    device: Literal["cpu", "gpu"] = "cpu",
+    overwrite: bool | None = None,
 ) -> Rewritten:
     """Rewrite a pickle so that its own library loads it on another device, or with other weights.
 
@@ -51,15 +56,18 @@ def rewrite(
 
     Args:
         src: The pickle, which is never changed.
-        dst: The new file. It appears whole or not at all, and replaces a file of that name.
+        dst: The new file. It appears whole or not at all.
         params: A tree like `legacy.load(src).params`, whose values take the place of the file's.
             Each keeps the file's dtype. With it, `src` may be an npz file too.
         device: `"cpu"`, or `"gpu"` for Theano's `CudaNdarray` backend (0.9 and older). The result
             of `"gpu"` has not been run on a real GPU.
+        overwrite: What may be replaced at `dst`. Left out, only what could be an earlier result: a
+            pickle, or an npz file of the same names. With `True` any file, and with `False` none.
 
     Raises:
         UnsupportedError: It has an op or a class with no counterpart on that device.
         MismatchError: `params` has other paths or shapes than the file.
+        ExistsError: `dst` is something that `overwrite` protects.
 
     Examples:
         >>> source = "examples/data/pylearn2_mlp_gpu.pkl"
@@ -95,7 +103,40 @@ def rewrite(
     changes.update({"parameter": len(changed)} if changed else {})
     with replace_file(target) as file:
         write_part(contents.part, file)
+        _check_replacing(target, contents.part, overwrite)
     return Rewritten(os.fsdecode(dst), device, dict(changes.most_common()))
+
+
+def _check_replacing(target: str, new: Part, overwrite: bool | None) -> None:
+    """The old library must find nothing new in the file, so no mark can tell that it is ours."""
+    if not os.path.exists(target):
+        return
+    if not os.path.isfile(target):
+        raise ExistsError(f"{target} is not a regular file. Give the output another name.")
+    if overwrite or (overwrite is None and _is_of_the_same_sort(target, new)):
+        return
+    what = "already exists" if overwrite is not None else "is another sort of file than the output"
+    raise ExistsError(
+        f"{target} {what}. Give the output another name. Or, to replace it and lose what it holds, "
+        "pass overwrite=True.",
+        arguments={"overwrite": True},
+    )
+
+
+def _is_of_the_same_sort(target: str, new: Part) -> bool:
+    if not os.path.getsize(target):
+        return True
+    try:
+        old = unpacking.read(target).part
+    except CheckpointError:
+        return False
+    if pickles_within(new):
+        return bool(pickles_within(old))
+    return _member_names(old) == _member_names(new)
+
+
+def _member_names(part: Part) -> list[object]:
+    return [sorted(one.members) if isinstance(one, Archive) else type(one) for one in within(part)]
 
 
 def _check(found: list[pickles.Pickle], device: str, changes: Counter[str], name: object) -> None:
