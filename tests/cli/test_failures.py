@@ -119,7 +119,7 @@ def test_a_leaf_that_the_format_cannot_hold_is_named(cli):
 def test_nothing_is_replaced_without_overwrite(cli, case, command):
     arguments = [word.format(case / "model.pkl") for word in command.split()]
     target = Path(arguments[-1])
-    if target.suffix:
+    if arguments[0] != "convert":
         target.write_text("precious")
     else:
         jaxckpt.save({"precious": 1}, target)

@@ -40,6 +40,8 @@ class DataFile(NamedTuple):
     size: int
     reused: bool = False
     """Whether it comes from a base, and so may hold bytes that no piece refers to."""
+    leftovers: bytes | None = None
+    """The tags of the leaves that those bytes were values of, if they are known."""
 
 
 class Stamp(NamedTuple):
@@ -112,14 +114,16 @@ class Manifest:
             **self.tree.as_fields(),
             "metadata": self.metadata,
             **self.table.encode(),
-            "files": self.files,
+            "files": [file[:3] for file in self.files],
             "piece_files": self.piece_files.astype("<u4").tobytes(),
             "piece_offsets": self.piece_offsets.astype("<u8").tobytes(),
             "checksums": self.checksums,
             "block_sizes": self.block_sizes.astype("<u4").tobytes(),
             "generation": self.generation,
         }
+        leftovers = [file.leftovers for file in self.files]
         optional = {
+            "leftovers": leftovers if any(file.reused for file in self.files) else None,
             "stamp": self.stamp,
             "rules": self.run_rules,
             "trimmed": self.is_trimmed or None,
@@ -215,6 +219,12 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
     block_sizes = np.frombuffer(fields["block_sizes"], "<u4").astype(np.int64)
     table = Table.decode(fields, len(piece_files))
     files = [DataFile(name, naturals([size])[0], bool(old)) for name, size, old in fields["files"]]
+    if "leftovers" in fields:
+        require(
+            {bytes, type(None)}.issuperset(map(type, fields["leftovers"])), "a file's leftovers"
+        )
+        pairs = zip(files, fields["leftovers"], strict=True)
+        files = [file._replace(leftovers=tags) for file, tags in pairs]
     require(all(names.save_of(file.name) == fields["save"] for file in files), "a file's name")
     require(_save_name(fields["save"]) and type(fields["checksums"]) is bytes, "the header")
     require(table.first_piece[-1] == len(piece_files) == len(offsets), "the number of pieces")
