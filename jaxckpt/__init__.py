@@ -9,6 +9,11 @@ def __getattr__(name: str) -> object:
     import lazy_loader
 
     find, _, names = lazy_loader.attach_stub(__name__, __file__)
+    if name not in (*names, "__all__"):
+        from jaxckpt.operations.habits import PACKAGE_ATTRIBUTES
+
+        if name in PACKAGE_ATTRIBUTES:
+            raise AttributeError(f"jaxckpt has no {name}. {PACKAGE_ATTRIBUTES[name]}")
     # A star import would otherwise load Orbax, and hide the user's own `orbax`.
     starred = [one for one in names if one != "orbax"]
     return globals().setdefault(name, starred if name == "__all__" else find(name))

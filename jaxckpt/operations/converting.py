@@ -15,6 +15,7 @@ from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import background
 from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.operations.registry import FormatName, format_to_write
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.operations.writing import write_changed
 from jaxckpt.progress import progress
 from jaxckpt.runfolder.state import Reach
@@ -22,6 +23,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path
 from jaxckpt.tree.wanted import Choices
@@ -71,8 +73,9 @@ class Conversion:
         return "\n".join([*lines, f"Wrote {printable(self.dst)} ({self.dst_format}): {written}"])
 
 
+@explains_slips
 def convert(
-    src: Location,
+    src: Readable,
     dst: Location,
     *,
     format: FormatName | None = None,
@@ -113,6 +116,7 @@ def convert(
         >>> jaxckpt.convert("ckpt", "model.safetensors", at="params").arrays
         2
     """
+    src = to_read(src, "src")
     if backwards and mapping is None:
         raise UnsupportedError(
             "backwards=True needs a mapping to run backwards.", arguments={"backwards": True}
@@ -142,7 +146,7 @@ def convert(
             transformed = TransformedSource(source, choices, ("state",) if keep_state else ())
             transformed.check_ties()
         except MismatchError as error:
-            raise MismatchError(f"{shown}: {error}", **vars(error)) from None
+            raise MismatchError(f"{printable(shown)}: {error}", **vars(error)) from None
         dropped: tuple[LeftOut, ...] = ()
         # Our own format is for the user's own use, and the others are what people publish.
         if not keep_metadata and chosen.plan_save is None:

@@ -1,7 +1,6 @@
 """`restore`."""
 
 import logging
-import os
 import time
 from collections.abc import Container
 from dataclasses import dataclass
@@ -17,12 +16,14 @@ from jaxckpt.log import LOGGER, log_done
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations.assembling import assemble
 from jaxckpt.operations.opening import reading
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.progress import progress
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import Omission, warning_of
 from jaxckpt.sources.read_once import AllStartAgainError, ReadOnceSource, agree
 from jaxckpt.sources.transformed import fit_source
-from jaxckpt.stores import Location, Store
+from jaxckpt.stores import Location
+from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, some, without_secrets
 from jaxckpt.tree.opaque import set_state
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path, label
@@ -34,8 +35,9 @@ Template = TypeVar("Template", default=Any)
 _LONG_DOWNLOAD = 50_000_000
 
 
+@explains_slips
 def restore(
-    path: Location,
+    path: Readable,
     like: Template | None = None,
     *,
     to: Any = None,
@@ -57,7 +59,8 @@ def restore(
     parameters. If the checkpoint holds something else that could be weights, a warning names it.
 
     Args:
-        path: A folder or a file, or its `s3://`, `gs://`, `az://`, `https://` or `hf://` URL.
+        path: A folder or a file, or its `s3://`, `gs://`, `az://`, `https://` or `hf://` URL. A
+            `Run` stands for its folder.
         like: A template, concrete or from `jax.eval_shape`. It supplies classes, static data,
             functions and shardings. Every leaf must match it.
         to: Where arrays go: `"numpy"`, a device or its name, a `Mesh`, a `Sharding`, a
@@ -94,8 +97,7 @@ def restore(
         >>> jaxckpt.restore("ckpt", at="params", select="b", to="numpy")
         {'b': array([0., 0.], dtype=float32)}
     """
-    if not isinstance(path, str | os.PathLike | Store):
-        raise TypeError(f"The order is restore(path, like), but path is a {type(path).__name__}.")
+    path = to_read(path)
     is_whole = like is None and at is None and select is None
     choices = Choices(at, rename, select, dtype, allow_missing, allow_extra, mapping)
     options = RestoreOptions(to, choices, Donation() if donate else None, read_once, collective)
@@ -162,7 +164,7 @@ def restore_and_warn(
                 _set_states(fitted, options)
             meeting.barrier()
         except MismatchError as error:
-            raise MismatchError(f"{shown}: {error}", **vars(error)) from error.__cause__
+            raise MismatchError(f"{printable(shown)}: {error}", **vars(error)) from error.__cause__
     # This comes last, since until the barrier any host could still refuse the checkpoint.
     if options.in_place and fitted.build_in_place is not None:
         tree = fitted.build_in_place(values)

@@ -1,7 +1,6 @@
 """`save` and `save_async`."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,16 +13,19 @@ from jaxckpt.log import log_done
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import background
 from jaxckpt.operations.registry import FormatName, format_to_write
+from jaxckpt.operations.slips import explains_slips
 from jaxckpt.operations.writing import as_stored, write, write_changed, write_mapped_on_first
 from jaxckpt.progress import no_progress
 from jaxckpt.sources.base import size_of
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.sources.snapshot import Snapshot, SnapshotMemory
 from jaxckpt.sources.transformed import TransformedSource
-from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores import Location, open_store
+from jaxckpt.stores.locations import check_location
 from jaxckpt.tree.wanted import Choices
 
 
+@explains_slips
 def save(
     state: Any,
     path: Location,
@@ -103,6 +105,7 @@ def _changes(mapping: WeightMapping | None, dtype: Any) -> Choices | None:
     return Choices(dtype=dtype, mapping=mapping, backwards=True)
 
 
+@explains_slips
 def save_async(
     state: Any,
     path: Location,
@@ -208,8 +211,7 @@ def _arguments(
     base: Location | None,
     compress: bool,
 ) -> tuple[Format, Destination]:
-    if not isinstance(path, str | os.PathLike | Store):
-        raise TypeError(f"The order is save(state, path), but path is a {type(path).__name__}.")
+    check_location(path, "path")
     earlier = None if base is None else open_store(base)
     overwrite = None if overwrite is None else bool(overwrite)
     destination = Destination(open_store(path), overwrite, earlier, compress)

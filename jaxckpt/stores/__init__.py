@@ -8,6 +8,7 @@ from typing import IO
 from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.stores.local import LocalStore
+from jaxckpt.stores.locations import check_location
 from jaxckpt.text import printable
 
 Location = str | os.PathLike[str] | Store
@@ -22,6 +23,7 @@ def open_store(location: Location) -> Store:
     """Return the store of a path or URL. Nothing is read or created yet."""
     if isinstance(location, Store):
         return location
+    check_location(location)
     scheme, separator, rest = location.partition("://") if isinstance(location, str) else [""] * 3
     if not (separator and scheme.isalnum()):
         # pathlib folds the two slashes, and the checkpoint would land on the local disk unnoticed.

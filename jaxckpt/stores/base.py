@@ -15,6 +15,7 @@ from typing import IO, Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from jaxckpt.errors import ExistsError, ReplacedError, UnsupportedError
+from jaxckpt.text import printable
 
 Bytes = bytes | bytearray | memoryview | np.ndarray
 """Flat, contiguous bytes. An array has dtype uint8."""
@@ -196,7 +197,7 @@ class Store(ABC):
     """How many bytes one call of `FileReader.read` best asks for."""
 
     def __str__(self) -> str:
-        return self.location
+        return printable(self.location)
 
     @abstractmethod
     def child(self, name: str) -> "Store":

@@ -14,8 +14,10 @@ Rename = Mapping[Any, TypedPath] | Callable[[str], TypedPath]
 
 _SPECIAL = re.compile(r"[\\/*]|^!")
 _SEGMENT = re.compile(r"((?:\\.|[^\\/])*\\?)(?:/|\Z)", re.DOTALL)
-_ESCAPED = re.compile(r"\\(.)", re.DOTALL)
-_TOKEN = re.compile(r"\\.|.", re.DOTALL)
+_CODE = r"\\(?:[tnr]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"
+"""How a character that cannot be printed is shown. What is shown must also work as input."""
+_ESCAPED = re.compile(rf"{_CODE}|\\.", re.DOTALL)
+_TOKEN = re.compile(rf"{_CODE}|\\.|.", re.DOTALL)
 
 
 def key_text(key: Hashable) -> str:
@@ -47,7 +49,14 @@ def parse_path(path: TypedPath) -> KeyPath:
     """Return the keys of a path that is given as text or as keys."""
     if not isinstance(path, str):
         return tuple(path) if isinstance(path, tuple | list) else (path,)
-    return tuple(_ESCAPED.sub(r"\1", segment) for segment in _segments(path))
+    return tuple(_ESCAPED.sub(lambda one: _meant(one[0]), segment) for segment in _segments(path))
+
+
+def _meant(token: str) -> str:
+    """Return the character that an escape stands for, or a plain character itself."""
+    if len(token) > 1 and re.fullmatch(_CODE, token):
+        return token.encode().decode("unicode_escape")
+    return token[-1]
 
 
 def _segments(text: str) -> list[str]:
@@ -78,8 +87,9 @@ def _compile(segment: str) -> Any:
         return ...
     tokens = _TOKEN.findall(segment)
     if "*" not in tokens:
-        return "".join(token[-1] for token in tokens)
-    return re.compile("".join(".*" if t == "*" else re.escape(t[-1]) for t in tokens), re.DOTALL)
+        return "".join(map(_meant, tokens))
+    parts = (".*" if token == "*" else re.escape(_meant(token)) for token in tokens)
+    return re.compile("".join(parts), re.DOTALL)
 
 
 def split_names(path: KeyPath, separators: Sequence[str]) -> KeyPath:
