@@ -35,7 +35,7 @@ def notice(step: Step) -> str:
     if step.is_lost:
         return f"Step {step.number} was saved whole, and is gone."
     if step.is_unexplained:
-        return f"{step} The run never clears it by itself; run.delete({step.number}) does."
+        return f"{step} The run never clears it. To delete it, call run.delete({step.number})."
     if step.kind is Kind.DAMAGED:
         return f"Step {step.number} cannot be read. jaxckpt verify says why."
     return str(step)

@@ -104,7 +104,7 @@ def _prepared(array: Any, one: Wanted, target: Target) -> Any:
     if target is Place.NUMPY and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedError(
             f"{where} has shards on other processes. Gather it first, with "
-            "jax.experimental.multihost_utils.process_allgather."
+            "jax.experimental.multihost_utils.process_allgather(x, tiled=True)."
         )
     return array
 

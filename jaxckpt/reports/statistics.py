@@ -120,7 +120,7 @@ def measure_leaves(
     source.untie_changed(range(len(source.outline.arrays)))
     leaves = selected(source, select)
     wanted = ((leaf.path, leaf.array) for leaf in leaves)
-    refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None))
+    refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None), len(leaves))
     specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
     found = {}
     with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:

@@ -55,7 +55,7 @@ class Advice:
             yield (
                 "Every step that the keep_ rules keep has a metric that is NaN or infinite, so "
                 f"step {last}, the newest whose metrics are finite, stays too. To go back to it, "
-                f"call run.rewind({last})."
+                f"and delete the later steps, call run.rewind({last})."
             )
         if problems := list(filter(self._is_new, pruned.out_of_reach)):
             yield (

@@ -212,16 +212,13 @@ def rival_message(run: Store, step: int) -> str:
 
 def _out_of_order(run: Store, step: int, newest: Step) -> MismatchError:
     if newest.is_anothers:
-        cure = "Otherwise use another folder."
+        cure = ""
     elif newest.number == step:
-        cure = f"To replace that step, call run.rewind({step}) first. Or use another folder."
+        cure = f" To replace that step, call run.rewind({step}) first."
     else:
-        cure = (
-            "To delete the later steps, call run.rewind with the last step to keep, or with -1. Or "
-            "use another folder."
-        )
+        cure = " To delete the later steps, call run.rewind with the last step to keep, or with -1."
     return MismatchError(
         f"Step {step} cannot be saved, because {run} already has step {newest.number}. To go on "
-        f"from there, call run.resume(state). {cure} If another job is saving to this one, end one "
-        "of the two."
+        f"from there, call run.resume(state). If another job is saving to this one, end one of the "
+        f"two. To start afresh, use another folder.{cure}"
     )

@@ -139,7 +139,10 @@ def _replace_damaged(
 ) -> tuple[RunState, list[str]]:
     """Any step may have been the best, and without a rule any new one may be."""
     if given.best is None:
-        cure = "No step is deleted until you pass keep_best again, or remove that file."
+        cure = (
+            "No step is deleted until you pass keep_best again. If you remove that file in its "
+            "place, you lose each step that only the stored rules were keeping."
+        )
         return state, [f"{_damaged(state)} {cure}"]
     pinned = {number: step.first_save for number, step in earlier.items()}
     stay = "The steps that are there now stay until run.delete."

@@ -77,8 +77,9 @@ def restore_newest(
             if not is_trimmed:
                 raise
             raise MismatchError(
-                f"Step {number} has been trimmed, and may lack what training needs. To go on from "
-                f"a whole step, call run.rewind with one that jaxckpt ls does not mark. {error}",
+                f"Step {number} has been trimmed, and may lack what training needs. {error}\n"
+                "To go on from a whole step, and delete the later ones, call run.rewind with one "
+                "that jaxckpt ls does not mark.",
                 **vars(error),
             ) from error.__cause__
         except CorruptError as error:

@@ -41,7 +41,7 @@ def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> li
     if step.error is not None and not step.is_open:  # Damaged leaves can be trimmed away.
         raise step.error
     if not step.is_open:
-        raise NotFoundError(f"{step} Delete it, or finish its copy.")
+        raise NotFoundError(f"{step} If it is a copy, finish the copy.")
     if step.is_link:
         raise UnsupportedError(
             f"{step.folder} is a link to a checkpoint that belongs elsewhere, so it is not "

@@ -31,7 +31,7 @@ def warnings_for(state: RunState, newest: Newest, verb: str) -> list[str]:
         damaged = [step for step in damaged if not step.is_lost]
         found.append(
             f"Steps {some(lost)} were saved whole and are gone, {so}. Put them back, or accept "
-            f"their loss with run.rewind({taken.number})."
+            f"their loss with run.rewind({taken.number}), which deletes every later step."
         )
     found += [f"Step {step.number} is damaged, {so}. {step.error}" for step in damaged]
     if unexplained := several_unexplained(state, passed):
@@ -40,7 +40,7 @@ def warnings_for(state: RunState, newest: Newest, verb: str) -> list[str]:
         found.append(
             f"The history of {run} has step {state.maybe_lost}, which is not there whole, {so}. "
             f"Unless it was deleted on purpose, put it back. run.rewind({taken.number}) drops it "
-            "from the history."
+            "from the history, and deletes every later step."
         )
     if any(steps[-1] > taken.number for name, steps in state.journal.damaged.items() if name):
         found.append(
@@ -72,8 +72,8 @@ def why_not_new(state: RunState, passed: Sequence[Step]) -> CorruptError | None:
         if any(step.is_touched_by_another for step in damaged):
             cure = "start afresh in another folder"
         return CorruptError(
-            f"Every step of {run} is damaged ({some([step.number for step in damaged])}). Put back "
-            f"a copy, or {cure}. {present[0].error}"
+            f"Every step of {run} is damaged ({some([step.number for step in damaged])}). "
+            f"{present[0].error} Put back a copy, or {cure}."
         )
     if unexplained := several_unexplained(state, passed):
         return CorruptError(
@@ -130,7 +130,8 @@ def damage_warnings(state: RunState) -> list[str]:
     """Name each file of `damaged_records`."""
     return [
         f"{printable(file)} is damaged, so metrics of {_in_words(steps)} may be missing. Those "
-        "steps are not deleted until you put back a copy of that file, or remove it."
+        "steps are not deleted until you put back a copy of that file. If you remove it, you lose "
+        "those metrics, and any step that they were keeping as the best."
         for file, steps in damaged_records(state).items()
     ]
 

@@ -267,8 +267,8 @@ def _numpy_spec(array: np.ndarray | np.generic) -> ArraySpec:
     from_jax = cls.__module__.startswith("jax.")
     if isinstance(array, np.ndarray) and cls not in (np.ndarray, np.memmap) and not from_jax:
         raise UnsupportedError(
-            f"a {cls.__name__} is more than its values. Store np.asarray of it, or teach "
-            "jaxckpt its type with jaxckpt.register"
+            f"a {cls.__name__} is more than its values. Teach jaxckpt its type with "
+            "jaxckpt.register. To lose the rest, such as a mask, store np.asarray of it"
         )
     if array.dtype.hasobject:
         raise UnsupportedError("it is an array of Python objects. Store its .tolist() instead")

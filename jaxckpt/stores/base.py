@@ -38,7 +38,7 @@ def leaves_doubt(error: BaseException) -> bool:
 
 def already_there(location: object, what: str = "already exists") -> ExistsError:
     """Return the error for something that may not be replaced."""
-    message = f"{location} {what}. Choose another path, or pass overwrite=True."
+    message = f"{location} {what}. Choose another path. To replace it, pass overwrite=True."
     return ExistsError(message, arguments={"overwrite": True})
 
 

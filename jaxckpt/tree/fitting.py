@@ -69,7 +69,7 @@ def fit(
         _refuse_casts_of_codes(fitted, saved.outline, seen)
     if problems := seen.unreadable():
         wanted = ((one.path, one.array) for one in fitted.leaves if type(one) is Wanted)
-        refuse_unreadable(wanted, problems, choices)
+        refuse_unreadable(wanted, problems, choices, len(fitted.leaves))
     return fitted
 
 
@@ -147,16 +147,21 @@ def _plain(root: Child, choices: Choices, saved: Fittable) -> Fit:
 
 
 def refuse_unreadable(
-    wanted: Iterable[tuple[KeyPath, Any]], problems: Mapping[int, str], choices: Choices
+    wanted: Iterable[tuple[KeyPath, Any]], problems: Mapping[int, str], choices: Choices, total: int
 ) -> None:
-    """Refuse the wanted arrays, given by path and number, that their source cannot read."""
+    """Refuse the wanted arrays, given by path and number, that their source cannot read.
+
+    `total` counts all the leaves that were asked for, Python values included.
+    """
     if found := {path: problems[n] for path, n in wanted if type(n) is int and n in problems}:
         path, problem = next(iter(found.items()))
         others = f", and {len(found) - 1:,} more cannot be read" * (len(found) > 1)
         select = choices.select_without(names := tuple(map(format_path, found)))
+        text = f"{printable(f'{label(path)} {problem}')}{others}."
+        if len(found) == total:
+            raise UnsupportedError(text, leaves=names)
         raise UnsupportedError(
-            f"{printable(f'{label(path)} {problem}')}{others}. To restore, list or convert the "
-            f"rest, use {argument('select', select)}.",
+            f"{text} To restore, list or convert the rest, use {argument('select', select)}.",
             leaves=names,
             arguments={"select": select},
         )

@@ -58,11 +58,6 @@ def refusal(
     cast = [one.path for one in misfits if one.kind == "dtype"]
     reshaped = [one for one in misfits if one.kind == "form"]
     unpaired = [one for one in misfits if one.kind in ("missing", "extra")]
-    for advise, some_misfits in (_for_forms, reshaped), (_for_paths, unpaired):
-        if some_misfits:
-            text, cure = advise(some_misfits, [*fitting, *cast], choices)
-            lines.append(text)
-            arguments |= cure
     if cast:
         lines.append('A dtype that differs is cast by dtype="like".')
         arguments["dtype"] = "like"
@@ -72,6 +67,15 @@ def refusal(
         lines.append("Build the template with the saved order and shapes.")
     if len(set(map(format_path, paths))) < len(paths):
         lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
+    # These come last, since they may give up saved values.
+    losses = [
+        advise(some_misfits, [*fitting, *cast], choices)
+        for advise, some_misfits in [(_for_paths, unpaired), (_for_forms, reshaped)]
+        if some_misfits
+    ]
+    for text, cure in sorted(losses, key=lambda advice: bool(advice[1])):
+        lines.append(text)
+        arguments |= cure
     leaves = tuple(map(format_path, paths))
     return TemplateMismatchError(
         "\n".join(lines), leaves=leaves, arguments=arguments, _paths_differ=bool(unpaired)
@@ -91,7 +95,8 @@ def _for_forms(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: C
         for top, below in groups.items()
     )
     cure = argument("select", select)
-    return f"To keep the template's values for them, leave them out: {cure}.", {"select": select}
+    text = f"To keep the template's values for them, and lose the saved ones, pass {cure}."
+    return text, {"select": select}
 
 
 def _for_paths(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices) -> _Advice:

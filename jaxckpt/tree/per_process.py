@@ -112,7 +112,7 @@ def as_lists(root: Child, reader: Reader, choices: Choices) -> Child:
         selection = choices.selection()
         if paths := [path for node, path in found.items() if _is_selected(path, node, selection)]:
             select = choices.select_without(names := tuple(map(format_path, paths)))
-            cure = f" Or leave it out with {argument('select', select)}." if all(paths) else ""
+            cure = f" To restore the rest, pass {argument('select', select)}." if all(paths) else ""
             raise MismatchError(
                 f"{_uncoordinated(paths[0])}{cure}",
                 leaves=names,

@@ -245,7 +245,7 @@ def test_a_trimmed_step_can_be_trimmed_again_and_resume_says_what_it_is(tmp_path
     assert list(jaxckpt.restore(tmp_path)) == ["w"]
     main(["ls", str(tmp_path)])
     assert "Trimmed: step 1\n" in capsys.readouterr().out
-    with pytest.raises(jaxckpt.MismatchError, match=r"^Step 1 has been trimmed.*run.rewind"):
+    with pytest.raises(jaxckpt.MismatchError, match=r"(?s)^Step 1 has been trimmed.*run.rewind"):
         run.resume(state_of(0))
     run.rewind(0)
     assert_resumes(run, 0)

@@ -103,7 +103,7 @@ def check_destination(to: Destination) -> dict[str, Entry]:
     except NotADirectoryError:
         raise ExistsError(
             f"{store} is a file, or lies under one, and a checkpoint is a folder. Choose another "
-            "path, or remove the file."
+            "path."
         ) from None
     if manifest.NAME in entries and not to.may_replace:
         raise already_there(store, "already holds a checkpoint")

@@ -140,7 +140,8 @@ def refuse(format: str, problems: Sequence[tuple[KeyPath, str]]) -> None:
     raise UnsupportedError(
         f"The {format} format cannot hold {count(len(problems), 'leaf', 'leaves')}\n"
         f"{text_table(rows, 50)}\n"
-        "Rename, cast or drop them, or save in jaxckpt's own format. Nothing was written.",
+        "Nothing was written. Save in jaxckpt's own format, or rename or cast them. To write only "
+        "the rest, drop them.",
         leaves=tuple(format_path(path) for path, _ in problems),
     )
 

@@ -165,6 +165,8 @@ class TorchConverter(Converter):
         """Return a DTensor's values if this file has all of them. No other wrapper's are known."""
         parts = state if type(state) is tuple else (state,)
         fields = {k: v for part in parts for k, v in (pickles.as_dict(part) or {}).items()}
+        if cls.name in _NOT_PLAIN:
+            return unreadable(_NOT_PLAIN[cls.name])
         if cls.name != "DTensor" or "_local_tensor" not in fields:
             return unreadable(f"is a {cls.full_name}, whose own code makes its values")
         local, layout = self.convert(fields["_local_tensor"]), fields["_spec"]
