@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
 
 from jaxckpt.errors import CheckpointError, CorruptError, NotFoundError
 from jaxckpt.formats.orbax import folders
@@ -36,6 +37,24 @@ def emptied(tree: Folder) -> CorruptError:
         f"{printable(tree)} is damaged: its {folders.TREE} and its arrays are missing. Copy or "
         "download the whole folder again, or use an earlier step."
     )
+
+
+def without_leaves(tree: Folder, files: Iterable[str]) -> CorruptError:
+    """Return the error for a tree that has neither a description nor a merged database."""
+    from jaxckpt.formats.shared.zarr import PROCESS_DATABASE
+
+    unmerged = [match[1] for match in map(PROCESS_DATABASE.fullmatch, sorted(files)) if match]
+    if not unmerged:
+        return emptied(tree)
+    path = printable(json.dumps(str(tree.child(unmerged[0])), ensure_ascii=False))
+    text = (
+        f"{printable(tree)} has data in {some(unmerged, 3)}, but neither {folders.TREE} nor "
+        f"{folders.DATABASE}, so its save or its copy did not finish. Copy the whole folder "
+        "again, or use an earlier step."
+    )
+    if len(unmerged) == 1:
+        text += f" jaxckpt.restore({path}) gives the arrays that are there, which may not be all."
+    return CorruptError(text)
 
 
 def _unfinished(step: Folder) -> NotFoundError:

@@ -32,7 +32,8 @@ class SavedTree(NamedTuple):
 
 def read_tree(folder: Folder, item: str) -> SavedTree:
     """Read a tree's folder. `item` is its name in its step. Call it while `parsing`."""
-    opener = zarr.Arrays(folder)
+    # Without a description, the arrays that a process has written so far would pass for the tree.
+    opener = zarr.Arrays(folder, or_unmerged=folders.is_tree(folder))
     description = (
         read_json(folder.store.child(folders.TREE)) if folders.TREE in opener.files else {}
     )
@@ -42,7 +43,7 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
     else:  # Without its description, the names of its arrays are all that tells its shape.
         by_name = dict.fromkeys(stored, "Unknown") | dict.fromkeys(strings, "string")
         if not by_name:
-            raise incomplete.emptied(folder)
+            raise incomplete.without_leaves(folder, opener.files)
         kinds = {split_name(name, "."): kind for name, kind in by_name.items()}
         values = dict.fromkeys(kinds)
     prefix, left_out = f"{item}/" * bool(item), []
@@ -56,6 +57,8 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
         values[keys] = unreadable("shares its name with another leaf, and Orbax has kept only one")
         del kinds[keys]
     complete = bool(description.get("store_array_data_equal_to_fill_value", not description))
+    # The database of a process that is lost must not turn its shards into zeros.
+    complete = complete or bool(opener.unmerged)
     usual = "zarr3" if description.get("use_zarr3") else "zarr"
 
     def options(name: str) -> dict[str, Any]:
