@@ -1,13 +1,12 @@
-"""Zarr arrays with no list of them: a folder for each, or the keys of one OCDBT database."""
+"""Zarr arrays: a folder for each, or the keys of one OCDBT database, with or without JAX's tree."""
 
 import re
 
 from jaxckpt.errors import NotFoundError
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.orbax import folders as orbax
-from jaxckpt.formats.shared import step_names, zarr
+from jaxckpt.formats.shared import jax_pytree, step_names, zarr, zarr_nodes
 from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.formats.shared.nesting import nest, split_name
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission, of_file
@@ -22,7 +21,7 @@ _CHUNK = re.compile(r"(c[./])?\d+([./]\d+)*|c")
 
 def _holds_arrays(top: Folder) -> bool:
     """Look a little way into a folder. One that holds whole checkpoints, or steps, is not one."""
-    if top.has_file(zarr.DATABASE):
+    if any(map(top.has_file, [zarr.DATABASE, ".zgroup", *zarr.DRIVERS])):
         return True
     if any(one.prefix and one.is_usual for n in top.entries if (one := step_names.parse(n))):
         return False
@@ -44,53 +43,26 @@ def _holds_arrays(top: Folder) -> bool:
 
 
 def _open_folder(folder: Folder) -> TreeSource | None:
+    if (saved_by_jax := jax_pytree.open_folder(folder)) is not None:
+        return saved_by_jax
     if not _holds_arrays(folder):
         return None
     if orbax.is_unfinished(folder):
         raise NotFoundError(f"{printable(folder)} is a save that did not finish. Use another step.")
     with parsing(folder):
         arrays = zarr.Arrays(folder)
-        drivers = {n: d for n, d in arrays.stored_arrays().items() if _is_array(folder, arrays, n)}
-        if not drivers:
+        described = zarr_nodes.Nodes(folder, arrays)
+        opened = described.open_arrays()
+        if not opened:
             return None
-        fills = {name: _has_fill_value(folder, arrays, name) for name in drivers}
-        opened = arrays.open(
-            {n: {"driver": drivers[n], "fill_missing_data_reads": fills[n]} for n in drivers}
-        )
         tree = nest({split_name(name, "/"): array for name, array in opened.items()})
         source = TreeSource("zarr", folder, tree, stored=arrays.stored, separator=".")
-        source.metadata, source.is_unordered = _attributes(folder, arrays), True
+        source.metadata, source.is_unordered = described.attributes(), True
     if zarr.DATABASE in arrays.files:
         source.left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))
     else:
         source.left_out = _other_files(arrays, set(opened))
     return source
-
-
-def _is_array(folder: Folder, arrays: zarr.Arrays, name: str) -> bool:
-    """In Zarr 3, a group is described by a file of the same name as an array is."""
-    if (file := f"{name}/zarr.json".lstrip("/")) not in arrays.files:
-        return True
-    return read_json(folder.store.child(file))["node_type"] == "array"
-
-
-def _has_fill_value(folder: Folder, arrays: zarr.Arrays, name: str) -> bool:
-    """Without one, an absent chunk has no values, though TensorStore would give zeros."""
-    if (file := f"{name}/.zarray".lstrip("/")) not in arrays.files:
-        return True
-    return read_json(folder.store.child(file)).get("fill_value") is not None
-
-
-def _attributes(folder: Folder, arrays: zarr.Arrays) -> dict[str, object]:
-    """Return the attributes under `object/attribute`, as those of an HDF5 file are."""
-    found: dict[str, object] = {}
-    for path in arrays.files:
-        owner, _, name = path.rpartition("/")
-        if name in (".zattrs", "zarr.json"):
-            content = read_json(folder.store.child(path))
-            items = (content if name == ".zattrs" else content.get("attributes", {})).items()
-            found |= {f"{owner}/{key}".lstrip("/"): value for key, value in items}
-    return found
 
 
 def _other_files(arrays: zarr.Arrays, names: set[str]) -> list[Omission]:

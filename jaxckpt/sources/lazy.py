@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxckpt import limits
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.progress import Advance, no_progress
-from jaxckpt.sources.base import STREAM_BYTES, Request, Source, batches, size_of
+from jaxckpt.sources.base import STREAM_BYTES, Damage, Request, Source, batches, size_of
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
@@ -165,6 +165,25 @@ class TreeSource(Source):
             path, cure = self.outline.array_paths()[array], "Convert the others, and use that copy."
             text = printable(f"{label(path)} in {self.locations[0]} {problem}. {cure}")
             raise UnsupportedError(text, leaves=(format_path(path),)) from None
+
+    def check(self, advance: Advance = no_progress) -> list[Damage]:
+        """An array that cannot be read is refused last, so that it hides no damage of another."""
+        found: list[Damage] = []
+        refusals: list[UnsupportedError] = []
+        for array, path in sorted(self.outline.array_paths().items()):
+            try:
+                for _ in self.stream(array):
+                    pass
+            except CorruptError as error:
+                found.append(Damage(path, "", str(error)))
+            except UnsupportedError as error:
+                if self.arrays[array].problem is None:
+                    raise
+                refusals.append(error)
+            advance(self.outline.arrays[array].nbytes)
+        if refusals and not found:
+            raise refusals[0]
+        return found
 
     def unreadable(self) -> dict[int, str]:
         numbered = enumerate(self.arrays)
