@@ -1,6 +1,7 @@
 """HDF5 files, through h5py. Nothing that leads out of the file is followed."""
 
 import contextlib
+import functools
 import gc
 import math
 import posixpath
@@ -23,6 +24,10 @@ _BUILT_IN = frozenset({1, 2, 3, 4, 5, 6, 32000})
 """The filters that need no plugin."""
 _ITEM_BYTES = 128
 """About what Python needs for one item of varying length."""
+
+
+class _NotPlainError(Exception):
+    """Says why a value that h5py has read has no form in plain Python."""
 
 
 class _WithoutCollection:
@@ -61,7 +66,7 @@ class Hdf5File:
         self.name, self.stored, self._stream = name, stream.seek(0, 2), stream
         self.attributes: dict[str, Any] = {}
         self.links, self.nulls = set[tuple[str, ...]](), set[tuple[str, ...]]()
-        self.soft_links, self._odd_attributes = set[tuple[str, ...]](), list[str]()
+        self.soft_links, self._asides = set[tuple[str, ...]](), list[Omission]()
         self.done: dict[Any, tuple[Any, int]] = {}
         self.open: set[Any] = set()
         self.loaded = 0
@@ -76,9 +81,9 @@ class Hdf5File:
 
     def omissions(self, file: FileReader) -> list[Omission]:
         """Return what the file holds beside its tree and its attributes."""
-        reason, start = "an attribute of a type that NumPy does not have", self.root.userblock_size
-        found = [Omission(name, reason, "aside") for name in self._odd_attributes]
-        found += [Omission("its user block", "not part of HDF5's content", "aside")] * bool(start)
+        found = list(self._asides)
+        if self.root.userblock_size:
+            found.append(Omission("its user block", "not part of HDF5's content", "aside"))
         return found + stray_bytes(file, self.end(), file.size)
 
     def end(self) -> int:
@@ -95,15 +100,20 @@ class Hdf5File:
     def _visit(self, item: Any, keys: tuple[str, ...]) -> tuple[Any, int]:
         """Return an object's tree, and its number of nodes. A second link to it is a tie."""
         if item.id in self.open:
-            return None, 1  # A link back to a group above holds nothing new.
+            reason = "a link back to a group above it, which holds nothing new"
+            self._asides.append(Omission("/".join(keys), reason, "aside"))
+            return None, 1
         if item.id not in self.done:
             limits.NESTING.check(len(keys), self.name)
             self._note_attributes(item, keys)
             if isinstance(item, h5py.Group):
                 self.done[item.id] = self._group(item, keys)
+            elif isinstance(item, h5py.Dataset):
+                self.done[item.id] = self._dataset(item, keys), 1
             else:
-                is_data = isinstance(item, h5py.Dataset)
-                self.done[item.id] = self._dataset(item, keys) if is_data else None, 1
+                reason = "a named datatype, which has no values"
+                self._asides.append(Omission("/".join(keys), reason, "aside"))
+                self.done[item.id] = None, 1
         return self.done[item.id]
 
     def _group(self, group: Any, keys: tuple[str, ...]) -> tuple[dict[str, Any], int]:
@@ -165,7 +175,10 @@ class Hdf5File:
         spec = declared(dataset.shape + inner, dtype, name)
         if dtype.hasobject:
             self._load(max(math.prod(spec.shape), chunk) * _ITEM_BYTES)
-            return _value(dataset[()])
+            try:
+                return self._value(dataset[()])
+            except _NotPlainError as problem:
+                return unreadable(str(problem))
 
         def read(region: Region | None) -> np.ndarray:
             limits.check_expansion(chunk, self.stored, name)
@@ -186,19 +199,91 @@ class Hdf5File:
 
     def _note_attributes(self, item: Any, keys: tuple[str, ...]) -> None:
         for key in item.attrs:
-            attribute = item.attrs.get_id(key)
+            attribute, name = item.attrs.get_id(key), "/".join((*keys, _text(key)))
             if not _has_dtype(attribute):
-                self._odd_attributes.append("/".join((*keys, _text(key))))
+                reason = "an attribute of a type that NumPy does not have"
+                self._asides.append(Omission(name, reason, "aside"))
                 continue
             self._load(math.prod(attribute.shape or ()) * attribute.dtype.itemsize)
-            self.attributes["/".join((*keys, _text(key)))] = _value(item.attrs[key])
+            try:
+                self.attributes[name] = self._value(item.attrs[key])
+            except _NotPlainError as problem:
+                self._asides.append(Omission(name, f"an attribute that {problem}", "aside"))
+
+    def _value(self, value: Any) -> Any:
+        """Return what h5py has read as plain Python."""
+        if isinstance(value, np.ndarray | np.generic):
+            if value.dtype.kind in "mM":  # Python's types cannot hold every unit.
+                value = value.astype(str)
+            value = value.tolist()
+        if isinstance(value, list | tuple):
+            return [self._value(item) for item in value]
+        if isinstance(value, bytes):
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return value
+        if isinstance(value, h5py.Reference):
+            return self._reference(value)
+        if value is None or isinstance(value, h5py.Empty):
+            return None
+        if not isinstance(value, str | bool | int | float | complex):
+            raise _NotPlainError(f"holds a {type(value).__name__}, which Python's types cannot")
+        return value
+
+    def _reference(self, reference: Any) -> Any:
+        """Return the path of what a reference points at, with the boxes of a region."""
+        if not reference:
+            return None
+        try:
+            target = self.root[reference]
+            path = self._paths[h5py.h5o.get_info(target.id).addr]
+        except (KeyError, ValueError):
+            raise _NotPlainError("holds a reference to an object that has been deleted") from None
+        if not isinstance(reference, h5py.RegionReference):
+            return path
+        if target.id.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
+            raise _NotPlainError("points into a dataset that keeps its data in another file")
+        return {"path": path, "boxes": self._boxes(h5py.h5r.get_region(reference, self.root.id))}
+
+    def _boxes(self, region: Any) -> list[list[list[int]]]:
+        """Return a selection as boxes, each with a start and a stop for every axis."""
+        kind = region.get_select_type()
+        if kind == h5py.h5s.SEL_NONE:
+            return []
+        if kind == h5py.h5s.SEL_ALL:
+            return [[[0, length] for length in region.shape]]
+        box_bytes = len(region.shape) * _ITEM_BYTES
+        if kind == h5py.h5s.SEL_POINTS:
+            self._load(region.get_select_elem_npoints() * box_bytes)
+            corners = [(point, point) for point in region.get_select_elem_pointlist().tolist()]
+        else:
+            self._load(region.get_select_hyper_nblocks() * box_bytes)
+            corners = region.get_select_hyper_blocklist().tolist()
+        return [[[a, b + 1] for a, b in zip(first, last, strict=True)] for first, last in corners]
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        """Each object's path by its address. HDF5 would search the file for every reference."""
+        found = {h5py.h5o.get_info(self.root["/"].id).addr: "/"}
+
+        def note(name: bytes, info: Any) -> None:
+            found[info.addr] = "/" + "/".join(map(_name, name.split(b"/")))
+
+        h5py.h5o.visit(self.root.id, note, info=True)
+        return found
 
 
 def _has_dtype(item: Any) -> bool:
+    """Tell whether h5py can read a dataset's or an attribute's type into NumPy."""
     try:
-        return item.dtype is not None
-    except TypeError:
+        dtype = item.dtype
+    except (TypeError, ValueError):  # The second is for floats that are wider than NumPy's.
         return False
+    if dtype.kind != "V" or dtype.names or dtype.shape:
+        return True
+    # HDF5 does not convert opaque bytes that their writer has given a tag.
+    return h5py.h5t.find(item.get_type(), h5py.h5t.py_create(dtype)) is not None
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -206,22 +291,16 @@ def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.names or dtype.metadata is None else np.dtype(dtype.str)
 
 
-def _value(value: Any) -> Any:
-    """Return what h5py has read as plain Python. A reference to an object becomes None."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_value(item) for item in value]
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return value
-    return value if isinstance(value, str | bool | int | float | complex) else None
-
-
 def _text(key: str | bytes) -> str:
     return key.decode("latin-1") if isinstance(key, bytes) else key
+
+
+def _name(key: bytes) -> str:
+    """Return a link's name as it stands in the tree."""
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        return _text(key)
 
 
 def _needs_plugin(settings: Any) -> bool:
