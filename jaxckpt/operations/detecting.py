@@ -8,9 +8,11 @@ from jaxckpt.formats import refused
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.shared import hub_folders, weight_index
+from jaxckpt.formats.shared import hub_folders, step_folders, step_names, weight_index
 from jaxckpt.formats.shared.folders import find_pointer, unread_entries
+from jaxckpt.formats.torch import hub_shards
 from jaxckpt.operations import registry
+from jaxckpt.runfolder import journal
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.stores import Store, names, open_file
@@ -45,19 +47,36 @@ def _open_folder(folder: Folder) -> Source:
     if (name := hub_folders.choose(folder)) is not None:
         model = _open_file(folder.store.child(name))
         used = [one.removeprefix(f"{folder}/").partition("/")[0] for one in model.locations]
-        known_as = functools.partial(hub_folders.known_as, used=[name])
+        known_as = functools.partial(_known_as, folder, name)
         with contextlib.ExitStack() as stack:
             stack.push(model)
             model.left_out += unread_entries(folder, used, known_as=known_as)
             stack.pop_all()
         return model
     refused.refuse_known(folder)
+    # In a run that has no step yet, or none left, such folders are exports.
+    is_run = journal.FOLDER in folder.entries
+    if not is_run and (newest := step_folders.open_newest(folder, _open_step)) is not None:
+        return newest
     if find_pointer(folder.store):
         raise CorruptError(f"{printable(folder)} has no file that can be read.")
     why = f"it holds {some(sorted(folder.entries), 5)}" if folder.entries else "nothing is in it"
     if any(map(names.save_of, folder.entries)):
         why = f"it has data files but no {manifest.NAME}, so its save or its copy did not finish"
-    raise NotFoundError(f"{folder} is not a checkpoint: {why}. Check the path.")
+    text = f"{folder} is not a checkpoint: {why}. Check the path."
+    if any(step_names.is_usual(one.name) and one.entries for one in folder.subfolders()):
+        text += " If those are another program's steps, give the path of one."
+    raise NotFoundError(text)
+
+
+def _known_as(folder: Folder, model: str, name: str) -> str | None:
+    if hub_shards.holds_shards(folder, name):
+        return "the shards from which the model was joined"
+    return hub_folders.known_as(name, [model])
+
+
+def _open_step(step: Folder) -> Source:
+    return NativeSource(step.store) if step.has_file(manifest.NAME) else _open_folder(step)
 
 
 def _open_file(store: Store, *, or_legacy: bool = False, or_index: bool = True) -> TreeSource:
@@ -67,13 +86,29 @@ def _open_file(store: Store, *, or_legacy: bool = False, or_index: bool = True) 
 
     def open_any(file: FileReader) -> TreeSource:
         if or_index and weight_index.is_index(file):
-            return weight_index.open_index(store, lambda part: _open_file(part, or_index=False))
+            return _open_index(store)
         format = format_of(file)
         if format.open_file is None or (format.is_last_resort and not or_legacy):
             raise CorruptError(
                 f"{printable(store)} is no file of weights. Download it again; in a Git "
                 "repository, run `git lfs pull`."
             )
-        return format.open_file(file)
+        with contextlib.ExitStack() as stack:
+            source = format.open_file(file)
+            stack.push(source)
+            hub_shards.refuse_part(source, file)
+            if or_index and (index := hub_shards.index_beside(source, file)) is not None:
+                _open_index(index).close()  # Only the index shows that ranks have collided.
+            stack.pop_all()
+        return source
 
     return TreeSource.holding(open_file(store), open_any)
+
+
+def _open_index(index: Store) -> TreeSource:
+    with contextlib.ExitStack() as stack:
+        source = weight_index.open_index(index, lambda part: _open_file(part, or_index=False))
+        stack.push(source)
+        hub_shards.refuse_overwritten(source, index)
+        stack.pop_all()
+    return source

@@ -105,11 +105,10 @@ def test_a_lost_chunk_with_no_fill_value_is_damage(tmp_path):
         jaxckpt.restore(tmp_path)
 
 
-@pytest.mark.parametrize("names", [("step-1", "step-2"), ("a", "b")])
-def test_a_folder_of_checkpoints_is_not_one_tree(tmp_path, names):
-    for name in names:
-        (writers.zarr if "step" in name else writers.t5x)({"w": W}, tmp_path / "top" / name / "x")
-    with pytest.raises(jaxckpt.NotFoundError, match=names[0]):
+def test_a_folder_of_checkpoints_is_not_one_tree(tmp_path):
+    for name in ("first", "second"):
+        writers.t5x({"w": W}, tmp_path / "top" / name / "x")
+    with pytest.raises(jaxckpt.NotFoundError, match="first, second"):
         jaxckpt.restore(tmp_path / "top")
 
 

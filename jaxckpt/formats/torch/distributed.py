@@ -1,69 +1,97 @@
 """The folders of `torch.distributed.checkpoint`.
 
 `.metadata` is a pickle that says, for each shard of each tensor, where in a `.distcp` file it lies.
-There it is a whole `torch.save` of its own.
+There it is a whole `torch.save` of its own, which may be compressed, or a tensor of a safetensors
+file. With `use_collectives=False`, each rank writes such a pickle for its own shards.
 """
 
 import contextlib
-import itertools
-import math
+import functools
+import re
 import threading
-from typing import Any
+import zipfile
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt import pickles
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt import limits, pickles
+from jaxckpt.errors import CorruptError
+from jaxckpt.formats import safetensors
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared.folders import unread_entries
 from jaxckpt.formats.shared.json_files import LISTING_BYTES, leads_outside, missing, outside
 from jaxckpt.formats.shared.nesting import Keys, nest
 from jaxckpt.formats.shared.signatures import kind_of
+from jaxckpt.formats.torch import four_bits, hub_shards, shards
 from jaxckpt.formats.torch.files import read_zip
+from jaxckpt.formats.torch.objects import tensor_dtype
 from jaxckpt.pickles import Inert, Instance
-from jaxckpt.sources.lazy import Lazy, TreeSource, new_array, unreadable
-from jaxckpt.sources.omissions import Omission, stray_bytes
+from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
+from jaxckpt.sources.omissions import Omission, digest, stray_bytes
 from jaxckpt.sources.parser_errors import declared, parsing
-from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.base import FileReader, Range
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.sections import Section
 from jaxckpt.text import printable
-from jaxckpt.tree.dtypes import decode_dtype
 from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, extent, overlap, relative, slices, whole
+from jaxckpt.tree.regions import Region, extent
 
 _METADATA = ".metadata"
-_TRANSFORMED = "was written through an extension, such as compression: save it without"
+_FILE_OF_A_RANK = re.compile(r"__(\d{1,9})(\.metadata|_\d+\.distcp)")
+_ZSTANDARD = ("stream.zstd/1",)
+# Zstandard shrinks a tensor of zeros, such as a new optimiser's, some 32,000 times.
+_COMPRESSION_CREDIT = 400
+_STEP = 4 << 20
+
+
+class _Place(NamedTuple):
+    """The bytes of one shard or value, and the extensions through which they were written."""
+
+    file: str
+    start: int
+    stop: int
+    extensions: tuple[str, ...]
 
 
 def _open_folder(folder: Folder) -> TreeSource | None:
     if not any(name.endswith(".distcp") for name in folder.entries):
-        return None
-    if not folder.has_file(_METADATA):
+        return hub_shards.open_folder(folder)
+    listings = _listings(folder)
+    with parsing(folder), contextlib.ExitStack() as stack:
+        reader = _Reader(folder, stack)
+        for name in listings:
+            with folder.store.open(name) as file:
+                LISTING_BYTES.check(file.size, printable(file))
+                reader.add(pickles.read(file.stream, printable(file)).root, name)
+        source = TreeSource("torch", folder, reader.tree(), stored=reader.stored, separator=".")
+        source.left_out = reader.omissions() + unread_entries(folder, [*reader.files, *listings])
+        source.has_checksums, source.outputs_first = reader.has_checksums, True
+        source.files += reader.files.values()
+        source.resources.enter_context(stack.pop_all())
+        return source
+
+
+def _listings(folder: Folder) -> list[str]:
+    """Return the one file that lists all shards, as PyTorch prefers it, or else each rank's."""
+    if folder.has_file(_METADATA):
+        return [_METADATA]
+    matches = [match for match in map(_FILE_OF_A_RANK.fullmatch, folder.entries) if match]
+    if not any(match[2] == _METADATA for match in matches):
         raise CorruptError(
             f"{printable(folder)} is a torch.distributed.checkpoint without its hidden file "
             f"{_METADATA}, so its save or its copy did not finish. Copy that file too."
         )
-    with parsing(folder), contextlib.ExitStack() as stack:
-        with folder.store.open(_METADATA) as file:
-            LISTING_BYTES.check(file.size, printable(file))
-            metadata = pickles.read(file.stream, printable(file)).root
-        reader = _Reader(folder, metadata, stack)
-        paths = pickles.as_dict(metadata.get("planner_data")) or {}
-        values: dict[Keys, Any] = {}
-        for name, entry in metadata["state_dict_metadata"].items():
-            keys = tuple(pickles.as_list(paths.get(name)) or [name])
-            require(all(isinstance(key, str | int) for key in keys), "a path")
-            require(keys not in values, "a path that two of its leaves share")
-            values[keys] = reader.leaf(name, entry)
-        stored = sum(file.size for file in reader.files.values())
-        source = TreeSource("torch", folder, nest(values), stored=stored, separator=".")
-        source.left_out = reader.omissions() + unread_entries(folder, reader.files)
-        source.has_checksums = source.outputs_first = True
-        source.files += reader.files.values()
-        source.resources.enter_context(stack.pop_all())
-        return source
+    found = []
+    for rank in range(max(int(match[1]) for match in matches) + 1):
+        found.append(f"__{rank}{_METADATA}")
+        if not folder.has_file(found[-1]):
+            raise CorruptError(
+                f"{printable(folder)} is a torch.distributed.checkpoint without {found[-1]}, so "
+                f"the save of rank {rank}, or the copy, did not finish. Copy that file too."
+            )
+    return found
 
 
 def _numbers(size: Inert) -> tuple[int, ...]:
@@ -72,62 +100,194 @@ def _numbers(size: Inert) -> tuple[int, ...]:
     return naturals(pickles.as_list(size.args[0] if is_size else size))
 
 
+class _Entry(NamedTuple):
+    """What one listing says of a leaf, with the place of each shard by its corner."""
+
+    name: str
+    description: Instance
+    places: dict[tuple[int, ...] | None, _Place]
+
+
 class _Reader:
-    def __init__(self, folder: Folder, metadata: Instance, stack: contextlib.ExitStack) -> None:
+    """Gathers the listings of a folder, and makes its tree. Use it while `parsing`."""
+
+    def __init__(self, folder: Folder, stack: contextlib.ExitStack) -> None:
         self._folder, self._stack = folder, stack
         self.files: dict[str, FileReader] = {}
+        self._entries: dict[Keys, list[_Entry]] = {}
         self._spans: dict[str, list[tuple[int, int]]] = {}
         self._left_out: list[Omission] = []
-        self._places = {
-            (index["fqn"], None if (at := index.get("offset")) is None else _numbers(at)): place
-            for index, place in metadata["storage_data"].items()
-        }
+        self._is_compressed = False
+        self._safetensors: dict[tuple[str, int], dict[str, tuple[Region, Lazy]]] = {}
+        self._recent = threading.local()
 
-    def leaf(self, name: str, entry: Instance) -> Any:
-        """Return a tensor, or the value that was pickled as bytes."""
-        if "chunks" not in entry:
-            if (section := self._section(self._places[name, None])) is None:
-                return unreadable(_TRANSFORMED)
-            saved = read_zip(section)
-            self._left_out += [one._replace(name=f"{name}/{one.name}") for one in saved.left_out]
-            return saved.tree
-        properties = entry["properties"]
-        kind = properties["dtype"] if properties.attrs else properties.state[0]
-        try:
-            dtype = np.dtype(bool) if kind.name == "bool" else decode_dtype(kind.name)
-        except UnsupportedError:
-            return unreadable(f"is of dtype {kind.full_name}")
-        spec, shards = declared(_numbers(entry["size"]), dtype, self._folder), {}
-        for chunk in entry["chunks"]:
-            corner, shape = _numbers(chunk["offsets"]), _numbers(chunk["sizes"])
-            region = tuple((a, a + n) for a, n in zip(corner, shape, strict=True))
-            if (name, corner) in self._places and (all(shape) or not spec.nbytes):
-                shards[region] = self._section(self._places[name, corner])
-        if None in shards.values():
-            return unreadable(_TRANSFORMED, spec)
-        if spec.nbytes and not _tile(list(shards), spec):
-            return unreadable("lacks some of its shards, or has them twice", spec)
-        return _joined(spec, shards)
+    @property
+    def stored(self) -> int:
+        """The size to which the limit on expansion is applied."""
+        total = sum(file.size for file in self.files.values())
+        return total * _COMPRESSION_CREDIT if self._is_compressed else total
 
-    def _section(self, place: Instance) -> Section | None:
+    @property
+    def has_checksums(self) -> bool:
+        """Whether every shard is a zip file."""
+        return not self._safetensors
+
+    def add(self, metadata: Instance, listing: str) -> None:
+        """Take note of the leaves in one listing."""
+        places: dict[str, dict[tuple[int, ...] | None, _Place]] = {}
+        for index, place in metadata["storage_data"].items():
+            corner = None if index.get("offset") is None else _numbers(index["offset"])
+            places.setdefault(index["fqn"], {})[corner] = self._place(place, listing)
+        paths, seen = pickles.as_dict(metadata.get("planner_data")) or {}, set[Keys]()
+        for name, description in metadata["state_dict_metadata"].items():
+            keys = tuple(pickles.as_list(paths.get(name)) or [name])
+            require(all(isinstance(key, str | int) for key in keys), "a path")
+            require(keys not in seen, "a path that two of its leaves share")
+            seen.add(keys)
+            entry = _Entry(name, description, places.get(name, {}))
+            self._entries.setdefault(keys, []).append(entry)
+        self._find_safetensors(metadata, places)
+
+    def _place(self, place: Instance, listing: str) -> _Place:
         name, (start, length) = place["relative_path"], naturals([place["offset"], place["length"]])
         if name not in self.files:
             if leads_outside(name) or not self._folder.store.stays_inside(name):
-                raise outside(self._folder.store.child(_METADATA), name)
+                raise outside(self._folder.store.child(listing), name)
             if self._folder.store.child(name).kind() != "file":
                 raise missing(self._folder, name)
             self.files[name] = self._stack.enter_context(self._folder.store.open(name))
         if start + length > self.files[name].size:
             raise EOFError
         self._spans.setdefault(name, []).append((start, start + length))
-        is_plain = not place.get("transform_descriptors")
-        return Section(self.files[name], start, start + length) if is_plain else None
+        extensions = tuple(map(str, pickles.as_list(place.get("transform_descriptors")) or ()))
+        self._is_compressed = self._is_compressed or extensions == _ZSTANDARD
+        return _Place(name, start, start + length, extensions)
+
+    def _find_safetensors(
+        self, metadata: Instance, places: dict[str, dict[tuple[int, ...] | None, _Place]]
+    ) -> None:
+        """Open the safetensors file that may end each file, and at whose start all its tensors are.
+
+        Nothing in the listing tells that form. A save has only one, so the first tensor decides.
+        """
+        entries = metadata["state_dict_metadata"]
+        names = (name for name in entries if "chunks" in entries[name])
+        for name in names:
+            for place in places.get(name, {}).values():
+                if (place.file, place.start) in self._safetensors:
+                    continue
+                file = self.files[place.file]
+                rest = Section(file, place.start, file.size)
+                if place.extensions or not safetensors.FORMAT.recognises(rest):
+                    return
+                found = hub_shards.shards_in(hub_shards.open_file(rest))
+                self._safetensors[place.file, place.start] = found
+                self._spans[place.file].append((place.start, file.size))
+
+    def tree(self) -> Any:
+        """Return the state dict."""
+        return nest({keys: self._leaf(entries) for keys, entries in self._entries.items()})
+
+    def _leaf(self, entries: list[_Entry]) -> Any:
+        """Return a leaf from what each rank says of it. Ranks that disagree give a list."""
+        for place in (place for entry in entries for place in entry.places.values()):
+            if place.extensions not in ((), _ZSTANDARD):
+                names = " and ".join(place.extensions)
+                return unreadable(f"was written through {names}, which jaxckpt cannot undo")
+        if len(entries) > 1 and not self._agree(entries):
+            return [self._leaf([entry]) for entry in entries]
+        if "chunks" in entries[0].description:
+            return self._tensor(entries)
+        saved, name = read_zip(self._content(entries[0].places[None])), entries[0].name
+        self._left_out += [one._replace(name=f"{name}/{one.name}") for one in saved.left_out]
+        return saved.tree
+
+    def _agree(self, entries: list[_Entry]) -> bool:
+        """Tell whether the ranks describe one leaf, and have the same wherever they overlap."""
+        if len({_form(entry.description) for entry in entries}) > 1:
+            return False
+        copies: dict[object, list[_Place]] = {}
+        for entry in entries:
+            is_tensor = "chunks" in entry.description
+            for where, place in (_shards_of(entry) if is_tensor else entry.places).items():
+                copies.setdefault(where, []).append(place)
+        return all(
+            len(places) == 1
+            or len({self._fingerprint(entries[0].name, one) for one in places}) == 1
+            for places in copies.values()
+        )
+
+    def _fingerprint(self, name: str, place: _Place) -> object:
+        """Return what tells two copies apart. A zip file's checksums spare reading it."""
+        if (tensors := self._safetensors.get((place.file, place.start))) is not None:
+            return next(TreeSource("", place.file, tensors[name][1], stored=None).digests([0]))
+        if not place.extensions:
+            infos = zipfile.ZipFile(self._content(place).stream).infolist()
+            # With `set_crc32_options(False)`, PyTorch gives every member the same stand-in.
+            if len({info.CRC for info in infos if info.file_size}) > 1:
+                return tuple((info.filename, info.CRC, info.file_size) for info in infos)
+        return digest(self.files[place.file], place.start, place.stop)
+
+    def _tensor(self, entries: list[_Entry]) -> Lazy:
+        name, description = entries[0].name, entries[0].description
+        kind, shape = _dtype_name(description), _numbers(description["size"])
+        dtype = tensor_dtype(kind)
+        if dtype is None:
+            return unreadable(f"is of dtype torch.{kind}, which NumPy does not have")
+        places = {region: place for one in entries for region, place in _shards_of(one).items()}
+        if kind == four_bits.NAME:
+            shape, dtype = four_bits.unpacked_shape(shape), four_bits.DTYPE
+            places = {four_bits.unpacked_region(region): places[region] for region in places}
+        spec, lock = declared(shape, dtype, self._folder), threading.Lock()
+        opened: dict[Region, Lazy] = {}
+
+        def open_shard(region: Region) -> Lazy:
+            return self._shard(name, places[region], ArraySpec(extent(region), spec.dtype))
+
+        def open_plain(regions: list[Region]) -> list[Lazy]:
+            with lock:
+                for region in regions:
+                    if region not in opened:
+                        opened[region] = open_shard(region)
+                return [opened[region] for region in regions]
+
+        def open_compressed(regions: list[Region]) -> list[Lazy]:
+            # These are in memory. A thread keeps its last ones, in which its next region may lie.
+            wanted = {places[region]: region for region in regions}
+            last = getattr(self._recent, "shards", {})
+            kept = {place: last[place] for place in wanted if place in last}
+            self._recent.shards = kept
+            last.clear()
+            for place, region in wanted.items():
+                if place not in kept:
+                    kept[place] = open_shard(region)
+            return [kept[places[region]] for region in regions]
+
+        is_compressed = any(place.extensions for place in places.values())
+        return shards.joined(spec, list(places), open_compressed if is_compressed else open_plain)
+
+    def _shard(self, name: str, place: _Place, spec: ArraySpec) -> Lazy:
+        if (tensors := self._safetensors.get((place.file, place.start))) is not None:
+            found = tensors[name][1]
+        else:
+            content = self._content(place)
+            require(kind_of(content.read_bytes(0, 4)) == "zip", "a shard")
+            found = read_zip(content).tree
+        is_right = isinstance(found, Lazy) and found.spec.shape == spec.shape
+        require(is_right and found.spec.dtype == spec.dtype, "a shard's shape or dtype")
+        return found
+
+    def _content(self, place: _Place) -> Section:
+        """Return the `torch.save` at a place as a file."""
+        section = Section(self.files[place.file], place.start, place.stop)
+        if not place.extensions:
+            return section
+        data = _decompressed(section, self.stored)
+        return Section(section, 0, len(data), functools.partial(_copy_from, data))
 
     def omissions(self) -> list[Omission]:
-        """Return the bytes of its files that no shard takes."""
-        for place in self._places.values():
-            self._section(place)
-        found = self._left_out
+        """Return what its values hold beside their trees, and the bytes that no shard takes."""
+        found = list(self._left_out)
         for name, spans in self._spans.items():
             file, end = self.files[name], 0
             for start, stop in [*sorted(spans), (file.size, file.size)]:
@@ -137,45 +297,44 @@ class _Reader:
         return found
 
 
-def _tile(regions: list[Region], spec: ArraySpec) -> bool:
-    """Tell whether shards cover an array once. Then each corner but its own is met evenly often."""
-    box, odd = whole(spec.shape), set[tuple[int, ...]]()
-    if any(overlap(region, box) != region for region in regions):
-        return False
-    axes = [n for n, span in enumerate(box) if any(region[n] != span for region in regions)]
-    require(len(axes) <= 8, "the number of axes along which a tensor is cut")
-    for region in [*regions, box]:
-        odd ^= set(itertools.product(*(region[axis] for axis in axes)))
-    return not odd and sum(math.prod(extent(one)) for one in regions) == math.prod(spec.shape)
+def _dtype_name(tensor: Instance) -> str:
+    properties = tensor["properties"]
+    return (properties["dtype"] if properties.attrs else properties.state[0]).name
 
 
-def _joined(spec: ArraySpec, shards: dict[Region, Any]) -> Lazy:
-    opened: dict[Region, Lazy] = {}
-    lock = threading.Lock()
+def _form(description: Instance) -> object:
+    """Return a tensor's dtype and shape, or None for any other value."""
+    is_tensor = "chunks" in description
+    return (_dtype_name(description), _numbers(description["size"])) if is_tensor else None
 
-    def shard(region: Region) -> Lazy:
-        with lock:
-            if region not in opened:
-                section = shards[region]
-                require(kind_of(section.read_bytes(0, 4)) == "zip", "a shard")
-                found = read_zip(section).tree
-                is_right = isinstance(found, Lazy) and found.spec.shape == extent(region)
-                require(is_right and found.spec.dtype == spec.dtype, "a shard's shape or dtype")
-                opened[region] = found
-            return opened[region]
 
-    def read(region: Region | None) -> np.ndarray:
-        wanted = whole(spec.shape) if region is None else region
-        parts = {one: part for one in shards if (part := overlap(one, wanted)) is not None}
-        if len(parts) == 1:
-            (only,) = parts
-            return shard(only).read(relative(wanted, only))
-        result = new_array(extent(wanted), spec.dtype)
-        for one, part in parts.items():
-            result[slices(part, wanted)] = shard(one).read(relative(part, one))
-        return result
+def _shards_of(entry: _Entry) -> dict[Region, _Place]:
+    """Return the place of each shard of a tensor that is stored and has elements."""
+    found = {}
+    for chunk in entry.description["chunks"]:
+        corner, shape = _numbers(chunk["offsets"]), _numbers(chunk["sizes"])
+        if corner in entry.places and all(shape):
+            found[shards.region_at(corner, shape)] = entry.places[corner]
+    return found
 
-    return Lazy(spec, read)
+
+def _decompressed(section: Section, stored: int) -> np.ndarray:
+    import zstandard
+
+    data = bytearray()
+    reader = zstandard.ZstdDecompressor().stream_reader(section.stream, read_across_frames=True)
+    try:
+        while part := reader.read(_STEP):
+            data += part
+            limits.check_expansion(len(data), stored, printable(section))
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None
+    return np.frombuffer(data, np.uint8)
+
+
+def _copy_from(data: np.ndarray, ranges: Sequence[Range]) -> None:
+    for offset, buffer in ranges:
+        buffer[:] = data[offset : offset + len(buffer)]
 
 
 FORMAT = Format(name="torch.distributed", open_folder=_open_folder)

@@ -4,7 +4,7 @@ import functools
 import io
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt import limits, pickles
@@ -23,8 +23,11 @@ from jaxckpt.tree.encoding import require
 from jaxckpt.tree.outline import Value
 from jaxckpt.tree.record import Record, origin_of
 
-# The number that PyTorch pickles first, under any protocol from 2 on.
-_FIRST_PICKLE = rb"(?s)\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# The number that PyTorch pickles first. Protocols 0 and 1 write it as text.
+_FIRST_PICKLE = (
+    rb"(?s)\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+    rb"|L119547037146038801333356L?\n"
+)
 _OWN_MEMBERS = re.compile(
     r"data\.pkl|constants\.pkl|byteorder|version|\..*|(data|constants|code)/.*"
 )
@@ -125,7 +128,9 @@ def read_zip(file: FileReader) -> OneSave:
 
         converter = TorchConverter(stored, big_endian, name)
         stream = _Counted(member(f"{part}.pkl").read(), infos[f"{part}.pkl"].compress_size, name)
-        tree = converter.convert(pickles.read(stream, name).root)
+        content = pickles.read(stream, name)
+        _refuse_protocol_0(content.persistents, name)
+        tree = converter.convert(content.root)
         keys = [key.removeprefix(f"{part}/") for key in infos if key.startswith(f"{part}/")]
         return tree, converter.omissions(filter(None, keys))
 
@@ -145,6 +150,15 @@ def read_zip(file: FileReader) -> OneSave:
     return OneSave(tree, checked, left_out, *zips.extent(archive, file.stream))
 
 
+def _refuse_protocol_0(references: Iterable[pickles.Persistent], name: str) -> None:
+    """That protocol turns each reference to a storage into the text of a tuple."""
+    if any(isinstance(one.id, str) and one.id.startswith("('") for one in references):
+        raise UnsupportedError(
+            f"{name} was saved with pickle_protocol=0, which PyTorch itself cannot load. Save it "
+            "again without that argument."
+        )
+
+
 class _Counted(io.BytesIO):
     """A pickle that may have been inflated, and so may be far more work than its size suggests."""
 
@@ -162,6 +176,7 @@ def _read_pickles(file: FileReader, first: int) -> OneSave:
     stream, name, storages = file.stream, printable(file), {}
     stream.seek(first)
     *_, content, keys = (pickles.read(stream, name) for _ in range(5))
+    _refuse_protocol_0(content.persistents, name)
     ids = (reference.id for reference in content.persistents)
     widths = {str(id[2]): storage_dtype(id[1]).itemsize for id in ids if id[0] == "storage"}
     for key in keys.root:

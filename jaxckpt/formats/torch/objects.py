@@ -10,12 +10,14 @@ import numpy as np
 from jaxckpt import pickles
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.shared.inert_trees import Converter
+from jaxckpt.formats.torch import four_bits
 from jaxckpt.pickles import Global, Inert, Instance, Persistent
 from jaxckpt.pickles.arrays import to_numpy_scalar
 from jaxckpt.sources import strided
 from jaxckpt.sources.lazy import Lazy, in_memory, unreadable
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import declared
+from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, decode_dtype
 from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.paths import label
@@ -55,7 +57,23 @@ class Storage(NamedTuple):
 
 def storage_dtype(cls: Global) -> DType:
     """Return the dtype of a class such as `torch.FloatStorage`."""
-    return np.dtype(_STORAGES[cls.name.removesuffix("Storage")])
+    name = cls.name.removesuffix("Storage")
+    if name not in _STORAGES and cls.name.endswith("Storage"):
+        raise UnsupportedError(
+            f"A tensor is kept in a {printable(cls.full_name)}, which jaxckpt does not know. Save "
+            "it in one of PyTorch's own dtypes."
+        )
+    return np.dtype(_STORAGES[name])
+
+
+def tensor_dtype(name: str) -> DType | None:
+    """Return what one stored element of a dtype such as `torch.float32` is, if NumPy has that."""
+    if name == four_bits.NAME:
+        return np.dtype(np.uint8)
+    try:
+        return np.dtype(bool) if name == "bool" else decode_dtype(name)
+    except UnsupportedError:
+        return None
 
 
 class TorchConverter(Converter):
@@ -173,11 +191,12 @@ class TorchConverter(Converter):
         self._layouts.append(layout)  # Its mesh has a tensor of ranks.
         placements = pickles.as_list(layout["placements"]) or []
         is_sum = any("Partial" in one.class_name for one in placements)
-        if (
-            not isinstance(local, Lazy)
-            or is_sum
-            or list(local.spec.shape) != pickles.as_list(args[2])
-        ):
+        if isinstance(local, Lazy) and local.problem:
+            return local
+        shape = naturals(pickles.as_list(args[2]))
+        if getattr(args[1], "name", "") == four_bits.NAME:
+            shape = four_bits.unpacked_shape(shape)
+        if not isinstance(local, Lazy) or is_sum or local.spec.shape != shape:
             return unreadable(
                 "is a DTensor, of which this file has one rank's part: save its .full_tensor(), or "
                 "use torch.distributed.checkpoint"
@@ -206,15 +225,18 @@ class TorchConverter(Converter):
         _, cls, key, _, _, *view = reference.id
         require(isinstance(key, str), "the name of a storage")
         if maker.endswith("v3"):
-            try:
-                dtype, rest = decode_dtype(args[6].name), args[7:]
-            except UnsupportedError:
-                return unreadable(f"is of dtype {args[6].full_name}")
-        else:
+            dtype, rest = tensor_dtype(args[6].name), args[7:]
+            if dtype is None:
+                return unreadable(f"is of dtype {args[6].full_name}, which NumPy does not have")
+        elif cls.name.removesuffix("Storage") in _STORAGES:
             dtype, rest = storage_dtype(cls), args[6:]
+        else:
+            return unreadable(f"is kept in a {cls.full_name}, which jaxckpt does not know")
         # PyTorch 0.3 and earlier could make a storage of part of another.
         offset = sum(naturals([offset, view[0][1] if view and view[0] else 0]))
         flags = frozenset(flag for flag in ("conj", "neg") if rest and (rest[0] or {}).get(flag))
+        if maker.endswith("v3") and args[6].name == four_bits.NAME:
+            flags |= {four_bits.NAME}
         return self.view(key, dtype, offset, pickles.as_list(shape), strides, flags)
 
     def view(
@@ -231,7 +253,10 @@ class TorchConverter(Converter):
             require(not spec.nbytes or fits, "a tensor's extent")
             start = data.start + offset * dtype.itemsize
             array = strided.stored_array(spec, data.fill, start, strides)
-            self._tensors[identity] = Lazy(spec, functools.partial(self._read, array, flags))
+            if four_bits.NAME in flags:
+                self._tensors[identity] = four_bits.unpacked(array)
+            else:
+                self._tensors[identity] = Lazy(spec, functools.partial(self._read, array, flags))
         return self._tensors[identity]
 
     def _read(self, array: Lazy, flags: frozenset[str], region: Region | None) -> np.ndarray:
