@@ -17,6 +17,7 @@ from jaxckpt.tree.outline import Child, Outline, Value, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
+from jaxckpt.tree.unreadable import with_reasons
 from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
 
@@ -56,10 +57,10 @@ def fit(
 
     try:
         fitted: Fit | None = as_it_is()
-    except MismatchError:
+    except MismatchError as error:
         # Behind a mapping, the template says nothing of the file's own tree.
         if not saved.retell(like if through is None else None, choices):
-            raise
+            raise with_reasons(error, seen.outline, seen.unreadable()) from None
         fitted = None
     fitted = fitted or as_it_is()
     arrays = (one.array for one in fitted.leaves if type(one) is Wanted)

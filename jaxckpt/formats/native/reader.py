@@ -123,7 +123,7 @@ class NativeSource(Source):
     def omissions(self) -> list[Omission]:
         own = {manifests.NAME, *(file.name for file in self.manifest.files)}
         others = sorted(self.store.names() - own) if self.store.can_list else []
-        return [
+        return list(self.left_out) + [
             Omission(name, "no part of the checkpoint", "aside")
             for name in others
             if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))
