@@ -1,6 +1,6 @@
-"""Keras 3: a `.keras` archive, and weights that are split over files under a `.weights.json`.
+"""Keras 3: a `.keras` archive, a `.weights.h5`, and weights that are split under a `.weights.json`.
 
-A single `.weights.h5` is plain HDF5.
+All three give one tree, in which a layer's `vars` are a list.
 """
 
 import contextlib
@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import weight_index, zips
+from jaxckpt.formats.shared import signatures, weight_index, zips
 from jaxckpt.formats.shared.json_files import (
     LISTING_BYTES,
     missing,
@@ -27,20 +28,44 @@ from jaxckpt.tree.encoding import require
 
 INDEX = ".weights.json"
 _WEIGHTS = re.compile(r"model(_\d+)?\.weights\.h5")
+_VARS = "vars"
 _SETTINGS = "config.json", "metadata.json"
 
 
 def _recognises(file: FileReader) -> bool:
     if (archive := zips.open_archive(file)) is None:
-        return file.name.lower().endswith(INDEX)
+        return file.name.lower().endswith(INDEX) or _is_weights(file)
     names = archive.namelist()
     return "config.json" in names and any(map(_WEIGHTS.fullmatch, names))
 
 
+def _is_weights(file: FileReader) -> bool:
+    """Tell whether a file is HDF5 in which each dataset belongs to the `vars` of some object."""
+    # The names of the first groups stand near the start, so most other files need no opening.
+    may_be = _VARS.encode() in file.head or file.name.lower().endswith(".weights.h5")
+    if not may_be or signatures.kind_of(file.head) != "hdf5":
+        return False
+    from jaxckpt.formats.shared.hdf5 import Hdf5File
+
+    with (
+        contextlib.suppress(CheckpointError),  # The reader of HDF5 will say what is wrong.
+        parsing(file),
+        contextlib.closing(Hdf5File(file.stream, printable(file))) as opened,
+    ):
+        paths = [names for names, _ in _datasets(opened.tree)]
+        has_lists = any(names[-2:] == (_VARS, "0") for names in paths)
+        return has_lists and all(_VARS in names[:-1] for names in paths)
+    return False
+
+
 def _open(file: FileReader) -> TreeSource:
     with parsing(file), contextlib.ExitStack() as stack:
-        is_archive = zips.open_archive(file) is not None
-        source = _of_archive(file, stack) if is_archive else _of_index(file, stack)
+        if zips.open_archive(file) is not None:
+            source = _of_archive(file, stack)
+        elif signatures.kind_of(file.head) == "hdf5":
+            source = _joined(file, {file: ()}, stack, with_attributes=True)
+        else:
+            source = _of_index(file, stack)
         source.resources.enter_context(stack.pop_all())
     return source
 
@@ -56,7 +81,7 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
     }
     weights = [member for name, member in members.items() if name not in _SETTINGS]
     parts = [Section(file, 0, one.size, one.fill) for one in weights]
-    source = _joined(file, dict.fromkeys(parts, ()), stack, as_lists=True)
+    source = _joined(file, dict.fromkeys(parts, ()), stack)
     # HDF5 finds its way by many small reads, and only the arrays are worth reading all of it for.
     for member in weights:
         source.before_reading.append(member.check)
@@ -84,7 +109,7 @@ def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         except FileNotFoundError:
             raise missing(index, name) from None
         parts[part] = groups[name]
-    source = _joined(index, parts, stack, as_lists=False)
+    source = _joined(index, parts, stack)
     source.files += parts
     source.locations = [str(index), *map(str, parts)]
     return source
@@ -95,26 +120,27 @@ def _joined(
     parts: Mapping[FileReader, Sequence[str]],
     stack: contextlib.ExitStack,
     *,
-    as_lists: bool,
+    with_attributes: bool = False,
 ) -> TreeSource:
     """Return the datasets of some HDF5 files as one tree. Each must hold its listed groups."""
     from jaxckpt.formats.shared.hdf5 import Hdf5File
 
     values: dict[Keys, Any] = {}
-    left_out = []
+    left_out, attributes = [], dict[str, Any]()
     for part, groups in parts.items():
         opened = stack.enter_context(contextlib.closing(Hdf5File(part.stream, printable(part))))
         left_out += opened.omissions(part)
+        attributes |= opened.attributes if with_attributes else {}
         datasets = dict(_datasets(opened.tree))
         held = {"/".join(names[:depth]) for names in datasets for depth in range(len(names))}
         for group in (group for group in groups if group.strip("/") not in held):
             raise weight_index.not_in_its_file(whole, group, part.name)
         for names, dataset in datasets.items():
-            keys = split_name("/".join(names), "/") if as_lists else names
+            keys = split_name("/".join(names), "/")
             require(keys not in values, "a weight that two of its files hold")
             values[keys] = dataset
     stored = sum(part.size for part in parts)
-    source = TreeSource("keras", whole, nest(values), stored=stored)
+    source = TreeSource("keras", whole, nest(values), stored=stored, metadata=attributes)
     source.left_out, source.is_unordered = left_out, True
     return source
 
