@@ -89,21 +89,33 @@ def _as_template(source: TreeSource, like: Any, choices: Choices) -> bool:
     if like is None or choices.at is not None or choices.rename is not None:
         return False
     root, total = describe(like, "template").root, len(source.arrays)
-    ordered = leaves(fold(root, lambda leaf: leaf, _in_order_of_jax))
-    arrays = [path for path, leaf in ordered if not isinstance(leaf, Value)]
-    stored = [p for p, leaf in ordered if not isinstance(leaf, Value) or type(leaf.data) in NUMBERS]
-    if total not in (len(stored), len(arrays)):  # Many filter by `eqx.is_array` before they save.
+    if (paths := paths_of(root, total)) is None:
+        stored = _paths(root, NUMBERS)
         raise MismatchError(
             f"it holds {count(total, 'array')} with no names, and the template has {len(stored):,} "
             "arrays and Python numbers. Build the template as the saved model was built, with "
             "what inspect(path).metadata says of it. Without a template, restore gives a list."
         )
-    paths = stored if total == len(stored) else arrays
     numbers: dict[KeyPath, Child] = {path: number for number, path in enumerate(paths)}
     found = (numbers.get(path, TEMPLATES_OWN) for path, _ in leaves(root))
     filled = fold(root, lambda _: next(found), with_children)
     source.outline = Outline(filled, source.outline.arrays)
     return True
+
+
+def paths_of(template: Child, total: int) -> list[KeyPath] | None:
+    """Return the leaves of a template that so many records fill, if their number fits."""
+    # Many filter by `eqx.is_array` before they save, which drops the Python numbers.
+    for values in (NUMBERS, ()):
+        if len(paths := _paths(template, values)) == total:
+            return paths
+    return None
+
+
+def _paths(template: Child, values: tuple[type, ...]) -> list[KeyPath]:
+    """Return the paths of the arrays, and of the values of some types, in JAX's order."""
+    ordered = leaves(fold(template, lambda leaf: leaf, _in_order_of_jax))
+    return [p for p, leaf in ordered if not isinstance(leaf, Value) or type(leaf.data) in values]
 
 
 def _in_order_of_jax(node: Node, children: list[Child]) -> Node:

@@ -23,7 +23,7 @@ def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
     tree = {"params": model.params, "state": model.state} if keep_state else model.params
     metadata = {"library": model.library, "names": model.names, "history": model.history}
     source = TreeSource(model.library, model._file.path, tree, stored=None, metadata=metadata)
-    is_state = model.library == "numpy"
+    is_state = model._file.is_state
     source.model, source.left_out = model, left_out
     fingerprints = states.fingerprints(model.state) if is_state else {}
     for one in model.report:
@@ -42,7 +42,10 @@ def as_model(path: Location, source: Source, *, however_large: bool = False) -> 
     """Return a legacy file's source, or the model that an old library put in an npz or HDF5."""
     if source.model is not None:
         return source
-    if not source.may_hold_model or (source.outline.nbytes > _LARGEST and not however_large):
+    is_own_export = source.records_ties
+    if not source.may_hold_model or is_own_export:
+        return None
+    if source.outline.nbytes > _LARGEST and not however_large:
         return None
     try:
         found = open_model(path)

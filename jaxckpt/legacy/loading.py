@@ -1,9 +1,12 @@
 """From a file to a `Model`: read it, find its arrays, let an adapter sort them, and build trees."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxckpt.errors import CheckpointError, MismatchError, UnsupportedError
+from xxhash import xxh3_128_digest
+
+from jaxckpt.errors import CheckpointError, MismatchError, UnsupportedError, warn
 from jaxckpt.legacy import adapters
 from jaxckpt.legacy.adapters import custom, plain, sklearn
 from jaxckpt.legacy.adapters.history import Curves
@@ -17,9 +20,11 @@ from jaxckpt.legacy.files import unpacking
 from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.legacy.model import Model
 from jaxckpt.pickles import Blob, ByteString, Global, Instance, Persistent
-from jaxckpt.sources.omissions import Omission
+from jaxckpt.sources.lazy import unreadable
+from jaxckpt.sources.omissions import Omission, warning_of
 from jaxckpt.stores import Location
-from jaxckpt.tree.paths import format_path
+from jaxckpt.text import printable, some
+from jaxckpt.tree.paths import format_path, label
 
 __all__ = ["Absent", "Blob", "ByteString", "Global", "Instance", "Persistent", "load", "objects"]
 
@@ -54,35 +59,93 @@ def load(
         ('pylearn2', 'h0_W')
     """
     with unpacking.naming(path):
-        return _interpret(Inventory(unpacking.read_and_warn(path), config), expect, adapter)
+        inventory = Inventory(unpacking.read(path), config, as_stored=adapter is not None)
+        model = _interpret(inventory, expect, adapter)
+    left_out = inventory.file.left_out + _left_out_of_bytes(inventory)
+    warn(*warning_of(inventory.file.path, [one for one in left_out if one.kind == "weights"]))
+    return model
 
 
 def interpreted(file: unpacking.UnpackedFile) -> tuple[Model, Inventory]:
     """Return the model of a file that has been read, and where its arrays lie."""
     inventory = Inventory(file)
-    return _interpret(inventory, None, None), inventory
+    model, trees = _interpret(inventory, None, None), set(map(id, inventory.inner.trees.values()))
+    for found, visit in inventory.under(lambda visit: id(visit.node) in trees):
+        if found.role == "parameter":
+            raise UnsupportedError(
+                f"{file.budget.name} holds {printable(label(visit.keys))} as bytes or as a masked "
+                "array, into which no parameters are written back. Save them with jaxckpt.save."
+            )
+    return model, inventory
 
 
 def load_as_tree(path: Location, *, as_model: bool) -> tuple[Model, list[Omission]]:
     """Load a file for `restore`, and name what it leaves out. See `plain.keep_small_arrays`."""
     with unpacking.naming(path):
-        file = unpacking.read(path)
-        model = _interpret(Inventory(file), None, None, keeps_small_arrays=not as_model)
-    return model, file.left_out
+        inventory = Inventory(unpacking.read(path))
+        model = _interpret(inventory, None, None, for_restore=not as_model)
+    # A state's bytes are among its Python values.
+    unknown = [] if model._file.is_state and not as_model else _unknown_bytes(inventory)
+    return model, inventory.file.left_out + _left_out_of_bytes(inventory) + unknown
+
+
+def _left_out_of_bytes(inventory: Inventory) -> list[Omission]:
+    """Name what the models that a file has as bytes hold beside their trees."""
+    return [
+        one._replace(name=f"{one.name}, in {label(visit.keys)}") if visit.keys else one
+        for visit in inventory.visits
+        for one in inventory.inner.left_out.get(id(visit.node), ())
+    ]
+
+
+def _unknown_bytes(inventory: Inventory) -> list[Omission]:
+    """Name the long strings that are no text. A class may have packed its weights into one."""
+    return [
+        Omission(
+            label(visit.keys),
+            "bytes of no known kind, which jaxckpt.legacy.objects gives",
+            "aside",
+            functools.partial(xxh3_128_digest, visit.node.data),
+        )
+        for visit in inventory.visits
+        if type(visit.node) is Blob
+        if visit.node.kind in ("bytes", "bytearray") or 0 in bytes(visit.node.data[:1024])
+    ]
+
+
+def _blocks(found: Found) -> bool:
+    return isinstance(found.visit.node, Absent) and found.visit.node.blocks
+
+
+def _refuse_without_weights(inventory: Inventory, for_restore: bool) -> None:
+    """Refuse a file whose weights cannot be read. `restore` can still select its other arrays."""
+    name = inventory.file.budget.name
+    has_arrays = any(found.array is not None for found in inventory.found)
+    for found in filter(_blocks, inventory.found):
+        if not (has_arrays and for_restore):
+            place = f"{printable(label(found.visit.keys))} in {name}" if found.visit.keys else name
+            others = " jaxckpt.restore can select the file's other arrays." if has_arrays else ""
+            raise UnsupportedError(f"{place} {found.reason}.{others}")
+    if not has_arrays and inventory.file.refusals:
+        raise inventory.file.refusals[0]
+    if not inventory.found:
+        unknown = [one.name for one in _unknown_bytes(inventory)]
+        beside = f", but bytes of no known kind at {some(unknown)}" if unknown else ""
+        raise UnsupportedError(
+            f"{name} holds no arrays{beside}. To see what it does hold, use jaxckpt.legacy.objects."
+        )
 
 
 def _interpret(
     inventory: Inventory,
     expect: str | None,
     adapter: Callable[[Any], Any] | None,
-    keeps_small_arrays: bool = False,
+    for_restore: bool = False,
 ) -> Model:
     name = inventory.file.budget.name
     chosen, library = adapters.choose(inventory)
-    if not inventory.found and adapter is None:
-        raise UnsupportedError(
-            f"{name} holds no arrays. To see what it does hold, use jaxckpt.legacy.objects."
-        )
+    if adapter is None:
+        _refuse_without_weights(inventory, for_restore)
     if expect is not None and not adapters.could_be(expect, library, inventory):
         raise MismatchError(f"{name} was written by {library}, not by {expect}.")
     choice = None if adapter is None else custom.choose(adapter, _with_values(inventory))
@@ -91,7 +154,7 @@ def _interpret(
     history = chosen.adapt(inventory)
     sklearn.adapt(inventory)
     plain.adapt(inventory)
-    if keeps_small_arrays and chosen is plain:
+    if for_restore and chosen is plain:
         plain.keep_small_arrays(inventory)
     if choice is not None:
         custom.impose(choice, inventory)
@@ -112,7 +175,7 @@ def objects(path: Location) -> Any:
         'RectifiedLinear'
     """
     with unpacking.naming(path):
-        return _with_values(Inventory(unpacking.read_and_warn(path)))
+        return _with_values(Inventory(unpacking.read_and_warn(path), as_stored=True))
 
 
 def _with_values(inventory: Inventory) -> Any:
@@ -126,11 +189,17 @@ def _build(inventory: Inventory, library: str, history: Curves) -> Model:
     def having(role: str) -> list[Found]:
         return [found for found in inventory.found if found.role == role]
 
-    params = TreeBuilder((found.visit.keys, found) for found in having("parameter"))
-    places = {found: keys for keys, found in params.paths()}
+    def leaf(found: Found) -> Any:
+        return unreadable(found.reason) if _blocks(found) else found.array
+
+    # Only `restore` gets here with weights that cannot be read, and those are leaves that say so.
+    wanted = [found for found in inventory.found if found.role == "parameter" or _blocks(found)]
+    params = TreeBuilder((found.visit.keys, found) for found in wanted)
+    places = {found: keys for keys, found in params.paths() if not _blocks(found)}
     state = TreeBuilder((_state_keys(found, inventory, places), found) for found in having("state"))
-    left_out = [(found.visit.keys, found) for found in having("left out")]
-    report = tuple(_finding(*entry) for entry in (*params.paths(), *state.paths(), *left_out))
+    left_out = [(found.visit.keys, found) for found in having("left out") if not _blocks(found)]
+    parameters = [(keys, found) for found, keys in places.items()]
+    report = tuple(_finding(*entry) for entry in (*parameters, *state.paths(), *left_out))
     names = {one.path: one.name for one in report if one.role == "parameter"}
     names |= {
         o.path: o.name for o in report if o.role == "state" and o.name and o.path not in names
@@ -146,9 +215,11 @@ def _build(inventory: Inventory, library: str, history: Curves) -> Model:
         inventory.flags,
         inventory.conventions,
         architecture if isinstance(architecture, CheckpointError) else None,
+        inventory.inner,
+        adapters.is_state(library, inventory),
     )
     return Model(
-        params.build(lambda found: found.array),
+        params.build(leaf),
         params.build(lambda found: found.trainable and found.array.dtype.kind in "fcV"),
         state.build(lambda found: found.array),
         names,

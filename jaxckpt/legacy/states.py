@@ -5,7 +5,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,16 @@ from jaxckpt import pickles
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.shared.inert_trees import Converter
 from jaxckpt.legacy.arrays.model_file import ModelFile
+from jaxckpt.legacy.arrays.template_forms import TemplateForms
 from jaxckpt.legacy.arrays.variables import stored_array, value_of
 from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.pickles import Global, Inert, Instance, Persistent
 from jaxckpt.pickles.arrays import to_numpy_scalar
-from jaxckpt.sources.lazy import Lazy, TreeSource, given_away, in_memory
+from jaxckpt.sources.lazy import Lazy, TreeSource, given_away, in_memory, unreadable
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
-from jaxckpt.tree.classes import keyed_children
 from jaxckpt.tree.describe import describe
-from jaxckpt.tree.outline import Node, Value, leaves, walk
+from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.record import Placeholder
 from jaxckpt.tree.values import encode_value, pack
@@ -37,17 +37,28 @@ _IN_METADATA = 32_000
 
 
 class _StateConverter(Converter):
-    """Gives every object as a dict. `keys` is what `_keys_of_fields` returns."""
+    """Gives every object as a dict, under the keys that its class has in a template."""
 
-    def __init__(self, file: ModelFile, keys: Mapping[str, Any]) -> None:
+    def __init__(self, file: ModelFile, like: Any) -> None:
         super().__init__(file.path)
-        self._file, self._keys = file, keys
+        self._file, self._forms = file, TemplateForms(like)
         self._arrays: dict[int, Lazy] = {}
         self.spare: set[Lazy] = set()
+
+    def convert(self, node: Inert) -> Any:
+        tree = self._file.inner.trees.get(id(node))
+        if tree is None or self._forms.wants_bytes(self.path, pickles.is_array(node)):
+            return super().convert(node)
+        if id(tree) in self._file.inner.nameless:
+            return self._forms.named(self.path, super().convert(tree))
+        return super().convert(tree)
 
     def atom(self, node: Inert) -> Any:
         if isinstance(node, np.ndarray):
             return self._array(node)
+        if isinstance(node, Absent) and node.blocks:
+            self.spare.add(found := unreadable(node.reason))
+            return found
         if isinstance(node, Absent):
             return None
         return Placeholder(node.full_name) if type(node) is Global else super().atom(node)
@@ -83,11 +94,17 @@ class _StateConverter(Converter):
         if node.module.startswith("flax.nnx") or "_var_metadata" in attrs:
             for field in filter(attrs.__contains__, ("_raw_value", "raw_value")):
                 return {"value": self.under("value", attrs[field])}
-        keys, items = self._keys.get(name), pickles.as_list(node)
-        if type(keys) is tuple and items is not None and len(items) == len(keys):
-            return self.items(dict(zip(keys, items, strict=True)))
-        if type(keys) is dict and attrs:
-            return self.items({keys.get(field, field): item for field, item in attrs.items()})
+        if name == "Partial" and type(node.state) is tuple and len(node.state) == 4:
+            return self.convert(node.state[1:3])  # Its children are its arguments and keywords.
+        # `as_list` cannot know whether a lone tuple is a namedtuple's one field, or all its items.
+        items = list(node.args) if node.how == "new" else pickles.as_list(node)
+        if items and (fields := self._forms.fields(node.cls, len(items))) is not None:
+            if node.fields is not None and len(node.fields) == len(items):
+                fields = node.fields
+            return self.items(dict(zip(fields, items, strict=True)))
+        if self._forms.has_class(name) and (content := pickles.as_dict(node) or attrs):
+            converted = self.items(content)
+            return self._forms.rearranged(name, converted)
         return NotImplemented
 
     def _key(self, node: Instance) -> Lazy:
@@ -98,28 +115,11 @@ class _StateConverter(Converter):
         return Lazy(dataclasses.replace(data.spec, kind="jax", prng=str(name)), data.read)
 
 
-def _keys_of_fields(like: Any) -> dict[str, Any]:
-    """Return, by class name, a template's keys for what a pickle holds by position or attribute."""
-    found: dict[str, Any] = {}
-    for _, node in walk(describe(like, "template").root):
-        if not isinstance(node, Node) or node.kind not in ("namedtuple", "custom"):
-            continue
-        name, fields = type(node.live).__name__, getattr(node.live, "__dict__", {})
-        if node.kind == "namedtuple":
-            found[name] = tuple(node.keys)
-        elif fields and all(type(key) is int for key in node.keys):
-            keys, children, _ = keyed_children(node.live)
-            holders = [[f for f in fields if fields[f] is child] for child in children]
-            if all(len(names) == 1 for names in holders):  # Else nothing tells which is which.
-                found[name] = {names[0]: key for names, key in zip(holders, keys, strict=True)}
-    return found
-
-
 def retell(source: TreeSource, file: ModelFile, like: Any, choices: Choices) -> bool:
     """Give a source all that its pickle holds. Only its parameters need a place in a template."""
     if like is None and choices.at is None and choices.select is None:
         return False
-    converter = _StateConverter(file, _keys_of_fields(like))
+    converter = _StateConverter(file, like)
     try:
         source.set_tree(converter.convert(file.root))
     except CheckpointError as error:
@@ -136,7 +136,7 @@ def python_values(file: ModelFile) -> tuple[dict[str, Any], list[Omission]]:
     metadata, omissions, room = {}, [], _IN_METADATA
     try:
         with parsing(file.path):
-            tree = _StateConverter(file, {}).convert(file.root)
+            tree = _StateConverter(file, None).convert(file.root)
             found = [(label(path), value) for path, value in _without_arrays(tree, ())[1]]
     except CheckpointError:
         reason = "its Python values are too many, too deep or too odd to be listed"

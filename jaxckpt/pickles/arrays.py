@@ -69,6 +69,26 @@ def to_array(node: Inert) -> np.ndarray | None:
     return node.value
 
 
+def mask_of(node: Inert) -> np.ndarray | None:
+    """Return the mask of a masked array that hides some values, or None for another node."""
+    if type(node) is not Instance:
+        return None
+    if _is_numpy(node, "_mareconstruct"):
+        state = node.state
+    elif node.class_name in _FORWARDERS and len(node.args) >= 3:
+        state = node.args[2]
+    else:
+        return None
+    if type(state) is not tuple or len(state) != 7 or (array := to_array(node)) is None:
+        return None
+    dtype, data = np.ma.make_mask_descr(array.dtype), as_bytes(state[5])
+    if data is None or len(data) != array.size * dtype.itemsize:
+        raise damaged("A pickled masked array has a damaged mask.")
+    if not np.frombuffer(data, np.uint8).any():
+        return None
+    return np.ndarray(array.shape, dtype, bytearray(data), order="F" if state[3] else "C")
+
+
 def object_items(node: Inert) -> list[Inert] | None:
     """Return the items of an array of objects in C order, or None for another node."""
     parts = _parts(node) if type(node) is Instance else None

@@ -86,15 +86,24 @@ class Instance:
     @property
     def cls(self) -> Global:
         """Its class, or the function that makes it."""
-        maker = self.callable
-        if type(maker) is Global and maker.name in _RECONSTRUCTORS and self.args:
-            maker = self.args[0]
+        maker = self._maker()
         if type(maker) is Global:
             return maker
         # dill and cloudpickle store a class of `__main__` whole, as a call that holds its name.
         if type(maker) is Instance and getattr(maker.callable, "name", "") in _CLASS_MAKERS:
             return Global("__main__", "".join(a for a in maker.args[1:2] if isinstance(a, str)))
-        return Global("", "")
+        made = _named_tuple(maker)
+        return Global("", "") if made is None else Global(made[2], made[0])
+
+    @property
+    def fields(self) -> tuple[str, ...] | None:
+        """The fields of a namedtuple, if the file has them, as only dill's does."""
+        made = _named_tuple(self._maker())
+        return None if made is None else made[1]
+
+    def _maker(self) -> Inert:
+        is_indirect = type(self.callable) is Global and self.callable.name in _RECONSTRUCTORS
+        return self.args[0] if is_indirect and self.args else self.callable
 
     @property
     def class_name(self) -> str:
@@ -163,6 +172,18 @@ class Pickle:
     setters: list[Instance] = field(default_factory=list)
     """Calls whose result is dropped, since they only set the state of their first argument."""
     persistents: list[Persistent] = field(default_factory=list)
+
+
+def _named_tuple(maker: Inert) -> tuple[str, tuple[str, ...], str] | None:
+    """Return the name, fields and module of a namedtuple's class, which dill makes by a call."""
+    if type(maker) is not Instance or getattr(maker.callable, "name", "") != "_create_namedtuple":
+        return None
+    name, fields, module = (*maker.args, None, None, None)[:3]
+    if type(fields) is not tuple or not all(
+        isinstance(one, str) for one in (name, module, *fields)
+    ):
+        return None
+    return str(name), fields, str(module)
 
 
 def _has_slots(state: tuple[Inert, ...]) -> bool:

@@ -34,6 +34,7 @@ def files(largest):
     found = [p.read_bytes() for p in paths if p.suffix not in skipped and "expected" not in p.name]
     inner = plain_pickles()[2]
     found += [*plain_pickles(), gzip.compress(inner, mtime=0), zipped(inner), tarred(inner)]
+    found.append(pickle.dumps([inner, gzip.compress(inner, mtime=0), np.ma.array([1], mask=True)]))
     return [data for data in found if len(data) <= largest]
 
 
@@ -100,6 +101,8 @@ def miswired(data, seed):
     chance, one = random.Random(seed), pickles.read(io.BytesIO(data))
     nodes = list(pickles.walk(one.root))
     holders = [node for node in nodes if type(node) in (list, dict) and node]
+    if not holders:
+        return data
     atoms = [None, True, -1, 1 << 70, float("nan"), "", "\ud800", b"x", (), [], {}, [[]], (None,)]
     for holder in chance.choices(holders, k=1 + len(holders) // chance.choice([3, 30, 300])):
         key = chance.choice(list(holder) if type(holder) is dict else range(len(holder)))

@@ -4,7 +4,8 @@ from typing import Any
 
 from jaxckpt import limits, pickles
 from jaxckpt.pickles import Blob, Global, Inert, Instance, Persistent
-from jaxckpt.sources.lazy import unreadable
+from jaxckpt.pickles.arrays import mask_of
+from jaxckpt.sources.lazy import in_memory, unreadable
 from jaxckpt.tree.encoding import require
 
 _COMPOUND = list, tuple, dict, Instance, Persistent, Blob
@@ -69,7 +70,8 @@ class Converter:
             return pickles.as_text(node) if node.kind in ("string", "unicode") else bytes(node.data)
         if type(node) in (Instance, Persistent):
             if (found := self.special(node)) is not NotImplemented:
-                return found
+                mask = mask_of(node)
+                return found if mask is None else {"data": found, "mask": in_memory(mask, "numpy")}
             if node.class_name == "complex" and {type(part) for part in node.args} == {float}:
                 return complex(*node.args)
             is_bytes = node.class_name in ("encode", "bytes")

@@ -12,6 +12,7 @@ from jaxckpt.legacy.adapters import (
     plain,
     pylearn2,
     sknn,
+    theanets,
     theano,
 )
 from jaxckpt.legacy.adapters.history import Curves
@@ -38,6 +39,7 @@ _ADAPTERS: tuple[Adapter, ...] = (
     lasagne,
     sknn,
     keras,
+    theanets,
     theano,
     chainer,
     cudamat,
@@ -45,7 +47,7 @@ _ADAPTERS: tuple[Adapter, ...] = (
 )
 _LIBRARIES = (
     *("aesara", "blocks", "chainer", "cudamat", "gnumpy", "keras"),
-    *("lasagne", "numpy", "pylearn2", "pytensor", "sknn", "theano"),
+    *("lasagne", "numpy", "pylearn2", "pytensor", "sknn", "theanets", "theano"),
 )
 _OTHER_NAMES = {
     "chainer-chemistry": "chainer",
@@ -57,6 +59,13 @@ _OTHER_NAMES = {
 def choose(inventory: Inventory) -> tuple[Adapter, str]:
     """Return the first adapter that recognises a file, and the library's name."""
     return next((one, name) for one in _ADAPTERS if (name := one.library(inventory)))
+
+
+def is_state(library: str, inventory: Inventory) -> bool:
+    """Tell whether a file is data in containers, all of which a template or a path can ask for."""
+    if library in ("keras", "theanets") and not inventory.file.named:
+        return not any(found.variable for found in inventory.found)
+    return library == "numpy"
 
 
 def could_be(expect: str, library: str, inventory: Inventory) -> bool:
@@ -72,9 +81,9 @@ def could_be(expect: str, library: str, inventory: Inventory) -> bool:
         return all(f.visit.depth <= 2 and isinstance(f.visit.key, int) for f in inventory.found)
     if wanted == "chainer" and library == "numpy" and inventory.file.named:
         # The names of a single link have no prefix to tell it by.
-        return inventory.file.root.keys() <= {"W", "b", "gamma", "beta"}
-    # A file of these two also counts as one of what they are built on.
-    is_built_on = library in ("keras", "sknn") and wanted == (
+        return chainer.has_only_its_names(inventory.file.root)
+    # A file of these also counts as one of what they are built on.
+    is_built_on = library in ("keras", "sknn", "theanets") and wanted == (
         "theano" if "theano" in inventory.packages else "numpy"
     )
     return wanted == library or is_built_on

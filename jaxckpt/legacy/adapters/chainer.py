@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from jaxckpt.legacy.arrays.variables import as_variable, attribute
 from jaxckpt.pickles import Instance
 
 _STATISTICS = ("avg_mean", "avg_var", "avg_projection")
-_TYPICAL = re.compile(r"/(W|b|gamma|w0|W/t)$|\bavg_mean$|^updater/")
+_TYPICAL = re.compile(r"/W(/t)?$|\bavg_mean$|^updater/")
+_COMMON = re.compile(r"/(b|gamma|w0)$")
+"""Names that Haiku, TensorFlow and others give too."""
+_OF_A_LINK = re.compile(r"(.*/)?(W|b|gamma|beta|[wb]\d+|avg_\w+|N)")
 _IN_SNAPSHOT = re.compile(r"updater/model:([^/]*)/(.*)", re.DOTALL)
 _LOG_AXES = {"epoch": "epoch", "iteration": "step", "elapsed_time": "time"}
 
@@ -23,7 +27,16 @@ def library(inventory: Inventory) -> str | None:
     if inventory.packages & {"chainer", "chainer_chemistry", "chainercv", "chainerrl"}:
         return "chainer"
     names = inventory.file.root if inventory.file.named else ()
-    return "chainer" if any(_TYPICAL.search(name) for name in names) else None
+    if any("~" in name.split("/") for name in names):  # This is how Haiku marks a constructor.
+        return None
+    if any(map(_TYPICAL.search, names)):
+        return "chainer"
+    return "chainer" if any(map(_COMMON.search, names)) and has_only_its_names(names) else None
+
+
+def has_only_its_names(names: Iterable[str]) -> bool:
+    """Tell whether every array is named as in one of Chainer's own links."""
+    return all(map(_OF_A_LINK.fullmatch, names))
 
 
 def adapt(inventory: Inventory) -> Curves:

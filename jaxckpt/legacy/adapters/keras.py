@@ -34,11 +34,8 @@ def library(inventory: Inventory) -> str | None:
     typical = any(
         weights.is_positional(name) or name.startswith("model_weights/") for name in names
     )
-    return (
-        "keras"
-        if typical or "keras" in inventory.packages or "layer_names" in inventory.file.attributes
-        else None
-    )
+    is_pickled = "keras" in inventory.packages or inventory.inner.keras_models
+    return "keras" if typical or is_pickled or "layer_names" in inventory.file.attributes else None
 
 
 def adapt(inventory: Inventory) -> Curves:
@@ -47,11 +44,31 @@ def adapt(inventory: Inventory) -> Curves:
     is_options = isinstance(config, Mapping) and not config_files.is_architecture(config)
     if is_options:
         inventory.conventions |= conventions.chosen(config, "keras", ("architecture",))
-    if "keras" in inventory.packages:
+    if inventory.inner.keras_models:
+        _adapt_later_pickle(inventory)
+    elif "keras" in inventory.packages:
         _adapt_pickle(inventory)
     else:
         _adapt_hdf5(inventory, config.get("architecture") if is_options else config)  # type: ignore[attr-defined]
     return {}
+
+
+def _adapt_later_pickle(inventory: Inventory) -> None:
+    """Keras 2 and 3 pickle the file that they would save, and its paths stay."""
+    models = inventory.inner.keras_models
+
+    def is_of_training(visit: Visit) -> bool:
+        in_model = visit.parent is not None and id(visit.parent.node) in models
+        return in_model and visit.key in ("optimizer", "optimizer_weights", "metrics")
+
+    for found, _ in inventory.under(is_of_training):
+        found.claim("state", "the state of the optimiser or of a metric")
+    for found, _ in inventory.under(lambda visit: id(visit.node) in models):
+        _claim_weight(found, str(found.visit.key), frozen="moving_" in str(found.visit.key))
+    inventory.architecture = UnsupportedError(
+        "This is a pickle of Keras 2 or 3, and only the models of Keras 0.3 to 1.2 are run. Write "
+        "it in JAX over model.params, or unpickle it with the Keras that saved it."
+    )
 
 
 def _adapt_pickle(inventory: Inventory) -> None:

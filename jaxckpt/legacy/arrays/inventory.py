@@ -21,11 +21,13 @@ from jaxckpt.legacy.arrays.variables import (
     stored_array,
     value_of,
 )
-from jaxckpt.legacy.files.parts import UNINITIALISED, Absent
+from jaxckpt.legacy.files import inner_trees
+from jaxckpt.legacy.files.parts import UNINITIALISED, Absent, pickles_within
 from jaxckpt.legacy.files.unpacking import UnpackedFile
 from jaxckpt.pickles import Inert, Instance
 
 _ATOMS = "an array of Python objects, such as text, which legacy.objects gives"
+_IN_FUNCTION = "held by a pickled function, which is never run"
 _LARGEST_VALUE = 200
 """How many objects make up a variable's value that is no array: a generator, or a sparse matrix."""
 
@@ -56,6 +58,7 @@ class Inventory:
     Attributes:
         file: The file.
         config: The `config` argument of `load`.
+        inner: What its bytes and masked arrays stand for. Empty if they are taken `as_stored`.
         visits: The route to each object outside symbolic graphs. A parent precedes its children.
         found: The arrays, in the order in which they were met.
         instances: Every instance, inside graphs too.
@@ -67,14 +70,15 @@ class Inventory:
         architecture: The model that a config beside the arrays describes, or why it cannot be used.
     """
 
-    def __init__(self, file: UnpackedFile, config: object = None) -> None:
+    def __init__(self, file: UnpackedFile, config: object = None, as_stored: bool = False) -> None:
         self.file, self.config = file, config
+        self.inner = inner_trees.InnerTrees() if as_stored else inner_trees.find(file)
         self.instances = instances_of(file)
         self.packages = {node.module.partition(".")[0] for node in self.instances}
         self._variables = list(filter(None, map(as_variable, self.instances)))
         for variable in self._variables:
             promote_scalar(variable)
-        self.visits = list(explore(file.root))
+        self.visits = list(explore(file.root, self.inner.trees))
         self.closed = False
         self.flags = values_in_inference(self.instances)
         self.conventions: dict[str, str] = {}
@@ -215,7 +219,7 @@ class Inventory:
         if pickles.is_array(variable.data):
             self.add(variable.node, visit)
             return
-        for inner in itertools.islice(explore(variable.data), _LARGEST_VALUE):
+        for inner in itertools.islice(explore(variable.data, {}), _LARGEST_VALUE):
             if pickles.is_array(inner.node) and not self.find(inner.node):
                 found = self.add(inner.node, self.extend(visit, inner.key, inner.node))
                 found.claim(
@@ -237,12 +241,14 @@ class Inventory:
                         self._add_hidden(node, holder, reason)
         for node in self.instances:
             self._add_hidden(node, self.visits[0], _INSIDE[""])
+        for node in _closure_arrays(self.file, self.instances):
+            self._add_hidden(node, self.visits[0], _IN_FUNCTION)
         for name, array in self.file.members.items():
             if not self.find(array):
                 self.add(array, self.extend(self.visits[0], clean(name), array), name)
 
     def _add_hidden(self, node: Inert, holder: Visit, reason: str) -> None:
-        if pickles.is_array(node) and not self.find(node):
+        if pickles.is_array(node) and not self.find(node) and id(node) not in self.inner.trees:
             found = self.add(node, self.extend(holder, None, node))
             found.reason, found.hidden = reason, True
 
@@ -251,6 +257,15 @@ _INSIDE = {
     "": "a constant or scratch value of a symbolic graph",
     "chainer": "the gradient or initial value of a variable",
 }
+
+
+def _closure_arrays(file: UnpackedFile, reached: list[Instance]) -> list[Instance]:
+    """Return the arrays that no object refers to. dill and cloudpickle fill closures by a call."""
+    if not any(node.module.startswith(("dill", "cloudpickle")) for node in reached):
+        return []
+    known = set(map(id, reached))
+    made = (node for one in pickles_within(file.part) for node in one.events)
+    return [node for node in made if id(node) not in known and pickles.is_array(node)]
 
 
 def _holds_only_atoms(node: Inert) -> bool:
@@ -265,7 +280,7 @@ def instances_of(file: UnpackedFile) -> list[Instance]:
     """Return every instance, refusing a file in which very many share their large contents."""
     instances, width, budget = [], 0, file.budget
     bound = limits.NODES.value + budget.size + budget.opcodes
-    for node in pickles.walk(file.root):
+    for node in pickles.walk(file.root, *(inner.root for inner in file.inner_files)):
         if type(node) is Instance:
             instances.append(node)
             for part in (node.state, node.args, *node.args[:3]):

@@ -6,6 +6,7 @@ from typing import Any
 from jaxckpt.errors import CheckpointError
 from jaxckpt.legacy.arrays.object_paths import Keys
 from jaxckpt.legacy.arrays.variables import stored_array
+from jaxckpt.legacy.files.inner_trees import InnerTrees
 from jaxckpt.pickles import Inert
 
 
@@ -24,6 +25,8 @@ class ModelFile:
         flags: What each switch between training and inference is in inference, by the same id.
         conventions: What the file shows, or `config` says, of its library's version and habits.
         problem: Why the config that belongs to the file is of no use, if it is not.
+        inner: The trees that its models in bytes and its masked arrays stand for.
+        is_state: Whether it is data in containers, as opposed to the variables of an old library.
     """
 
     library: str
@@ -35,6 +38,8 @@ class ModelFile:
     flags: dict[int, int]
     conventions: dict[str, str]
     problem: CheckpointError | None
+    inner: InnerTrees
+    is_state: bool
 
     def locate(self, node: Inert) -> Keys | None:
         """Return the keys in `.params` of a variable or array node, or None if it is not there."""

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxckpt import pickles
 from jaxckpt.legacy.arrays.graphs import is_symbolic, is_update
 from jaxckpt.legacy.arrays.variables import as_variable
 from jaxckpt.legacy.files.parts import Absent
-from jaxckpt.pickles import Inert, Instance, Persistent
+from jaxckpt.pickles import Blob, ByteString, Inert, Instance, Persistent
 
 Key = str | int
 Keys = tuple[Key, ...]
@@ -25,7 +25,8 @@ _LONGEST_PATH = 32
 _ATTRIBUTE, _ITEM, _ARGUMENT, _ALIAS, _DICT_KEY = 1.0, 1.1, 4.0, 20.0, 50.0
 # These list again what has a better name elsewhere.
 _ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "freeze_set", "updates", "state_updates"})
-_HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent})
+_HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent, Blob})
+_MAY_HOLD = _HOLDERS | {bytes, ByteString}
 
 
 @dataclass(eq=False, slots=True)
@@ -57,9 +58,12 @@ class Visit:
         return (*keys, self.key)
 
 
-def explore(root: Inert) -> Iterator[Visit]:
-    """Yield a visit for each object, cheapest route first. No symbolic graph is entered."""
-    order = itertools.count()
+def explore(root: Inert, trees: Mapping[int, Inert]) -> Iterator[Visit]:
+    """Yield a visit for each object, cheapest route first. No symbolic graph is entered.
+
+    `trees` has, by its id, what to visit in place of a node.
+    """
+    root, order = trees.get(id(root), root), itertools.count()
     queue = [(0.0, next(order), Visit(root))]
     best: dict[int, float] = {}
     while queue:
@@ -67,7 +71,8 @@ def explore(root: Inert) -> Iterator[Visit]:
         if best.get(id(visit.node), cost) < cost:
             continue
         yield visit
-        for key, child, price, keyed_by in _edges(visit.node):
+        for key, node, price, keyed_by in _edges(visit.node):
+            child = trees.get(id(node), node)
             if type(child) in _HOLDERS and cost + price < best.get(id(child), np.inf):
                 best[id(child)] = cost + price
                 if child is not root:
@@ -130,7 +135,7 @@ def _entries(mapping: dict[Inert, Inert], cost: float) -> Iterator[Edge]:
     for index, (key, value) in enumerate(mapping.items()):
         if type(key) in (Instance, tuple):
             yield _name(key) or f"key_{index}", key, _DICT_KEY, None
-        if type(value) not in _HOLDERS:
+        if type(value) not in _MAY_HOLD:
             continue
         if as_variable(key):
             yield _name(key) or index, value, _ALIAS, key

@@ -30,6 +30,8 @@ class Absent:
     """A name under which no array can be read."""
 
     reason: str
+    blocks: bool = False
+    """Whether it stands for weights, so that a call that wants them all must fail."""
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from jaxckpt import limits, pickles
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
+from jaxckpt.formats import packed, refused
 from jaxckpt.formats.shared import signatures, zips
 from jaxckpt.formats.shared.npy import read_header
 from jaxckpt.legacy.files import compression, non_models
@@ -34,7 +35,7 @@ from jaxckpt.pickles.atoms import Atoms
 from jaxckpt.sources.lazy import Lazy
 from jaxckpt.sources.omissions import Omission, of_file
 from jaxckpt.sources.parser_errors import parsing
-from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.text import printable, size
 
 # In a pkl_utils zip, a pygpu array's npy follows the pickled name of its context.
@@ -50,8 +51,8 @@ class PartReader:
         passed_over: What they hold that is in none of the parts: stray bytes, and a tar's links.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, folder: Store) -> None:
+        self.budget, self._folder = budget, folder
         self.passed_over: list[Omission] = []
 
     def read(self, file: FileReader, *, raw: bool = False) -> Part:
@@ -60,6 +61,19 @@ class PartReader:
         if raw:
             return Other(self._decompressed("zlib", stream, name).whole().getvalue())
         return self._part(stream, name, depth=0, required=True)
+
+    def read_inside(self, file: FileReader, depth: int) -> Part:
+        """Read bytes that came out of the file, and so are no part of what it has on disk."""
+        file.stream.seek(0)
+        return self._part(Stream(file.stream, file, self.budget), str(file), depth, required=True)
+
+    def _refuse_checkpoint(self, data: bytes, name: str, depth: int) -> None:
+        """Refuse what begins as a checkpoint does that has a reader of its own."""
+        if (what := packed.checkpoint_in(packed.BytesFile(self._folder, name, data))) is None:
+            return
+        if depth:
+            raise packed.unpack_first(name, f"is {what}")
+        raise UnsupportedError(f"{name} is {what}, and no old model. Use jaxckpt.restore.")
 
     def _note_stray(self, name: str, side: str, nbytes: int) -> None:
         if nbytes > 0:
@@ -76,6 +90,7 @@ class PartReader:
         head = file.peek(signatures.HEAD)[: signatures.HEAD]
         if depth and (context := _CONTEXT_NAME.match(head)):
             head = head[len(file.read(context.end())) :]
+        self._refuse_checkpoint(head, name, depth)
         kind = signatures.kind_of(head, file)
         if kind in compression.KINDS:
             inner = self._decompressed(kind, file, name)
@@ -90,7 +105,11 @@ class PartReader:
             self._note_stray(name, "end", following)
             return datasets
         if kind is None and not required:
-            return self._unmarked(file.whole(), head, name)
+            whole = file.whole()
+            self._refuse_checkpoint(whole.getvalue(), name, depth)
+            return self._unmarked(whole, head, name)
+        if kind is None and (other := refused.by_start(head)):
+            raise other.error(name)
         return _pickles(file, head, name, certain=kind == "pickle")
 
     def _unmarked(self, file: io.BytesIO, head: bytes, name: str) -> Part:
@@ -113,16 +132,33 @@ class PartReader:
         with parsing(name):
             for key, member in members:
                 self.budget.count_opcodes(_OPCODES_PER_MEMBER)
-                label = f"{printable(key)} in {name}"
-                stream = Stream(member, label, self.budget)
-                part = self._part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
+                packed.refuse_by_name(name, [key])
                 if key in archive.members:
                     raise UnsupportedError(f"{name} has two members named {printable(key)}.")
-                archive.members[key] = _after_checksum(part, stream)
+                label = f"{printable(key)} in {name}"
+                stream = Stream(member, label, self.budget)
+                try:
+                    part = self._part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
+                    archive.members[key] = _after_checksum(part, stream)
+                except CheckpointError:
+                    # Bare numbers may begin as anything does, so a later name may explain them.
+                    names = [*archive.members, key, *self._remaining_names(members, name)]
+                    _refuse_by_names(name, names, depth)
+                    raise
+        _refuse_by_names(name, list(archive.members), depth)
         return archive
+
+    def _remaining_names(self, members: Iterator[tuple[str, Any]], name: str) -> list[str]:
+        names = []
+        with contextlib.suppress(CheckpointError), parsing(name):
+            for key, _ in members:
+                self.budget.count_opcodes(_OPCODES_PER_MEMBER)
+                names.append(key)
+        return names
 
     def _zip_members(self, file: Any, name: str, archive: Archive) -> Iterator[tuple[str, Any]]:
         with zipfile.ZipFile(file) as opened:
+            packed.refuse_by_name(name, opened.namelist())
             for info in opened.infolist():
                 archive.deflated |= info.compress_type != zipfile.ZIP_STORED
                 zips.check_member(info, f"{printable(info.filename)} in {name}")
@@ -147,6 +183,12 @@ class PartReader:
             while rest := opened.fileobj.read(tarfile.RECORDSIZE):
                 if rest.strip(b"\0"):
                     raise ValueError("a member's header is unreadable")
+
+
+def _refuse_by_names(archive: str, members: list[str], depth: int) -> None:
+    packed.refuse_by_name(archive, members)
+    if depth:
+        packed.refuse_torch(archive, members)
 
 
 def _after_checksum(part: Part, stream: Stream) -> Part:
@@ -189,7 +231,7 @@ def _read_npy(file: IO[bytes], name: str) -> Array | Pickles:
     if file.read(1):
         raise UnsupportedError(
             f"{name} holds more after its first array. jaxckpt.restore reads plain arrays in a "
-            "row, as Equinox writes them, from a file that is not packed or compressed."
+            "row, as Equinox writes them. If the file is packed or compressed, unpack it first."
         )
     return part
 

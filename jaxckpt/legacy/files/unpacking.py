@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from jaxckpt import pickles
-from jaxckpt.errors import CorruptError, UnsupportedError, warn
+from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError, warn
+from jaxckpt.formats import refused
 from jaxckpt.formats.shared import signatures
 from jaxckpt.legacy.files import non_models, references
 from jaxckpt.legacy.files.parts import (
@@ -30,7 +32,9 @@ from jaxckpt.legacy.files.reading import PartReader
 from jaxckpt.legacy.files.streams import Budget
 from jaxckpt.pickles import Inert
 from jaxckpt.sources.omissions import Omission, of_file, warning_of
-from jaxckpt.stores import Location, Store, open_file
+from jaxckpt.stores import Location, Store, open_file, open_store
+from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable, without_secrets
 
 FilePath = str | os.PathLike[str]
@@ -43,6 +47,7 @@ class UnpackedFile:
     path: str
     part: Part
     budget: Budget
+    folder: Store
     root: Inert = None
     """The pickled object, a list of several, or a dict of an archive's members."""
     several: bool = False
@@ -55,6 +60,10 @@ class UnpackedFile:
     """The arrays that pkl_utils or Blocks stored beside a pickle, by name."""
     left_out: list[Omission] = field(default_factory=list)
     """What it holds beside `root`."""
+    refusals: list[UnsupportedError] = field(default_factory=list)
+    """The error for each member of its archives that is a model which jaxckpt does not read."""
+    inner_files: list["UnpackedFile"] = field(default_factory=list)
+    """The pickles and archives that it holds as bytes, once those have been opened."""
 
 
 def read_and_warn(path: Location) -> UnpackedFile:
@@ -74,26 +83,72 @@ def read(path: Location) -> UnpackedFile:
         with references.open_side_file(file, name) as side:
             return reader.read(side, raw=name.endswith(".z"))
 
-    with open_file(path) as file:
-        reader = PartReader(Budget(printable(file)))
+    with _open(path) as file:
+        if signatures.kind_of(file.head, file.stream) is None and (other := refused.of_file(file)):
+            raise other.error(file)
+        reader = PartReader(Budget(printable(file)), file.folder)
         file.expect_bulk()
-        contents = UnpackedFile(str(file), reader.read(file), reader.budget)
+        contents = UnpackedFile(str(file), reader.read(file), reader.budget, file.folder)
         file.check_unchanged()
+    return _completed(contents, reader, side_file)
+
+
+def _open(path: Location) -> FileReader:
+    try:
+        return open_file(path)
+    except NotFoundError:
+        # A SavedModel is a folder, and TensorFlow names a checkpoint by a prefix of its files.
+        store = open_store(path)
+        if store.path is not None and store.kind() is None:
+            folder, name = store.split()
+            refused.refuse_known(Folder(folder), f"{name}.")
+        elif store.path is not None and "saved_model.pb" in store.names():
+            refused.refuse_known(Folder(store))
+        raise
+
+
+def read_inside(file: FileReader, outer: UnpackedFile, depth: int) -> UnpackedFile:
+    """Read bytes that a pickle holds, at that pickle's expense."""
+
+    def side_file(name: str) -> Part:
+        raise references.missing_side_file(name, file)
+
+    reader = PartReader(outer.budget, outer.folder)
+    contents = UnpackedFile(outer.path, reader.read_inside(file, depth), outer.budget, outer.folder)
+    return _completed(contents, reader, side_file, str(file))
+
+
+def _completed(
+    contents: UnpackedFile,
+    reader: PartReader,
+    side_file: Callable[[str], Part],
+    label: str | None = None,
+) -> UnpackedFile:
+    """Give a file its root, and name the members of its archives that are not in that."""
+    unread = []
+    for name, data in _unread_members(contents.part):
+        one = of_file(name, "a member of no known kind")
+        if other := refused.by_content(name, data[: 4 * signatures.HEAD], data[-8:]):
+            reason = f"{other.what}, which jaxckpt does not read"
+            one = Omission(name, reason, "aside" if refused.is_description(name) else "weights")
+            contents.refusals.append(other.error(label or contents.budget.name, "holds"))
+        if one.kind == "weights":
+            one = one._replace(fingerprint=functools.partial(xxh3_128_digest, data))
+        unread.append(one)
     contents.root = _root(contents.part, contents, side_file, {})
-    contents.left_out = reader.passed_over + _unread_members(contents.part)
+    contents.left_out = reader.passed_over + unread
     return contents
 
 
-def _unread_members(part: Part, prefix: str = "") -> list[Omission]:
-    """Name the members of a file's archives that are of no known kind."""
+def _unread_members(part: Part, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+    """Yield the name and bytes of each member of a file's archives that is of no kind we read."""
     if isinstance(part, Compressed):
-        return _unread_members(part.inner, prefix)
-    found = []
+        yield from _unread_members(part.inner, prefix)
     for name, member in part.members.items() if isinstance(part, Archive) else ():
-        if isinstance(getattr(member, "inner", member), Other) and not name.endswith(".z"):
-            found.append(of_file(prefix + name, "a member of no known kind"))
-        found += _unread_members(member, f"{prefix}{name}/")
-    return found
+        inner = getattr(member, "inner", member)
+        if isinstance(inner, Other) and not name.endswith(".z"):
+            yield prefix + name, inner.data
+        yield from _unread_members(member, f"{prefix}{name}/")
 
 
 @contextmanager
@@ -152,7 +207,7 @@ def _archive_root(archive: Archive, contents: UnpackedFile) -> Inert:
 
     roots = {key: root_of(key) for key, part in members.items() if not isinstance(part, Other)}
     roots = {key: root for key, root in roots.items() if key not in sides}
-    if not roots and not arrays:
+    if not roots and not arrays and not contents.refusals:
         _refuse_stand_ins(members, contents.budget.name)
     if not any(key.endswith(".npy") for key in roots) and len(roots) == 1:
         (key,) = roots

@@ -10,11 +10,16 @@ from jaxckpt.legacy.keras import layers as keras
 from jaxckpt.pickles import Inert, Instance
 from jaxckpt.tree.paths import parse_path
 
-_LIBRARIES = ("sklearn", "nolearn", "sknn", "blocks", "keras", "dbn", "gdbn", "deepnet", "neon")
+_LIBRARIES = (
+    *("sklearn", "nolearn", "sknn", "blocks", "keras", "dbn", "gdbn", "deepnet", "neon"),
+    "theanets",
+)
 
 
 def is_model(node: Instance) -> bool:
     """Tell whether an object is a link, a model of pylearn2 or Keras, or of a class with a rule."""
+    if "_is_group" in node:  # Keras 2 pickles its file in place of its layers.
+        return False
     if registry.find_rule(node.cls) is not None:
         return not registry.key_of(node.cls).startswith(("theano.", "functools.", "lasagne."))
     is_link = "_persistent" in node or keras.is_model(node)
