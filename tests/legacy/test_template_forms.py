@@ -107,6 +107,12 @@ def test_dill_tells_a_namedtuples_fields_where_their_order_has_changed(written):
     assert (found.x[0], found.y[0]) == (1, 2)
 
 
+def test_a_leaf_that_may_be_missing_still_gets_its_saved_value(written):
+    like = {"w": 0 * PARAMS["w"], "step": 0, "new": 1}
+    found = jaxckpt.restore(written({"w": PARAMS["w"], "step": 7}), like, allow_missing="**")
+    assert (found["step"], found["new"]) == (7, 1)
+
+
 def test_a_partial_fits(written):
     saved = {"f": jax.tree_util.Partial(np.clip, PARAMS["b"], a_max=2 * PARAMS["b"])}
     assert_fits(written(saved), saved, numbered(saved, 50))
