@@ -22,6 +22,7 @@ ROWS = [
     "jaxckpt.formats.torch.files",
     "jaxckpt.formats.flax",
     "jaxckpt.formats.keras",
+    "jaxckpt.formats.packed",  # It takes the zips whose checkpoints an npz would give as bytes.
     "jaxckpt.formats.npz",
     "jaxckpt.formats.equinox",
     "jaxckpt.formats.npy",

@@ -1,5 +1,6 @@
 """Decide, without reading any data, what a restore returns at each leaf."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -62,6 +63,10 @@ def fit(
         if not saved.retell(like if through is None else None, choices):
             raise with_reasons(error, seen.outline, seen.unreadable()) from None
         fitted = None
+    if fitted is not None and fitted.missing and through is None:
+        # A leaf that may be missing must still get its value, if the second reading has one.
+        with contextlib.suppress(MismatchError):
+            fitted = None if saved.retell(like, choices) else fitted
     fitted = fitted or as_it_is()
     arrays = (one.array for one in fitted.leaves if type(one) is Wanted)
     if seen.untie_changed(array for array in arrays if type(array) is int):

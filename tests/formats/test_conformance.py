@@ -60,7 +60,7 @@ def assert_all_tell_of(name, path, capsys):
 def test_the_suite_has_every_format(tmp_path, peer_files):
     paths = [write(ARRAYS, tmp_path / write.__name__) for write in (*WRITERS, npy)]
     found = {jaxckpt.inspect(path).format for path in (*paths, *(peer_files / one for one in KEPT))}
-    named_otherwise = {"legacy", "torch.distributed", "refused"}
+    named_otherwise = {"legacy", "torch.distributed", "refused", "packed"}
     assert found == {one.name for one in registry.formats()} - named_otherwise | {"numpy"}
 
 
