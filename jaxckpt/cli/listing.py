@@ -20,6 +20,7 @@ from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, titled_text
 from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.quantised import summary
 from jaxckpt.tree.values import decode_value
 
 _MOST_LINES = 10
@@ -110,6 +111,8 @@ def _as_table(listing: _Listing) -> str:
 
 def _footer(listing: _Listing) -> Iterator[str]:
     yield f"{listing.source.format}: {totals_text(listing.leaves)}"
+    if (found := listing.source.quantisation()) is not None:
+        yield f"quantised: {summary(found)}"
     layouts = (leaf.spec.layout for leaf in listing.leaves if leaf.spec and leaf.spec.layout)
     for platform, mesh in dict.fromkeys((one.platform, one.mesh) for one in layouts if one.mesh):
         yield f"mesh: {mesh_text(mesh)} ({platform})"
@@ -151,8 +154,10 @@ def _some(lines: list[str], what: str) -> list[str]:
 
 def _as_json(listing: _Listing) -> dict[str, Any]:
     arrays, values, nbytes = totals(listing.leaves)
+    found = listing.source.quantisation()
     return {
         "format": listing.source.format,
+        "quantised": found.scheme if found else None,
         "arrays": arrays,
         "values": values,
         "nbytes": nbytes,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import limits
-from jaxckpt.errors import CheckpointError, MismatchError
+from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared import npy
 from jaxckpt.formats.shared.json_files import parse_json
@@ -21,12 +21,10 @@ from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.sources.omissions import stray_bytes
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
-from jaxckpt.text import count, printable
-from jaxckpt.tree.describe import describe
+from jaxckpt.text import printable
+from jaxckpt.tree import by_position
 from jaxckpt.tree.dtypes import named_dtype
-from jaxckpt.tree.leaf_matching import NUMBERS, TEMPLATES_OWN
-from jaxckpt.tree.outline import Child, Node, Outline, Value, fold, leaves, with_children
-from jaxckpt.tree.paths import KeyPath
+from jaxckpt.tree.outline import Outline
 from jaxckpt.tree.wanted import Choices
 
 _LONGEST_LINE = 1 << 20
@@ -73,7 +71,7 @@ def _open(file: FileReader) -> TreeSource:
             offset = file.stream.seek(record.spec.nbytes, 1)
         source = TreeSource("equinox", file, records, stored=file.size, metadata=metadata)
     source.left_out = stray_bytes(file, offset, file.size, "follow its last array")
-    source.retelling = functools.partial(_as_template, source)
+    source.retelling, source.is_nameless = functools.partial(_as_template, source), True
     return source
 
 
@@ -86,47 +84,10 @@ def _with_bfloat16(record: Lazy) -> Lazy:
 
 def _as_template(source: TreeSource, like: Any, choices: Choices) -> bool:
     """Give the records the paths of a template's leaves."""
-    if like is None or choices.at is not None or choices.rename is not None:
-        return False
-    root, total = describe(like, "template").root, len(source.arrays)
-    if (paths := paths_of(root, total)) is None:
-        stored = _paths(root, NUMBERS)
-        raise MismatchError(
-            f"it holds {count(total, 'array')} with no names, and the template has {len(stored):,} "
-            "arrays and Python numbers. Build the template as the saved model was built, with "
-            "what inspect(path).metadata says of it. Without a template, restore gives a list."
-        )
-    numbers: dict[KeyPath, Child] = {path: number for number, path in enumerate(paths)}
-    found = (numbers.get(path, TEMPLATES_OWN) for path, _ in leaves(root))
-    filled = fold(root, lambda _: next(found), with_children)
-    source.outline = Outline(filled, source.outline.arrays)
-    return True
-
-
-def paths_of(template: Child, total: int) -> list[KeyPath] | None:
-    """Return the leaves of a template that so many records fill, if their number fits."""
-    # Many filter by `eqx.is_array` before they save, which drops the Python numbers.
-    for values in (NUMBERS, ()):
-        if len(paths := _paths(template, values)) == total:
-            return paths
-    return None
-
-
-def _paths(template: Child, values: tuple[type, ...]) -> list[KeyPath]:
-    """Return the paths of the arrays, and of the values of some types, in JAX's order."""
-    ordered = leaves(fold(template, lambda leaf: leaf, _in_order_of_jax))
-    return [p for p, leaf in ordered if not isinstance(leaf, Value) or type(leaf.data) in values]
-
-
-def _in_order_of_jax(node: Node, children: list[Child]) -> Node:
-    if node.kind not in ("dict", "defaultdict") or node.name:
-        return with_children(node, children)
-    items: list[Any] = list(zip(node.keys, children, strict=True))
-    try:
-        items.sort(key=lambda item: item[0])
-    except TypeError:
-        raise MismatchError("the template has a dict whose keys JAX cannot sort.") from None
-    return Node(node.kind, [key for key, _ in items], [child for _, child in items])
+    root = by_position.as_template(range(len(source.arrays)), like, choices)
+    if root is not None:
+        source.outline = Outline(root, source.outline.arrays)
+    return root is not None
 
 
 FORMAT = Format(name="equinox", recognises=_recognises, open_file=_open)

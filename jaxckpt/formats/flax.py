@@ -27,7 +27,8 @@ from jaxckpt.sources.lazy import TreeSource, unreadable
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.tree.dtypes import DType, is_numeric, little_endian
-from jaxckpt.tree.outline import ArraySpec, Node, walk
+from jaxckpt.tree.foreign import SecondTree
+from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.wanted import Choices
 
@@ -61,7 +62,12 @@ def _open(file: FileReader) -> TreeSource:
         source.set_tree(messagepack.mapped(plain, _as_in_jax))
         return like is not None
 
-    source.retelling = retell
+    def second_tree() -> SecondTree | None:
+        second = source.as_second_tree(messagepack.mapped(plain, _as_in_jax))
+        paths = [[path for path, _ in leaves(one)] for one in (second.root, source.outline.root)]
+        return None if paths[0] == paths[1] else second
+
+    source.retelling, source.second_tree = retell, second_tree
     embedded_outline.apply(source, embedded)
     return source
 

@@ -88,7 +88,7 @@ def _open(file: FileReader) -> TreeSource:
         }
         source = TreeSource("safetensors", path, tree, stored=file.size, metadata=metadata)
     source.separator, source.is_unordered = ".", True
-    source.retelling = functools.partial(weight_index.with_aliases, source)
+    weight_index.offer_aliases(source)
     embedded_outline.apply(source, embedded)
     return source
 

@@ -35,6 +35,7 @@ def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
         values, omissions = states.python_values(model._file)
         source.metadata, source.left_out = metadata | values, source.left_out + omissions
         source.retelling = functools.partial(states.retell, source, model._file)
+        source.second_tree = functools.partial(states.second_tree, source, model._file)
     return source
 
 

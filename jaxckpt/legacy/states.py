@@ -15,7 +15,6 @@ from jaxckpt import pickles
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.shared.inert_trees import Converter
 from jaxckpt.legacy.arrays.model_file import ModelFile
-from jaxckpt.legacy.arrays.template_forms import TemplateForms
 from jaxckpt.legacy.arrays.variables import stored_array, value_of
 from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.pickles import Global, Inert, Instance, Persistent
@@ -24,9 +23,11 @@ from jaxckpt.sources.lazy import Lazy, TreeSource, given_away, in_memory, unread
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree.describe import describe
+from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, label
-from jaxckpt.tree.record import Placeholder
+from jaxckpt.tree.record import Origin, Placeholder, Record
+from jaxckpt.tree.template_forms import TemplateForms
 from jaxckpt.tree.values import encode_value, pack
 from jaxckpt.tree.wanted import Choices
 
@@ -98,7 +99,7 @@ class _StateConverter(Converter):
             return self.convert(node.state[1:3])  # Its children are its arguments and keywords.
         # `as_list` cannot know whether a lone tuple is a namedtuple's one field, or all its items.
         items = list(node.args) if node.how == "new" else pickles.as_list(node)
-        if items and (fields := self._forms.fields(node.cls, len(items))) is not None:
+        if items and (fields := self._forms.fields(node.module, name, len(items))) is not None:
             if node.fields is not None and len(node.fields) == len(items):
                 fields = node.fields
             return self.items(dict(zip(fields, items, strict=True)))
@@ -112,7 +113,35 @@ class _StateConverter(Converter):
         name = next((field for field in fields if isinstance(field, str)), None)
         if name is None or data.spec.dtype != "<u4" or not data.spec.shape:
             return data
-        return Lazy(dataclasses.replace(data.spec, kind="jax", prng=str(name)), data.read)
+        return dataclasses.replace(
+            data, spec=dataclasses.replace(data.spec, kind="jax", prng=str(name))
+        )
+
+
+class _ClassKeepingConverter(_StateConverter):
+    """Gives every object as a `Record`, for a template that is not known yet."""
+
+    def special(self, node: Instance | Persistent) -> Any:
+        found = super().special(node)
+        if found is not NotImplemented or not isinstance(node, Instance):
+            return found
+        items = list(node.args) if node.how == "new" else pickles.as_list(node)
+        if items:
+            has_fields = node.fields is not None and len(node.fields) == len(items)
+            keys: Any = node.fields if has_fields else range(len(items))
+            content = dict(zip(keys, items, strict=True))
+        else:
+            content = pickles.as_dict(node) or node.attrs
+        if not content or not isinstance(children := self.items(content), dict):
+            return NotImplemented
+        return Record(Origin("custom", f"{node.module}:{node.class_name}", None), children.items())
+
+
+def second_tree(source: TreeSource, file: ModelFile) -> SecondTree:
+    """Return all that a pickle holds, in the form in which a conversion stores it."""
+    converter = _ClassKeepingConverter(file, None)
+    tree = converter.convert(file.root)
+    return source.as_second_tree(tree, {Value, *converter.spare})
 
 
 def retell(source: TreeSource, file: ModelFile, like: Any, choices: Choices) -> bool:

@@ -18,7 +18,7 @@ from jaxckpt.text import count, printable
 from jaxckpt.tree.dtypes import native
 from jaxckpt.tree.float_casts import Casts
 from jaxckpt.tree.paths import label
-from jaxckpt.tree.regions import extent, overlap, relative, slices
+from jaxckpt.tree.regions import extent, overlap, relative
 from jaxckpt.tree.wanted import Wanted
 
 _Values = deque[np.ndarray]
@@ -61,12 +61,8 @@ class _CastingReader:
         parts = [(job, region) for job in jobs for region in regions or job.recipe.regions]
         requests = [(n, region) for job, region in parts if type(n := job.wanted.array) is int]
         found, values = deque(self._source.read(requests, self._advance)), _Values()
-        for job, region in parts:
-            part: Any = job.wanted.array
-            if type(part) is int:
-                part = found.popleft()
-            elif region is not None:
-                part = part[slices(region)]
+        for job, _ in parts:
+            part: Any = found.popleft() if type(job.wanted.array) is int else job.wanted.array
             values.append(part if part.dtype == job.recipe.dtype else self._cast(part, job))
         return values
 

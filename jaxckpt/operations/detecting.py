@@ -10,6 +10,7 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.shared import hub_folders, step_folders, step_names, weight_index
 from jaxckpt.formats.shared.folders import find_pointer, unread_entries
+from jaxckpt.formats.shared.model_config import quantisation_scheme
 from jaxckpt.formats.torch import hub_shards
 from jaxckpt.operations import registry
 from jaxckpt.runfolder import journal
@@ -102,7 +103,9 @@ def _open_file(store: Store, *, or_legacy: bool = False, or_index: bool = True) 
             stack.pop_all()
         return source
 
-    return TreeSource.holding(open_file(store), open_any)
+    source = TreeSource.holding(open_file(store), open_any)
+    source.declared_scheme = functools.partial(quantisation_scheme, store.split()[0])
+    return source
 
 
 def _open_index(index: Store) -> TreeSource:

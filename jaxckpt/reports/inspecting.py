@@ -39,6 +39,7 @@ class Inspection:
     left_out: tuple[LeftOut, ...] = ()
     _is_unordered: bool = False
     _stats: dict[str, Statistics] | None = None
+    _scheme: str | None = None
 
     @property
     def stats(self) -> dict[str, Statistics]:
@@ -59,6 +60,8 @@ class Inspection:
     def _table(self) -> tuple[str, Sequence[Sequence[str]]]:
         found = leaves_of(self._outline, self.metadata, sort=self._is_unordered)
         title = f"{self.format} checkpoint: {totals_text(found)}"
+        if self._scheme is not None:
+            title += f", quantised ({self._scheme})"
         rows = [
             (label(leaf.path), leaf.text, self._figures(leaf), leaf.note, leaf.name or "")
             for leaf in found
@@ -98,7 +101,9 @@ def inspect(path: Readable, stats: bool = False) -> Inspection:
             for _, leaf in leaves(outline.root)
         ]
         tree = rebuild(outline.root, found)
-        rest = outline, public(source.omissions()), source.is_unordered, by_path
+        quantised = source.quantisation()
+        scheme = quantised.scheme if quantised else None
+        rest = outline, public(source.omissions()), source.is_unordered, by_path, scheme
         return Inspection(tree, source.metadata, source.format, outline.nbytes, *rest)
 
     return reading(to_read(path), describe)

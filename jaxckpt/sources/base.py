@@ -15,6 +15,7 @@ from jax.sharding import Sharding
 from jaxckpt.errors import CorruptError
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.omissions import Omission
+from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import ArraySpec, Outline, Value
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.quantised import Quantisation, find_quantisation, may_be_quantised
@@ -169,6 +170,10 @@ class Source(AbstractContextManager["Source"]):
         Some files have a second reading, which a template or a path must ask for.
         """
         return False
+
+    def foreign(self) -> Foreign | None:
+        """Return what a copy in our own format must store, to fit the templates that this does."""
+        return None if self.keeps_key_types else Foreign(self.separator)
 
     def is_spare(self, leaf: Value | int) -> bool:
         """Tell whether a template may pass over a leaf."""

@@ -3,14 +3,14 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxckpt import limits
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import STREAM_BYTES, Damage, Request, Source, batches, size_of
 from jaxckpt.sources.omissions import Omission
@@ -21,11 +21,24 @@ from jaxckpt.text import printable
 from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.outline import ArrayKind, ArraySpec, Outline, Value, fold, leaves, with_children
+from jaxckpt.tree.foreign import Foreign, SecondTree
+from jaxckpt.tree.outline import (
+    ArrayKind,
+    ArraySpec,
+    Child,
+    Node,
+    Outline,
+    Value,
+    fold,
+    leaves,
+    with_children,
+    without_objects,
+)
 from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.regions import Grid, Region, Shape, extent, overlap, slices, whole
 from jaxckpt.tree.wanted import Choices
 
+_SMALL_ARRAY = 1 << 20
 _JOB_BYTES = 4 << 20
 _WORKERS = 8
 _GIVING = threading.Lock()
@@ -39,6 +52,13 @@ class Lazy:
     read: Callable[[Region | None], np.ndarray]
     problem: str | None = None
     """Why it cannot be read, if it cannot."""
+    memory: Hashable = None
+    """Where it lies, if it is in memory already."""
+
+    @property
+    def identity(self) -> Hashable:
+        """What is the same for one array in two readings of its file."""
+        return self.read if self.memory is None else self.memory
 
 
 class TreeSource(Source):
@@ -53,6 +73,8 @@ class TreeSource(Source):
         files: The files that it holds open.
         before_reading: What is called before any array is read.
         retelling: What `retell` does.
+        second_tree: Returns what `retell` gives, for a conversion to store.
+        is_nameless: Whether `retell` fills a template with its arrays in order.
         spare: The arrays that a template may pass over, and `Value` if it may every Python value.
         claimed_ties: For an array that stands at several paths, what the file has at the others.
     """
@@ -75,6 +97,8 @@ class TreeSource(Source):
         self.left_out: list[Omission] = []
         self.before_reading: list[Callable[[], None]] = []
         self.retelling: Callable[[Any, Choices], bool] = lambda *_: False
+        self.second_tree: Callable[[], SecondTree | None] = lambda: None
+        self.is_nameless = False
         self.spare: set[Lazy | type[Value]] = set()
         self.claimed_ties: dict[int, dict[KeyPath, Lazy]] = {}
         self.set_tree(tree)
@@ -101,6 +125,37 @@ class TreeSource(Source):
     def retell(self, like: Any, choices: Choices) -> bool:
         with parsing(self.locations[0]):
             return not self.records_ties and self.retelling(like, choices)
+
+    def foreign(self) -> Foreign:
+        second = None
+        # A second tree that is past a limit, or cannot be stored, must not stop a conversion.
+        with contextlib.suppress(CheckpointError), parsing(self.locations[0]):
+            second = None if self.records_ties else self.second_tree()
+        return Foreign(self.separator, self.is_nameless, second)
+
+    def as_second_tree(self, tree: Any, spare: Container[Lazy | type[Value]] = ()) -> SecondTree:
+        """Describe another tree of the same file by the numbers of this source's arrays.
+
+        Of the arrays that this source lacks, the small ones are read, and the others left out.
+        """
+        found = describe(tree, is_array=lambda leaf: isinstance(leaf, Lazy | np.ndarray))
+        arrays = [one if type(one) is Lazy else given_away(one) for one in found.arrays]
+        known = {array.identity: number for number, array in enumerate(self.arrays)}
+        places: list[Child] = []
+        small: list[Any] = []
+        for array in arrays:
+            if array.identity in known:
+                places.append(known[array.identity])
+            elif array.problem or array.spec.nbytes > _SMALL_ARRAY:
+                places.append(Node("none", (), []))
+            else:
+                places.append(len(self.arrays) + len(small))
+                values = array.read(None)
+                small.append(values[()] if array.spec.kind == "scalar" else values)
+        pairs = zip(places, arrays, strict=True)
+        spare_arrays = frozenset(n for n, array in pairs if type(n) is int and array in spare)
+        root = fold(found.root, lambda n: places[n] if type(n) is int else n, without_objects)
+        return SecondTree(root, small, spare_arrays, Value in spare)
 
     def is_spare(self, leaf: Value | int) -> bool:
         return (Value if isinstance(leaf, Value) else self.arrays[leaf]) in self.spare
@@ -239,7 +294,10 @@ def given_away(array: np.ndarray | np.generic) -> Lazy:
         return np.array(values)
 
     kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
-    return Lazy(ArraySpec(array.shape, array.dtype, kind), read)
+    memory = None
+    if isinstance(array, np.ndarray):
+        memory = array.ctypes.data, array.shape, array.strides, array.dtype
+    return Lazy(ArraySpec(array.shape, array.dtype, kind), read, memory=memory)
 
 
 def in_memory(values: np.ndarray, kind: ArrayKind = "any") -> Lazy:

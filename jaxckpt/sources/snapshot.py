@@ -48,6 +48,8 @@ class Snapshot(Source):
     copy already.
     """
 
+    keeps_key_types = True
+
     def __init__(
         self, live: LiveSource, requests: Sequence[Request], memory: SnapshotMemory | None = None
     ) -> None:

@@ -12,6 +12,7 @@ from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.tree.fitting import fit
 from jaxckpt.tree.float_casts import Casts
+from jaxckpt.tree.foreign import Foreign, narrowed
 from jaxckpt.tree.outline import Outline, fold, with_children
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.per_process import Reader
@@ -43,6 +44,7 @@ class TransformedSource(Source):
         self._mapped, fitted = fit_source(source, None, choices, None)
         first = {one.array: one for one in reversed(fitted.leaves) if type(one) is Wanted}
         self._choices, self._source = choices, self._mapped or source
+        self._unmapped = source
         self._numbers: list[Any] = sorted(first)
         self._wanted = [first[array] for array in self._numbers]
         numbers = {array: number for number, array in enumerate(self._numbers)}
@@ -65,6 +67,11 @@ class TransformedSource(Source):
     def source_arrays(self) -> list[int]:
         """The number that each of its arrays has in the source."""
         return self._numbers
+
+    def foreign(self) -> Foreign | None:
+        if (whole := self._unmapped.foreign()) is None:
+            return None
+        return narrowed(whole, self._choices, self._numbers, len(self._unmapped.outline.arrays))
 
     def check_ties(self) -> None:
         """Refuse the entries of a mapping that write one name and disagree. This reads them."""

@@ -112,6 +112,12 @@ def _scheme(names: set[str], dtype: DType) -> str:
     return "fp8" if dtype.name.startswith("float8") else dtype.name
 
 
+def summary(found: Quantisation) -> str:
+    """Return what a listing says of a quantised model."""
+    codes = count(len(found.codes), "array holds", "arrays hold")
+    return f"{printable(found.scheme)}; {codes} codes, which are no weights without their scales"
+
+
 def cast_refusal(found: Quantisation, paths: Sequence[KeyPath]) -> MismatchError:
     """Return the error for a cast of some codes or scales."""
     return MismatchError(

@@ -17,6 +17,7 @@ from jaxckpt.formats.native.table import Table, starts
 from jaxckpt.stores import Store, names
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import EncodedTree, check_depth, decode_tree, naturals, require
+from jaxckpt.tree.foreign import Foreign, decode_foreign, encode_foreign
 from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.values import pack, unpack
 
@@ -80,6 +81,8 @@ class Manifest:
     """The rules of the run that saved it, as plain data."""
     is_trimmed: bool = False
     """Whether a run has dropped some of its leaves."""
+    foreign: Foreign | None = None
+    """How it fits templates, if it was converted from another format."""
 
     @property
     def first_save(self) -> str:
@@ -127,6 +130,7 @@ class Manifest:
             "stamp": self.stamp,
             "rules": self.run_rules,
             "trimmed": self.is_trimmed or None,
+            "foreign": self.foreign and encode_foreign(self.foreign),
         }
         return seal(pack(fields | {key: one for key, one in optional.items() if one is not None}))
 
@@ -232,11 +236,14 @@ def _checked(fields: dict[str, Any], where: str) -> Manifest:
     require(len(fields["checksums"]) == block_count * blocks.CHECKSUM, "the number of checksums")
     require(len(block_sizes) in (0, block_count), "the number of blocks")
     require(((block_sizes > 0) & (block_sizes <= blocks.BLOCK)).all(), "a block's size")
+    foreign = None
+    if "foreign" in fields:
+        foreign = decode_foreign(fields["foreign"], len(table.types), where)
     manifest = Manifest(
         fields["save"], EncodedTree.among(fields), fields["metadata"], table, files,
         piece_files, offsets, fields["checksums"], block_sizes,
         naturals([fields.get("generation", 0)])[0], _stamp(fields.get("stamp")),
-        fields.get("rules"), fields.get("trimmed") is True,
+        fields.get("rules"), fields.get("trimmed") is True, foreign,
     )  # fmt: skip
     room = np.array([file.size for file in files], np.int64)[piece_files] - manifest.stored_sizes
     require(

@@ -1,5 +1,6 @@
 """Our own format as a source. Every block that a read touches is checked."""
 
+import dataclasses
 import errno
 import functools
 import itertools
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,9 +29,12 @@ from jaxckpt.stores.buffers import PAGE, Pool, padded
 from jaxckpt.text import printable
 from jaxckpt.threads import run_all
 from jaxckpt.tree.dtypes import little_endian
+from jaxckpt.tree.foreign import Foreign, SecondTree, retold
+from jaxckpt.tree.outline import ArrayKind, ArraySpec, Outline, Value
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.regions import slices
 from jaxckpt.tree.values import decode_value
+from jaxckpt.tree.wanted import Choices
 
 SUSPECTS: set[tuple[str, bytes]] = set()
 """The pieces in which this process has found damage. A save checks those before it links them."""
@@ -63,8 +67,41 @@ class NativeSource(Source):
         self.outline, self.identity = self.manifest.outline, self.manifest.save
         self.metadata = decode_value(self.manifest.metadata)
         self._scratch = Pool(max(store.read_size, segments.LONGEST))
+        self._second: SecondTree | None = None
+        if (foreign := self.manifest.foreign) is not None:
+            self.keeps_key_types, self.separator = False, foreign.separator
+
+    def foreign(self) -> Foreign | None:
+        if self._second is None:
+            return self.manifest.foreign
+        # The small arrays are now among the outline's own.
+        return Foreign(self.separator, second=dataclasses.replace(self._second, small_arrays=()))
+
+    def retell(self, like: Any, choices: Choices) -> bool:
+        foreign, usual = self.manifest.foreign, self.manifest.outline
+        if foreign is None or (root := retold(foreign, usual.root, like, choices)) is None:
+            return False
+        self._second, specs = foreign.second, list(usual.arrays)
+        for array in foreign.second.small_arrays if foreign.second else ():
+            kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
+            specs.append(ArraySpec(array.shape, array.dtype, kind))
+        self.outline = Outline(root, specs)
+        return True
+
+    def is_spare(self, leaf: Value | int) -> bool:
+        return self._second is not None and self._second.is_spare(leaf)
 
     def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+        if self._second is None:
+            return self._read_files(requests, advance)
+        stored, small = len(self.manifest.table.types), self._second.small_arrays
+        found = iter(self._read_files([one for one in requests if one[0] < stored], advance))
+        return [
+            next(found) if n < stored else np.array(np.asarray(small[n - stored])[slices(r or ())])
+            for n, r in requests
+        ]
+
+    def _read_files(self, requests: Sequence[Request], advance: Advance) -> list[np.ndarray]:
         # A small array is one block, so it is read whole with its neighbours, and then cut.
         specs = self.outline.arrays
         cut = {n for n, region in requests if region is not None and specs[n].nbytes <= SMALL}

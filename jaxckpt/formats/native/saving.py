@@ -46,7 +46,7 @@ class NativeSave:
         self._to, self._meeting, self._shared = destination, meeting, source.shared
         self._tree = encode_tree(source.outline.root)
         check_depth(self._tree, "The state")
-        self._metadata = encode_value(source.metadata)
+        self._metadata, self._foreign = encode_value(source.metadata), source.foreign()
         self._fingerprints = many_hosts.fingerprints(source) if meeting.count > 1 else {}
         tilings = plan.tilings(source, meeting.index, meeting.count)
         self._plan = plan.plan(source.outline.arrays, tilings, meeting.index)
@@ -142,7 +142,8 @@ class NativeSave:
     ) -> int:
         generation = 0 if agreed.base is None else agreed.base.manifest.generation + 1
         manifest = placed.manifest(agreed.save, tree, self._metadata, table)
-        agreed.commit.publish(dataclasses.replace(manifest, generation=generation))
+        manifest = dataclasses.replace(manifest, generation=generation, foreign=self._foreign)
+        agreed.commit.publish(manifest)
         return int(table.piece_sizes.sum())
 
     def _still_active(self) -> None:

@@ -62,6 +62,7 @@ def trim(
         new = placed.manifest(commit.save, encode_tree(kept.outline.root), old.metadata, table)
         stamp = Stamp(old.stamp.time if old.stamp else None, old.first_save)
         new = dataclasses.replace(new, generation=old.generation, run_rules=old.run_rules)
+        new = dataclasses.replace(new, foreign=kept.foreign())
         has_fewer = len(leaves(kept.outline.root)) < len(leaves(source.outline.root))
         commit.publish(
             dataclasses.replace(new, stamp=stamp, is_trimmed=old.is_trimmed or has_fewer)

@@ -1,9 +1,10 @@
 """Open an Orbax step, or one of its items."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders, records
@@ -20,6 +21,8 @@ from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores import names
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
+from jaxckpt.tree.foreign import Foreign, SecondTree
+from jaxckpt.tree.outline import Child, Node
 from jaxckpt.tree.paths import Selection, parse_path
 from jaxckpt.tree.wanted import Choices
 
@@ -79,6 +82,22 @@ class _StepSource(JoinedSource):
         self.left_out = [one for one in self.left_out if one.name not in asked]
         self.left_out += [omission for item in more.values() for omission in item.left_out]
         return True
+
+    def foreign(self) -> Foreign | None:
+        if len(self._trees) < len(self._parts) or (self._by_name and not self._others):
+            return super().foreign()  # It has been retold, or has nothing more to tell.
+        items = {name: self._renumbered(place) for place, name in enumerate(self._names)}
+        optional = {item.name: _as_values(self._step, item) for item in self._others}
+        items |= {name: root for name, root in optional.items() if root is not None}
+        root = Node("dict", list(items), list(items.values()))
+        return Foreign(second=SecondTree(root, optional_items=tuple(optional)))
+
+
+def _as_values(step: Folder, item: Folder) -> Child | None:
+    """Return the tree of an item that holds only Python values, as one of JSON does."""
+    with contextlib.suppress(CheckpointError), parsing(step), _open_item(step, item) as source:
+        return None if source.outline.arrays else source.outline.root
+    return None
 
 
 def _omission(item: Folder) -> Omission:

@@ -1,7 +1,6 @@
 """A model that is split over several files, with a Hugging Face index of which holds what."""
 
 import contextlib
-import functools
 import posixpath
 import re
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.text import printable
+from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import label
 from jaxckpt.tree.wanted import Choices
@@ -100,7 +100,7 @@ def open_index(index: Store, open_part: Callable[[Store], TreeSource]) -> TreeSo
         source.locations = [index.location, *(part.locations[0] for part in parts.values())]
         source.outputs_first = any(part.outputs_first for part in parts.values())
         source.is_unordered = not source.records_ties and not source.outputs_first
-        source.retelling = functools.partial(with_aliases, source)
+        offer_aliases(source)
         for name, part in parts.items():
             source.files += part.files
             source.left_out += [one._replace(name=f"{name}, {one.name}") for one in part.left_out]
@@ -165,16 +165,27 @@ def _joined(index: Store, files: dict[str, str], parts: list[tuple[str, TreeSour
     return source
 
 
-def with_aliases(source: TreeSource, like: Any, choices: Choices) -> bool:
-    """Add the names under which `safetensors.torch.save_model` has dropped a tied weight.
+def offer_aliases(source: TreeSource) -> None:
+    """Let a template ask for the names under which `safetensors.torch.save_model` dropped a tie.
 
     Its metadata has each of them, with the name that it kept.
     """
-    tree = {p[0]: source.arrays[n] for n, p in sorted(source.outline.array_paths().items())}
-    told = source.metadata.items() if isinstance(source.metadata, dict) else ()
-    aliases = {k: tree[v] for k, v in told if type(v) is str and v in tree and k not in tree}
-    copies = {name: Lazy(array.spec, array.read) for name, array in aliases.items()}
-    if copies:
-        source.set_tree(tree | copies)
-        source.spare = set(copies.values())
-    return bool(copies)
+
+    def names() -> tuple[dict[Any, Lazy], dict[str, Lazy]]:
+        tree = {p[0]: source.arrays[n] for n, p in sorted(source.outline.array_paths().items())}
+        told = source.metadata.items() if isinstance(source.metadata, dict) else ()
+        return tree, {k: tree[v] for k, v in told if type(v) is str and v in tree and k not in tree}
+
+    def retell(like: Any, choices: Choices) -> bool:
+        tree, aliases = names()
+        copies = {name: Lazy(array.spec, array.read) for name, array in aliases.items()}
+        if copies:
+            source.set_tree(tree | copies)
+            source.spare = set(copies.values())
+        return bool(copies)
+
+    def second_tree() -> SecondTree | None:
+        tree, aliases = names()
+        return source.as_second_tree(tree | aliases) if aliases else None
+
+    source.retelling, source.second_tree = retell, second_tree

@@ -79,6 +79,7 @@ def _open(file: FileReader) -> TreeSource:
     ]
     if isinstance(tree, Record) and origin_of(tree).name.startswith("__torch__"):
         source.retelling = functools.partial(_as_state_dict, source, tree)
+        source.second_tree = lambda: source.as_second_tree(tree, _beside_state_dict(tree))
     return source
 
 
@@ -104,10 +105,14 @@ def _saves(file: FileReader) -> list[OneSave]:
 
 def _as_state_dict(source: TreeSource, module: Record, like: Any, _: object) -> bool:
     """Let a template pass over what a TorchScript module holds beside its state dict."""
+    source.spare = _beside_state_dict(module)
+    return like is not None
+
+
+def _beside_state_dict(module: Record) -> set[Lazy | type[Value]]:
     constants = module.get(_CONSTANTS)
     tensors = constants.values() if isinstance(constants, Mapping) else ()
-    source.spare = {Value, *(one for one in tensors if isinstance(one, Lazy))}
-    return like is not None
+    return {Value, *(one for one in tensors if isinstance(one, Lazy))}
 
 
 def read_zip(file: FileReader) -> OneSave:

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt.formats.equinox import paths_of
-from jaxckpt.pickles import Global
+from jaxckpt.tree.by_position import paths_of
 from jaxckpt.tree.classes import keyed_children, one_level
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.outline import Node, Value, walk
@@ -55,10 +54,10 @@ class TemplateForms:
             if routes not in known:
                 known.append(routes)
 
-    def fields(self, cls: Global, count: int) -> tuple[Hashable, ...] | None:
+    def fields(self, module: str, name: str, count: int) -> tuple[Hashable, ...] | None:
         """Return the fields of a namedtuple that has so many. Its class may have moved since."""
-        by_module = self._fields.get((cls.name, count), {})
-        found = by_module.get(cls.module) or set().union(*by_module.values())
+        by_module = self._fields.get((name, count), {})
+        found = by_module.get(module) or set().union(*by_module.values())
         return next(iter(found)) if len(found) == 1 else None
 
     def has_class(self, name: str) -> bool:

@@ -1,0 +1,192 @@
+"""How another format's tree fits templates. A conversion stores this, so that they go on fitting.
+
+Such a format knows less than ours: its keys are text, its names may be flat or absent, and a
+template may ask it for a second tree, which has more than a restore without one returns.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.tree import by_position, rearrange
+from jaxckpt.tree.describe import describe
+from jaxckpt.tree.encoding import (
+    EncodedTree,
+    check_depth,
+    decode_tree,
+    encode_tree,
+    naturals,
+    require,
+)
+from jaxckpt.tree.flat_names import with_either_naming
+from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, with_children
+from jaxckpt.tree.template_forms import TemplateForms
+from jaxckpt.tree.values import decode_value, encode_value
+from jaxckpt.tree.wanted import Choices
+
+
+@dataclass(frozen=True)
+class SecondTree:
+    """The tree that a source gives when its usual one does not fit.
+
+    Attributes:
+        root: An object of a pickle is a node with a name. It is read by a template's classes.
+        small_arrays: Those that the usual tree lacks. They are numbered after that tree's arrays.
+        spare_arrays: The arrays that a template may pass over.
+        has_spare_values: Whether it may pass over the Python values too.
+        optional_items: The keys of the root that count only if they are asked for.
+    """
+
+    root: Child
+    small_arrays: Sequence[np.ndarray | np.generic] = ()
+    spare_arrays: frozenset[int] = frozenset()
+    has_spare_values: bool = False
+    optional_items: tuple[str, ...] = ()
+
+    def is_spare(self, leaf: Value | int) -> bool:
+        """Tell whether a template may pass over a leaf."""
+        return self.has_spare_values if isinstance(leaf, Value) else leaf in self.spare_arrays
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What fitting needs to know of a tree that another format has stored.
+
+    Attributes:
+        separator: What separates the levels of its names, if those are flat.
+        is_nameless: Whether it is a row of arrays, which fill a template in order.
+    """
+
+    separator: str | None = None
+    is_nameless: bool = False
+    second: SecondTree | None = None
+
+
+def retold(foreign: Foreign, root: Child, like: Any, choices: Choices) -> Child | None:
+    """Return the tree to try when `root` does not fit, if there is one."""
+    if foreign.is_nameless:
+        return by_position.as_template([leaf for _, leaf in leaves(root)], like, choices)
+    second = foreign.second
+    if second is None or (like is None and choices.at is None and choices.select is None):
+        return None
+    root = second.root
+    if isinstance(root, Node) and second.optional_items and like is not None and choices.at is None:
+        unasked = set(second.optional_items).difference(like if isinstance(like, Mapping) else ())
+        pairs = zip(root.keys, root.children, strict=True)
+        root = rearrange.with_items(None, {key: one for key, one in pairs if key not in unasked})
+    return _by_classes(root, TemplateForms(like))
+
+
+def _by_classes(root: Child, forms: TemplateForms) -> Child:
+    """Give the children of each pickled object the keys that its class has in a template."""
+
+    def on_node(node: Node, children: list[Any]) -> Any:
+        module, _, name = node.name.rpartition(":")
+        is_numbered = list(node.keys) == list(range(len(children)))
+        if node.kind == "none":
+            return None
+        if name and is_numbered and (fields := forms.fields(module, name, len(children))):
+            return dict(zip(fields, children, strict=True))
+        content = dict(zip(node.keys, children, strict=True))
+        if name and forms.has_class(name):
+            return forms.rearranged(name, content)
+        if node.kind == "list":
+            return children
+        return tuple(children) if node.kind == "tuple" or (name and is_numbered) else content
+
+    found = describe(fold(root, _Leaf, on_node), is_array=lambda one: type(one) is _Leaf)
+    return fold(found.root, lambda number: found.arrays[number].child, with_children)
+
+
+@dataclass(eq=False)
+class _Leaf:
+    """Carries a leaf of an outline through plain containers."""
+
+    child: Value | int
+
+
+def narrowed(foreign: Foreign, choices: Choices, kept: Sequence[int], total: int) -> Foreign:
+    """Return what holds for the part of a tree that some choices take.
+
+    Args:
+        foreign: What holds for the whole.
+        choices: Those of the conversion.
+        kept: The arrays that are taken, in their new order.
+        total: How many the whole has.
+    """
+    if choices.mapping is not None:
+        return Foreign()
+    is_whole = choices.at is None and choices.rename is None and choices.select is None
+    second = foreign.second and _part_of(foreign.second, foreign.separator, choices)
+    return Foreign(
+        foreign.separator,
+        foreign.is_nameless and is_whole,
+        second and _renumbered(second, kept, total),
+    )
+
+
+def _part_of(second: SecondTree, separator: str | None, choices: Choices) -> SecondTree | None:
+    def attempt(root: Child, choices: Choices) -> Child:
+        if choices.at is not None:
+            root = rearrange.subtree(root, choices.at)
+        if choices.rename is not None:
+            root = rearrange.renamed(root, choices.rename)
+        selection = choices.selection(separator)
+        return root if selection is None else rearrange.pruned(root, selection, separator)
+
+    if callable(choices.rename):  # It is written for the paths of the usual tree.
+        return None
+    try:
+        root = with_either_naming(second.root, separator, choices, attempt)
+    except MismatchError:
+        return None
+    optional = second.optional_items if choices.at is None else ()
+    return dataclasses.replace(second, root=root, optional_items=optional)
+
+
+def _renumbered(second: SecondTree, kept: Sequence[int], total: int) -> SecondTree | None:
+    used = {leaf for _, leaf in leaves(second.root) if type(leaf) is int}
+    small = sorted(array for array in used if array >= total)
+    numbers = {array: n for n, array in enumerate(itertools.chain(kept, small))}
+    if not used <= numbers.keys():
+        return None
+    return dataclasses.replace(
+        second,
+        root=fold(second.root, lambda n: numbers[n] if type(n) is int else n, with_children),
+        small_arrays=[second.small_arrays[array - total] for array in small],
+        spare_arrays=frozenset(numbers[array] for array in second.spare_arrays & used),
+    )
+
+
+def encode_foreign(foreign: Foreign) -> dict[str, Any]:
+    """Return it as the plain data that docs/format.md describes."""
+    fields: dict[str, Any] = {"separator": foreign.separator, "nameless": foreign.is_nameless}
+    if (second := foreign.second) is not None:
+        fields["second"] = {
+            **encode_tree(second.root).as_fields(),
+            "small": [encode_value(array) for array in second.small_arrays],
+            "spare": sorted(second.spare_arrays),
+            "spare_values": second.has_spare_values,
+            "optional": second.optional_items,
+        }
+    return fields
+
+
+def decode_foreign(fields: dict[str, Any], array_count: int, where: str) -> Foreign:
+    """Return what `encode_foreign` wrote down. Malformed data raises a builtin error."""
+    separator, second = fields["separator"], None
+    require(separator is None or (type(separator) is str and separator), "a separator")
+    if (stored := fields.get("second")) is not None:
+        small = [decode_value(data) for data in stored["small"]]
+        require(all(isinstance(one, np.ndarray | np.generic) for one in small), "an array")
+        tree = EncodedTree.among(stored)
+        root = decode_tree(tree, array_count + len(small))
+        check_depth(tree, where)
+        spare, optional = frozenset(naturals(stored["spare"])), tuple(map(str, stored["optional"]))
+        second = SecondTree(root, small, spare, stored["spare_values"] is True, optional)
+    return Foreign(separator, fields["nameless"] is True, second)
