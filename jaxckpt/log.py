@@ -3,9 +3,19 @@
 import logging
 import time
 
-from jaxckpt.text import printable, size, without_secrets
+from jaxckpt.text import printable, scrubbed, size, without_secrets
 
 LOGGER = logging.getLogger("jaxckpt")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (shown := scrubbed(message)) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+LOGGER.addFilter(_hide_secrets)
 
 
 def log_done(verb: str, location: object, nbytes: int, started: float) -> None:

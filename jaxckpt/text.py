@@ -6,6 +6,19 @@ import re
 from collections.abc import Sequence
 
 _NARROW, _WIDE = ["utf_8", "cp1252", "latin_1"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# Any scheme counts before two slashes. Before one, only ours do, since a folder may end in a colon.
+_URL_START = re.compile(
+    r"(?i)(?<![a-z0-9])(?P<scheme>[a-z][a-z0-9]*(?=://)|https?|s3|gs|az|hf):/+",
+)
+# A password with a slash or a question mark is told from a port by not being a number.
+_USER = re.compile(r"(?s)[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|\Z)).*?@(?=[\w.:\[\]-]*(?:[/?#]|\Z))")
+_AZURE_CONTAINER = re.compile(
+    r"[a-z0-9$-]+@[\w-]+\.(?:blob|dfs)\.(?:core\.windows\.net|fabric\.microsoft\.com)(?:[/?]|\Z)"
+)
+_QUERY, _BUCKET_QUERY = re.compile("[?#]"), re.compile(r"\?(?=[^/]*=)")
+# A URL in quotes is one word, even with a space in it.
+_WORD = re.compile(r"""\S*?(['"])\w+:/.*?\1|\S+""")
+_CLOSING_SIGNS = ".,:;)]}>'\"`"
 
 
 def printable(text: object) -> str:
@@ -77,8 +90,33 @@ def _more(hidden: int) -> list[str]:
 
 
 def without_secrets(location: object) -> str:
-    """Return a location as text. An HTTP URL loses its query and its password."""
-    return re.sub(r"(?is)\A\s*(https?://)(?:[^/?#]*@)?([^?#]*).*", r"\1\2", str(location))
+    """Return a location as text. A URL in it loses its user, its password and its query.
+
+    That holds also for a URL that is slightly off: one that `pathlib` has folded, that has a space
+    or a folder before it, or whose password has a slash.
+    """
+    text = str(location)
+    start = _URL_START.search(text) if ":/" in text else None
+    if start is None:
+        return text
+    scheme, rest = start["scheme"].lower(), text[start.end() :]
+    user = _USER.match(rest)
+    if user is not None and not (scheme == "az" and _AZURE_CONTAINER.match(rest)):
+        rest = rest[user.end() :]
+    # A key in a bucket is taken as it is typed, and may have a question mark of its own.
+    query = _BUCKET_QUERY if scheme in ("s3", "gs", "az") else _QUERY
+    return text[: start.end()] + query.split(rest, maxsplit=1)[0]
+
+
+def scrubbed(message: object) -> str:
+    """Return a message in which each URL is `without_secrets`."""
+
+    def scrub(word: re.Match[str]) -> str:
+        url = word[0].rstrip(_CLOSING_SIGNS)
+        return without_secrets(url) + word[0][len(url) :]
+
+    text = str(message)
+    return _WORD.sub(scrub, text) if ":/" in text else text
 
 
 def typed_lines(data: bytes) -> list[str] | None:

@@ -57,7 +57,7 @@ def check_output(src: str, dst: str, overwrite: bool) -> None:
     origin, target = map(os.path.expanduser, (src, dst))
     if not dst:
         raise UnsupportedError("The output's path is empty. Give the name of a file.")
-    if "://" in dst:
+    if "://" in dst or without_secrets(dst) != dst:
         raise UnsupportedError(
             f"{without_secrets(dst)} is a URL. Write a local file, then upload it."
         )

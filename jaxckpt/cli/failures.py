@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import importlib
+import io
 import os
 import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from typing import ParamSpec
+from collections.abc import Callable, Sequence
+from typing import IO, ParamSpec, Protocol, runtime_checkable
 
 from jaxckpt.errors import CheckpointError, CorruptError
-from jaxckpt.text import argument, printable
+from jaxckpt.text import argument, printable, scrubbed, without_secrets
 
 P = ParamSpec("P")
 
@@ -24,6 +25,15 @@ class FailedError(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
+
+
+@runtime_checkable
+class _UsageError(Protocol):
+    """Typer's complaint about the arguments. It does not export the class."""
+
+    exit_code: int
+
+    def show(self, file: IO[str]) -> None: ...
 
 
 def guarded(command: Callable[P, None]) -> Callable[P, None]:
@@ -51,14 +61,18 @@ def _import_jax() -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def report(error: BaseException) -> int:
-    """Print what went wrong, and return the exit status."""
+def report(error: BaseException, typed: Sequence[str] = ()) -> int:
+    """Print what went wrong with the arguments that were `typed`, and return the exit status."""
+    if isinstance(error, _UsageError):
+        error.show(usage := io.StringIO())
+        _complain(usage.getvalue().rstrip("\n"), typed, prefix="")
+        return error.exit_code
     if sys.flags.dev_mode:
-        _complain("".join(traceback.format_exception(error)))
+        _complain("".join(traceback.format_exception(error)), typed)
     status, message = _explain(error)
     _settle_output()
     if message:
-        _complain(message)
+        _complain(message, typed)
     return status
 
 
@@ -83,7 +97,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, MemoryError):
         return FAILED, "out of memory."
     return FAILED, (
-        f"unexpected {type(error).__name__}: {printable(error)[:500]}\n"
+        f"unexpected {type(error).__name__}: {printable(scrubbed(error))[:500]}\n"
         "For a traceback, run the same command as python -X dev -m jaxckpt."
     )
 
@@ -106,7 +120,9 @@ def _settle_output() -> None:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
-def _complain(message: str) -> None:
-    text = "\n".join(map(printable, message.split("\n")))
+def _complain(message: str, typed: Sequence[str] = (), prefix: str = "jaxckpt: ") -> None:
+    for one in typed:  # Only here is it known where a URL with a space in it ends.
+        message = message.replace(one, without_secrets(one))
+    text = "\n".join(map(printable, scrubbed(message).split("\n")))
     with contextlib.suppress(OSError):
-        print(f"jaxckpt: {text}", file=sys.stderr, flush=True)
+        print(prefix + text, file=sys.stderr, flush=True)

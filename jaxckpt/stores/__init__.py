@@ -9,14 +9,20 @@ from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.stores.local import LocalStore
 from jaxckpt.stores.locations import check_location
-from jaxckpt.text import printable
+from jaxckpt.text import printable, without_secrets
 
 Location = str | os.PathLike[str] | Store
 
 NO_LISTING = "HTTP lists no folders, so name a file, an index, or one checkpoint of jaxckpt's"
 
 _SCHEMES = ("s3", "gs", "az")
-_FOLDED_URL = re.compile(rf"({'|'.join(_SCHEMES)}|hf|https?):/")
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
+    "az": "AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
+    "hf": "HF_TOKEN",
+}
+_FOLDED_URL = re.compile(rf"\s*({'|'.join(_SCHEMES)}|hf|https?):/", re.IGNORECASE)
 
 
 def open_store(location: Location) -> Store:
@@ -24,28 +30,51 @@ def open_store(location: Location) -> Store:
     if isinstance(location, Store):
         return location
     check_location(location)
-    scheme, separator, rest = location.partition("://") if isinstance(location, str) else [""] * 3
-    if not (separator and scheme.isalnum()):
-        # pathlib folds the two slashes, and the checkpoint would land on the local disk unnoticed.
-        if _FOLDED_URL.match(text := os.fsdecode(location)):
-            text = text.partition("?")[0]
-            raise UnsupportedError(
-                f"{text} looks like a URL that has lost a slash, as it does in a pathlib.Path. "
-                f"Pass the URL as a string, or write ./{text} for a local folder."
-            )
+    text = os.fsdecode(location)
+    scheme, separator, rest = text.lstrip().partition("://")
+    if not (separator and scheme.isalnum() and isinstance(location, str)):
+        _refuse_mangled_url(text)
         return LocalStore(location)
     from jaxckpt.stores import hub, remote, web
 
     if scheme.lower() in ("http", "https"):
-        return web.WebStore.from_url(str(location))
-    if scheme.lower() == "hf":
-        return hub.HubStore.from_url(f"hf://{rest}")
-    if scheme.lower() not in _SCHEMES:
+        return web.WebStore.from_url(text)
+    if scheme.lower() not in (*_SCHEMES, "hf"):
         raise UnsupportedError(
             f"{scheme}:// is a scheme that jaxckpt does not know. Use a local path, or an s3://, "
             "gs://, az://, https:// or hf:// URL."
         )
+    _refuse_secrets(scheme.lower(), text.lstrip())
+    if scheme.lower() == "hf":
+        return hub.HubStore.from_url(f"hf://{rest}")
     return remote.RemoteStore.from_url(scheme.lower(), rest)
+
+
+def _refuse_mangled_url(path: str) -> None:
+    """Refuse a local path that was meant as a URL. A checkpoint would land on the disk unseen."""
+    shown = without_secrets(path)
+    if _FOLDED_URL.match(path):
+        or_local = f", or write ./{printable(shown)} for a local folder" if shown == path else ""
+        raise UnsupportedError(
+            f"{printable(shown)} looks like a URL that has lost a slash, as it does in a "
+            f"pathlib.Path. Pass the URL as a string{or_local}."
+        )
+    if shown != path:
+        raise UnsupportedError(
+            f"{printable(shown)} is a local path that holds a URL with a password or a query. Pass "
+            "the URL alone, as a string."
+        )
+
+
+def _refuse_secrets(scheme: str, url: str) -> None:
+    """Refuse credentials in a URL that takes none. They would become a part of its keys."""
+    shown = without_secrets(url)
+    if shown != url:
+        raise UnsupportedError(
+            f"{printable(shown)} was given with a user, a password or a query, and {scheme}:// "
+            f"takes none. Leave that out, and set {_CREDENTIALS[scheme]}. A signed link can be "
+            "read by its https:// URL."
+        )
 
 
 def open_file(location: Location) -> FileReader:
