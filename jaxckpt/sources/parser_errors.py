@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.stores.base import stream_failures_raised
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType
 from jaxckpt.tree.encoding import MAX_AXES, naturals, require
@@ -26,9 +27,13 @@ _SYMPTOMS = (
 
 @contextlib.contextmanager
 def parsing(subject: object) -> Iterator[None]:
-    """Turn what a parser raises on bad bytes into a `CorruptError`. A disk's failure passes."""
+    """Turn what a parser raises on bad bytes into a `CorruptError`.
+
+    A failure of the disk, the network or the rights passes, even if the parser has hidden it.
+    """
     try:
-        yield
+        with stream_failures_raised():
+            yield
     except CheckpointError:
         raise
     except EOFError:
@@ -36,6 +41,8 @@ def parsing(subject: object) -> Iterator[None]:
             f"{printable(subject)} is cut short. Copy or download it again."
         ) from None
     except _SYMPTOMS as error:
+        if isinstance(error, ConnectionError | TimeoutError | PermissionError):
+            raise
         # A seek to an offset that a damaged file gave is an EINVAL.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise

@@ -5,12 +5,13 @@ A failure is an `OSError` that names the file. Every method may be called from s
 
 import errno
 import io
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, NoReturn
+from typing import IO, Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -28,7 +29,39 @@ Replace = bool | Callable[[bool], bool]
 """Whether a file may be replaced; or a function that is told whether one is there, and decides
 whether to go on."""
 
+T = TypeVar("T")
+
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 4 << 20
+_WRITES_ANEW = 3
+_watching = threading.local()
+
+
+def writing_anew(write: Callable[[], T]) -> T:
+    """Call a function that writes through `Store.replace`, and again if an upload of it is lost."""
+    for _ in range(_WRITES_ANEW):
+        with suppress(ConnectionAbortedError):
+            return write()
+    return write()
+
+
+@contextmanager
+def stream_failures_raised() -> Iterator[None]:
+    """End a block with the failure of a `FileReader.stream` in it, whatever became of that.
+
+    zipfile, tarfile and h5py take such a failure for a sign of a bad file, or of another kind.
+    """
+    outer = getattr(_watching, "failures", None)
+    failures: list[OSError] = []
+    _watching.failures = failures
+    try:
+        yield
+    except Exception:
+        if not failures:
+            raise
+    finally:
+        _watching.failures = outer
+    if failures:
+        raise failures[0] from None
 
 
 def leaves_doubt(error: BaseException) -> bool:
@@ -137,6 +170,14 @@ class _RangeStream(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
+        try:
+            return self._fill(buffer)
+        except OSError as error:
+            if (failures := getattr(_watching, "failures", None)) is not None:
+                failures.append(error)
+            raise
+
+    def _fill(self, buffer: Any) -> int:
         part = np.frombuffer(buffer, np.uint8)[: max(0, self._file.size - self._position)]
         if len(part) and not 0 <= self._position - self._start < len(self._held):
             goes_on = 0 <= self._position - self._start - len(self._held) < _LEAST_AHEAD
@@ -221,8 +262,13 @@ class Store(ABC):
     def pin(self, agree: Callable[[Callable[[], str]], str]) -> None:  # noqa: B027
         """Where a location can move to a new version, keep to the one that process 0 finds."""
 
-    def tensorstore_spec(self) -> dict[str, Any]:
-        """Return this folder as a key-value store of TensorStore's, whose path ends in a slash."""
+    def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
+        """Return this folder as a key-value store of TensorStore's, whose path ends in a slash.
+
+        Raises:
+            UnsupportedError: TensorStore cannot reach it as the store itself does. Fewer settings
+                stand in the way of a caller that is `read_only`.
+        """
         raise UnsupportedError(
             f"{self} cannot hold Orbax, T5X or Zarr checkpoints, since TensorStore has no driver "
             "for it. Copy the folder to a local path, or to s3:// or gs://."
@@ -239,8 +285,11 @@ class Store(ABC):
             NotADirectoryError: The location is a file.
         """
 
-    def list_subfolders(self) -> dict[str, dict[str, Entry]]:
-        """Return what `list` gives in some subfolders, if asking for many at once is cheaper."""
+    def list_subfolders(self, known: Iterable[str] = ()) -> dict[str, dict[str, Entry]]:
+        """Return what `list` gives in some subfolders, if asking for many at once is cheaper.
+
+        An empty one is among them only if its name is `known`.
+        """
         return {}
 
     def names(self) -> Set[str]:
@@ -266,13 +315,17 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def replace(self, name: str, *, overwrite: bool = True) -> AbstractContextManager[IO[bytes]]:
+    def replace(
+        self, name: str, *, overwrite: bool = True, size: int = 0
+    ) -> AbstractContextManager[IO[bytes]]:
         """Yield a stream that takes a name in one step, durably, if the `with` block succeeds.
 
         The folder is made if need be. The stream may be closed early, and only a local one seeks.
+        `size` is roughly how long the file will be. A bucket needs it for one above 78 GiB.
 
         Raises:
             ExistsError: The file exists, and `overwrite` is false.
+            ConnectionAbortedError: Only writing it anew can help. See `writing_anew`.
         """
 
     def prepare(self) -> None:  # noqa: B027

@@ -6,9 +6,10 @@ import os
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.text import scrubbed
 
 _READ_BY_OBSTORE = {
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
@@ -23,8 +24,20 @@ _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _INSTALL_BOTO = "AWS profiles and SSO need boto3: pip install boto3"
 
 
-def vendor_options(url: str) -> dict[str, Any]:
-    """Return the further arguments with which obstore must open a bucket, if it needs any."""
+class FromVendor(NamedTuple):
+    """What a vendor's library has read from its files. The environment outranks each setting."""
+
+    provider: Any = None
+    """What obstore asks for credentials."""
+    method: str = ""
+    """The library's name for the kind of those credentials."""
+    region: str = ""
+    endpoint: str = ""
+    ca_bundle: str = ""
+
+
+def from_vendor(url: str) -> FromVendor:
+    """Return the settings of a bucket that obstore cannot read itself, if there are any."""
     try:
         if _is_left_to_vendor(scheme := url[:2]):
             return _from_boto(url) if scheme == "s3" else _from_google(url)
@@ -32,9 +45,10 @@ def vendor_options(url: str) -> dict[str, Any]:
         raise
     except Exception as error:  # Each library has its own errors, with no common class.
         raise UnsupportedError(
-            f"The credentials for {url} cannot be loaded: {error}. Correct them, or log in again."
+            f"The credentials for {url} cannot be loaded: {scrubbed(error)}. Correct them, or "
+            "log in again."
         ) from None
-    return {}
+    return FromVendor()
 
 
 def hint(url: str) -> str:
@@ -53,37 +67,38 @@ def _has_aws_files() -> bool:
     return any(os.path.exists(os.path.expanduser(os.getenv(*one))) for one in _AWS_FILES.items())
 
 
-def _from_boto(url: str) -> dict[str, Any]:
+def _from_boto(url: str) -> FromVendor:
     profile = os.getenv("AWS_PROFILE")
     if not find_spec("boto3"):
         if profile:
             raise UnsupportedError(f"{url} is to use the profile {profile!r}. {_INSTALL_BOTO}")
-        return {}  # The machine's own identity may serve.
+        return FromVendor()  # The machine's own identity may serve.
     if not (profile or _has_aws_files()):
-        return {}
+        return FromVendor()
     import botocore.session
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = botocore.session.Session()
-    config, options = session.get_scoped_config(), dict[str, Any]()
-    if "region" in config and not (os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")):
-        options["region"] = config["region"]
-    if "endpoint_url" in config and not (
-        os.getenv("AWS_ENDPOINT_URL") or os.getenv("AWS_ENDPOINT")
-    ):
-        options["endpoint"] = config["endpoint_url"]
-    if session.get_credentials() is not None:
-        # botocore renews a token only in its last 15 minutes.
-        options["credential_provider"] = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
-    return options
+    config = session.get_scoped_config()
+    services = session.full_config.get("services", {}).get(config.get("services"), {})
+    found = FromVendor(
+        region=config.get("region", ""),
+        endpoint=services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url", ""),
+        ca_bundle=config.get("ca_bundle", ""),
+    )
+    if (keys := session.get_credentials()) is None:
+        return found
+    # botocore renews a token only in its last 15 minutes.
+    provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
+    return found._replace(provider=provider, method=keys.method)
 
 
-def _from_google(url: str) -> dict[str, Any]:
+def _from_google(url: str) -> FromVendor:
     file, kind = Path(os.getenv("GOOGLE_APPLICATION_CREDENTIALS", _GCLOUD_FILE)).expanduser(), None
     with contextlib.suppress(OSError, ValueError, AttributeError):  # Then obstore names the fault.
         kind = json.loads(file.read_bytes()).get("type")
     if kind in (None, "service_account", "authorized_user"):
-        return {}
+        return FromVendor()
     try:
         import google.auth.credentials
         from obstore.auth.google import GoogleCredentialProvider
@@ -95,4 +110,4 @@ def _from_google(url: str) -> dict[str, Any]:
     found = google.auth.credentials.with_scopes_if_required(
         google.auth.default()[0], [_GOOGLE_SCOPE]
     )
-    return {"credential_provider": GoogleCredentialProvider(found)}
+    return FromVendor(GoogleCredentialProvider(found), str(kind))

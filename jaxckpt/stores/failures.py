@@ -6,6 +6,9 @@ server's own code are always in the text.
 
 import errno
 import re
+import ssl
+
+from jaxckpt.text import scrubbed
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
@@ -13,20 +16,57 @@ _IN_TRANSIT = re.compile(
     r"HTTP error|error response|error sending request|(?:request|response) body"
 )
 _SERVER_CODE = re.compile(r"<Code>(.{1,80}?)</Code>\s*(?:<Message>([^<\n]{0,200}))?")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
+_OTHER_REGION = re.compile(
+    "redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraintException"
+)
+_TLS = re.compile(r"InvalidCertificate\(\s*(\w+)|(InvalidMessage|AlertReceived|PeerIncompatible)\(")
+_AFTER_RETRIES = re.compile(r"after [1-9]\d* retries")
+BAD_TOKEN = re.compile("ExpiredToken|InvalidToken|TokenRefreshRequired|RequestExpired")
+"""S3 answers these with the status 400, though they are about rights."""
 _SETTINGS = "Check the endpoint, the region and the credentials."
 
 
 def is_wrong_region(error: Exception) -> bool:
     """Tell whether S3 has turned a request away because the bucket lies in another region."""
-    return bool(re.search("redirect without LOCATION|AuthorizationHeaderMalformed", str(error)))
+    return _OTHER_REGION.search(str(error)) is not None
+
+
+def is_bare_refusal(error: Exception) -> bool:
+    """Tell whether a request was refused with no reason, as a HEAD in the wrong region is."""
+    return "status code: 400" in str(error) and _SERVER_CODE.search(str(error)) is None
+
+
+def may_pass(error: OSError) -> bool:
+    """Tell whether a failure is worth another attempt."""
+    return isinstance(error, ConnectionError | TimeoutError) and error.errno != errno.EPROTO
+
+
+def tls_failure(reason: str, cure: str, url: str) -> OSError:
+    """Return the error for a connection that cannot be secured."""
+    return ConnectionError(errno.EPROTO, f"The TLS connection fails: {reason}. {cure}", url)
+
+
+def tls_failure_behind(error: BaseException, variable: str, url: str) -> OSError | None:
+    """Return that error if a failure of a client in Python comes from TLS.
+
+    `variable` is the one in which that client takes a certificate authority.
+    """
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    # These two only say that the connection was cut.
+    if cause is None or isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+        return None
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        reason = f"the server's certificate is not trusted ({cause.verify_message})"
+        return tls_failure(reason, f"If its authority is private, name its file in {variable}", url)
+    return tls_failure(str(cause.reason), "Check that the server speaks https://", url)
 
 
 def translate(error: Exception, url: str, hint: str = "") -> OSError:
     """Return the `OSError` for a failure of obstore at a URL.
 
-    Only a `ConnectionError` or `TimeoutError` may pass with time. A `FileNotFoundError` is no more
-    than the server's claim.
+    A `FileNotFoundError` is no more than the server's claim.
     """
     text = str(error)
     status = int(found[1]) if (found := _STATUS.search(text)) else 0
@@ -37,7 +77,16 @@ def translate(error: Exception, url: str, hint: str = "") -> OSError:
         return FileNotFoundError(errno.ENOENT, "No such object", url)
     if "credential provider" in text and re.search("TransportError|ConnectionError", text):
         return ConnectionError(errno.EHOSTUNREACH, f"No token could be fetched ({detail})", url)
-    if status in (401, 403) or "credential provider" in text:
+    if tls := _TLS.search(text):
+        if tls[1] is None:
+            return tls_failure(tls[2], "Check that the endpoint speaks https://", url)
+        cure = "If its authority is private, name its file in AWS_CA_BUNDLE (or AZURE_, GOOGLE_)"
+        return tls_failure(f"the server's certificate is not trusted ({tls[1]})", cure, url)
+    is_denied = status in (401, 403) or BAD_TOKEN.search(detail) is not None
+    if is_denied and _AFTER_RETRIES.search(text):
+        # obstore repeats a request with its first signature. A new one shows if rights are lacking.
+        return TimeoutError(errno.ETIMEDOUT, f"The retries outlived a signature ({detail})", url)
+    if is_denied or "credential provider" in text:
         return PermissionError(errno.EACCES, f"Access denied ({detail}). {_SETTINGS}{hint}", url)
     if status in (304, 412) or re.search(
         "AlreadyExists|Precondition", type(error).__name__ + detail
@@ -50,7 +99,7 @@ def translate(error: Exception, url: str, hint: str = "") -> OSError:
         return OSError(errno.ENOSPC, f"The bucket is full ({detail})", url)
     if "BadScheme" in text or "builder error" in text:
         cure = "It needs https://, or http:// and AWS_ALLOW_HTTP=true (or AZURE_, GOOGLE_)."
-        return OSError(errno.EINVAL, f"The endpoint is not allowed. {cure}", url)
+        return OSError(errno.EPROTO, f"The endpoint is not allowed. {cure}", url)
     if status == 408 or "RequestTimeout" in detail or re.search(r"TimedOut|kind: Timeout", text):
         return TimeoutError(
             errno.ETIMEDOUT, f"No answer in time ({detail}). {_SETTINGS}{hint}", url
@@ -76,6 +125,5 @@ def no_bucket(url: str) -> OSError:
 
 def _detail(text: str) -> str:
     if found := _SERVER_CODE.search(text):
-        return ": ".join(part for part in found.groups() if part)
-    # A URL's query may hold a signature or a token.
-    return _QUERY.sub(r"\1", text.partition("\n")[0])[:300]
+        return scrubbed(": ".join(part for part in found.groups() if part))
+    return scrubbed(text.partition("\n")[0])[:300]

@@ -9,26 +9,34 @@ import functools
 import glob
 import os
 import posixpath
+import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.stores.base import Entry, FileReader, Range, ReadOnlyStore
+from jaxckpt.stores.failures import tls_failure_behind
 from jaxckpt.stores.local import LocalStore
 from jaxckpt.stores.web import Site, WebReader, failure
+from jaxckpt.text import some
 
 _SMALL = 1 << 20
 """A file up to this size is downloaded at once, so that an index is there when the hub is not."""
 
 
 class _Repository:
-    """One commit of a repository."""
+    """One commit of a repository.
+
+    Attributes:
+        is_unlisted: Whether its listing was asked for in vain.
+    """
 
     def __init__(self, hub: Any, uri: Any, location: str) -> None:
         self._hub, self._revision, self.location = hub, uri.revision, location
         self._which = {"repo_id": uri.id, "repo_type": uri.type}
+        self.is_unlisted = self._is_listing_recorded = False
 
     @functools.cached_property
     def commit(self) -> str:
@@ -37,27 +45,64 @@ class _Repository:
             return self._hub.resolve_revision(**self._which, revision=self._revision).resolved
 
     @functools.cached_property
-    def folders(self) -> dict[str, dict[str, Entry]]:
-        """The entries of each folder. The root's path is empty."""
+    def _sizes(self) -> dict[str, int] | None:
+        """The size of each of the commit's files, or None if they cannot be listed now."""
+        at = {**self._which, "revision": self.commit}
+        with contextlib.suppress(self._hub.errors.CachedRepoTreeNotFoundError):
+            recorded = self._hub.get_cached_repo_tree(**at)
+            self._is_listing_recorded = True
+            return {one.path: one.size for one in recorded}
+        try:
+            with self._translating(self.location):
+                listed = self._hub.list_repo_tree(**at, recursive=True)
+                return {one.path: one.size for one in listed if hasattr(one, "size")}
+        except ConnectionError:
+            if self._cached_snapshot() is None:
+                raise
+        self.is_unlisted = True
+        return None
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, dict[str, Entry]]:
         found: dict[str, dict[str, Entry]] = {}
-        for path, size in self._sizes().items():
+        for path, size in (self._sizes or {}).items():
             entry = Entry(size, 0.0)
             while path:
                 path, name = posixpath.split(path)
                 found.setdefault(path, {})[name], entry = entry, Entry(0, 0.0, True)
         return found
 
-    def _sizes(self) -> dict[str, int]:
-        at = {**self._which, "revision": self.commit}
-        try:
-            with self._translating(self.location):
-                listed = self._hub.list_repo_tree(**at, recursive=True)
-                return {one.path: one.size for one in listed if hasattr(one, "size")}
-        except ConnectionError:
-            if (snapshot := self._cached_snapshot()) is None:
-                raise
-        files = (path for path in snapshot.rglob("*") if path.is_file())
-        return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
+    def entries(self, path: str) -> dict[str, Entry]:
+        """Return the entries of a folder. The root's path is empty."""
+        if self._sizes is None:
+            raise self._unknown(path)
+        return dict(self._folders.get(path, {}))
+
+    def size(self, path: str) -> int | None:
+        """Return a file's size, or None if it is certain that the commit has no such file."""
+        if self._sizes is not None:
+            return self._sizes.get(path)
+        if path and (file := self.cached(path)) is not None:
+            return os.path.getsize(file)
+        if any(self.cached(str(above)) for above in PurePosixPath(path).parents[:-1]):
+            return None  # Nothing lies under a file.
+        raise self._unknown(path)
+
+    def _unknown(self, path: str) -> OSError:
+        """Return the error for a path that only the listing could tell of.
+
+        The cache may hold any part of a commit. Its newest step, or its only model, proves nothing.
+        """
+        snapshot, held = self._cached_snapshot(), list[str]()
+        if snapshot is not None:
+            files = (file for file in snapshot.rglob("*") if file.is_file())
+            held = sorted(file.relative_to(snapshot).as_posix() for file in files)
+        reason = (
+            "The hub cannot list its files now, or offline mode is on, and this is not in the "
+            f"cache. Try again when the hub answers. The cache holds only {some(held)}; to open "
+            f"one of those, add its path to {self.location}/"
+        )
+        return ConnectionError(errno.EHOSTUNREACH, reason, f"{self.location}/{path}".rstrip("/"))
 
     def _cached_snapshot(self) -> Path | None:
         with contextlib.suppress(self._hub.errors.CacheNotFound):
@@ -75,27 +120,39 @@ class _Repository:
     def download(self, path: str) -> str:
         """Return where a file is in the cache, once it is."""
         with self._translating(f"{self.location}/{path}"):
+            if not (self._is_listing_recorded or self.is_unlisted):
+                # Only this call records the commit's listing, which a folder needs offline.
+                self._is_listing_recorded = True
+                with contextlib.suppress(self._hub.errors.LocalEntryNotFoundError):
+                    self._download_all([path])
             return self._hub.hf_hub_download(filename=path, revision=self.commit, **self._which)
+
+    def _download_all(self, paths: Sequence[str]) -> None:
+        class TerminalBar(self._hub.utils.tqdm):  # type: ignore[misc, name-defined]
+            """The hub's own bar for the number of files is drawn into a log file too."""
+
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{"disable": None, **options})
+
+        patterns = [glob.escape(path) for path in paths]
+        self._hub.snapshot_download(
+            **self._which, revision=self.commit, allow_patterns=patterns, tqdm_class=TerminalBar
+        )
 
     def download_folder(self, path: str) -> str:
         """Return where a folder is in the cache, once all its files are."""
-        paths = [
-            posixpath.join(folder, name)
-            for folder, entries in self.folders.items()
-            if f"{folder}/".startswith(f"{path}/" if path else "")
-            for name, entry in entries.items()
-            if not entry.is_folder
-        ]
-        if absent := [glob.escape(one) for one in paths if not self.cached(one)]:
+        if self._sizes is None:
+            raise self._unknown(path)
+        paths = [one for one in self._sizes if one.startswith(f"{path}/" if path else "")]
+        if absent := [one for one in paths if not self.cached(one)]:
             with self._translating(f"{self.location}/{path}"):
-                self._hub.snapshot_download(
-                    **self._which, revision=self.commit, allow_patterns=absent
-                )
+                self._download_all(absent)
         return os.path.join(self.download(paths[0])[: -len(paths[0])], path)
 
     @functools.cached_property
     def _site(self) -> Site:
-        return Site(headers=self._hub.utils.build_hf_headers(library_name="jaxckpt"))
+        headers = self._hub.utils.build_hf_headers(library_name="jaxckpt")
+        return Site(headers=headers, may_change=False)
 
     def by_ranges(self, folder: "HubStore", name: str, path: str) -> FileReader:
         """Open a file that is not in the cache, and download none of it."""
@@ -104,6 +161,8 @@ class _Repository:
             return WebReader(folder, name, self._site.file(url))
         except PermissionError:
             raise _denied(f"{self.location}/{path}") from None
+        except FileNotFoundError:
+            raise _undelivered(f"{self.location}/{path}") from None
 
     @contextlib.contextmanager
     def _translating(self, location: str) -> Iterator[None]:
@@ -120,12 +179,45 @@ class _Repository:
         except errors.RevisionNotFoundError:
             reason = "No such revision. Check what follows the @"
             raise FileNotFoundError(errno.ENOENT, reason, location) from None
+        except errors.RemoteEntryNotFoundError:
+            raise _undelivered(location) from None
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             raise _denied(location) if status in (401, 403) else failure(status, location) from None
-        except (*away, errors.RevisionResolutionError):
+        except (*away, errors.RevisionResolutionError) as error:
+            if (insecure := tls_failure_behind(error, "SSL_CERT_FILE", location)) is not None:
+                raise insecure from None
             reason = "The hub is out of reach, or offline mode is on, and this is not in the cache"
             raise ConnectionError(errno.EHOSTUNREACH, reason, location) from None
+        except (RuntimeError, OSError) as error:
+            if getattr(error, "errno", None) is not None:
+                raise
+            raise _failed_download(error, location) from None
+
+
+def _failed_download(error: Exception, location: str) -> OSError:
+    """Return a failure that comes with no number: one of Xet's, or a download of the wrong size."""
+    code = re.search(r"\(os error (\d+)\)", str(error))
+    if code is not None and int(code[1]) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        reason = (
+            f"{os.strerror(int(code[1]))} in the hub's cache. Set HF_HUB_CACHE to another folder"
+        )
+        return OSError(int(code[1]), reason, location)
+    if isinstance(error, PermissionError) or re.search(
+        "401 Unauthorized|403 Forbidden", str(error)
+    ):
+        return _denied(location)
+    reason = (
+        f"The download from the hub has failed ({type(error).__name__}). Try again. If Xet's "
+        "servers cannot be reached from here, set HF_HUB_DISABLE_XET=1"
+    )
+    return ConnectionError(errno.ECONNRESET, reason, location)
+
+
+def _undelivered(location: str) -> OSError:
+    """Return the error for a 404. A commit never loses a file, so it must not pass for damage."""
+    reason = "The hub lists the file, but does not deliver it. Try again"
+    return ConnectionError(errno.EAGAIN, reason, location)
 
 
 def _denied(location: str) -> PermissionError:
@@ -167,6 +259,10 @@ class HubStore(ReadOnlyStore):
         top = url.removesuffix(uri.path_in_repo).rstrip("/")
         return cls(_Repository(hub, uri, top), uri.path_in_repo)
 
+    @property
+    def can_list(self) -> bool:  # type: ignore[override]
+        return not self._repository.is_unlisted
+
     def pin(self, agree: Callable[[Callable[[], str]], str]) -> None:
         self._repository.commit = agree(lambda: self._repository.commit)
 
@@ -178,25 +274,27 @@ class HubStore(ReadOnlyStore):
         return HubStore(self._repository, above), name
 
     def list(self) -> dict[str, Entry]:
-        if self._size() is not None:
+        if self._repository.size(self._path) is not None:
             raise NotADirectoryError(errno.ENOTDIR, "A single file, and no folder", self.location)
-        return dict(self._repository.folders.get(self._path, {}))
+        return self._repository.entries(self._path)
 
-    def _size(self) -> int | None:
-        above, name = posixpath.split(self._path)
-        entry = self._repository.folders.get(above, {}).get(name)
-        return None if entry is None or entry.is_folder else entry.size
+    def entries(self, names: Iterable[str]) -> dict[str, Entry]:
+        sizes = {name: self._repository.size(self.child(name)._path) for name in names}
+        if self.can_list:
+            return self.list()
+        return {name: Entry(size, 0.0) for name, size in sizes.items() if size is not None}
 
     def get(self, name: str) -> bytes:
         with self.open(name, in_bulk=True) as file:
             return file.read_bytes(0, file.size)
 
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
-        if (size := (file := self.child(name))._size()) is None:
+        file = self.child(name)
+        if (size := self._repository.size(file._path)) is None:
             raise FileNotFoundError(errno.ENOENT, "No such file in the repository", file.location)
         return _HubReader(self, name, file, size, in_bulk)
 
-    def tensorstore_spec(self) -> dict[str, Any]:
+    def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
         return LocalStore(self._repository.download_folder(self._path)).tensorstore_spec()
 
 

@@ -67,7 +67,7 @@ class LocalStore(Store):
         others = [Path(os.path.realpath(self.path / beside)).parent] if beside else []
         return any(_is_within(self.path / name, home) for home in (self.path, *others))
 
-    def tensorstore_spec(self) -> dict[str, Any]:
+    def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
         return {"driver": "file", "path": os.path.join(self.location, "")}
 
     def list(self) -> dict[str, Entry]:
@@ -104,7 +104,9 @@ class LocalStore(Store):
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
         return LocalReader(self, name, self._staging if in_bulk else None)
 
-    def replace(self, name: str, *, overwrite: bool = True) -> AbstractContextManager[IO[bytes]]:
+    def replace(
+        self, name: str, *, overwrite: bool = True, size: int = 0
+    ) -> AbstractContextManager[IO[bytes]]:
         self.prepare()
         return replacing(self.path / name, overwrite)
 

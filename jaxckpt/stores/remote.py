@@ -15,6 +15,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.stores import tensorstore_access
 from jaxckpt.stores.base import (
     Entry,
     FileReader,
@@ -49,6 +50,7 @@ class RemoteStore(Store):
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self._bucket, self._prefix = bucket, prefix
         self.location = f"{bucket.url}/{prefix}".rstrip("/")
+        self._has_deleted = False
 
     @classmethod
     def from_url(cls, scheme: str, rest: str) -> "RemoteStore":
@@ -96,7 +98,7 @@ class RemoteStore(Store):
         entries.pop("", None)  # The marker with which consoles and mounts stand for this folder.
         return entries
 
-    def list_subfolders(self) -> dict[str, dict[str, Entry]]:
+    def list_subfolders(self, known: Iterable[str] = ()) -> dict[str, dict[str, Entry]]:
         def request() -> Any:
             pages = self._bucket.client.list(self._prefix, chunk_size=1000)
             return [*itertools.islice(itertools.chain.from_iterable(pages), _LISTED_AHEAD)]
@@ -111,7 +113,7 @@ class RemoteStore(Store):
             elif below:
                 found.setdefault(folder, {})[below[0]] = Entry(0, 0.0, True)
         if len(paths) < _LISTED_AHEAD:
-            return found
+            return {name: {} for name in known} | found
         found.pop(paths[-1].partition("/")[0], None)
         return found if paths == sorted(paths) else {}
 
@@ -142,11 +144,11 @@ class RemoteStore(Store):
         return self._fetch(name, lambda client, key: bytes(client.get(key).bytes()))
 
     def get_range(self, name: str, start: int, stop: int) -> tuple[np.ndarray, str | None]:
-        """Return some bytes of an object, which may be too few, and its ETag."""
+        """Return some bytes of an object, which may be too few, and its version."""
 
         def request(client: Any, key: str) -> tuple[np.ndarray, str | None]:
             answer = client.get(key, options={"range": (start, stop)})
-            etag = answer.meta["e_tag"]
+            etag = _version(answer.meta)
             return np.frombuffer(answer.bytes(), np.uint8), etag
 
         try:
@@ -156,24 +158,26 @@ class RemoteStore(Store):
             found = self._head(self._key(name)) if error.errno == errno.EIO else None
             if found is None or found["size"] >= stop:
                 raise
-            return np.empty(0, np.uint8), found["e_tag"]
+            return np.empty(0, np.uint8), _version(found)
 
-    def tensorstore_spec(self) -> dict[str, Any]:
-        spec = self._bucket.tensorstore_spec() or super().tensorstore_spec()
-        return spec | {"path": self._key("")}
+    def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
+        settings = self._bucket.settings
+        spec = tensorstore_access.spec_for(settings, self._key(""), read_only=read_only)
+        return spec or super().tensorstore_spec()
 
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
         return _Download(self, name)
 
     @contextlib.contextmanager
-    def replace(self, name: str, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
+    def replace(self, name: str, *, overwrite: bool = True, size: int = 0) -> Iterator[IO[bytes]]:
         # An upload in parts cannot be made conditional, so the name is looked at around it.
         def etag() -> str | None:
             if (found := self._head(self._key(name))) is not None and not overwrite:
                 raise already_there(self.child(name))
             return found and found["e_tag"]
 
-        with contextlib.closing(Upload(self._bucket, self._key(name), None, etag())) as upload:
+        upload = Upload(self._bucket, self._key(name), size, is_stream=True, replaces=etag())
+        with contextlib.closing(upload):
             with io.BufferedWriter(UploadStream(upload)) as stream:
                 yield stream
             etag()
@@ -257,6 +261,7 @@ class RemoteStore(Store):
 
     def delete(self, names: Iterable[str]) -> None:
         keys = [self._key(name) for name in names]
+        self._has_deleted |= bool(keys)
         # GCS has no batches, so obstore would delete ten at a time, and stop at the first failure.
         if len(keys) > 1 and not self.location.startswith("gs:"):
             try:
@@ -272,6 +277,37 @@ class RemoteStore(Store):
         with contextlib.suppress(FileNotFoundError):
             self._bucket.call(key, lambda: self._bucket.client.delete(key))
 
+    def remove_if_empty(self) -> None:
+        """Remove the folder in a bucket that has real ones. In others this soon costs nothing."""
+        bucket = self._bucket
+        # Only a folder that has just lost its objects can show which kind of bucket this is.
+        may_stay = self._has_deleted if bucket.needs_rmdir is None else bucket.needs_rmdir
+        if not (may_stay and self._prefix):
+            return
+        with contextlib.suppress(OSError):
+            if self.list():  # It raises for an object of the same name, which is not ours.
+                return
+            if bucket.needs_rmdir:
+                self._remove_folder()
+            elif self._is_listed():
+                self._remove_folder()
+                bucket.needs_rmdir = not self._is_listed()
+            else:
+                bucket.needs_rmdir = False
+
+    def _is_listed(self) -> bool:
+        above, name = self.split()
+        entry = self._bucket.call(above._prefix, above._list).get(name)
+        return entry is not None and entry.is_folder
+
+    def _remove_folder(self) -> None:
+        with contextlib.suppress(OSError):  # The server refuses if it has gained an object.
+            self._bucket.once(self._prefix, lambda: self._bucket.client.delete(self._prefix))
+
+
+def _version(about: Any) -> str:
+    return about["e_tag"] or f"{about['last_modified']} {about['size']}"
+
 
 class _Download(FileReader):
     def __init__(self, store: RemoteStore, name: str) -> None:
@@ -281,7 +317,7 @@ class _Download(FileReader):
     @functools.cached_property
     def size(self) -> int:
         found = self._store._fetch(self.name, lambda client, key: client.head(key))
-        self._first.setdefault("etag", found["e_tag"])
+        self._first.setdefault("etag", _version(found))
         return found["size"]
 
     def read(self, ranges: Sequence[Range]) -> None:

@@ -9,19 +9,23 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.progress import progress
+from jaxckpt.stores import names
 from jaxckpt.stores.base import Entry, FileReader, Range, ReadOnlyStore, changed
 from jaxckpt.stores.buckets import Patience
+from jaxckpt.stores.failures import tls_failure_behind
 from jaxckpt.stores.ranges import read_merged
-from jaxckpt.text import without_secrets
+from jaxckpt.text import printable, without_secrets
 from jaxckpt.threads import run_all
+
+T = TypeVar("T")
 
 _FIRST_BYTES = 32 << 10
 _TIMEOUTS = 20, 120
@@ -31,25 +35,32 @@ _READERS = 8
 
 
 class Site:
-    """The connections to one server, and what is known of its files."""
+    """The connections to one server, and what is known of its files.
 
-    def __init__(self, query: str = "", headers: Mapping[str, str] | None = None) -> None:
+    Attributes:
+        may_change: Whether one of its URLs may come to stand for other bytes.
+    """
+
+    def __init__(
+        self, query: str = "", headers: Mapping[str, str] | None = None, *, may_change: bool = True
+    ) -> None:
         import requests
 
+        self.may_change = may_change
         self._session, self._patience, self._query = requests.Session(), Patience(), query
         self._session.headers.update({**(headers or {}), "Accept-Encoding": "identity"})
         self._files: dict[str, Resource] = {}
         weakref.finalize(self, self._session.close)
 
-    def file(self, url: str) -> "Resource":
-        """Return what is at a URL. It is asked for once, unless it is seen to change."""
-        if url not in self._files or self._files[url].has_changed:
+    def file(self, url: str, *, anew: bool = False) -> "Resource":
+        """Return what is at a URL. It is asked for once, unless it is seen to change, or `anew`."""
+        if anew or url not in self._files or self._files[url].has_changed:
             self._files[url] = self._patience.repeat(lambda: Resource(self, url))
         return self._files[url]
 
-    def range(self, resource: "Resource", start: int, stop: int) -> bytes:
-        """Return some bytes of a file, and try again while the failure may pass."""
-        return self._patience.repeat(lambda: resource.fetch(start, stop))
+    def repeat(self, attempt: Callable[[], T]) -> T:
+        """Make a request, and try again while the failure may pass."""
+        return self._patience.repeat(attempt)
 
     @contextlib.contextmanager
     def request(self, url: str, start: int, stop: int) -> Iterator[Any]:
@@ -65,10 +76,11 @@ class Site:
                     raise failure(answer.status_code, shown)
                 yield answer
         except exceptions.RequestException as error:  # Its text holds the query.
+            if (insecure := tls_failure_behind(error, "REQUESTS_CA_BUNDLE", shown)) is not None:
+                raise insecure from None
             reason = f"The request failed ({type(error).__name__}). Check the URL and the network"
-            is_final = isinstance(error, ValueError | exceptions.SSLError)
-            if is_final or isinstance(error, exceptions.TooManyRedirects):
-                raise OSError(errno.EINVAL, reason, shown) from None
+            if isinstance(error, ValueError | exceptions.TooManyRedirects):
+                raise OSError(errno.EPROTO, reason, shown) from None
             raise ConnectionError(errno.EHOSTUNREACH, reason, shown) from None
 
 
@@ -85,12 +97,18 @@ def failure(status: int, url: str) -> OSError:
 
 
 class Resource:
-    """One file on a server. If the server ignores ranges, it is downloaded once, at once."""
+    """One file on a server.
+
+    If the server ignores ranges, the file is downloaded at once. If the server does not say which
+    version a range is of, it is downloaded as soon as more than its first bytes are wanted.
+    """
 
     def __init__(self, site: Site, url: str) -> None:
         self._site, self._url, self.has_changed = site, url, False
         self._copy: IO[bytes] | None = None
         self._lock = threading.Lock()
+        # The name of one of our data files is never used again.
+        self._may_change = site.may_change and names.save_of(url.rpartition("/")[2]) is None
         with site.request(url, 0, _FIRST_BYTES) as answer:
             self._version = _version(answer)
             self.is_page = "text/html" in answer.headers.get("Content-Type", "")
@@ -101,17 +119,22 @@ class Resource:
             elif answer.status_code == 416:
                 self.size, self._first = 0, b""
             else:
-                self.size, self._first = self._download(answer), b""
+                self._copy, self._first = self._download(answer), b""
+                self.size = self._copy.tell()
         self.is_page &= self.read(0, min(self.size, 256)).tobytes().lstrip()[:1] in (b"<", b"\xef")
 
-    def _download(self, answer: Any) -> int:
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        weakref.finalize(self, self._copy.close)
+    def _download(self, answer: Any) -> IO[bytes]:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         total = int(answer.headers.get("Content-Length", 0)) or None
-        with progress("Downloading", total) as advance:
-            for chunk in answer.iter_content(1 << 20):
-                advance(self._copy.write(chunk))
-        return self._copy.tell()
+        try:
+            with progress("Downloading", total) as advance:
+                for chunk in answer.iter_content(1 << 20):
+                    advance(copy.write(chunk))
+        except BaseException:
+            copy.close()
+            raise
+        weakref.finalize(self, copy.close)
+        return copy
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return some bytes, or raise `EOFError`."""
@@ -119,27 +142,53 @@ class Resource:
             raise EOFError(without_secrets(self._url))
         if stop <= len(self._first):
             return np.frombuffer(self._first, np.uint8)[start:stop]
-        if self._copy is None:
-            return np.frombuffer(self._site.range(self, start, stop), np.uint8)
+        if self._copy is None and (self._version or not self._may_change):
+            return np.frombuffer(self._site.repeat(lambda: self._fetch(start, stop)), np.uint8)
         with self._lock:
+            if self._copy is None:
+                self._copy = self._site.repeat(self._fetch_whole)
             self._copy.seek(start)
             return np.frombuffer(self._copy.read(stop - start), np.uint8)
 
-    def fetch(self, start: int, stop: int) -> bytes:
-        """Ask for a range once."""
+    def _fetch_whole(self) -> IO[bytes]:
+        """Download the file in one request, if it is still the one whose first bytes were read."""
+        if not self.has_changed:
+            with self._site.request(self._url, 0, self.size) as answer:
+                if _span(answer) == (0, self.size):
+                    copy = self._download(answer)
+                    if copy.tell() != self.size:
+                        raise self._wrong_length()
+                    copy.seek(0)
+                    if copy.read(len(self._first)) == self._first:
+                        return copy
+        self.has_changed = True
+        raise changed(without_secrets(self._url))
+
+    def _wrong_length(self) -> OSError:
+        reason = "The server sent a range of the wrong length"
+        return OSError(errno.EIO, reason, without_secrets(self._url))
+
+    def _fetch(self, start: int, stop: int) -> bytes:
         with self._site.request(self._url, start, stop) as answer:
-            if _version(answer) != self._version or _span(answer) != (start, self.size):
+            is_other = self._version is not None and self._version not in _versions(answer)
+            if (is_other and self._may_change) or _span(answer) != (start, self.size):
                 self.has_changed = True
                 raise changed(without_secrets(self._url))
             data = answer.content
         if len(data) != stop - start:
-            reason = "The server sent a range of the wrong length"
-            raise OSError(errno.EIO, reason, without_secrets(self._url))
+            raise self._wrong_length()
         return data
 
 
 def _version(answer: Any) -> str | None:
-    return answer.headers.get("ETag") or answer.headers.get("Last-Modified")
+    """Return what will tell a later version of a file from this one, if anything will."""
+    etag, modified = _versions(answer)
+    # A file that was written in this very second may be written again under the same time.
+    return etag or (modified if modified != answer.headers.get("Date") else None)
+
+
+def _versions(answer: Any) -> tuple[str | None, str | None]:
+    return answer.headers.get("ETag"), answer.headers.get("Last-Modified")
 
 
 def _span(answer: Any) -> tuple[int, int] | None:
@@ -166,8 +215,9 @@ class WebStore(ReadOnlyStore):
             if not parts.hostname or parts.port == 0:
                 raise ValueError
         except ValueError:
-            shown = without_secrets(url)
-            raise UnsupportedError(f"{shown} is not a valid URL. Check its host.") from None
+            shown = printable(without_secrets(url))
+            cure = "Check its host, and write each /, ? or # of a password as %2F, %3F or %23."
+            raise UnsupportedError(f"{shown} is not a valid URL. {cure}") from None
         return cls(Site(parts.query), f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}")
 
     def child(self, name: str) -> "WebStore":
@@ -179,9 +229,9 @@ class WebStore(ReadOnlyStore):
         above, _, name = self._url.rpartition("/")
         return _Above(self._site, above, self), unquote(name)
 
-    def resource(self) -> Resource:
+    def resource(self, *, anew: bool = False) -> Resource:
         """Return the file at this URL."""
-        return self._site.file(self._url)
+        return self._site.file(self._url, anew=anew)
 
     def list(self) -> dict[str, Entry]:
         with contextlib.suppress(FileNotFoundError):
@@ -206,7 +256,8 @@ class WebStore(ReadOnlyStore):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             is_file = not isinstance(self, _Above) and not self.resource().is_page
         try:
-            if is_file or (found := self.child(name).resource()).is_page:
+            # A manifest is read again to learn whether it has been replaced.
+            if is_file or (found := self.child(name).resource(anew=True)).is_page:
                 raise absent
         except PermissionError:
             with contextlib.suppress(FileNotFoundError):
