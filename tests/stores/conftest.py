@@ -6,6 +6,7 @@ import pytest
 from jaxckpt.stores import open_store
 from tests.stores.kinds import in_memory, mount_bucket
 from tests.stores.servers import BUCKET, HOST
+from tests.stores.whole_bucket import WholeBucket
 
 
 def served(scheme):
@@ -42,3 +43,11 @@ def store(request, tmp_path, monkeypatch):
     if request.param in ("local", "mount"):
         return open_store(tmp_path / "store")
     return open_store(served(request.param))
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """The server of `s3://bucket`."""
+    with WholeBucket() as server:
+        server.use(monkeypatch)
+        yield server

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import huggingface_hub
 import huggingface_hub.hf_api as hf_api
 import numpy as np
 import pytest
@@ -79,8 +80,88 @@ def test_what_is_absent_or_not_cached_is_named(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ConnectionError, match="not in the cache"):
         jaxckpt.restore("hf://org/other")
-    with pytest.raises((ConnectionError, jaxckpt.CorruptError), match=r"cache|Download"):
+    with pytest.raises(ConnectionError, match="not in the cache"):
         jaxckpt.restore(URL)
+
+
+@pytest.fixture
+def two_of_each(hub):
+    for step in (100, 200):
+        jaxckpt.save({"step": step, "w": np.ones(3)}, hub.files / f"run/{step}")
+    jaxckpt.save({"model": np.ones(3)}, hub.files / "m/model.safetensors")
+    jaxckpt.save({"head": np.ones(3)}, hub.files / "m/value_head.safetensors")
+    return hub
+
+
+def break_listing(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The hub's client waits between attempts.
+    hub.script = lambda path, _: (429, b"", {}) if "/tree/" in path else None
+
+
+@pytest.mark.filterwarnings("ignore:.*value_head")
+def test_the_commits_listing_is_remembered_for_when_the_hub_has_none(two_of_each, monkeypatch):
+    jaxckpt.restore(f"{URL}/run/100")
+    jaxckpt.restore(f"{URL}/m/value_head.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for folder in ("run", "m"):
+        with pytest.raises(ConnectionError, match="not in the cache"):
+            jaxckpt.restore(f"{URL}/{folder}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    break_listing(two_of_each, monkeypatch)
+    assert jaxckpt.restore(f"{URL}/run")["step"] == 200
+    assert list(jaxckpt.restore(f"{URL}/m")) == ["model"]
+
+
+def test_without_a_listing_only_a_path_that_names_what_is_cached_opens(two_of_each, monkeypatch):
+    files = two_of_each.files
+    for file in [*(files / "run/100").iterdir(), files / "m/value_head.safetensors"]:
+        huggingface_hub.hf_hub_download(
+            "org/name", str(file.relative_to(files)), revision=two_of_each.commit
+        )
+    break_listing(two_of_each, monkeypatch)
+    for path in ("", "/run", "/run/200", "/m", "/m/model.safetensors"):
+        with pytest.raises(ConnectionError, match=r"cannot list.*m/value_head\.safetensors"):
+            jaxckpt.restore(URL + path)
+    assert jaxckpt.restore(f"{URL}/run/100")["step"] == 100
+    assert list(jaxckpt.restore(f"{URL}/m/value_head.safetensors")) == ["head"]
+
+
+def test_without_a_listing_an_index_opens_if_its_parts_are_cached(hub, monkeypatch):
+    writers.hub_folder(TREE, hub.files)
+    for file in hub.files.iterdir():
+        huggingface_hub.hf_hub_download("org/name", file.name, revision=hub.commit)
+    break_listing(hub, monkeypatch)
+    assert_identical(jaxckpt.restore(f"{URL}/model.safetensors.index.json", to="numpy"), TREE)
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "words"),
+    [
+        (RuntimeError("CAS service error: https://a?s3cr3t"), ConnectionError, "DISABLE_XET"),
+        (FileNotFoundError("No such object"), ConnectionError, "Try again"),
+        (OSError("Consistency check failed"), ConnectionError, "Try again"),
+        (PermissionError("The token is refused"), PermissionError, "hf auth login"),
+        (RuntimeError("No space left on device (os error 28)"), OSError, "No space.*HF_HUB_CACHE"),
+    ],
+)
+def test_a_download_that_fails_below_the_hubs_client_is_named(
+    hub, monkeypatch, failure, kind, words
+):
+    def fail(*_, **__):
+        raise failure
+
+    jaxckpt.save({"w": np.ones(3)}, hub.files / "model.safetensors")
+    # Xet's errors come through at the same place as those of a plain download.
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
+    with pytest.raises(kind, match=words) as caught:
+        jaxckpt.restore(URL)
+    assert "s3cr3t" not in str(caught.value)
+
+
+def test_a_download_draws_no_bar_without_a_terminal(hub, capsys):
+    jaxckpt.save({"w": np.ones(3)}, hub.files / "model.safetensors")
+    jaxckpt.restore(URL)
+    assert capsys.readouterr().err == ""
 
 
 def test_a_bad_url_a_write_and_a_missing_extra_are_named(monkeypatch):

@@ -4,7 +4,9 @@ import os
 import pickle
 import shutil
 import socket
+import threading
 import traceback
+from itertools import count
 
 import numpy as np
 import pytest
@@ -110,6 +112,49 @@ def test_a_file_that_changes_is_read_again_or_named_and_never_mixed(web, times):
     else:
         with pytest.raises(jaxckpt.ReplacedError, match="changed"):
             jaxckpt.restore(f"{web.url}/m")
+
+
+@pytest.mark.parametrize("before_request", [2, 3])
+@pytest.mark.parametrize("tells_time", [False, True])
+def test_a_file_with_no_version_is_downloaded_once(web, monkeypatch, before_request, tells_time):
+    def write(value):
+        arrays = dict.fromkeys("ab", np.full(600_000, value, "f4"))
+        writers.safetensors_file(arrays, web.folder / "m")
+
+    def answer(path, span):
+        with one_at_a_time:
+            if next(requests) == before_request:
+                write(2)
+            status, data, headers = plain(path, span)
+        return status, data, headers | ({"Last-Modified": now} if tells_time else {})
+
+    # A time of the present second does not tell two versions apart.
+    now, one_at_a_time, requests = "Fri, 01 Jan 2100 00:00:00 GMT", threading.Lock(), count(1)
+    monkeypatch.setattr(web.RequestHandlerClass, "date_time_string", lambda _: now)
+    write(1)
+    plain, web.answer, web.tells_version = web.answer, answer, False
+    values = np.unique(list(jaxckpt.restore(f"{web.url}/m", to="numpy").values()))
+    assert values.tolist() == ([2] if before_request == 2 else [1])
+    assert before_request == 2 or web.sent < 1.01 * 4_800_000
+
+
+def test_a_server_with_no_versions_still_gives_headers_and_our_own_leaves_by_range(web):
+    web.tells_version = False
+    jaxckpt.inspect(f"{web.url}/{entry(writers.safetensors_file, web.folder)}")
+    jaxckpt.save(TREE, web.folder / "own")
+    assert jaxckpt.restore(f"{web.url}/own", at="b").sum() == 3
+    assert web.sent < 300_000
+
+
+@pytest.mark.parametrize("tells_version", [True, False])
+def test_our_checkpoint_is_read_again_if_it_is_overwritten_meanwhile(web, tells_version):
+    def overwrite(path, _):
+        if path.endswith(".data") and later:
+            jaxckpt.save(later.pop(), web.folder / "c")
+
+    jaxckpt.save({"w": np.full(4, 1)}, web.folder / "c")
+    later, web.script, web.tells_version = [{"w": np.full(4, 2)}], overwrite, tells_version
+    assert jaxckpt.restore(f"{web.url}/c")["w"].tolist() == [2] * 4
 
 
 def test_a_local_file_that_is_written_in_place_is_never_mixed(tmp_path):

@@ -20,6 +20,7 @@ class WebServer(ThreadingHTTPServer):
         super().__init__((HOST, 0), _Handler)
         self.folder, self.url = folder, f"http://{HOST}:{self.server_port}"
         self.requests, self.sent, self.takes_ranges, self.commit = [], 0, True, "a" * 40
+        self.tells_version = True
         self.script = lambda path, query: None
 
     def __enter__(self):
@@ -47,7 +48,7 @@ class WebServer(ThreadingHTTPServer):
             return 404, b"", {}
         data = file.read_bytes()
         etag, commit = hashlib.sha1(data).hexdigest(), "".join(path.split("/")[4:5])
-        about = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
+        about = {"ETag": f'"{etag}"', "X-Repo-Commit": commit} if self.tells_version else {}
         if not (span and self.takes_ranges):
             return 200, data, about
         first, last = span.removeprefix("bytes=").split("-")
