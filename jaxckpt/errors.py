@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from jaxckpt.text import scrubbed
+
 
 class CheckpointError(Exception):
     """The base of every jaxckpt error. A failure of the disk or network stays an `OSError`.
@@ -27,6 +29,9 @@ class CheckpointError(Exception):
     """Whether the message is about an array of a pickle, which does not know its file."""
 
     def __init__(self, *args: object, **fields: Any) -> None:
+        # A message may quote an argument that was a URL. Advice must spell a leaf as it is named.
+        if ":/" not in str(fields.get("leaves", "")):
+            args = tuple(scrubbed(one) if isinstance(one, str) else one for one in args)
         super().__init__(*args)
         vars(self).update(fields)
 
@@ -65,4 +70,4 @@ def warn(*messages: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxckpt."):
         level, frame = level + 1, frame.f_back
     for message in messages:
-        warnings.warn(message, CheckpointWarning, level)
+        warnings.warn(scrubbed(message), CheckpointWarning, level)

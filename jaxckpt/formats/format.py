@@ -27,6 +27,7 @@ class Destination:
         beside_others: Whether the folder may hold files of the user's, such as plots.
         base_required: Whether it is an error if there is no checkpoint at `base`.
         before_commit: Raises if the name of an export's file may no longer be taken.
+        nbytes: The size of the arrays, from which that of an upload's parts follows.
     """
 
     store: Store
@@ -35,6 +36,7 @@ class Destination:
     compress: bool = False
     beside_others: bool = False
     base_required: bool = True
+    nbytes: int = 0
     before_commit: Callable[[], None] = lambda: None
 
     @property
@@ -46,7 +48,7 @@ class Destination:
     def replace(self) -> Iterator[IO[bytes]]:
         """Yield the stream that becomes the file at this destination. See `Store.replace`."""
         folder, name = self.store.split()
-        with folder.replace(name, overwrite=self.may_replace) as stream:
+        with folder.replace(name, overwrite=self.may_replace, size=self.nbytes) as stream:
             yield stream
             self.before_commit()
 

@@ -167,7 +167,8 @@ def _write(source: Source, destination: Destination, advance: Advance) -> None:
     else:
         total = sum(spec_of(source, entry).nbytes for entry in entries)
         about = {"total_size": total, weight_index.EMBEDDED_KEY: embedded}
-        _write_parts(destination, groups, about, fill)
+        largest = max(sum(spec_of(source, e).nbytes for e in group) for group in groups)
+        _write_parts(destination, groups, about, fill, largest)
     if destination.may_replace:
         # A reader prefers the single file, so removing the other form never shows a mixture.
         folder.delete([name + weight_index.SUFFIX if len(groups) == 1 else name])
@@ -218,6 +219,7 @@ def _write_parts(
     groups: list[list[NamedLeaf]],
     about: dict[str, Any],
     fill: Callable[[IO[bytes], int], None],
+    largest: int,
 ) -> None:
     """Write every part, and only then give the parts their names, and last the index its own."""
     (folder, name), total = destination.store.split(), len(groups)
@@ -228,7 +230,7 @@ def _write_parts(
 
     @contextlib.contextmanager
     def part(name: str) -> Iterator[IO[bytes]]:
-        with folder.replace(name, overwrite=False) as file:
+        with folder.replace(name, overwrite=False, size=largest) as file:
             yield file
         published.add(name)
 

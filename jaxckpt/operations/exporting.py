@@ -15,6 +15,7 @@ from jaxckpt.operations.export_targets import check_replacing, file_to_write
 from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, names
+from jaxckpt.stores.base import writing_anew
 
 _CURE_FOR_DIFFERENCES = (
     "To store the values of one process, call save on that one alone, with collective=False. To "
@@ -29,12 +30,13 @@ def export(
     """Write a source, which may be the user's live state. Every process calls this."""
 
     def write_file(whole: Source, advance: Advance) -> None:
-        assert format.write_file is not None
-        to = dataclasses.replace(destination, store=file_to_write(format, destination.store))
+        write, file = format.write_file, file_to_write(format, destination.store)
+        assert write is not None
+        to = dataclasses.replace(destination, store=file, nbytes=whole.outline.nbytes)
         check = functools.partial(check_replacing, format, to)
         check()
         # Writing may take long enough for a download to arrive under the same name.
-        format.write_file(whole, dataclasses.replace(to, before_commit=check), advance)
+        writing_anew(lambda: write(whole, dataclasses.replace(to, before_commit=check), advance))
         _clear_abandoned_drafts(to.store)
 
     check_same_on_all(source, format.name, meeting)

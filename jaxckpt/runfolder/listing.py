@@ -42,7 +42,7 @@ class Listing:
         """Say that every step will be looked into. A bucket can list many in one request."""
         if len(self._parsed) > _WORTH_LISTING_AHEAD:
             with contextlib.suppress(OSError):  # Then each step tells what is wrong with it.
-                self._listed_ahead = self.store.list_subfolders()
+                self._listed_ahead = self.store.list_subfolders(self._parsed)
 
     def step_names(self, taken_over: Callable[[], str | None]) -> dict[str, StepName]:
         """Return the names under which a step may lie, newest first, and ours first among equals.
@@ -127,7 +127,7 @@ class Listing:
         if entry is not None and not entry.is_folder:
             return self._kind_of_file(name, parsed), {}
         try:
-            files = self._listed_ahead.get(name) or folder.list()
+            files = self._listed_ahead[name] if name in self._listed_ahead else folder.list()
         except NotADirectoryError:
             return Kind.NONE, {}
         if not files:

@@ -4,10 +4,8 @@ The place always comes from the folder that was opened, and never from a spec in
 """
 
 import contextlib
-import errno
 import functools
 import math
-import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +19,7 @@ from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.formats.shared.json_files import LISTING_BYTES, leads_outside, outside
 from jaxckpt.sources.lazy import Lazy, new_array
 from jaxckpt.sources.parser_errors import declared
+from jaxckpt.stores import tensorstore_access
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
 from jaxckpt.tree.regions import Region, extent, slices, whole
@@ -42,11 +41,6 @@ _CONTEXT = {
     "s3_request_retries": _RETRIES,
     "gcs_request_retries": _RETRIES,
 }
-_NETWORK = {
-    **dict.fromkeys(["UNAVAILABLE", "ABORTED", "UNKNOWN", "INTERNAL"], errno.ECONNRESET),
-    **dict.fromkeys(["PERMISSION_DENIED", "UNAUTHENTICATED"], errno.EACCES),
-    **dict.fromkeys(["DEADLINE_EXCEEDED", "CANCELLED"], errno.ETIMEDOUT),
-}
 
 
 def new_context() -> Any:
@@ -62,13 +56,8 @@ def store_failures(location: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        status = str(error).partition(":")[0]
-        code = re.search(r"\[os_error_code='(\d+)'\]", str(error))
-        if code is not None and status != "NOT_FOUND":
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(location)) from error
-        if status in _NETWORK and "://" in str(location):  # Its text may quote a signed request.
-            reason = f"The object store fails ({status}). Check the endpoint and the credentials"
-            raise OSError(_NETWORK[status], reason, str(location)) from None
+        if (failure := tensorstore_access.failure(error, location)) is not None:
+            raise failure from None
         raise
 
 
@@ -82,7 +71,7 @@ class Arrays:
     """
 
     def __init__(self, folder: Folder, *, or_unmerged: bool = False) -> None:
-        self._folder, self._place = folder, folder.store.tensorstore_spec()
+        self._folder, self._place = folder, folder.store.tensorstore_spec(read_only=True)
         self.files = files_under(folder)
         self.stored = sum(entry.size for entry in self.files.values()) * _COMPRESSION_CREDIT
         self._context, self._recent = new_context(), threading.local()
@@ -234,6 +223,7 @@ class Arrays:
             with store_failures(self._folder):
                 return future.result()
         except ValueError as error:
+            tensorstore_access.check_delivery(error, self._folder.store, self.files)
             status = str(error).partition(":")[0]
             problem = "is missing" if status == "NOT_FOUND" else f"cannot be decoded ({status})"
             raise self.damage(name, problem) from error

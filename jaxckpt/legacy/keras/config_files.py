@@ -81,12 +81,16 @@ def beside(weights: str) -> dict[str, Any]:
     try:
         others = sorted(one for one in folder.names() if one.lower().endswith(_SUFFIXES))
         own = [one for one in own if one in others]
+    except (ConnectionError, TimeoutError):
+        raise
     except (OSError, CheckpointError):  # A web server lists nothing.
         others = []
     found = {}
     for candidate in [*own, *others[:_MOST_BESIDE]]:
         try:
             config = read(folder.child(candidate))
+        except (ConnectionError, TimeoutError):
+            raise
         except (OSError, CheckpointError):
             if candidate in own and others:
                 raise
