@@ -1,8 +1,6 @@
 """Take a live pytree apart into a tree of nodes and a list of its arrays."""
 
 import dataclasses
-import functools
-import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +11,10 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree import nnx, opaque, settings
+from jaxckpt.tree.attributes import attributes_of, find_attributes
 from jaxckpt.tree.classes import CODEC_BY_TYPE, field_names, find, keyed_children, qualified_name
+from jaxckpt.tree.functions import is_function as is_function
+from jaxckpt.tree.functions import name_of
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Child, Node, NodeKind, Value, fold, walk, with_children
 from jaxckpt.tree.paths import KeyPath, format_path, label
@@ -179,7 +180,7 @@ class _Walker:
             return Value(encode_value(leaf))
         if is_function(leaf):
             if in_class or _has_a_name(leaf):
-                return Value(["function", qualified_name(leaf)])
+                return Value(["function", name_of(leaf)])
             raise UnsupportedError("it is a function outside any module or class")
         if in_class:
             return Value(encode_value(leaf))
@@ -208,11 +209,7 @@ class _Walker:
         if cls is Stateful:
             return None
         if cls is Record:
-            kind, name, static = origin_of(item)
-            is_leaf = kind == "registered" and name != opaque.TENSOR
-            if is_leaf and not _holds_jax_arrays(item["value"]):
-                return None
-            return Node(kind, tuple(item), [], name, static, item), item.values()  # type: ignore[arg-type]
+            return self._record(item)
         if codec := CODEC_BY_TYPE.get(cls):
             encoded = codec.encode(item)
             if not _holds_jax_arrays(encoded):
@@ -227,12 +224,24 @@ class _Walker:
             return self._part(nnx.state_of(item), "nnx")
         return self._variable(item) if nnx.is_variable(item) else self._custom(item)
 
+    def _record(self, item: Record) -> tuple[Node, Iterable[Any]] | None:
+        origin = origin_of(item)
+        is_leaf = origin.kind == "registered" and origin.name != opaque.TENSOR
+        if is_leaf and not _holds_jax_arrays(item["value"]):
+            return None
+        kind: Any = origin.kind
+        traits = None, origin.settings, origin.attributes
+        return Node(kind, tuple(item), [], origin.name, origin.static, item, *traits), item.values()
+
     def _part(self, part: nnx.GraphState, kind: NodeKind) -> tuple[Node, Iterable[Any]]:
         live = part.live
         noted = settings.note(live, static_is_stored=False) if self.saving else None
         identity = self._identity(live) if nnx.is_graph(live) else None
         keys, name = self._checked(tuple(part)), qualified_name(type(live))
-        return Node(kind, keys, [], name, None, live, identity, noted), part.values()
+        attributes = None
+        if self.saving and identity is None and type(live) not in (dict, list, tuple):
+            attributes = attributes_of(live)
+        return Node(kind, keys, [], name, None, live, identity, noted, attributes), part.values()
 
     def _variable(self, item: Any) -> tuple[Node, Iterable[Any]]:
         # A mutable Variable may give a new array each time that it is asked.
@@ -269,8 +278,9 @@ class _Walker:
             return Node("namedtuple", item._fields, [], name, live=item), children
         packed = self._static((static, field_names(type(item))))
         noted = settings.note(item, static_is_stored=packed is not None) if self.saving else None
+        attributes = find_attributes(item, keys, children, static) if self.saving else None
         keys = self._checked(tuple(keys))
-        return Node("custom", keys, [], name, packed, item, settings=noted), children
+        return Node("custom", keys, [], name, packed, item, None, noted, attributes), children
 
     def _checked(self, keys: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
         if self.saving and not {str, int}.issuperset(map(type, keys)):
@@ -286,18 +296,6 @@ class _Walker:
             return pack(encode_value(static)) if self.saving else None
         except UnsupportedError:
             return None
-
-
-def is_function(leaf: Any) -> bool:
-    """Tell whether a leaf is code. An object that is merely callable may hold weights."""
-    if inspect.isroutine(leaf) or isinstance(leaf, _FUNCTION_TYPES):
-        return True
-    return callable(leaf) and not isinstance(leaf, type) and hasattr(leaf, "__wrapped__")
-
-
-_FUNCTION_TYPES = (
-    functools.partial, np.ufunc, jax.numpy.ufunc, jax.custom_jvp, jax.custom_vjp, Placeholder,
-)  # fmt: skip
 
 
 def _has_a_name(function: Any) -> bool:

@@ -11,6 +11,7 @@ from jaxckpt.tree.dtypes import decode_dtype, encode_dtype
 from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
+    Attributes,
     Child,
     Layout,
     MeshLayout,
@@ -36,21 +37,25 @@ class EncodedTree(NamedTuple):
     """Its nodes and values, children first and the root last."""
     traits: list[Any]
     """The position, identity and settings of each entry that has either of the last two."""
+    attributes: Sequence[Any] = ()
+    """The position of each entry that has `Attributes`, and their two lists."""
 
     @classmethod
     def among(cls, fields: dict[str, Any]) -> "EncodedTree":
         """Return the tree in the fields of a manifest or an embedded outline."""
-        return cls(fields["tree"], fields.get("traits", []))
+        return cls(fields["tree"], fields.get("traits", []), fields.get("attributes", []))
 
     def as_fields(self) -> dict[str, Any]:
         """Return the fields that `among` reads."""
-        return {"tree": self.entries} | ({"traits": self.traits} if self.traits else {})
+        optional = {"traits": self.traits, "attributes": self.attributes}
+        return {"tree": self.entries} | {name: one for name, one in optional.items() if one}
 
 
 def encode_tree(root: Child) -> EncodedTree:
     """Return a tree as plain data."""
     entries: list[Any] = []
     traits: list[Any] = []
+    attributes: list[Any] = []
 
     def add(entry: list[Any]) -> int:
         entries.append(entry)
@@ -62,10 +67,12 @@ def encode_tree(root: Child) -> EncodedTree:
             keys = [encode_value(key) for key in keys]
         if node.identity is not None or node.settings is not None:
             traits.append([len(entries), node.identity, node.settings])
+        if node.attributes is not None:
+            attributes.append([len(entries), *map(list, node.attributes)])
         return add([node.kind, keys, children, node.name, node.static])
 
     top = fold(root, lambda leaf: leaf if type(leaf) is int else add(["value", leaf.data]), on_node)
-    return EncodedTree(entries if top < 0 else [["array", top]], traits)
+    return EncodedTree(entries if top < 0 else [["array", top]], traits, attributes)
 
 
 def check_depth(tree: EncodedTree, subject: str) -> None:
@@ -91,6 +98,7 @@ def decode_tree(tree: EncodedTree, array_count: int) -> Child:
     # Each entry is taken once, so a small file cannot describe a huge tree.
     waiting: dict[int, Child] = {}
     traits = {position + 1: (identity, noted) for position, identity, noted in tree.traits}
+    attributes = {position + 1: _decode_attributes(*names) for position, *names in tree.attributes}
     for number, (kind, *rest) in enumerate(tree.entries, start=1):
         if kind == "value":
             waiting[-number] = Value(rest[0])
@@ -98,14 +106,21 @@ def decode_tree(tree: EncodedTree, array_count: int) -> Child:
             require(type(rest[0]) is int and 0 <= rest[0] < array_count, "an array's number")
             waiting[-number] = rest[0]
         else:
-            own = traits.get(number, (None, None))
-            waiting[-number] = _decode_node(kind, [*rest, *own], waiting, array_count)
+            parts = [*rest, *traits.get(number, (None, None)), attributes.get(number)]
+            waiting[-number] = _decode_node(kind, parts, waiting, array_count)
     (root,) = waiting.values()
     return root
 
 
+def _decode_attributes(children: Any, static: Any) -> Attributes:
+    for names in (children, static):
+        require(type(names) is list, "a node's attributes")
+        _texts([name for name in names if name is not None])
+    return Attributes(tuple(children), tuple(static))
+
+
 def _decode_node(kind: Any, parts: list[Any], waiting: dict[int, Child], array_count: int) -> Node:
-    keys, children, name, static, identity, noted = parts
+    keys, children, name, static, identity, noted, attributes = parts
     require(identity is None or type(identity) is int, "a node's identity")
     require(kind in _NODE_KINDS and type(name) is str, "a node's kind")
     require(type(children) is list and {int}.issuperset(map(type, children)), "a node's children")
@@ -122,7 +137,7 @@ def _decode_node(kind: Any, parts: list[Any], waiting: dict[int, Child], array_c
     require(kind != "none" or not children, "a None")
     if min(children, default=0) < 0:
         children = [waiting.pop(child) if child < 0 else child for child in children]
-    return Node(kind, keys, children, name, static, None, identity, noted)
+    return Node(kind, keys, children, name, static, None, identity, noted, attributes)
 
 
 def decode_key(data: Any) -> Any:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxckpt.text import some, titled_text
-from jaxckpt.tree import per_process, settings, ties, whole_parts
-from jaxckpt.tree.class_changes import changed_nodes
+from jaxckpt.tree import functions, per_process, settings, ties, whole_parts
+from jaxckpt.tree.child_order import Aligned, align
+from jaxckpt.tree.class_changes import changed_nodes, holding_any, is_other_class
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.in_place import update_template
 from jaxckpt.tree.leaf_matching import MisfitError, fit_array, fit_value, kind_of
@@ -19,6 +20,7 @@ from jaxckpt.tree.path_matching import choose
 from jaxckpt.tree.paths import KeyPath, Selection, ancestors, is_below, label
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild_like
+from jaxckpt.tree.settings import Difference
 from jaxckpt.tree.ties import Choice, Paths
 from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices, Fit, Fittable
@@ -28,8 +30,10 @@ from jaxckpt.tree.whole_parts import WholePart
 def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Reader | None) -> Fit:
     """Fit a saved tree to a template, or raise a `MismatchError` that names each misfit."""
     described = describe(like, "template")
-    whole = Paths(root)
-    template, saved = whole_parts.as_leaves(Paths(described.root), whole)
+    template = Paths(described.root)
+    aligned = align(template, Paths(root))
+    whole = aligned.saved
+    template, saved = whole_parts.as_leaves(template, whole)
     template.leaves = {
         path: leaf.data if isinstance(leaf, Value) else described.arrays[leaf]
         for path, leaf in template.leaves.items()
@@ -42,7 +46,8 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Re
     found = [matcher.leaf(path, choice) for path, choice in chosen.items()]
     for path in extra:
         matcher.extra(path)
-    matcher.compare_settings(chosen, choices.selection(stored.separator))
+    matcher.compare_settings(chosen, choices.selection(stored.separator), aligned)
+    matcher.refuse_doubts(chosen, aligned.doubts)
     if matcher.misfits:
         matcher.add_lookalikes(chosen)
         raise refusal(matcher.misfits, matcher.fitting(chosen), len(chosen) + len(extra), choices)
@@ -110,6 +115,8 @@ class _Matcher:
             if type(stored) is int:
                 follows = self._choices.follows_template
                 return fit_array(path, stored, self._specs[stored], leaf, self._floating, follows)
+            if stored is not None and callable(leaf):
+                self._compare_code(path, stored, leaf)
             if stored is None or not stored.is_whole:
                 return fit_value(path, stored, leaf)
             if type(leaf) not in (Opaque, Stateful):
@@ -118,6 +125,13 @@ class _Matcher:
         except MisfitError as problem:
             self._note(path, leaf, stored, problem)
         return leaf
+
+    def _compare_code(self, path: KeyPath, stored: Value, leaf: Any) -> None:
+        if stored.is_function or (isinstance(leaf, type) and not stored.is_whole):
+            saved = decode_value(stored.data)
+            names = functions.name_of(saved) if callable(saved) else "", functions.name_of(leaf)
+            if functions.is_other_code(*names, held_as=path[-1:]):
+                self._settings.append((label(path), _both("it is", *names)))
 
     def _note(self, path: KeyPath, leaf: Any, stored: Any, problem: MisfitError) -> None:
         abstract = isinstance(leaf, jax.ShapeDtypeStruct)
@@ -169,17 +183,29 @@ class _Matcher:
 
         Advice that spared them would hand one state's `count` to the next.
         """
-        nodes, wrong = self._template.nodes, ancestors(one.path for one in self.misfits)
         changed = changed_nodes(self._template, self._saved)
-        tops = {path for path in changed if path in wrong and isinstance(nodes[path].live, tuple)}
+        tuples = [path for path in changed if isinstance(self._template.nodes[path].live, tuple)]
+        tops = holding_any(tuples, (one.path for one in self.misfits))
         for path in self.fitting(chosen):
             if is_below(path, tops) and (saved_at := chosen[path].saved_at) is not None:
                 form = kind_of(self._template.leaves[path])
                 text = f"saved in another class, wanted {form}"
                 self.misfits += [Misfit(path, text, "missing", form=form), self._as_extra(saved_at)]
 
-    def compare_settings(self, chosen: dict[KeyPath, Choice], selection: Selection | None) -> None:
-        """Compare the static data of the nodes from which something is restored.
+    def refuse_doubts(self, chosen: dict[KeyPath, Choice], doubts: dict[KeyPath, str]) -> None:
+        """Refuse to restore anything into a node whose children cannot be told apart."""
+        if not doubts:
+            return
+        taken = [path for path, one in chosen.items() if one.taken and one.saved_at is not None]
+        tops = ancestors(taken).intersection(doubts)
+        # Advice on their leaves would go by positions, which mean nothing here.
+        self.misfits = [one for one in self.misfits if not is_below(one.path, tops)]
+        self.misfits += [Misfit(path, doubts[path], "order") for path in doubts if path in tops]
+
+    def compare_settings(
+        self, chosen: dict[KeyPath, Choice], selection: Selection | None, aligned: Aligned
+    ) -> None:
+        """Compare the classes and static data of the nodes from which something is restored.
 
         A node that is restored in part is meant to differ, as in its number of classes.
         """
@@ -196,12 +222,21 @@ class _Matcher:
             paths = [path for path in paths if path in touched or path in selection]
             unread = [path for path in self._saved.leaves if path not in selection]
             partial |= ancestors({*chosen, *unread}.difference(taken))
+        found: list[tuple[KeyPath, Difference]] = []
         for path in paths:
-            for text, changes_values in settings.differences(saved[path], own[path]):
-                if changes_values:
-                    self.misfits.append(Misfit(path, text, "static"))
-                elif path not in partial:
-                    self._settings.append((label(path), text))
+            theirs, ours = saved[path], own[path]
+            if is_other_class(theirs, ours):
+                text = _both("its class is", theirs.name, ours.name)
+                found.append((path, Difference(text, False)))
+            differences = settings.differences(theirs, ours, renumbered=path in aligned.renumbered)
+            found += [(path, one) for one in differences]
+        # A new label is only a name. One that the checkpoint has elsewhere is another's value.
+        displaced = {one.labels[0] for _, one in found if one.labels}
+        for path, one in found:
+            if one.changes_values or (one.labels and one.labels[1] in displaced):
+                self.misfits.append(Misfit(path, one.text, "static"))
+            elif path not in partial:
+                self._settings.append((label(path), one.text))
 
     def warnings(self) -> list[str]:
         """Return what the user must hear of, though the restore goes on."""
@@ -220,6 +255,11 @@ class _Matcher:
             title = "The template's static data differs from the saved, and is what you get"
             found.append(titled_text(title, self._settings, 20))
         return found
+
+
+def _both(what: str, saved: str, own: str) -> str:
+    first, second = functions.shown(saved), functions.shown(own)
+    return f"{what} {first} in the checkpoint, and {second} in the template"
 
 
 def _is_whole_array(leaf: Any) -> bool:

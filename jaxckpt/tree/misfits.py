@@ -20,7 +20,7 @@ class Misfit(NamedTuple):
 
     path: KeyPath
     text: str
-    kind: Literal["missing", "extra", "form", "dtype", "unselected", "static"]
+    kind: Literal["missing", "extra", "form", "dtype", "unselected", "static", "order"]
     """`dtype` means that a cast to the template's cures it."""
     abstract: bool = False
     """Whether the template has no value to keep there."""
@@ -64,7 +64,13 @@ def refusal(
     if "unselected" in kinds:
         lines.append("Give the template arrays for the leaves that are left out, or select them.")
     if "static" in kinds:
-        lines.append("Build the template with the saved order and shapes.")
+        lines.append("Build the template with the saved names, order and shapes.")
+    if unordered := [one.path for one in misfits if one.kind == "order"]:
+        example = {format_path((*unordered[0], 0)): format_path((*unordered[0], "NAME"))}
+        lines.append(
+            "A restore without a template shows the saved children by number. Give each of them "
+            f"its name, as in {argument('rename', example)}."
+        )
     if len(set(map(format_path, paths))) < len(paths):
         lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
     # These come last, since they may give up saved values.

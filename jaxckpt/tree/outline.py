@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
@@ -115,6 +115,17 @@ NodeKind = Literal[
 ]  # fmt: skip
 
 
+Names = tuple[str | None, ...]
+
+
+class Attributes(NamedTuple):
+    """In a node without keys, the attribute that holds each part, or None if that is not known."""
+
+    children: Names
+    static: Names
+    """One for each item, if the static data is a tuple or a list."""
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node:
     """A container. A child is a node, a value, or the number of an array."""
@@ -132,6 +143,8 @@ class Node:
     """For an NNX Variable or module, a number that is the same at each of its paths."""
     settings: bytes | None = None
     """The plain part of its static data, packed, to be compared with a template's."""
+    attributes: Attributes | None = None
+    """What tells its children apart where its keys only number them."""
 
 
 Child: TypeAlias = Node | Value | int
@@ -200,9 +213,8 @@ def fold(
 def with_children(node: Node, children: list[Child], keep_object: bool = True) -> Node:
     """Return a node like this one with other children under the same keys."""
     live = node.live if keep_object else None
-    return Node(
-        node.kind, node.keys, children, node.name, node.static, live, node.identity, node.settings
-    )
+    traits = node.identity, node.settings, node.attributes
+    return Node(node.kind, node.keys, children, node.name, node.static, live, *traits)
 
 
 def without_objects(node: Node, children: list[Child]) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxckpt.tree import nnx
+from jaxckpt.tree.child_order import build_in_order
 from jaxckpt.tree.classes import field_names, find_class, one_level
 from jaxckpt.tree.outline import Child, Node, fold, leaves
 from jaxckpt.tree.record import Origin, PerProcess, Placeholder, Record, origin_of
@@ -21,7 +22,6 @@ from jaxckpt.tree.values import (
 
 # A file does not get to choose what is called when a key is missing, beyond these.
 _FACTORIES = (None, bool, bytes, complex, dict, float, int, list, set, str, tuple, OrderedDict)
-_LEAF = jax.tree.structure(0)
 
 
 def rebuild(root: Child, values: Sequence[Any]) -> Any:
@@ -73,7 +73,8 @@ def _saved(node: Node, children: list[Any]) -> Any:
                 return _unflatten(node, static, children)
             if node.kind == "defaultdict" and any(static is known for known in _FACTORIES):
                 return defaultdict(static, items)
-    return Record(Origin(node.kind, node.name or "collections:defaultdict", node.static), items)
+    name = node.name or "collections:defaultdict"
+    return Record(Origin(node.kind, name, node.static, node.settings, node.attributes), items)
 
 
 def _unflatten(node: Node, saved: Any, children: list[Any]) -> Any:
@@ -85,11 +86,8 @@ def _unflatten(node: Node, saved: Any, children: list[Any]) -> Any:
     try:
         static, fields = saved
         if fields == field_names(cls) and _same_fields(cls, static, len(children)):
-            structure = jax.tree_util.PyTreeDef.from_node_data_and_children(
-                jax.tree_util.default_registry, (cls, static), [_LEAF] * len(children)
-            )
-            return structure.unflatten(children)
-    except Exception as error:  # The class has changed, or refuses these children.
+            return build_in_order(cls, node, static, children)
+    except Exception as error:  # The class has changed, refuses them, or has no known order.
         raise AbsentError(node.name) from error
     raise AbsentError(node.name)
 

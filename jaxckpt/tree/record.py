@@ -1,22 +1,27 @@
 """The nodes that jaxckpt adds to a pytree: `Record`, `Placeholder` and `PerProcess`."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NoReturn, TypeVar
 
 import jax
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree.outline import Attributes
 
 T = TypeVar("T")
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class Origin:
     """What a `Record` was, so that saving it again loses nothing."""
 
     kind: str
     name: str
     static: bytes | None
+    # Two checkpoints that differ only in a dropout rate can still be averaged by `jax.tree.map`.
+    settings: bytes | None = field(default=None, compare=False)
+    attributes: Attributes | None = None
 
 
 class Record(Mapping[Hashable, Any]):

@@ -1,13 +1,15 @@
 """`allow_missing` and `allow_extra`, and the advice that leads to them."""
 
 import logging
+from collections import namedtuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+import safetensors.numpy
+from flax import nnx, serialization
 
 import jaxckpt
 from jaxckpt import MismatchError, restore
@@ -67,9 +69,7 @@ def test_a_flag_is_refused_also_by_a_new_run(tmp_path):
 
 
 def test_patterns_name_the_levels_of_flat_names(tmp_path):
-    from safetensors.numpy import save_file
-
-    save_file({"h.0.w": ONES, "head.w": ONES}, path := tmp_path / "a.safetensors")
+    safetensors.numpy.save_file({"h.0.w": ONES, "head.w": ONES}, path := tmp_path / "a.safetensors")
     like = {"h": [{"w": ZEROS, "lora": ZEROS}]}
     got = restore(path, like, allow_missing="**/lora", allow_extra="head")
     assert_identical(got, {"h": [{"w": ONES, "lora": ZEROS}]})
@@ -93,6 +93,57 @@ def test_a_clip_in_front_of_a_chain_gives_adam_no_count_of_a_schedule(tmp_path):
     assert error.arguments == {"rename": {"opt/0": "opt/1", "opt/1": "opt/2"}}
     assert 'allow_missing="opt", allow_extra="opt"' in str(error)
     assert_identical(restore(tmp_path, like, **error.arguments)["opt"][1:], old)
+
+
+def write_without_classes(state, path):
+    if path.suffix == ".msgpack":
+        path.write_bytes(serialization.to_bytes(state))
+    elif path.suffix == ".safetensors":
+        named = jax.tree.leaves_with_path(state)
+        flat = {jax.tree_util.keystr(p, simple=True, separator="."): np.array(a) for p, a in named}
+        safetensors.numpy.save_file(flat, path)
+    else:
+        import orbax.checkpoint as ocp
+
+        ocp.PyTreeCheckpointer().save(path, state)
+
+
+@pytest.mark.parametrize("name", ["orbax", "a.msgpack", "a.safetensors"])
+def test_without_saved_classes_the_fields_tell_the_states_of_a_chain_apart(tmp_path, name):
+    path, old = tmp_path / name, used(chain())
+    write_without_classes({"params": PARAMS, "opt": old}, path)
+
+    def counts(optimizer, **options):
+        like = {"params": PARAMS, "opt": optimizer.init(PARAMS)}
+        options = options or refusal(path, like).arguments
+        return [int(one.count) for one in restore(path, like, **options)["opt"] if one._fields]
+
+    allowed = {"allow_missing": "opt", "allow_extra": "opt"}
+    schedule = optax.scale_by_schedule(lambda _: 1.0)
+    adam_count, schedule_count = (int(one.count) for one in old)
+    assert counts(chain(optax.clip(1.0)), **allowed) == [0, 0]
+    assert counts(optax.chain(schedule, schedule), **allowed) == [0, schedule_count]
+    longer = optax.chain(optax.scale_by_adam(), schedule, schedule)
+    assert counts(longer, **allowed) == [adam_count, schedule_count, 0]
+    assert counts(optax.chain(optax.scale_by_lion(), schedule)) == [0, schedule_count]
+
+
+def test_without_saved_classes_a_namedtuple_outside_a_chain_matches_leaf_by_leaf(tmp_path):
+    write_without_classes({"state": {"w": ONES}}, path := tmp_path / "a.msgpack")
+    like = {"state": namedtuple("State", "w ema")(ZEROS, ZEROS)}
+    got = restore(path, like, allow_missing="state", allow_extra="state")["state"]
+    assert (got.w[0], got.ema[0]) == (1, 0)
+
+
+def test_the_state_of_an_nnx_optimizer_gives_adam_no_count_of_a_schedule(tmp_path):
+    def optimizer(tx):
+        return nnx.Optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)
+
+    jaxckpt.save(jax.tree.map(lambda leaf: leaf + 7, nnx.state(optimizer(chain()))), tmp_path)
+    allowed = {"allow_missing": "opt_state", "allow_extra": "opt_state"}
+    got = restore(tmp_path, optimizer(chain(optax.clip(1.0))), **allowed)
+    assert (got.step[...], got.opt_state[1].count[...]) == (7, 0)
+    assert restore(tmp_path, optimizer(chain()), **allowed).opt_state[0].count[...] == 7
 
 
 def test_the_advice_for_another_optimizer_hands_on_none_of_its_state(tmp_path):
