@@ -86,7 +86,26 @@ def follow(
         choices = choices | {path: choices[path]._replace(taken=True) for path in reached}
         placed = set(reached.values())
         extra = [p for p in extra if saved.graph_of(p) is None or saved.slot(p) not in placed]
+    if template.has_owners:
+        choices = choices | _references_in_modules(template, choices)
     return choices | _shared(template, saved, choices, same_values), extra
+
+
+def _references_in_modules(
+    template: Paths, choices: Mapping[KeyPath, Choice]
+) -> dict[KeyPath, Choice]:
+    """Return choices for the unsaved paths of a bare `jax.Ref` that several modules hold."""
+    groups: dict[int, list[KeyPath]] = defaultdict(list)
+    for path, leaf in template.leaves.items():
+        if type(leaf) is jax.Ref and template.is_loose_in_graph(path):
+            groups[id(leaf)].append(path)
+    changed = {}
+    for paths in groups.values():
+        for path in (path for path in paths if choices[path].saved_at is None):
+            saved_at = _saved_path(template, path, paths, choices)
+            taken = any(choices[one].taken for one in paths if choices[one].saved_at == saved_at)
+            changed[path] = Choice(saved_at, taken)
+    return changed
 
 
 def _shared(
@@ -95,7 +114,7 @@ def _shared(
     """Return new choices for the leaves that a template has under several paths.
 
     The paths that were saved as one stay one, and are taken if any of them is. A path that the
-    checkpoint lacks follows the nearest in its module.
+    checkpoint lacks follows the nearest in its own module, or else in another.
     """
     groups: dict[Hashable, list[KeyPath]] = defaultdict(list)
     for path, leaf in template.leaves.items():
@@ -123,13 +142,25 @@ def _shared(
 def _saved_path(
     template: Paths, path: KeyPath, group: list[KeyPath], choices: Mapping[KeyPath, Choice]
 ) -> KeyPath | None:
+    """Return the saved leaf for one path of a shared object, or else that of its nearest."""
     if choices[path].saved_at is None and (graph := template.graph_of(path)) is not None:
-        found = [other for other in group if choices[other].saved_at is not None]
-        for depth in range(len(path) - 1, len(graph) - 1, -1):
+        saved = (other for other in group if choices[other].saved_at is not None)
+        found = [other for other in saved if _may_follow(template, graph, other)]
+        for depth in reversed(range(len(path))):
             for other in found:
                 if other[:depth] == path[:depth]:
                     return choices[other].saved_at
     return choices[path].saved_at
+
+
+def _may_follow(template: Paths, graph: KeyPath, other: KeyPath) -> bool:
+    """Tell whether the module at `graph` is meant to stay tied to another path.
+
+    An EMA that starts as the model itself, or as its `nnx.state`, shares Variables only at first.
+    """
+    if (theirs := template.graph_of(other)) is None:
+        return False
+    return theirs == graph or template.nodes[theirs].live is not template.nodes[graph].live
 
 
 def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: SameValues) -> bool:

@@ -71,6 +71,32 @@ def test_a_checkpoint_that_lists_a_shared_variable_once_reaches_every_path(repos
     assert first.kernel is second.kernel and first.kernel[0, 0] == 5
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("options", [{"allow_missing": "decoder"}, {"select": "encoder"}])
+@pytest.mark.parametrize("shared", [nnx.Param, lambda array: nnx.List([nnx.Param(array)])])
+def test_a_module_that_is_left_out_still_shares_with_its_neighbour(tmp_path, name, options, shared):
+    def halves(value):
+        embed = shared(jnp.full(2, value))
+        return {"decoder": Half(embed, value), "encoder": Half(embed, value)}
+
+    save({"encoder": halves(7.0)["encoder"]}, tmp_path / name)
+    got = restore(tmp_path / name, halves(0.0), **options)
+    assert got["decoder"].embed is got["encoder"].embed
+    assert [leaf[0] for leaf in jax.tree.leaves(got)] == [7, 0, 7, 7]
+
+
+@pytest.mark.parametrize("shared", [nnx.Param, jax.new_ref])
+def test_resume_keeps_the_tie_to_a_module_that_is_new(tmp_path, shared):
+    with jaxckpt.Run(tmp_path) as run:
+        run.save(0, [Half(shared(jnp.full(2, 7.0)), 7.0)])
+    embed = shared(jnp.zeros(2))
+    like = [Half(embed, 0.0), Half(embed, 0.0)]
+    got = restore(tmp_path, like, allow_missing="1")
+    assert got[0].embed is got[1].embed and got[1].embed[0] == 7
+    jaxckpt.Run(tmp_path).resume(like, allow_missing="1")
+    assert like[0].embed is like[1].embed is embed and (embed[0], like[1].w[0]) == (7, 0)
+
+
 def with_ema(value):
     model = nnx.Linear(2, 2, kernel_init=nnx.initializers.constant(value), rngs=nnx.Rngs(0))
     return {"ema": nnx.state(model, nnx.Param), "model": model}
