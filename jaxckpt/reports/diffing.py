@@ -21,7 +21,9 @@ from jaxckpt.sources.live import LiveSource
 from jaxckpt.sources.omissions import LeftOut, Omission, listed, public
 from jaxckpt.stores.locations import HasFolder, is_location, to_read
 from jaxckpt.text import count, titled_html, titled_text
+from jaxckpt.tree.child_order import in_order_of
 from jaxckpt.tree.dtypes import native
+from jaxckpt.tree.functions import may_be_one_partial
 from jaxckpt.tree.outline import ArraySpec
 from jaxckpt.tree.paths import format_path
 from jaxckpt.tree.values import decode_value, pack
@@ -166,8 +168,9 @@ def _compare(a: Source, b: Source) -> Diff:
         side.untie_changed(range(len(side.outline.arrays)))
     loose = not (a.keeps_key_types and b.keeps_key_types)
     separators = [side.separator for side in (a, b) if side.separator]
-    pairs = paired(leaves_of(a.outline), leaves_of(b.outline), loose=loose, separators=separators)
-    pairs = without_repeats(pairs, a.outline, b.outline)
+    other = in_order_of(a.outline, b.outline)
+    pairs = paired(leaves_of(a.outline), leaves_of(other), loose=loose, separators=separators)
+    pairs = without_repeats(pairs, a.outline, other)
     alike = [(x, y) for x, y in pairs if x and y and _comparable(x.spec, y.spec, loose)]
     differences = _array_differences(
         a, b, list(dict.fromkeys((x.array, y.array) for x, y in alike))
@@ -255,7 +258,7 @@ def _of_values(x: Leaf, y: Leaf, before: Any, after: Any, loose: bool) -> Change
     """Compare two leaves of which at least one is a Python value."""
     same_type = type(before) is type(after) and (loose or x.spec is y.spec)
     if x.value and y.value:
-        equal = pack(x.value.data) == pack(y.value.data)
+        equal = pack(x.value.data) == pack(y.value.data) or may_be_one_partial(x.value, y.value)
     else:
         equal = same_type and repr(before) == repr(after)
     if equal:

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.tree.classes import CODEC_BY_TYPE
-from jaxckpt.tree.describe import is_function
 from jaxckpt.tree.dtypes import (
     DType,
     cast,
@@ -21,6 +20,7 @@ from jaxckpt.tree.dtypes import (
     on_device,
     overflows,
 )
+from jaxckpt.tree.functions import is_function
 from jaxckpt.tree.outline import ArraySpec, Value, signature
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.record import Placeholder, Record

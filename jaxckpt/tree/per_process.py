@@ -94,7 +94,7 @@ def _form(root: Child, stored: Fittable) -> dict[KeyPath, Hashable]:
     for path, child in walk(root):
         if isinstance(child, Node):
             order = None if child.kind in ("dict", "defaultdict") else tuple(child.keys)
-            found[path] = child.kind, child.name, child.static, order
+            found[path] = child.kind, child.name, child.static, child.attributes, order
         elif isinstance(child, Value):
             found[path] = pack(child.data)
         else:

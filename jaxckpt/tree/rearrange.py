@@ -125,7 +125,8 @@ def with_items(node: Node | None, items: dict[Hashable, Child]) -> Node:
     if node is not None and node.kind in _SEQUENCES and set(keys) == set(range(len(keys))):
         return Node(node.kind, range(len(keys)), [items[i] for i in range(len(keys))])
     if node is not None and node.name:
-        return Node("custom", keys, children, node.name)
+        traits = node.settings, node.attributes
+        return Node("custom", keys, children, node.name, None, None, None, *traits)
     return Node("dict", keys, children)
 
 
@@ -224,7 +225,8 @@ def _assemble(
             model = model if model.kind in _MAPPINGS else None
         node = with_items(model, items)
         if node.name and any(old[-1:] != (key,) for key, (old, _) in contents[path].items()):
-            node = dataclasses.replace(node, settings=NO_SETTINGS)  # They describe the old order.
+            # These describe the old order.
+            node = dataclasses.replace(node, settings=NO_SETTINGS, attributes=None)
         if not path:
             break
         contents[path[:-1]][path[-1]] = (origin or path, node)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt.tree.attributes import has_no_fixed_order
 from jaxckpt.tree.by_position import paths_of
 from jaxckpt.tree.classes import keyed_children, one_level
 from jaxckpt.tree.describe import describe
@@ -49,6 +50,8 @@ class TemplateForms:
         if node.kind == "namedtuple":
             by_module = self._fields.setdefault((name, len(node.keys)), {})
             by_module.setdefault(type(node.live).__module__, set()).add(tuple(node.keys))
+        elif has_no_fixed_order(type(node.live)):
+            return  # Matching refuses numbers for such a class, and takes its attributes' names.
         elif node.kind == "custom" and node.identity is None and (routes := _routes(node.live)):
             known = self._routes.setdefault(name, [])
             if routes not in known:

@@ -51,7 +51,8 @@ def fingerprints(source: Source) -> dict[str, bytes]:
     found = {}
     for position, (path, child) in enumerate(walk(_common(source.outline.root))):
         if isinstance(child, Node):
-            data = pack([child.kind, child.name, child.static, encode_value(list(child.keys))])
+            keys = encode_value(list(child.keys))
+            data = pack([child.kind, child.name, child.static, keys, child.attributes])
         else:
             data = pack(child.data) if isinstance(child, Value) else pack([child, arrays[child]])
         name = printable(label(path))
