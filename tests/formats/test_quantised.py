@@ -9,6 +9,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import MismatchError
+from jaxckpt.cli import listing
 
 FP8 = jnp.float8_e4m3fn
 LAYOUTS = {
@@ -108,3 +109,20 @@ def test_paths_reach_names_that_go_on_below_a_leaf(tmp_path):
     }
     assert jaxckpt.restore(tmp_path, at="model/up/weight").dtype == np.uint8
     assert jaxckpt.restore(tmp_path, at="model/up/weight/absmax").dtype == np.float32
+
+
+def test_the_config_names_the_scheme_in_errors_and_listings(tmp_path, capsys):
+    config = {"text_config": {"quantization_config": {"quant_method": "fbgemm_fp8"}}}
+    write(tmp_path, LAYOUTS["fp8"], config)
+    for path in tmp_path, tmp_path / "model.safetensors":
+        with pytest.raises(MismatchError, match=r"quantised \(fbgemm_fp8\)"):
+            jaxckpt.restore(path, dtype="float32")
+        assert "quantised (fbgemm_fp8)" in repr(jaxckpt.inspect(path))
+        listing.show([str(path)], stats=False, select=None, json=False)
+        assert "quantised: fbgemm_fp8; 1 array holds codes" in capsys.readouterr().out
+
+
+def test_a_model_whose_config_is_damaged_is_known_by_its_names(tmp_path):
+    write(tmp_path, LAYOUTS["gptq"])
+    (tmp_path / "config.json").write_text("{")
+    assert "quantised (gptq)" in repr(jaxckpt.inspect(tmp_path / "model.safetensors"))
