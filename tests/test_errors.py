@@ -41,7 +41,7 @@ def test_a_passed_limit_names_its_variable(tmp_path, monkeypatch):
 
 
 def test_a_warning_is_ours_and_a_user_warning_and_points_to_the_caller(tmp_path):
-    jaxckpt.save(np.array([1e9], "f4"), tmp_path)
+    jaxckpt.save(np.array([1e-9], "f4"), tmp_path)
     with pytest.warns(jaxckpt.CheckpointWarning) as caught:
         jaxckpt.restore(tmp_path, dtype="float16")
     assert isinstance(caught[0].message, UserWarning) and caught[0].filename == __file__

@@ -13,8 +13,7 @@ from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree import nnx, opaque, settings
 from jaxckpt.tree.attributes import attributes_of, find_attributes
 from jaxckpt.tree.classes import CODEC_BY_TYPE, field_names, find, keyed_children, qualified_name
-from jaxckpt.tree.functions import is_function
-from jaxckpt.tree.functions import name_of
+from jaxckpt.tree.functions import is_function, name_of
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Child, Node, NodeKind, Value, fold, walk, with_children
 from jaxckpt.tree.paths import KeyPath, format_path, label

@@ -131,4 +131,4 @@ def _show(folder):
 
 
 def _restore_on_host(folder):
-    jaxckpt.restore(folder, to="numpy", select="**", dtype=np.float16)
+    jaxckpt.restore(folder, to="numpy", select="**", dtype=jnp.bfloat16)

@@ -127,15 +127,6 @@ def test_padding_holds_nothing_of_the_save_before(out):
     assert jaxckpt.restore(out / "1")["x"].tobytes() == bytes(1024)
 
 
-def test_a_long_double_is_stored_without_the_bytes_after_its_80_bits(out):
-    values = np.full(4, 1.5, np.longdouble)
-    used = 10 if np.finfo(np.longdouble).nmant == 63 else values.itemsize
-    values.view("u1").reshape(4, -1)[:, used:] = ord("x")
-    jaxckpt.save(values, out)
-    found = jaxckpt.restore(out)
-    assert (found == 1.5).all() and b"x" not in found.tobytes()
-
-
 def test_a_very_long_first_key_is_read_from_flaxs_format(out):
     jaxckpt.save(tree := {"k" * 65_536: W}, out / "ours.msgpack")
     (out / "theirs.msgpack").write_bytes(serialization.to_bytes(tree))

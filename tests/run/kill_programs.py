@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxckpt import NotFoundError, ReplacedError, Run, restore, verify
+from jaxckpt import MismatchError, NotFoundError, ReplacedError, Run, restore, verify
 from jaxckpt.stores import names
 
 MIXED = -1
@@ -107,7 +107,8 @@ class Trainer:
     def _rewind(self, rng):
         self._log.call("wait", self._run.wait)
         step = rng.choice(self._log.call("steps", lambda: self._run.steps)[-3:])
-        self._log.call("rewind", partial(self._run.rewind, step), step=step)
+        with contextlib.suppress(MismatchError):  # The evaluator may have trimmed that step.
+            self._log.call("rewind", partial(self._run.rewind, step), step=step)
         return self._resume()
 
 

@@ -25,6 +25,9 @@ def _may_raise(story, call):
     kind = call.error.partition(":")[0]
     if call.name == "trim":
         return kind in ("ReplacedError", "NotFoundError")
+    if call.name == "rewind":
+        trims = [one for one in story.named("trim") if one.began < call.ended]
+        return kind == "MismatchError" and call["step"] in [one["step"] for one in trims]
     if call.name == "load" and call.role == "evaluator":
         # Nothing else may take away a step that `follow` has yielded.
         is_rewound = story.may_be_rewound(call["step"], story.asked[call], call.ended)

@@ -71,7 +71,7 @@ class Report:
 class Story:
     def __init__(self, entries):
         self.entries, self.saves, self.reports = entries, {}, []
-        self.rewinds = self.named("rewind")
+        self.rewinds = [call for call in self.named("rewind") if not call.error]
         self.asked = {}
         """For each call of the evaluator, when it had last asked `follow` for a step."""
         self._by_step, self._newest = defaultdict(list), []
@@ -113,7 +113,7 @@ class Story:
                 save = self.saves[entry.result["weights"]]
                 others = [one for one in self._above(save.step - 1) if one is not save]
                 self._confirm(save, entry.ended, in_place_of=others)
-            elif entry.name == "rewind":
+            elif entry.name == "rewind" and not entry.error:
                 self._rewind(entry)
             elif entry.name == "killed":
                 for save in self.saves.values():

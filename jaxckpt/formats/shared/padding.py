@@ -1,7 +1,7 @@
 """The bytes of an element that belong to no value, and so may hold anything that was in memory.
 
-Records have them between their fields, and x86's long doubles after their 80 bits. NumPy leaves
-them as it finds them when it copies. In a view of some fields, they are the other fields.
+Records have them between their fields. NumPy leaves them as it finds them when it copies. In a view
+of some fields, they are the other fields.
 """
 
 import functools
@@ -11,12 +11,10 @@ import numpy as np
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.tree.dtypes import DType
 
-_X86_MANTISSA, _X86_BYTES = 63, 10
-
 
 def has_padding(dtype: DType) -> bool:
     """Tell whether an element has such bytes."""
-    return dtype.char in "VgG" and bool(_unused(dtype).any())
+    return dtype.names is not None and bool(_unused(dtype).any())
 
 
 def with_zero_padding(values: np.ndarray) -> np.ndarray:
@@ -39,7 +37,4 @@ def _unused(dtype: DType) -> np.ndarray:
         for inner, offset, *_ in dtype.fields.values():
             unused[offset : offset + inner.itemsize] &= _unused(inner)
         return unused
-    if dtype.char in "gG" and np.finfo(np.longdouble).nmant == _X86_MANTISSA:
-        number = np.arange(np.dtype(np.longdouble).itemsize) >= _X86_BYTES
-        return np.resize(number if dtype.isnative else number[::-1], dtype.itemsize)
     return np.zeros(dtype.itemsize, bool)
