@@ -52,6 +52,8 @@ def _probe(via: Via, values: np.ndarray, result: np.ndarray, path: KeyPath) -> N
 
     Real values are used, since a function need not be defined for any others.
     """
+    if not values.ndim:  # It is always seen whole.
+        return
     if values.size == 1:
         # One value has no smaller part, so it is repeated.
         twice = np.repeat(values.reshape(1), 2)
@@ -75,7 +77,8 @@ def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:
         return True
     pair = found.astype(np.complex128), expected.astype(np.complex128)
     with np.errstate(all="ignore"):
-        return np.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True)
+        largest = np.abs(pair[1][np.isfinite(pair[1])]).max(initial=0)
+        return np.allclose(*pair, rtol=1e-4, atol=1e-4 * largest, equal_nan=True)
 
 
 def _not_elementwise(path: KeyPath, finding: str) -> MismatchError:

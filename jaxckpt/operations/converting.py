@@ -25,8 +25,20 @@ from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
-from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path
+from jaxckpt.tree.outline import Node, Outline, walk
+from jaxckpt.tree.paths import (
+    Patterns,
+    Rename,
+    Selection,
+    TypedPath,
+    format_path,
+    label,
+    parse_path,
+)
+from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.wanted import Choices
+
+_ABOUT_THE_FILE = "format", "library", "names", "history"
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +69,7 @@ class Conversion:
     _other_steps: tuple[int, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
     _advice: str | None = None
+    _metadata: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [f"Read {printable(self.src)} ({printable(self.src_format)})"]
@@ -69,6 +82,8 @@ class Conversion:
             lines += summary(self.findings, self.kept_state)
         lines += listed(not_among(self.left_out, self.findings))
         lines += filter(None, [self._advice])
+        if self._metadata:
+            lines.append(f"Kept the metadata: {some(self._metadata, 5)}")
         written = f"{count(self.arrays, 'array')}, {size(self.nbytes)}"
         return "\n".join([*lines, f"Wrote {printable(self.dst)} ({self.dst_format}): {written}"])
 
@@ -142,16 +157,19 @@ def convert(
         targets = [one.location for file in files for one in (file, index_of(file))]
         if any(_is_same(read, target) for read in source.locations for target in targets):
             raise same
+        metadata = _without_deselected(source, choices)  # Fitting may change what is left out.
         try:
             transformed = TransformedSource(source, choices, ("state",) if keep_state else ())
             transformed.check_ties()
         except MismatchError as error:
             raise MismatchError(f"{printable(shown)}: {error}", **vars(error)) from None
+        transformed.metadata = metadata
         dropped: tuple[LeftOut, ...] = ()
         # Our own format is for the user's own use, and the others are what people publish.
         if not keep_metadata and chosen.plan_save is None:
-            transformed.metadata = chosen.own_metadata(source.metadata)
-            dropped = _metadata_left_out(source.metadata, transformed.metadata)
+            transformed.metadata = chosen.own_metadata(metadata)
+            dropped = _metadata_left_out(metadata, transformed.metadata)
+            dropped += _drop_static_text(transformed)
         with progress("Converting", transformed.outline.nbytes) as advance:
             alone = Meeting("save", collective=False)
             warnings = write_changed(transformed, chosen, destination, alone, advance)
@@ -162,7 +180,8 @@ def convert(
         others = tuple(step.number for step in steps if step.name != source.step_name)
         names = shown, source.format, str(dst), chosen.name
         rest = dropped + public(source.omissions()), _advice(origin, source)
-        return Conversion(*names, *written, findings, keep_state, taken, others, *rest)
+        kept = _keys_of(transformed.metadata)
+        return Conversion(*names, *written, findings, keep_state, taken, others, *rest, kept)
 
     if not keep_state:
         return reading(origin, copy)
@@ -170,6 +189,45 @@ def convert(
         message = f"keep_state=True is for a legacy file, and {shown} is a folder."
         raise UnsupportedError(message, arguments={"keep_state": True})
     return copy(open_model(origin, keep_state=True))
+
+
+def _without_deselected(source: Source, choices: Choices) -> Any:
+    """Return the metadata without the parts of the file that a `!` pattern leaves out.
+
+    A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
+    """
+    selection = choices.selection()
+    unwanted = [one.text for one in selection.patterns if one.negated] if selection else []
+    if not unwanted or choices.at is not None or not isinstance(source.metadata, dict):
+        return source.metadata
+    rest = Selection(unwanted)
+    parts = [one.name for one in source.left_out if one.kind in ("state", "item")]
+    # A pattern may also name something inside such a part.
+    inside = {parse_path(text[1:])[:1] for text in unwanted}
+    dropped = {n for n in parts if parse_path(n) not in rest or parse_path(n) in inside}
+    return {key: value for key, value in source.metadata.items() if key not in dropped}
+
+
+def _keys_of(metadata: Any) -> tuple[str, ...]:
+    """Name the metadata that is the user's, and not that which describes a file."""
+    if not isinstance(metadata, dict):
+        return (f"a {type(metadata).__name__}",)
+    return tuple(str(key) for key in metadata if key not in _ABOUT_THE_FILE)
+
+
+def _drop_static_text(source: Source) -> tuple[LeftOut, ...]:
+    """Take the static data off the nodes whose settings hold free text, and name those."""
+    before, specs = source.outline.root, source.outline.arrays
+    source.outline = Outline(with_digests(before, drop_static=True), specs)
+    paths = [
+        label(path)
+        for (path, old), (_, new) in zip(walk(before), walk(source.outline.root), strict=True)
+        if isinstance(old, Node) and isinstance(new, Node) and old.static != new.static
+    ]
+    reason = (
+        f"that of {some(paths, 3)} holds text, so it counts as metadata; a template supplies it"
+    )
+    return (LeftOut("static data", reason),) if paths else ()
 
 
 def _metadata_left_out(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:

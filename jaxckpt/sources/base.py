@@ -66,6 +66,8 @@ class Source(AbstractContextManager["Source"]):
     """What separates the levels inside a name, when the tree is a flat dict of such names."""
     records_ties: bool = False
     """Whether two arrays that are stored apart were two in the saved tree, even if equal."""
+    is_nameless: bool = False
+    """Whether it is a row of arrays and Python numbers, which fill a template in order."""
     is_unordered: bool = False
     """Whether the order of its leaves means nothing, so that listings sort them."""
     left_out: Sequence[Omission] = ()

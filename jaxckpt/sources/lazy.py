@@ -1,6 +1,7 @@
 """The source behind every other library's format: a tree whose arrays are read when asked for."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
@@ -21,12 +22,10 @@ from jaxckpt.text import printable
 from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.foreign import Foreign, SecondTree
+from jaxckpt.tree.foreign import Foreign, SecondTree, retold
 from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
-    Child,
-    Node,
     Outline,
     Value,
     fold,
@@ -38,7 +37,7 @@ from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.regions import Grid, Region, Shape, extent, overlap, slices, whole
 from jaxckpt.tree.wanted import Choices
 
-_SMALL_ARRAY = 1 << 20
+_SMALL_ARRAYS = 256 << 10
 _JOB_BYTES = 4 << 20
 _WORKERS = 8
 _GIVING = threading.Lock()
@@ -74,7 +73,7 @@ class TreeSource(Source):
         before_reading: What is called before any array is read.
         retelling: What `retell` does.
         second_tree: Returns what `retell` gives, for a conversion to store.
-        is_nameless: Whether `retell` fills a template with its arrays in order.
+        exported_from: How the file fitted templates from which jaxckpt has converted this one.
         spare: The arrays that a template may pass over, and `Value` if it may every Python value.
         claimed_ties: For an array that stands at several paths, what the file has at the others.
     """
@@ -98,7 +97,7 @@ class TreeSource(Source):
         self.before_reading: list[Callable[[], None]] = []
         self.retelling: Callable[[Any, Choices], bool] = lambda *_: False
         self.second_tree: Callable[[], SecondTree | None] = lambda: None
-        self.is_nameless = False
+        self.exported_from: Foreign | None = None
         self.spare: set[Lazy | type[Value]] = set()
         self.claimed_ties: dict[int, dict[KeyPath, Lazy]] = {}
         self.set_tree(tree)
@@ -123,10 +122,19 @@ class TreeSource(Source):
         self._expanded = 0
 
     def retell(self, like: Any, choices: Choices) -> bool:
-        with parsing(self.locations[0]):
-            return not self.records_ties and self.retelling(like, choices)
+        if self.exported_from is None:
+            with parsing(self.locations[0]):
+                return not self.records_ties and self.retelling(like, choices)
+        root = retold(self.exported_from, self.outline.root, like, choices)
+        if root is not None:
+            self.outline = Outline(root, self.outline.arrays)
+            spare = self.exported_from.second.spare_arrays if self.exported_from.second else ()
+            self.spare = {self.arrays[number] for number in spare}
+        return root is not None
 
     def foreign(self) -> Foreign:
+        if self.exported_from is not None:
+            return dataclasses.replace(self.exported_from, separator=self.separator)
         second = None
         # A second tree that is past a limit, or cannot be stored, must not stop a conversion.
         with contextlib.suppress(CheckpointError), parsing(self.locations[0]):
@@ -136,24 +144,25 @@ class TreeSource(Source):
     def as_second_tree(self, tree: Any, spare: Container[Lazy | type[Value]] = ()) -> SecondTree:
         """Describe another tree of the same file by the numbers of this source's arrays.
 
-        Of the arrays that this source lacks, the small ones are read, and the others left out.
+        Of the arrays that this source lacks, the smallest are read, as far as there is room.
         """
         found = describe(tree, is_array=lambda leaf: isinstance(leaf, Lazy | np.ndarray))
         arrays = [one if type(one) is Lazy else given_away(one) for one in found.arrays]
-        known = {array.identity: number for number, array in enumerate(self.arrays)}
-        places: list[Child] = []
+        numbers = {array.identity: number for number, array in enumerate(self.arrays)}
         small: list[Any] = []
-        for array in arrays:
-            if array.identity in known:
-                places.append(known[array.identity])
-            elif array.problem or array.spec.nbytes > _SMALL_ARRAY:
-                places.append(Node("none", (), []))
+        room = _SMALL_ARRAYS
+        for array in sorted(arrays, key=lambda one: one.spec.nbytes):
+            if array.identity in numbers:
+                continue
+            numbers[array.identity] = len(self.arrays) + len(small)
+            room -= array.spec.nbytes
+            if array.problem or room < 0:
+                small.append(None)
             else:
-                places.append(len(self.arrays) + len(small))
                 values = array.read(None)
                 small.append(values[()] if array.spec.kind == "scalar" else values)
-        pairs = zip(places, arrays, strict=True)
-        spare_arrays = frozenset(n for n, array in pairs if type(n) is int and array in spare)
+        places = [numbers[array.identity] for array in arrays]
+        spare_arrays = frozenset(numbers[array.identity] for array in arrays if array in spare)
         root = fold(found.root, lambda n: places[n] if type(n) is int else n, without_objects)
         return SecondTree(root, small, spare_arrays, Value in spare)
 

@@ -74,7 +74,16 @@ class MappedSource(Source):
         return [array] if built is None else [one for stack in built.arrays for one in stack]
 
     def quantisation(self) -> Quantisation | None:
-        return self._source.quantisation()
+        """Its arrays are stored ones. On the way back, only their new names may show them."""
+        if (stored := self._source.quantisation()) is not None:
+            return stored
+        if (found := super().quantisation()) is None:
+            return None
+        codes, scales = (
+            frozenset(one for array in arrays for one in self.stored_arrays(array))
+            for arrays in (found.codes, found.scales)
+        )
+        return Quantisation(found.scheme, codes, scales)
 
     def same_values(self, first: int, second: int) -> bool:
         if max(first, second) < self._first:

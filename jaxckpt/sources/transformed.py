@@ -51,6 +51,9 @@ class TransformedSource(Source):
         root = fold(fitted.root, lambda n: numbers[n] if type(n) is int else n, with_children)
         paths = source.outline.array_paths() if never_cast else {}
         exempt = {n for n, path in paths.items() if path[: len(never_cast)] == never_cast}
+        if source.is_nameless:  # Such a file holds a Python float as a float64 without axes.
+            stored = enumerate(source.outline.arrays)
+            exempt |= {n for n, spec in stored if not spec.shape and spec.dtype == np.float64}
         specs = [
             spec
             if dtype == spec.dtype or array in exempt

@@ -33,11 +33,24 @@ class Aligned(NamedTuple):
     """The nodes whose children have other numbers than the saved."""
     doubts: dict[KeyPath, str]
     """The nodes whose children cannot be told apart, each with the reason."""
+    names: dict[KeyPath, Names]
+    """The attributes of the template's nodes whose children have other numbers in each process."""
+
+    def by_name(self, path: KeyPath) -> KeyPath:
+        """Return a path as a pattern spells it, which must mean the same in every process."""
+        if not self.names:
+            return path
+        keys: list[Any] = list(path)
+        for depth, key in enumerate(path):
+            names = self.names.get(path[:depth], ())
+            if type(key) is int and key < len(names):
+                keys[depth] = names[key] or key
+        return tuple(keys)
 
 
 def align(template: Paths, saved: Paths) -> Aligned:
     """Renumber the saved children that a template holds under the same attributes."""
-    found = Aligned(saved, set(), {})
+    found = Aligned(saved, set(), {}, {})
     new_keys: dict[Node, dict[Hashable, Hashable]] = {}
     old_keys: dict[KeyPath, dict[Hashable, Hashable]] = {}
     for path, own in template.nodes.items():
@@ -46,6 +59,8 @@ def align(template: Paths, saved: Paths) -> Aligned:
         theirs = saved.nodes.get(_saved_path(path, old_keys))
         if (names := _own_names(own, theirs)) is None:
             continue
+        if len(names) > 1 and has_no_fixed_order(type(own.live)):
+            found.names[path] = names
         try:
             keys = _renumbered(theirs, own, names)
         except UnknownOrderError as error:

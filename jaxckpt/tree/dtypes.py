@@ -126,7 +126,7 @@ def _named(values: np.ndarray, asked: DType) -> np.ndarray:
 
 
 def overflows(values: np.ndarray, result: np.ndarray) -> bool:
-    """Tell whether a cast to floats has met a finite value that lies outside their range."""
+    """Tell whether a cast to floats has met a value that lies outside their range."""
     dtype, values = native(result.dtype), _named(values, result.dtype)
     if not values.size or dtype == native(values.dtype) or not jnp.issubdtype(dtype, jnp.inexact):
         return False
@@ -135,8 +135,11 @@ def overflows(values: np.ndarray, result: np.ndarray) -> bool:
             low, high = float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
             if low <= float(values.min()) and float(values.max()) <= high:
                 return False
-            if np.isfinite(np.array(np.inf).astype(dtype)):  # The smallest types clip.
-                return bool(((values < low) | (values > high)).any())
+            infinity = np.array(np.inf).astype(dtype)
+            if np.isfinite(infinity):  # The smallest types clip, and have no NaN.
+                return not ((values >= low) & (values <= high)).all()
+            if np.isnan(infinity):
+                return bool((np.isnan(result) & ~np.isnan(values)).any())
         return bool((np.isfinite(values) & ~np.isfinite(result)).any())
 
 

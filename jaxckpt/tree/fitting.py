@@ -97,20 +97,20 @@ def _refuse_casts_of_codes(fitted: Fit, stored: Outline, seen: Fittable) -> None
 def _without_advice_on_scales(
     error: TemplateMismatchError, root: Child, seen: Fittable
 ) -> TemplateMismatchError:
-    """Replace the usual advice if it is about codes or scales, which it would cast or drop."""
-    if (found := seen.quantisation()) is None:
+    """Replace the usual advice if it would cast codes, or part them from their scales."""
+    if (found := seen.quantisation()) is None or error.arguments.keys() == {"rename"}:
         return error
     # A template may spell a saved path with other separators, or end it in a Variable's `value`.
     misfits = {quantised.levels(parse_path(path)) for path in error.leaves}
-    paths = [
-        path
+    are_misfits = {
+        quantised.levels(path) in misfits
         for path, leaf in leaves(root)
-        if type(leaf) is int and quantised.levels(path) in misfits
-        if any(array in found for array in seen.stored_arrays(leaf))
-    ]
-    if not paths:
+        if type(leaf) is int and any(array in found for array in seen.stored_arrays(leaf))
+    }
+    wants_none = are_misfits == {True} and error.arguments.keys() == {"allow_extra"}
+    if True not in are_misfits or wants_none:
         return error
-    text = quantised.misfit_text(found, paths, len(error.leaves))
+    text = f"{error._listing}\n{quantised.template_advice(found)}"
     return TemplateMismatchError(text, **vars(error) | {"arguments": {}})
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.errors import MismatchError
 from jaxckpt.tree import by_position, rearrange
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.encoding import (
@@ -29,6 +28,8 @@ from jaxckpt.tree.template_forms import TemplateForms
 from jaxckpt.tree.values import decode_value, encode_value
 from jaxckpt.tree.wanted import Choices
 
+_NOTHING = Node("none", (), [])
+
 
 @dataclass(frozen=True)
 class SecondTree:
@@ -37,13 +38,14 @@ class SecondTree:
     Attributes:
         root: An object of a pickle is a node with a name. It is read by a template's classes.
         small_arrays: Those that the usual tree lacks. They are numbered after that tree's arrays.
+            None stands for one that was too large to be kept.
         spare_arrays: The arrays that a template may pass over.
         has_spare_values: Whether it may pass over the Python values too.
         optional_items: The keys of the root that count only if they are asked for.
     """
 
     root: Child
-    small_arrays: Sequence[np.ndarray | np.generic] = ()
+    small_arrays: Sequence[np.ndarray | np.generic | None] = ()
     spare_arrays: frozenset[int] = frozenset()
     has_spare_values: bool = False
     optional_items: tuple[str, ...] = ()
@@ -139,11 +141,9 @@ def _part_of(second: SecondTree, separator: str | None, choices: Choices) -> Sec
         selection = choices.selection(separator)
         return root if selection is None else rearrange.pruned(root, selection, separator)
 
-    if callable(choices.rename):  # It is written for the paths of the usual tree.
-        return None
     try:
         root = with_either_naming(second.root, separator, choices, attempt)
-    except MismatchError:
+    except Exception:  # The choices are meant for the usual tree, and may hold the user's function.
         return None
     optional = second.optional_items if choices.at is None else ()
     return dataclasses.replace(second, root=root, optional_items=optional)
@@ -161,6 +161,30 @@ def _renumbered(second: SecondTree, kept: Sequence[int], total: int) -> SecondTr
         small_arrays=[second.small_arrays[array - total] for array in small],
         spare_arrays=frozenset(numbers[array] for array in second.spare_arrays & used),
     )
+
+
+def without_content(foreign: Foreign, array_count: int) -> Foreign | None:
+    """Return what an export may hold of it: a second tree's shape, and none of its own values."""
+
+    def on_leaf(leaf: Value | int) -> Child:
+        if isinstance(leaf, Value):
+            return leaf if leaf.is_function else _NOTHING
+        return leaf if leaf < array_count else _NOTHING
+
+    def on_node(node: Node, children: list[Child]) -> Child:
+        if all(child is _NOTHING for child in children):
+            return _NOTHING
+        if node.kind in ("list", "tuple") or list(node.keys) == list(range(len(children))):
+            return with_children(node, children)  # Each child's position is its name.
+        pairs = zip(node.keys, children, strict=True)
+        items = {key: child for key, child in pairs if child is not _NOTHING}
+        return Node(node.kind, list(items), list(items.values()), node.name)
+
+    if foreign.second is None:
+        return Foreign(is_nameless=True) if foreign.is_nameless else None
+    spare = frozenset(array for array in foreign.second.spare_arrays if array < array_count)
+    root = fold(foreign.second.root, on_leaf, on_node)
+    return Foreign(second=SecondTree(root, spare_arrays=spare))
 
 
 def encode_foreign(foreign: Foreign) -> dict[str, Any]:
@@ -183,7 +207,7 @@ def decode_foreign(fields: dict[str, Any], array_count: int, where: str) -> Fore
     require(separator is None or (type(separator) is str and separator), "a separator")
     if (stored := fields.get("second")) is not None:
         small = [decode_value(data) for data in stored["small"]]
-        require(all(isinstance(one, np.ndarray | np.generic) for one in small), "an array")
+        require(all(isinstance(one, np.ndarray | np.generic | None) for one in small), "an array")
         tree = EncodedTree.among(stored)
         root = decode_tree(tree, array_count + len(small))
         check_depth(tree, where)

@@ -83,8 +83,11 @@ def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:
         return False
     if dtype.kind in "iu":  # Integers are never rounded: one that does not fit is an error.
         return True
-    # `jax.eval_shape` has narrowed the NumPy leaf that the state had here.
-    return isinstance(leaf, jax.ShapeDtypeStruct) and spec.kind != "jax"
+    if not isinstance(leaf, jax.ShapeDtypeStruct) or spec.kind == "jax":
+        return False
+    # `jax.eval_shape` has narrowed the NumPy leaf that the state had here. If the format does not
+    # say that it was one, a sharding says that it was not.
+    return spec.kind != "any" or leaf.sharding is None
 
 
 def _as_templates_key(spec: ArraySpec, leaf: Any) -> ArraySpec:
@@ -128,11 +131,24 @@ def fit_value(path: KeyPath, stored: Value | None, leaf: Any) -> Any:
     if type(value) is type(leaf) or (type(value) in NUMBERS and type(leaf) in NUMBERS):
         return value
     if type(value) in NUMBERS and _is_array(leaf) and not leaf.shape:
+        if _would_lose_digits(value, leaf):
+            return value
         return _scalar_as_array(path, value, leaf)
     codecs = [CODEC_BY_TYPE.get(type(one)) for one in (leaf, value)]
     if codecs[0] and codecs[1] and codecs[0].name == codecs[1].name:  # The class was redefined.
         return value
     raise MisfitError(f"saved {kind_of(value)}, wanted {kind_of(leaf)}")
+
+
+def _would_lose_digits(value: Any, leaf: Any) -> bool:
+    """Tell whether a leaf is what `jax.eval_shape` makes of a Python number, and too narrow."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct) or not leaf.weak_type:
+        return False
+    given = np.asarray(value)
+    if given.dtype.kind != leaf.dtype.kind:
+        return False
+    with np.errstate(all="ignore"):
+        return not np.array_equal(given.astype(leaf.dtype), given, equal_nan=True)
 
 
 def _scalar_as_array(path: KeyPath, value: Any, leaf: Any) -> Wanted:

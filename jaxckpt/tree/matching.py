@@ -41,7 +41,7 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Re
     warnings = []
     if reader is not None and (unusable := per_process.find_unusable(template, whole, choices)):
         warnings.append(per_process.pass_over(unusable, template, saved, choices, reader))
-    chosen, extra = choose(template, saved, choices, stored)
+    chosen, extra = choose(template, saved, choices, stored, aligned.by_name)
     matcher = _Matcher(template, saved, stored, choices)
     found = [matcher.leaf(path, choice) for path, choice in chosen.items()]
     for path in extra:
@@ -50,7 +50,14 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Re
     matcher.refuse_doubts(chosen, aligned.doubts)
     if matcher.misfits:
         matcher.add_lookalikes(chosen)
-        raise refusal(matcher.misfits, matcher.fitting(chosen), len(chosen) + len(extra), choices)
+        # The advice for a leaf of another form is a `select`.
+        misfits = [
+            one._replace(path=aligned.by_name(one.path)) if one.kind == "form" else one
+            for one in matcher.misfits
+        ]
+        fitting = matcher.fitting(chosen)
+        fitting += map(aligned.by_name, list(fitting) if aligned.names else ())
+        raise refusal(misfits, fitting, len(chosen) + len(extra), choices)
     if (matcher.missing or matcher.unread) and not matcher.fitting(chosen):
         raise nothing_matches(list(template.leaves), list(saved.leaves))
     states: list[tuple[KeyPath, Any, Any]] = []

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument, some, titled_text
 from jaxckpt.tree.moves import find_moves
-from jaxckpt.tree.paths import KeyPath, Selection, ancestors, format_path, label
+from jaxckpt.tree.paths import KeyPath, Selection, ancestors, format_path, is_below, label
 from jaxckpt.tree.wanted import Choices
 
 _MOST_PATTERNS = 20
@@ -33,6 +33,8 @@ class TemplateMismatchError(MismatchError):
 
     _paths_differ = False
     """Whether one side has a path that the other lacks."""
+    _listing = ""
+    """The start of the message, which lists the leaves and gives no advice."""
 
 
 def nothing_matches(own: Sequence[KeyPath], saved: Sequence[KeyPath]) -> TemplateMismatchError:
@@ -84,7 +86,11 @@ def refusal(
         arguments |= cure
     leaves = tuple(map(format_path, paths))
     return TemplateMismatchError(
-        "\n".join(lines), leaves=leaves, arguments=arguments, _paths_differ=bool(unpaired)
+        "\n".join(lines),
+        leaves=leaves,
+        arguments=arguments,
+        _paths_differ=bool(unpaired),
+        _listing=lines[0],
     )
 
 
@@ -120,8 +126,14 @@ def _for_paths(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: C
     moves = find_moves(extra, missing, fitting) if choices.rename is None else {}
     if 0 < len(moves) <= _MOST_PATTERNS:
         rename = {format_path(old): format_path(new) for old, new in moves.items()}
-        moved = f"If they have only moved, pass {argument('rename', rename)}. {text}"
-        return moved.rstrip(), {"rename": rename}
+        tops = set(moves.values())
+        arrived = {path for path in missing if path in tops or is_below(path, tops)}
+        rest = [path for path in missing if path not in arrived]
+        also = _allowing(rest, [], [*fitting, *arrived], choices) if rest else {}
+        if also or not rest:
+            given = "".join(f", {argument(name, value)}" for name, value in also.items())
+            moved = f"If they have only moved, pass {argument('rename', rename)}{given}. {text}"
+            return moved.rstrip(), {"rename": rename} | also
     if allow:
         return text, allow
     if choices.at is not None or choices.rename is not None:

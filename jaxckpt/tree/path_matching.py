@@ -1,6 +1,7 @@
 """Decide which saved leaf each leaf of a template gets, by their paths alone."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from jaxckpt.tree import rearrange, ties
@@ -11,9 +12,16 @@ from jaxckpt.tree.wanted import Choices, Fittable
 
 
 def choose(
-    template: Paths, saved: Paths, choices: Choices, stored: Fittable
+    template: Paths,
+    saved: Paths,
+    choices: Choices,
+    stored: Fittable,
+    by_name: Callable[[KeyPath], KeyPath],
 ) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
-    """Return what each leaf of the template gets, and the selected saved leaves that none does."""
+    """Return what each leaf of the template gets, and the selected saved leaves that none does.
+
+    `by_name` spells a path as `select` does.
+    """
     aliases = _aliases(template, saved, not stored.keeps_key_types or choices.rename is not None)
     saved_paths = {
         path: path if path in saved.leaves else aliases.get(path) for path in template.leaves
@@ -24,12 +32,12 @@ def choose(
     if (selection := choices.selection(stored.separator)) is None:
         chosen = {path: Choice(saved_at, True) for path, saved_at in saved_paths.items()}
     else:
-        paths = [path for tree in (saved, template) for path in (*tree.nodes, *tree.leaves)]
+        paths = [by_name(p) for tree in (saved, template) for p in (*tree.nodes, *tree.leaves)]
         levels = [split_names(p, [stored.separator]) for p in paths] if stored.separator else []
         rearrange.check_patterns(selection, paths + levels)
-        extra = [path for path in extra if path in selection]
+        extra = [path for path in extra if by_name(path) in selection]
         chosen = {
-            path: Choice(saved_at, selection.takes([path, saved_at or path]))
+            path: Choice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
             for path, saved_at in saved_paths.items()
         }
     return ties.follow(template, saved, chosen, extra, stored.same_values)

@@ -13,9 +13,12 @@ from jaxckpt.tree.dtypes import DType, is_floating, is_numeric
 from jaxckpt.tree.outline import Outline, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, label
 
-_CODES = re.compile(r"q?weight|kernel|embedding|w|w_q|qvalue|_data|weight_packed|.+_blocks")
-_SCALE = re.compile(r".*(scale|absmax|quant_map|zero).*|scb|biases")
-_ACTIVATIONS = re.compile(r"(input|output|activation|[qkv])_.*")
+_CODES = re.compile(r"q?weight|kernel|embedding|w|w_q|qvalue|_data|weight_packed")
+_SCALE_WORD = r"(global_)?scaler?s?(_inv|_2)?|q?zeros?|zero_points?"
+_SCALE = re.compile(
+    rf"(weight_|_)?({_SCALE_WORD})(/\d+)?|scale_weight|(nested_)?(absmax|quant_map)|scb|biases"
+)
+"""The names that the scales of a layer's one matrix have."""
 _SCHEMES = {
     "absmax": "bitsandbytes",
     "scb": "bitsandbytes",
@@ -60,6 +63,8 @@ def find_quantisation(outline: Outline, declared: str | None) -> Quantisation | 
     for path, leaf in leaves(outline.root):
         if type(leaf) is int and path:
             *module_name, name = levels(path)
+            if name.isdecimal() and module_name:  # AQT keeps its scales in a list.
+                name = f"{module_name.pop()}/{name}"
             modules[tuple(module_name)][name] = leaf
     codes, scales, names = set[int](), set[int](), set[str]()
     for module, arrays in modules.items():
@@ -70,6 +75,8 @@ def find_quantisation(outline: Outline, declared: str | None) -> Quantisation | 
             # bitsandbytes keeps the scales of `weight` below that name, and all others beside it.
             near = arrays | modules.get((*module, name), {})
             own = [other for other in near if _is_scale_of(other, name, spec.dtype)]
+            if is_floating(spec.dtype):  # A plain layer that was cast as a whole has no codes.
+                own = [other for other in own if outline.arrays[near[other]].dtype != spec.dtype]
             if own or (declared and _CODES.fullmatch(name)):
                 codes.add(array)
                 scales.update(near[other] for other in own)
@@ -95,12 +102,14 @@ def _can_hold_codes(dtype: DType) -> bool:
 
 
 def _is_scale_of(other: str, name: str, dtype: DType) -> bool:
-    if not _SCALE.fullmatch(other):
-        return False
-    if _CODES.fullmatch(name):
-        return not _ACTIVATIONS.fullmatch(other)
-    # Under any other name, integers are as likely to be pictures or tokens.
-    return (is_floating(dtype) or dtype.name in ("int8", "int4")) and other.startswith(f"{name}_")
+    if name.endswith("_blocks"):
+        return dtype == "uint8" and other == f"{name.removesuffix('_blocks')}_scales"
+    is_usual = _CODES.fullmatch(name) is not None
+    if is_usual and _SCALE.fullmatch(other):
+        return True
+    # Under an unusual name, other integers are as likely to be pictures or tokens.
+    may_be_codes = is_usual or is_floating(dtype) or dtype.name in ("int8", "int4")
+    return may_be_codes and re.fullmatch(rf"{re.escape(name)}_({_SCALE_WORD})", other) is not None
 
 
 def _scheme(names: set[str], dtype: DType) -> str:
@@ -128,11 +137,9 @@ def cast_refusal(found: Quantisation, paths: Sequence[KeyPath]) -> MismatchError
     )
 
 
-def misfit_text(found: Quantisation, paths: Sequence[KeyPath], misfits: int) -> str:
-    """Return the message for a template that does not fit some codes or scales."""
+def template_advice(found: Quantisation) -> str:
+    """Return the advice for a template that does not fit some codes or scales."""
     return (
-        f"it is quantised ({printable(found.scheme)}), and does not fit the template at "
-        f"{count(misfits, 'leaf', 'leaves')}, among them codes or scales: "
-        f"{some(list(map(label, paths)), 5)}. {_WHY} Give the template both, in the shapes and "
-        f"dtypes of jaxckpt.inspect(path).tree, {_OR_PLAIN}"
+        f"It is quantised ({printable(found.scheme)}). {_WHY} Give the template both, in the "
+        f"shapes and dtypes of jaxckpt.inspect(path).tree, {_OR_PLAIN}"
     )

@@ -18,6 +18,7 @@ from jaxckpt.tree.paths import (
     TypedPath,
     ancestors,
     format_path,
+    is_below,
     key_text,
     label,
     parse_path,
@@ -81,7 +82,7 @@ def listing(keys: Sequence[Hashable]) -> str:
 def check_patterns(selection: Selection, paths: Sequence[KeyPath]) -> None:
     """Refuse a pattern that matches nothing, since it is most likely mistyped."""
     if unused := selection.unused(paths):
-        texts = [format_path(path) for path in paths[:5000] if path]
+        texts = list(dict.fromkeys(format_path(path) for path in paths[:5000] if path))
         near = difflib.get_close_matches(unused[0], texts, n=3, cutoff=0.3) or texts[:3]
         hint = f" Paths here look like {printable(', '.join(near))}." if near else ""
         raise MismatchError(f"select matches nothing with {', '.join(map(repr, unused))}.{hint}")
@@ -208,7 +209,7 @@ def _assemble(
     moves: Iterable[tuple[KeyPath, KeyPath, Child]], nodes: Mapping[KeyPath, Node]
 ) -> Child:
     """Build a tree from (new path, old path, tip), modelled on the old `nodes`."""
-    moves = list(moves)
+    moves = _without_displaced_empties(list(moves))
     _refuse_collisions(moves)
     contents: dict[KeyPath, dict[Hashable, Any]] = {}
     for new, old, tip in moves:
@@ -231,6 +232,25 @@ def _assemble(
             break
         contents[path[:-1]][path[-1]] = (origin or path, node)
     return node if contents else Node("dict", (), [])
+
+
+def _without_displaced_empties(
+    moves: list[tuple[KeyPath, KeyPath, Child]],
+) -> list[tuple[KeyPath, KeyPath, Child]]:
+    """Drop each empty container whose place something else takes, as an Optax chain has many."""
+    empties = [move for move in moves if isinstance(move[2], Node)]
+    if not empties:
+        return moves
+    taken = {new for new, _, tip in moves if not isinstance(tip, Node)}
+    holders = ancestors(new for new, _, _ in moves)
+    displaced = set()
+    for move in empties:
+        new = move[0]
+        if new in holders or new in taken or is_below(new, taken):
+            displaced.add(id(move))
+        else:
+            taken.add(new)
+    return [move for move in moves if id(move) not in displaced]
 
 
 def _refuse_collisions(moves: list[tuple[KeyPath, KeyPath, Child]]) -> None:

@@ -22,6 +22,7 @@ from jaxckpt.tree.classes import field_names, keyed_children
 from jaxckpt.tree.functions import MODES
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Names, Node
+from jaxckpt.tree.private_text import with_text_of
 from jaxckpt.tree.record import Placeholder, Record
 from jaxckpt.tree.static_names import TREEDEF
 from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
@@ -138,8 +139,8 @@ def _comparable(saved: Node, live: Any) -> tuple[Any, Any] | None:
             return None
     except (CheckpointError, TypeError, ValueError):  # Its types have changed or are absent.
         return None
-    now = keyed_children(live)[2] if named is None else named
-    return _plain(before, math.inf), _plain(now, math.inf)
+    now = _plain(keyed_children(live)[2] if named is None else named, math.inf)
+    return with_text_of(now, _plain(before, math.inf)), now
 
 
 def _plain(value: Any, longest: float, depth: int = 0) -> Any:

@@ -84,6 +84,9 @@ def test_a_nested_template_without_the_scale_is_not_told_to_drop_it(tmp_path):
         {"image": np.ones((2, 2), "u1"), "image_scale": np.float32([2])},
         {"tokens": np.ones((2, 2), "i4"), "scale": np.float32([2])},
         {"kernel": np.ones((2, 2), "f4"), "scale": np.float32([2])},
+        {"num_blocks": np.ones((2, 2), "i4"), "loss_scale": np.float32([2])},
+        {"w": np.ones((2, 2), FP8), "ln_scale": np.float32([2])},
+        {"w": np.ones((2, 2), FP8), "scale": np.ones(1, FP8)},
         {"weight": np.ones((2, 2), FP8), "norm": {"scale": np.float32([2])}},
     ],
 )
@@ -126,3 +129,27 @@ def test_a_model_whose_config_is_damaged_is_known_by_its_names(tmp_path):
     write(tmp_path, LAYOUTS["gptq"])
     (tmp_path / "config.json").write_text("{")
     assert "quantised (gptq)" in repr(jaxckpt.inspect(tmp_path / "model.safetensors"))
+
+
+def test_scales_in_a_list_are_scales(tmp_path):
+    state = {"q": {"qvalue": np.ones((2, 2), "i1"), "scale": [np.float32([0.1235])]}}
+    with pytest.raises(MismatchError, match=r"quantised \(int8\)"):
+        jaxckpt.save(state, tmp_path, dtype="bfloat16")
+
+
+def test_a_table_that_runs_backwards_casts_no_codes(tmp_path):
+    ours = {"k": np.ones((2, 2), FP8), "s": np.float32([[0.1235]])}
+    table = {"k": jaxckpt.From("l.weight", "o i -> i o"), "s": "l.weight_scale_inv"}
+    with pytest.raises(MismatchError, match=r"quantised \(fp8\)"):
+        jaxckpt.save(ours, tmp_path / "a.safetensors", mapping=table, dtype="bfloat16")
+
+
+def test_advice_that_keeps_codes_and_scales_together_stays(tmp_path):
+    write(tmp_path, LAYOUTS["fp8"])
+    tree = jaxckpt.restore(tmp_path, at="model")
+    for like, advice in (tree, "rename"), ({"model": {"norm": tree["norm"]}}, "allow_extra"):
+        jaxckpt.save({"model": tree}, tmp_path / "own")
+        with pytest.raises(MismatchError, match=advice) as caught:
+            jaxckpt.restore(tmp_path / "own", like)
+        got = jaxckpt.restore(tmp_path / "own", like, **caught.value.arguments)
+        assert not jaxckpt.diff(got, like)

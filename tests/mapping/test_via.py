@@ -65,7 +65,7 @@ def test_smaller_integers_are_exact(tmp_path):
     ],
 )
 def test_a_function_that_is_not_elementwise_is_refused(tmp_path, function, is_sharded):
-    jaxckpt.save({"w": np.arange(1, 49, dtype="f4").reshape(8, 6)}, tmp_path)
+    jaxckpt.save({"w": np.arange(1, 49, dtype="f4").reshape(8, 6) * 1e-9}, tmp_path)
     to = jax.NamedSharding(make_mesh(x=2), jax.P("x")) if is_sharded else None
     with pytest.raises(MismatchError, match="make it elementwise"):
         through(tmp_path, function, to=to)

@@ -144,3 +144,53 @@ def test_our_own_format_still_tells_a_number_from_its_text(tmp_path):
     convert(tmp_path / "a", tmp_path / "b")
     with pytest.raises(MismatchError, match="keys of two types"):
         restore(tmp_path / "b", {"0": 0.0})
+
+
+@pytest.mark.parametrize("name", ["b.safetensors", "b.npz", "b.msgpack"])
+def test_an_export_fits_too_and_holds_none_of_a_pickles_values(tmp_path, name):
+    write_equinox(tmp_path / "model", linear(2))
+    convert(tmp_path / "model", tmp_path / name)
+    assert not jaxckpt.diff(restore(tmp_path / name, linear(0)), linear(2))
+    state = training_state(2) | {"net": layers(2)}
+    write_pickle(tmp_path / "state", state | {"cfg": {"token": "hunter2"}})
+    convert(tmp_path / "state", tmp_path / name, overwrite=True)
+    like = training_state(0) | {"net": layers(0)}
+    with pytest.raises(MismatchError) as caught:
+        restore(tmp_path / name, like)
+    assert caught.value.leaves == ("step",)
+    got = restore(tmp_path / name, like, **caught.value.arguments)
+    assert not jaxckpt.diff(got, state | {"step": 0})
+    with pytest.raises(MismatchError, match="nothing at 'cfg'"):
+        restore(tmp_path / name, at="cfg")
+
+
+def test_a_large_array_that_was_not_converted_is_refused_by_name(tmp_path):
+    data = {"vocab": np.array(["word"] * 100_000), "tags": np.array(["a"]), "n": 3}
+    write_pickle(tmp_path / "a", {"w": np.ones(2), "data": data})
+    convert(tmp_path / "a", tmp_path / "b")
+    assert sum(file.stat().st_size for file in (tmp_path / "b").iterdir()) < 10_000
+    with pytest.raises(jaxckpt.UnsupportedError, match="vocab was not converted") as caught:
+        restore(tmp_path / "b", at="data")
+    rest = restore(tmp_path / "b", at="data", **caught.value.arguments)
+    assert rest.keys() == {"tags", "n"} and rest["tags"] == ["a"]
+
+
+def test_a_copy_that_a_function_has_renamed_fits(tmp_path):
+    write_pickle(tmp_path / "a", training_state(2))
+    convert(tmp_path / "a", tmp_path / "b", rename=lambda path: f"old/{path}")
+    got = restore(tmp_path / "b", {"old": training_state(0)})
+    assert not jaxckpt.diff(got["old"], training_state(2))
+
+
+def test_a_cast_spares_the_python_floats_of_an_equinox_file(tmp_path):
+    write_equinox(tmp_path / "a", [linear(2), eqx.nn.Dropout(0.2)])
+    convert(tmp_path / "a", tmp_path / "b", dtype="bfloat16")
+    assert restore(tmp_path / "b", [linear(0), eqx.nn.Dropout(0.5)], dtype="like")[1].p == 0.2
+
+
+@pytest.mark.parametrize("select", ["!cfg", "!cfg/token"])
+def test_a_value_that_is_deselected_is_not_kept_as_metadata(tmp_path, select):
+    write_pickle(tmp_path / "a", {"w": np.ones(2), "cfg": {"token": "hunter2"}, "epoch": 3})
+    report = convert(tmp_path / "a", tmp_path / "b", select=select)
+    assert b"hunter2" not in (tmp_path / "b/manifest.msgpack").read_bytes()
+    assert "Kept the metadata: epoch\n" in repr(report)

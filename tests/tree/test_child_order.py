@@ -230,3 +230,16 @@ def test_hosts_that_list_the_children_in_two_orders_are_refused(tmp_path):
             print(error)
     """
     assert all("pair" in said for said in run_hosts(2, code, tmp_path / "ckpt"))
+
+
+def test_select_names_a_child_whose_number_differs_between_processes(tmp_path, reorder):
+    save({"d": Distribution(FIVE, TENTH)}, tmp_path)
+    reorder(Distribution)
+    like = {"d": Distribution(ZERO, ZERO + 1)}
+    assert meaning(restore(tmp_path, like, select="d/loc")["d"])[:2] == (5, 1)
+    with pytest.raises(MismatchError, match="d/loc"):
+        restore(tmp_path, like, select="d/0")
+    like = {"d": Distribution(ZERO, jnp.ones(3))}
+    with pytest.raises(MismatchError) as caught:
+        restore(tmp_path, like)
+    assert meaning(restore(tmp_path, like, **caught.value.arguments)["d"])[:2] == (5, 1)

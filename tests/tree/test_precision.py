@@ -102,3 +102,27 @@ def test_a_tree_of_dtypes_is_refused_in_words(tmp_path):
     save({"k": np.ones(1, "f4")}, tmp_path)
     with pytest.raises(MismatchError, match="one floating type for all leaves"):
         restore(tmp_path, dtype={"k": "bfloat16"})
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(-np.inf, "float8_e4m3fn"), (np.nan, "float4_e2m1fn")]
+)
+def test_a_dtype_that_lacks_an_infinity_or_a_nan_refuses_it(tmp_path, value, dtype):
+    with pytest.raises(MismatchError, match="outside the range"):
+        save(np.float32([1, value]), tmp_path, dtype=dtype)
+
+
+def test_python_numbers_outlast_an_abstract_template(tmp_path):
+    save(state := {"started": 1735689650.5, "tokens": 2**40, "step": 7}, tmp_path)
+    like = jax.eval_shape(lambda: {"started": 0.0, "tokens": 0, "step": 0})
+    got = restore(tmp_path, like)
+    assert got == state and isinstance(got["step"], jax.Array)
+
+
+def test_another_librarys_float64_does_not_pass_over_a_sharding(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.array(FINE))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+    like = {"w": jax.ShapeDtypeStruct((2,), "f4", sharding=sharding)}
+    with pytest.raises(MismatchError) as caught:
+        restore(tmp_path / "a.npz", like)
+    assert restore(tmp_path / "a.npz", like, **caught.value.arguments)["w"].sharding == sharding

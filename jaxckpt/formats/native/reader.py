@@ -70,6 +70,7 @@ class NativeSource(Source):
         self._second: SecondTree | None = None
         if (foreign := self.manifest.foreign) is not None:
             self.keeps_key_types, self.separator = False, foreign.separator
+            self.is_nameless = foreign.is_nameless
 
     def foreign(self) -> Foreign | None:
         if self._second is None:
@@ -83,10 +84,17 @@ class NativeSource(Source):
             return False
         self._second, specs = foreign.second, list(usual.arrays)
         for array in foreign.second.small_arrays if foreign.second else ():
+            array = np.zeros((), "V1") if array is None else array
             kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
             specs.append(ArraySpec(array.shape, array.dtype, kind))
         self.outline = Outline(root, specs)
         return True
+
+    def unreadable(self) -> dict[int, str]:
+        small = self._second.small_arrays if self._second else ()
+        problem = "was not converted, and is only in the file that this checkpoint was made from"
+        numbered = enumerate(small, len(self.manifest.table.types))
+        return {number: problem for number, array in numbered if array is None}
 
     def is_spare(self, leaf: Value | int) -> bool:
         return self._second is not None and self._second.is_spare(leaf)

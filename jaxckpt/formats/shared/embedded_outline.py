@@ -18,8 +18,10 @@ from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree import encoding
 from jaxckpt.tree.dtypes import native
+from jaxckpt.tree.foreign import decode_foreign, encode_foreign, without_content
 from jaxckpt.tree.outline import ArraySpec, Outline, Value, leaves
 from jaxckpt.tree.paths import key_text
+from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
 
 PREFIX = b"jaxckpt/1:"
@@ -28,10 +30,13 @@ PREFIX = b"jaxckpt/1:"
 def encode(source: Source, entries: Sequence[NamedLeaf]) -> bytes:
     """Return the outline, in ASCII, of a source whose leaves are written as `entries`."""
     names = {entry.path: entry.name for entry in entries}
-    tree = encoding.encode_tree(source.outline.root)
+    tree = encoding.encode_tree(with_digests(source.outline.root))
     encoding.check_depth(tree, "The state")
+    foreign = source.foreign()
+    foreign = foreign and without_content(foreign, len(source.outline.arrays))
     body = pack(
         {
+            **({"foreign": encode_foreign(foreign)} if foreign else {}),
             **tree.as_fields(),
             "names": [names.get(path) for path, _ in leaves(source.outline.root)],
             "metadata": encode_value(source.metadata),
@@ -76,6 +81,10 @@ def apply(source: TreeSource, embedded: bytes) -> None:
         source.arrays = [arrays[number] for number in range(len(specs))]
         source.outline, source.metadata = Outline(root, specs), decode_value(body["metadata"])
         source.records_ties, source.is_unordered = True, False
+        if "foreign" in body:
+            foreign = decode_foreign(body["foreign"], len(specs), source.locations[0])
+            encoding.require(not (foreign.second and foreign.second.small_arrays), "its tree")
+            source.exported_from, source.is_nameless = foreign, foreign.is_nameless
 
 
 def lists(embedded: bytes, names: Iterable[str]) -> bool:
