@@ -22,7 +22,10 @@ def file_to_write(format: Format, store: Store) -> Store:
     if kind != "folder" and (has_suffix or not store.typed_as_folder):
         return store
     if kind == "file":
-        raise ExistsError(f"{store} is a file, and a final slash names a folder. Remove one.")
+        raise ExistsError(
+            f"{store} is a file, and a final slash names a folder. Choose another path. Or, to "
+            "replace that file, leave out the slash."
+        )
     if not format.hub_file or has_suffix:
         raise ExistsError(f"{store} is a folder, and {format.name} is a file. Choose another path.")
     _refuse_if_passed_over(store, format.hub_file)
@@ -105,5 +108,5 @@ def _check_file(store: Store, format: Format, overwrite: bool | None) -> None:
 def _another_kind(store: Store, format: Format) -> ExistsError:
     return ExistsError(
         f"{store} is of another kind than the {format.name} format, and is never replaced. Choose "
-        "another path, or remove it."
+        "another path, or remove it and lose what it holds."
     )

@@ -30,11 +30,13 @@ _KINDS = {
     ),
     (".npy",): (
         "a file of one array",
-        "End the path in .npz, or give the one array to numpy.save.",
+        "End the path in .npz, or give the one array to numpy.save. Neither keeps a dtype that "
+        "NumPy lacks, such as bfloat16, so for those end it in .safetensors.",
     ),
     (".zarr",): (
         "a Zarr folder",
-        'Take the arrays from jaxckpt.restore(path, to="numpy"), and write them with zarr.save.',
+        'Take the arrays from jaxckpt.restore(path, to="numpy"), and write them with '
+        'zarr.save(folder, **arrays), from a flat dict with keys such as "params/w".',
     ),
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst"): (
         "an archive or a compressed file",
@@ -56,7 +58,7 @@ def refuse_foreign_suffix(store: Store, own_format: str) -> None:
         if suffix in suffixes and manifest.NAME not in Folder(store).entries:
             raise UnsupportedError(
                 f"{store} is named as {kind}, which jaxckpt does not write. {cure} For a folder in "
-                f"jaxckpt's own format, leave out {suffix}, or pass "
+                "jaxckpt's own format, give the name no suffix, or pass "
                 f"{argument('format', own_format)}.",
                 arguments={"format": own_format},
             )

@@ -140,7 +140,7 @@ RUN_ATTRIBUTES = _table(
             "Use run.wait(), or put the run in a with block."
         ),
         "is_saving_in_progress": "run.wait() returns once no save is in progress.",
-        "cancel": "A save cannot be cancelled. run.delete(step) removes a step.",
+        "cancel": "A save cannot be cancelled. To delete its step, call run.delete(step).",
         "directory": "run.path(step) is a step's folder. jaxckpt.restore takes the run itself.",
         "metrics": "Use run.history, which has each metric's steps and values.",
         "item_metadata": "Use jaxckpt.inspect(run.path(step)).tree.",

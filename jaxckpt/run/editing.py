@@ -103,10 +103,11 @@ def _refuse_loss_of_whole_steps(state: RunState, target: Step, later: Sequence[S
     if whole := [step.number for step in own if not step.is_trimmed]:
         raise MismatchError(
             f"Nothing was deleted: step {target.number} is trimmed, so the run may not be able to "
-            "resume from it. Rewind to a step that is whole, such as "
-            f"run.rewind({whole[0]}). To go on from the trimmed one, give it to a new run with "
-            f'jaxckpt.convert(run.path({target.number}), "new_run/{target.number}"). Or lose the '
-            f"whole steps after it ({some(whole)}) with run.delete, and rewind again."
+            "resume from it. To go on from it all the same, give it to a new run with "
+            f'jaxckpt.convert(run.path({target.number}), "new_run/{target.number}"). To go back to '
+            f"a step that is whole, and lose any after that one, call run.rewind({whole[0]}). Or "
+            f"lose all the whole steps that follow ({some(whole)}) with run.delete(step), and "
+            "rewind again."
         )
 
 

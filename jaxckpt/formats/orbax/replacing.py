@@ -26,7 +26,7 @@ def check_path(path: Path, overwrite: bool | None, sources: Sequence[str]) -> bo
     if not _is_only_a_checkpoint(Folder(open_store(path))):
         raise ExistsError(
             f"{path} already exists, and holds something other than one sound Orbax checkpoint. "
-            "Choose another path, or remove it."
+            "Choose another path, or remove it and lose what it holds."
         )
     if not overwrite:
         raise ExistsError(
@@ -100,5 +100,5 @@ def cannot_replace(location: object) -> ExistsError:
     """Return the error for a place where a failure would leave neither checkpoint whole."""
     return ExistsError(
         f"{location} already exists, and an Orbax folder cannot be replaced safely there. Choose "
-        "another path, or remove it."
+        "another path, or remove it and lose what it holds."
     )
