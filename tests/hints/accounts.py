@@ -42,11 +42,47 @@ FOLLOWED_BY = {
         "test_following_the_hint_for_a_class_with_a_mean_gives_its_output"
     ),
     "and go on with the template's, {}={}": "test_each_piece_of_advice_works",
+    "jaxckpt.restore({}) gives the arrays that are there": (
+        "test_without_its_description_the_error_points_to_the_data"
+    ),
+    "For the step before it, use jaxckpt.restore({})": (
+        "test_a_step_that_lacks_what_the_one_before_has_is_refused"
+    ),
+    "and no old model. Use jaxckpt.restore": "test_legacy_load_sends_a_checkpoint_to_restore",
+    "jaxckpt.legacy.objects gives those bytes": (
+        "test_a_model_that_cannot_be_read_leaves_the_other_arrays_to_select"
+    ),
+    "jaxckpt.restore can select the file's other arrays": (
+        "test_a_model_that_cannot_be_read_leaves_the_other_arrays_to_select"
+    ),
+    'give it to a new run with jaxckpt.convert(run.path({}), "new_run/{}")': (
+        "test_a_new_run_goes_on_from_the_trimmed_step"
+    ),
+    "and lose any after that one, call run.rewind({})": "test_the_whole_step_that_is_named_resumes",
+    "with run.delete(step), and rewind again": "test_it_is_allowed_once_no_whole_step_would_go",
+    "from inside it with jax.experimental.io_callback": (
+        "test_a_traced_step_or_metric_is_saved_from_a_callback"
+    ),
+    'a template that has its stored dtype, with dtype="like"': (
+        "test_a_template_spares_the_leaf_that_would_overflow"
+    ),
+    "Give each of them its name, as in rename={}": (
+        "test_where_nothing_tells_the_order_the_user_does"
+    ),
+    "in the shapes and dtypes of jaxckpt.inspect(path).tree": (
+        "test_no_advice_leads_a_plain_template_to_bare_codes"
+    ),
 }
 """The test that follows each, and checks the values. A marked test sees that it meets the hint."""
 
 CANNOT_BE_FOLLOWED = {
     "with tf.train.load_checkpoint, and give them to jaxckpt.save": "It needs TensorFlow.",
+    "which tf.make_ndarray decodes. Those of any other are in the checkpoint that was saved with "
+    "it, for tf.train.load_checkpoint. Give the arrays to jaxckpt.save": "It needs TensorFlow.",
+    "caffe.Net(prototxt, caffemodel, caffe.TEST).save_hdf5(path)": "It needs Caffe.",
+    "mxnet.nd.load on the .params file through asnumpy(), write them with numpy.savez": (
+        "It needs MXNet."
+    ),
     "onnx.load(path).graph.initializer through onnx.numpy_helper.to_array, and give the arrays to "
     "jaxckpt.save": "It needs ONNX.",
     "undo that with h5repack": "It needs HDF5's own programs, and the filter's plugin.",
@@ -68,8 +104,15 @@ NO_ADVICE = [
     "to={} needs a mesh",
     "which numpy.load would not give back",
     "a torch.export archive",
-    "is a torch.distributed.checkpoint without",
-    "one rank's file of a torch.distributed.checkpoint",
+    "is a torch.distributed.checkpoint without its hidden file",
+    "is a torch.distributed.checkpoint without {}",
+    "one rank's file of a torch.distributed.checkpoint, and has no names",
+    "one rank's file of a torch.distributed.checkpoint, and may hold",
+    "only one rank of a torch.distributed.checkpoint",
+    "the ranks of a torch.distributed.checkpoint have overwritten",
+    "{} takes no {}=.",
+    "the default server while TENSORSTORE_GCS_HTTP_URL is set",
+    "GOOGLE_APPLICATION_CREDENTIALS of the type",
     "expect={} is not one of",
     "config does not take {}={}",
     "with {}={} has no JAX version",

@@ -33,7 +33,12 @@ def test_the_flags_that_verify_prints_rescue_the_sound_leaves(cli, path):
     save({"w": W, "it's here": W, "a": {"b": W}} | hurt, path)
     (file,) = path.glob("*.data")
     file.write_bytes(file.read_bytes().replace(hurt["-x"].tobytes(), bytes(72)))
-    flags = cli("verify", path, status=3).err.partition("as with ")[2].strip().removesuffix(".")
+    flags = (
+        cli("verify", path, status=3)
+        .err.partition("damaged ones, pass ")[2]
+        .strip()
+        .removesuffix(".")
+    )
     cli("convert", path, "rest", *shlex.split(flags))
     assert_identical(restore("rest"), {"w": W, "it's here": W, "a": {"b": W}})
 

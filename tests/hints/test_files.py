@@ -8,6 +8,7 @@ import pickle
 import zipfile
 
 import h5py
+import jax
 import numpy as np
 import pytest
 from flax.serialization import msgpack_serialize
@@ -34,7 +35,7 @@ def test_verify_says_how_to_restore_the_leaves_that_are_sound(path, tmp_path, co
     file.write_bytes(data)
     with Hint("jaxckpt.verify lists every damaged leaf"):
         restore(path)
-    with Hint("leave these out, as with select={}") as hint:
+    with Hint("and go without the damaged ones, pass select={}") as hint:
         jaxckpt.verify(path)
     assert_identical(restore(path, **hint.arguments), {"w": W})
     jaxckpt.convert(path, tmp_path / "rest", **hint.error.arguments)
@@ -63,15 +64,13 @@ def test_select_is_not_advised_where_it_would_leave_nothing(path, tmp_path):
         assert "select=" not in str(caught.value)
 
 
-def test_damage_in_an_old_step_costs_the_newest_no_leaf(path):
+def test_in_a_run_the_rescue_is_for_the_step_that_verify_names(path):
     fill(path, [1, 2])
     damage(path / "1")
-    with Hint("verify that step's own folder") as hint:
+    with Hint("only the other leaves{}, and go without the damaged ones, pass select={}") as hint:
         jaxckpt.verify(path)
-    assert_identical(restore(path, **hint.error.arguments), state_of(2))
-    with pytest.raises(jaxckpt.CorruptError) as caught:
-        jaxckpt.verify(path / "1")
-    assert restore(path / "1", **caught.value.arguments) == {"step": 1}
+    assert restore(hint.blanks[0].removeprefix(" of "), **hint.arguments) == {"step": 1}
+    assert_identical(restore(path), state_of(2))
 
 
 def test_left_out_lists_what_was_not_restored(path):
@@ -201,3 +200,26 @@ def test_restore_reads_a_file_of_pytorch_that_legacy_cannot(repository):
     with Hint("If it is a PyTorch file, read it with jaxckpt.restore"):
         legacy.load(folder / "dtensor_1.pt")
     assert restore(folder / "dtensor_1.pt")["rows"].ravel().tolist() == list(range(24))
+
+
+def test_jax_loads_a_tree_with_a_kind_of_node_that_is_new(path, tmp_path, monkeypatch):
+    """Today's JAX writes no such node, so the reader is made to forget one kind."""
+    from jax.experimental.array_serialization import pytree_serialization
+
+    pytree_serialization.save({"w": jax.numpy.asarray(W)}, path)
+    monkeypatch.setattr("jaxckpt.formats.shared.jax_pytree._DICT", None)
+    with Hint("Load it with JAX, and give the tree to jaxckpt.save"):
+        restore(path)
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    save(pytree_serialization.load(path, here), tmp_path / "own")
+    assert_identical(restore(tmp_path / "own", to="numpy"), {"w": W})
+
+
+def test_scipy_reads_a_file_of_matlab(tmp_path):
+    import scipy.io
+
+    scipy.io.savemat(file := tmp_path / "a.mat", {"w": W.reshape(2, 3)})
+    with Hint("Read it with scipy.io.loadmat, and give the arrays to jaxckpt.save as a dict"):
+        restore(file)
+    save(scipy.io.loadmat(file), tmp_path / "own")
+    assert_identical(restore(tmp_path / "own")["w"], W.reshape(2, 3))

@@ -33,6 +33,18 @@ def per_process_keeps_values_that_differ(path, rank):
     assert restore(path) == {"position": PerProcess(rank)}
 
 
+def one_process_exports_its_values_and_our_format_keeps_all(path, rank):
+    state, file = {"w": W + rank}, path.with_suffix(".npz")
+    with Hint("call save on that one alone, with collective=False") as hint:
+        save(state, file)
+    if rank == 1:
+        save(state, file, **hint.arguments)
+    Hint("in jaxckpt.PerProcess, and save in jaxckpt's own format").read(hint.text)
+    save({"w": PerProcess(W + rank)}, path)
+    assert_identical(restore(path)["w"].value, W + rank)
+    assert_identical(restore(file, to="numpy"), {"w": W + 1})
+
+
 def gathering_brings_an_array_to_the_host(path, rank):
     with Hint("with jax.experimental.multihost_utils.process_allgather(x, tiled=True)") as hint:
         jaxckpt.to_host(spread())
@@ -107,6 +119,7 @@ def a_longer_limit_waits_for_a_late_process_and_one_may_act_alone(path, rank):
 
 FOLLOWERS = [
     per_process_keeps_values_that_differ,
+    one_process_exports_its_values_and_our_format_keeps_all,
     gathering_brings_an_array_to_the_host,
     initializing_lets_the_processes_meet,
     read_once_and_donate_work_when_all_pass_them,

@@ -242,7 +242,7 @@ def test_an_architecture_without_a_jax_version_has_its_parameters(path):
     data = pickle.dumps(types.SimpleNamespace(w=W, b=W[0]), protocol=2)
     path.write_bytes(data.replace(b"types\nSimpleNamespace", b"neon.models\nModel"))
     model, x = legacy.load(path), np.ones((1, 2), "f4")
-    with Hint("which has no JAX version. Write it in JAX over model.params"):
+    with Hint("{}, which has no JAX version. Write it in JAX over model.params"):
         model.apply(model.params, x)
     assert_close(x @ model.params["w"] + model.params["b"], [[3, 6, 9]])
 
@@ -320,3 +320,42 @@ def test_the_option_of_a_fork_is_written_around_apply(weights, pbtxt, expected):
     pbtxt.write_text("\n".join(lines[:-1]))
     y = cudamat.apply(cudamat.read_model(pbtxt), legacy.load(weights).params, expected["x"])
     assert_close(y, expected["y"])
+
+
+def test_the_older_dict_of_theanets_has_its_parameters(path):
+    data = pickle.dumps({"klass": dict, "kwargs": {"layers": (2, 3)}, "out-values": [W, W[0]]}, 2)
+    path.write_bytes(data.replace(b"__builtin__\ndict", b"theanets.feedforward\nRegressor"))
+    model, x = legacy.load(path), np.ones((1, 2), "f4")
+    with Hint("theanets network, which has no JAX version. Write it in JAX over model.params"):
+        model.apply(model.params, x)
+    weights, bias = model.params["out-values"]
+    assert_close(x @ weights + bias, [[3, 6, 9]])
+
+
+def test_a_pickle_of_keras_2_runs_in_a_forward_pass_of_ones_own():
+    model = legacy.load(DATA / "keras_pickles/keras231.pkl")
+    expected = dict(np.load(DATA / "keras_pickles/expected.npz"))
+    with Hint("to 1.2 are run. Write it in JAX over model.params"):
+        model.apply(model.params, x := expected["keras231.x0"])
+    for name, activation in [("dense_1", jax.nn.relu), ("dense_2", jax.nn.softmax)]:
+        layer = model.params["model_weights"][name][name]
+        x = activation(x @ layer["kernel:0"] + layer["bias:0"])
+    assert_close(x, expected["keras231.y"])
+
+
+def test_save_keeps_the_parameters_that_cannot_be_written_into_bytes(path, tmp_path):
+    path.write_bytes(pickle.dumps({"state": pickle.dumps({"w": W})}))
+    params = jax.tree.map(np.negative, legacy.load(path).params)
+    with Hint("no parameters are written back. Save them with jaxckpt.save"):
+        legacy.rewrite(path, tmp_path / "new", params)
+    jaxckpt.save(params, tmp_path / "new")
+    assert jaxckpt.restore(tmp_path / "new")["state"]["w"].tolist() == (-W).tolist()
+
+
+def test_objects_gives_bytes_of_no_known_kind(path):
+    packed = np.arange(600, dtype="f4").tobytes()
+    data = pickle.dumps(types.SimpleNamespace(w=W, packed=packed), protocol=3)
+    path.write_bytes(data.replace(b"types\nSimpleNamespace", b"pylearn2.models.model\nModel"))
+    (left_out,) = jaxckpt.inspect(path).left_out
+    Hint("bytes of no known kind, which jaxckpt.legacy.objects gives").read(left_out.reason)
+    assert bytes(legacy.objects(path).state[left_out.name].data) == packed

@@ -185,8 +185,9 @@ def test_the_arguments_of_save_and_report_go_in_the_order_that_is_named(path):
         with Hint("The order is run.save(step, state)"):
             run.save(state_of(3), 3)
         run.save(3, state_of(3))
-    with Hint("The order is run.report(step, metrics)"):
+    with Hint(" The order is {}.") as hint:
         run.report({"loss": 0.5}, 3)
+    assert hint.text.endswith("run.report(step, metrics).")
     run.report(3, {"loss": 0.5})
     assert_resumes(run, 3)
     assert run.history["loss"]["value"].tolist() == [0.5]

@@ -21,8 +21,9 @@ W = np.arange(4, dtype="f4")
 
 
 def test_the_arguments_of_save_go_in_the_order_that_is_named(path):
-    with Hint("The order is save(state, path)"):
+    with Hint("The order is {}, but path is a") as hint:
         save(path, {"w": W})
+    assert hint.blanks == ("save(state, path)",)
     save({"w": W}, path)
     assert_identical(restore(path), {"w": W})
 
@@ -37,7 +38,7 @@ def test_a_save_takes_the_dtype_that_is_named(path):
 @pytest.mark.parametrize("name", ["ckpt", "a.safetensors", "a.npz", "a.msgpack"])
 def test_overwrite_replaces_the_checkpoint(tmp_path, name):
     save({"w": W}, path := tmp_path / name)
-    with Hint("pass overwrite=True") as hint:
+    with Hint("To replace it, pass overwrite=True") as hint:
         save({"w": -W}, path, overwrite=False)
     assert_identical(restore(path), {"w": W})
     save({"w": -W}, path, **hint.arguments)

@@ -1,12 +1,15 @@
 """Write, with the real PyTorch, files that are refused, and then do as each refusal says.
 
 python write_torch.py FOLDER
+
+The folder must hold `ours.safetensors`, which PyTorch reads.
 """
 
 import os
 import sys
 import warnings
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -47,6 +50,9 @@ def on_one_process():
         torch.export.save(torch.export.export(model, (W,)), file)
     with open("exported.pt", "rb") as file:
         torch.save(torch.export.load(file).state_dict, "exported-cured")
+    torch.save({"w": W}, "protocol.pt", pickle_protocol=0)
+    torch.save({"w": W}, "protocol-cured")
+    torch.save(safetensors.torch.load_file("ours.safetensors"), "ours.pt")
 
 
 def on_each_of_two(rank):
@@ -62,6 +68,8 @@ def on_each_of_two(rank):
         torch.save({"w": sharded}, "sharded.pt")
     dcp.save({"w": rows}, checkpoint_id="distributed-cured")
     dcp.save({"w": sharded}, checkpoint_id="sharded-cured")
+    writer = dcp.HuggingFaceStorageWriter
+    dcp.save({"w": rows}, storage_writer=writer("ranks-cured", save_distributed=True))
     dist.destroy_process_group()
 
 
