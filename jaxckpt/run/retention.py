@@ -65,7 +65,8 @@ def positive(name: str, value: Any) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and (number := operator.index(value)) >= 1:
             return number
-    cure = " That is a float: use int()." if isinstance(value, float) and value >= 1 else ""
+    is_float = isinstance(value, float) and 1 <= value < math.inf
+    cure = " That is a float: use int()." if is_float else ""
     raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.{cure}")
 
 

@@ -1,5 +1,6 @@
 """The number of a step as a caller gives it, and what is said of anything else."""
 
+import math
 import numbers
 import operator
 from typing import Any
@@ -38,10 +39,14 @@ def _what_it_is(step: Any, name: str, order: str) -> str:
     if step is None and name == "step":
         return "None. run.latest and run.best are None until the run has such a step."
     if isinstance(step, str):
-        if step.strip().isdecimal() or name != "step":
+        if step.strip().isdecimal():
             return f"the text {step!r:.40}. Use int({name})."
+        if name != "step":
+            return f"the text {step!r:.40}."
         return f"the text {step!r:.40}. The newest step is run.latest, and the best is run.best."
     shape = getattr(step, "shape", None)
+    if isinstance(step, float) and not math.isfinite(step):
+        return f"{step}."
     if isinstance(step, numbers.Real) or shape == ():
         return f"a float ({step}). Use int({name})."
     if isinstance(shape, tuple) and jnp.issubdtype(getattr(step, "dtype", float), jnp.integer):

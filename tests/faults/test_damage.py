@@ -79,6 +79,7 @@ def try_each(folder, state, harms, *, every_byte_counts):
 
 
 @pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.system)])
+@pytest.mark.system
 def test_every_bit_and_every_cut_of_a_small_checkpoint(tmp_path, record_property, step):
     jaxckpt.save(small(), tmp_path, metadata={"note": 1})
     trials = try_each(tmp_path, small(), lambda d: all_small_harms(d, step), every_byte_counts=True)

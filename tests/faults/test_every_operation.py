@@ -21,6 +21,7 @@ TRIALS = [
 
 @pytest.mark.parametrize(("name", "kind"), TRIALS)
 @pytest.mark.parametrize("where", ["memory", pytest.param("local", marks=pytest.mark.system)])
+@pytest.mark.system
 def test_old_or_new_is_whole_and_the_next_save_clears_up(
     tmp_path, record_property, where, name, kind
 ):

@@ -143,6 +143,7 @@ HOSTS = """
 """
 
 
+@pytest.mark.system
 def test_two_hosts_write_their_own_shards_and_fail_together(tmp_path):
     printed = processes.run_hosts(2, HOSTS, tmp_path, devices=2)
     assert [text.splitlines()[-1] for text in printed] == [f"errno {errno.EFBIG}"] * 2

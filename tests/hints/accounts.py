@@ -1,6 +1,7 @@
 """The hints that have no `Hint` of their own, each under some of its words."""
 
 FOLLOWED_BY = {
+    "pass rename={}{}={}": "test_following_the_advice_keeps_adams_moments",
     "Name the config: legacy.load(path, config=...)": "test_a_config_elsewhere_has_to_be_named",
     "Name it: legacy.load(path, config=...)": (
         "test_a_config_is_read_however_it_was_saved_and_wherever_it_lies"

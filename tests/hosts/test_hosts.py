@@ -52,6 +52,7 @@ def test_saved_by_2_restored_by_4_and_the_reverse(tmp_path):
     jobs.restore_large(tmp_path / "4")
 
 
+@pytest.mark.system
 def test_a_failed_write_soon_raises_on_all_and_the_previous_step_is_whole(tmp_path):
     program = jobs.a_failed_write_raises_on_all_and_the_previous_step_is_whole
     outputs = run(2, jobs.in_a_folder, tmp_path, program.__name__)
@@ -108,6 +109,7 @@ def test_a_long_run_on_two_hosts(tmp_path, program):
     processes.run_hosts(2, code, devices=2)
 
 
+@pytest.mark.system
 def test_a_run_of_two_hosts_goes_on_with_one_if_their_own_values_may_go(tmp_path):
     run(2, jobs.ends_without_waiting, tmp_path)
     with pytest.raises(jaxckpt.MismatchError, match="2 processes saved"):

@@ -149,6 +149,7 @@ def test_a_run_keeps_the_memory_of_one_copy_between_saves_and_frees_it_at_its_en
         assert np.array_equal(jaxckpt.restore(run.path(step))["w"], values)
 
 
+@pytest.mark.system
 def test_a_run_does_not_remember_each_step_that_it_has_reported_on(tmp_path):
     def steps_in_memory():
         gc.collect()

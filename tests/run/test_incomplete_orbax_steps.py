@@ -166,6 +166,7 @@ def assert_damaged(folder, cause):
         (by_checkpointer, False),
     ],
 )
+@pytest.mark.system
 def test_a_save_in_place_is_unfinished_after_each_of_its_writes(run_by, write, item_by_item):
     folder = run_by(write)
     files = files_in(step := folder / "2")

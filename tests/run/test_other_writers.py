@@ -107,6 +107,7 @@ HANDLER = """
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.system)])
 @pytest.mark.parametrize("save", ["with_run", "without_run"])
+@pytest.mark.system
 def test_a_signal_handler_may_save_wherever_the_signal_lands(tmp_path, save, stride):
     assert int(processes.run(HANDLER, tmp_path, save, stride)) > 30 / stride
 

@@ -110,6 +110,7 @@ def test_gcs_deletes_in_parallel_also_after_a_refusal(server):
 
 
 @pytest.mark.parametrize("name", ["own", "flat.safetensors"])
+@pytest.mark.system
 def test_one_large_array_moves_in_many_requests_at_once(server, name):
     state = {"w": np.random.default_rng(0).integers(256, size=96 << 20, dtype="u1")}
     were_together = most_at_once(server, "PUT", 10)
@@ -121,6 +122,7 @@ def test_one_large_array_moves_in_many_requests_at_once(server, name):
 
 
 @pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.system
 def test_a_bucket_that_turns_load_away_gets_less_and_loses_nothing(server, status):
     rng = np.random.default_rng(status)
     old, new = ([jax.device_put(rng.random(1 << 20, "f4")) for _ in range(12)] for _ in range(2))

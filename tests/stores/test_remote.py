@@ -112,6 +112,7 @@ def cut_body(serve):
     ids=["refused", "request lost", "answer lost", "answer cut"],
 )
 @pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.system
 def test_every_request_may_fail_once(server, mishap, overwrite):
     if overwrite:
         jaxckpt.save(OLD, URL)

@@ -31,6 +31,7 @@ def kept_models():
 
 
 @pytest.mark.parametrize(("library", "name"), list(kept_models()))
+@pytest.mark.system
 def test_kept_model_gives_the_results_of_its_library(tmp_path, library, name):
     with zipfile.ZipFile(HERE / "data" / f"{library}.zip") as archive:
         archive.extractall(tmp_path, [f"{name}.pkl", f"{name}.npz"])

@@ -100,6 +100,7 @@ def test_a_flag_is_state_and_means_inference_whatever_it_was_left_at(
     assert np.abs(jax.grad(lambda params: fn(params, *inputs).sum())(model.params)["W"]).max() > 0
 
 
+@pytest.mark.system
 def test_a_gibbs_chain_draws_with_the_mean_and_variance_of_the_exact_chain(graph):
     model, fn, (start,), _ = graph("gibbs")
     weights, hidden, visible = (np.float64(model.params[name]) for name in ("W", "hbias", "vbias"))
