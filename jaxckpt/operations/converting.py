@@ -12,7 +12,7 @@ from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.legacy.arrays.roles import Finding, not_among, summary
 from jaxckpt.legacy.format import as_model, open_model
 from jaxckpt.mapping.table import WeightMapping
-from jaxckpt.operations import background
+from jaxckpt.operations import background, converted_metadata
 from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.operations.registry import FormatName, format_to_write
 from jaxckpt.operations.slips import explains_slips
@@ -25,20 +25,13 @@ from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
-from jaxckpt.tree.outline import Node, Outline, walk
 from jaxckpt.tree.paths import (
     Patterns,
     Rename,
-    Selection,
     TypedPath,
     format_path,
-    label,
-    parse_path,
 )
-from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.wanted import Choices
-
-_ABOUT_THE_FILE = "format", "library", "names", "history"
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +63,7 @@ class Conversion:
     left_out: tuple[LeftOut, ...] = ()
     _advice: str | None = None
     _metadata: tuple[str, ...] = ()
+    _arrays_beside: int = 0
 
     def __repr__(self) -> str:
         lines = [f"Read {printable(self.src)} ({printable(self.src_format)})"]
@@ -82,6 +76,9 @@ class Conversion:
             lines += summary(self.findings, self.kept_state)
         lines += listed(not_among(self.left_out, self.findings))
         lines += filter(None, [self._advice])
+        if self._arrays_beside:
+            arrays = count(self._arrays_beside, "small array")
+            lines.append(f"Kept {arrays} outside the tree, which a template can still read")
         if self._metadata:
             lines.append(f"Kept the metadata: {some(self._metadata, 5)}")
         written = f"{count(self.arrays, 'array')}, {size(self.nbytes)}"
@@ -157,7 +154,8 @@ def convert(
         targets = [one.location for file in files for one in (file, index_of(file))]
         if any(_is_same(read, target) for read in source.locations for target in targets):
             raise same
-        metadata = _without_deselected(source, choices)  # Fitting may change what is left out.
+        # This comes first, since fitting may change what the source leaves out.
+        metadata = converted_metadata.without_deselected(source, choices)
         try:
             transformed = TransformedSource(source, choices, ("state",) if keep_state else ())
             transformed.check_ties()
@@ -168,8 +166,8 @@ def convert(
         # Our own format is for the user's own use, and the others are what people publish.
         if not keep_metadata and chosen.plan_save is None:
             transformed.metadata = chosen.own_metadata(metadata)
-            dropped = _metadata_left_out(metadata, transformed.metadata)
-            dropped += _drop_static_text(transformed)
+            dropped = converted_metadata.left_out_of_export(metadata, transformed.metadata)
+            dropped += converted_metadata.drop_static_text(transformed)
         with progress("Converting", transformed.outline.nbytes) as advance:
             alone = Meeting("save", collective=False)
             warnings = write_changed(transformed, chosen, destination, alone, advance)
@@ -180,8 +178,9 @@ def convert(
         others = tuple(step.number for step in steps if step.name != source.step_name)
         names = shown, source.format, str(dst), chosen.name
         rest = dropped + public(source.omissions()), _advice(origin, source)
-        kept = _keys_of(transformed.metadata)
-        return Conversion(*names, *written, findings, keep_state, taken, others, *rest, kept)
+        beside = converted_metadata.arrays_beside_tree(transformed) if chosen.plan_save else 0
+        kept = converted_metadata.keys_of(transformed.metadata), beside
+        return Conversion(*names, *written, findings, keep_state, taken, others, *rest, *kept)
 
     if not keep_state:
         return reading(origin, copy)
@@ -189,58 +188,6 @@ def convert(
         message = f"keep_state=True is for a legacy file, and {shown} is a folder."
         raise UnsupportedError(message, arguments={"keep_state": True})
     return copy(open_model(origin, keep_state=True))
-
-
-def _without_deselected(source: Source, choices: Choices) -> Any:
-    """Return the metadata without the parts of the file that a `!` pattern leaves out.
-
-    A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
-    """
-    selection = choices.selection()
-    unwanted = [one.text for one in selection.patterns if one.negated] if selection else []
-    if not unwanted or choices.at is not None or not isinstance(source.metadata, dict):
-        return source.metadata
-    rest = Selection(unwanted)
-    parts = [one.name for one in source.left_out if one.kind in ("state", "item")]
-    # A pattern may also name something inside such a part.
-    inside = {parse_path(text[1:])[:1] for text in unwanted}
-    dropped = {n for n in parts if parse_path(n) not in rest or parse_path(n) in inside}
-    return {key: value for key, value in source.metadata.items() if key not in dropped}
-
-
-def _keys_of(metadata: Any) -> tuple[str, ...]:
-    """Name the metadata that is the user's, and not that which describes a file."""
-    if not isinstance(metadata, dict):
-        return (f"a {type(metadata).__name__}",)
-    return tuple(str(key) for key in metadata if key not in _ABOUT_THE_FILE)
-
-
-def _drop_static_text(source: Source) -> tuple[LeftOut, ...]:
-    """Take the static data off the nodes whose settings hold free text, and name those."""
-    before, specs = source.outline.root, source.outline.arrays
-    source.outline = Outline(with_digests(before, drop_static=True), specs)
-    paths = [
-        label(path)
-        for (path, old), (_, new) in zip(walk(before), walk(source.outline.root), strict=True)
-        if isinstance(old, Node) and isinstance(new, Node) and old.static != new.static
-    ]
-    reason = (
-        f"that of {some(paths, 3)} holds text, so it counts as metadata; a template supplies it"
-    )
-    return (LeftOut("static data", reason),) if paths else ()
-
-
-def _metadata_left_out(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:
-    """Name the metadata that an export lacks, by its keys and never by its values."""
-    if isinstance(metadata, dict):
-        keys = [printable(key) for key in metadata if key not in kept]
-        if not keys:
-            return ()
-        what = f"has {some(keys, 5)}"
-    else:
-        what = f"is a {type(metadata).__name__}"
-    cure = "pass keep_metadata=True, or --keep-metadata"
-    return (LeftOut("metadata", f"it {what}; to put that into the export, {cure}"),)
 
 
 def _advice(origin: Store, source: Source) -> str | None:

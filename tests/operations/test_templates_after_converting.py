@@ -167,7 +167,7 @@ def test_an_export_fits_too_and_holds_none_of_a_pickles_values(tmp_path, name):
 def test_a_large_array_that_was_not_converted_is_refused_by_name(tmp_path):
     data = {"vocab": np.array(["word"] * 100_000), "tags": np.array(["a"]), "n": 3}
     write_pickle(tmp_path / "a", {"w": np.ones(2), "data": data})
-    convert(tmp_path / "a", tmp_path / "b")
+    assert "Kept 1 small array outside the tree" in repr(convert(tmp_path / "a", tmp_path / "b"))
     assert sum(file.stat().st_size for file in (tmp_path / "b").iterdir()) < 10_000
     with pytest.raises(jaxckpt.UnsupportedError, match="vocab was not converted") as caught:
         restore(tmp_path / "b", at="data")
