@@ -251,6 +251,8 @@ class _Planner:
 
     def result(self) -> Child:
         """Return the new tree, and note the entries whose leaves have no room in it."""
+        if self._choices.backwards:  # One entry loads a shared Variable, and so one writes it.
+            self._taken |= trees.with_shared_paths(self._root, self._taken)
         editor = trees.TreeEditor(self._root, self._taken, unbox=self._choices.backwards)
         for name, (key, path, leaf) in self._given.items():
             kept = [old for old, _ in self._leaves.get(name, ()) if old not in self._taken]

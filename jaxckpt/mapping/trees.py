@@ -1,6 +1,6 @@
 """The leaves of a tree by name, and a tree from which some leaves go and to which others come."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Set
 
 from jaxckpt.mapping.names import name_of
 from jaxckpt.tree.class_changes import is_variable
@@ -24,6 +24,17 @@ def leaves_by_name(root: Child) -> dict[str, list[tuple[KeyPath, Value | int]]]:
     for name, leaf in boxed:
         found.setdefault(name, []).append(leaf)
     return found
+
+
+def with_shared_paths(root: Child, taken: Set[KeyPath]) -> Set[KeyPath]:
+    """Return some leaves, and the other paths of each that is a shared NNX Variable's array."""
+    identities = {
+        (*path, node.keys[0]): node.identity
+        for path, node in walk(root)
+        if isinstance(node, Node) and node.identity is not None and is_variable(node)
+    }
+    named = {identities[path] for path in taken if path in identities}
+    return taken | {path for path, identity in identities.items() if identity in named}
 
 
 class _Changed:

@@ -72,6 +72,11 @@ def _explained(
         return UnsupportedError(
             f"The order is {order}, but path is a {type(given['path']).__name__}."
         )
+    if call in _TEMPLATES and _holds_restore_args(given.get(_TEMPLATES[call])):
+        return UnsupportedError(
+            "The template holds Orbax's RestoreArgs. Put in the place of each an array, or a "
+            "ShapeDtypeStruct with its sharding."
+        )
     # Even a number is a sound template, where that is all that was saved.
     is_tree_saved = isinstance(error, MismatchError) and any(error.leaves)
     if not is_tree_saved or call not in _TEMPLATES:
@@ -101,6 +106,15 @@ def _usage(call: str, signature: inspect.Signature) -> str:
     usage = f"The order is {_order(call, signature)}."
     named = [one.name for one in signature.parameters.values() if one.kind is one.KEYWORD_ONLY]
     return f"{usage} The other arguments go by name: {', '.join(named)}." if named else usage
+
+
+def _holds_restore_args(like: Any) -> bool:
+    """Look at the first leaf of nested dicts, which is how Orbax's users build such a tree."""
+    seen = set()
+    while type(like) is dict and like and id(like) not in seen:
+        seen.add(id(like))
+        like = next(iter(like.values()))
+    return any(base.__name__ == "RestoreArgs" for base in type(like).__mro__)
 
 
 def _is_swapped(given: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxckpt.errors import CheckpointError
+from jaxckpt.text import scrubbed
 from jaxckpt.tree import functions, nnx, static_names
 from jaxckpt.tree.attributes import are_positions, attributes_of, has_no_fixed_order, places
 from jaxckpt.tree.classes import field_names, keyed_children
@@ -210,4 +211,7 @@ class _Short(reprlib.Repr):
 
 def _text(what: str, before: Any, now: Any) -> str:
     short = _Short()
-    return f"{what} {short.repr(before)} in the checkpoint, and {short.repr(now)} in the template"
+    first, second = scrubbed(short.repr(before)), scrubbed(short.repr(now))
+    if first == second:  # A long value is shortened, and a URL loses its query.
+        return f"{what} {first} in both, and differs in a part that is not shown"
+    return f"{what} {first} in the checkpoint, and {second} in the template"

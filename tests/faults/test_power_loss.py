@@ -35,6 +35,7 @@ def cut_power_everywhere(scenario, tmp_path, ignores=lambda path: False, recover
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.system
 def test_any_loss_of_power_leaves_old_or_new_and_after_the_return_new(
     tmp_path, record_property, name
 ):

@@ -16,6 +16,7 @@ def run(count, folder, *chosen):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.system)])
+@pytest.mark.system
 def test_values_come_back_and_each_byte_is_read_once(tmp_path, count):
     outputs = run(
         count,

@@ -184,6 +184,7 @@ def test_pending_saves_finish_at_exit_and_a_failure_that_was_seen_is_not_repeate
         "atexit.register(lambda: jaxckpt.save_async(1, 'full'))",
     ],
 )
+@pytest.mark.system
 def test_a_failure_at_exit_is_printed_and_sets_the_status(tmp_path, code):
     log = "log = open('log', 'w'); log.write('never closed')"
     result = end_without_waiting(f"    {log}; {code}", tmp_path)

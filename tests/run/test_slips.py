@@ -195,3 +195,13 @@ def test_each_call_of_orbaxs_manager_is_there_or_is_told_ours(run):
         (lambda: jaxckpt.load, "jaxckpt.restore(path, like)"),
     ]
     assert_each_says(slips, AttributeError)
+
+
+def test_a_tree_of_orbaxs_restore_args_is_named(tmp_path):
+    import orbax.checkpoint as ocp
+
+    jaxckpt.save({"p": {"w": jnp.ones(2)}}, tmp_path)
+    with pytest.raises(jaxckpt.UnsupportedError, match=r"RestoreArgs.*ShapeDtypeStruct"):
+        jaxckpt.restore(tmp_path, {"p": {"w": ocp.ArrayRestoreArgs()}})
+    got = jaxckpt.restore(tmp_path, {"p": {"w": jax.ShapeDtypeStruct((2,), "f4")}})
+    assert got["p"]["w"].tolist() == [1, 1]

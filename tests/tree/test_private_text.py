@@ -53,3 +53,9 @@ def test_static_text_is_converted_only_with_the_metadata(tmp_path):
     assert eqx.tree_equal(jaxckpt.restore(path, model), model)
     jaxckpt.convert(tmp_path / "own", path, keep_metadata=True, overwrite=True)
     assert eqx.tree_equal(jaxckpt.restore(path), model)
+
+
+def test_a_warning_says_so_if_the_difference_is_in_a_urls_hidden_query(tmp_path):
+    jaxckpt.save(Static(jnp.ones(2), "https://example.org/data?key=1"), tmp_path)
+    with pytest.warns(jaxckpt.CheckpointWarning, match="/data' in both, and differs in a part"):
+        jaxckpt.restore(tmp_path, Static(jnp.ones(2), "https://example.org/data?key=2"))

@@ -43,6 +43,7 @@ def graph(trained):
 
 
 @pytest.mark.parametrize("name", BATCH_AXES)
+@pytest.mark.system
 def test_a_loop_gives_the_output_of_theano_for_a_batch_of_any_size(graph, name):
     model, fn, inputs, outputs = graph(name)
     assert_outputs(exported(fn, model.params, inputs, BATCH_AXES[name]), outputs)
