@@ -2,23 +2,24 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import orbax.checkpoint as ocp
 
-from jaxckpt.errors import CorruptError, NotFoundError, warn
-from jaxckpt.formats.format import Destination, Written
-from jaxckpt.formats.native.format import FORMAT
+from jaxckpt import context
+from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.orbax import handlers
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.background import SaveFuture
+from jaxckpt.operations.registry import OWN
 from jaxckpt.operations.restoring import restore
-from jaxckpt.operations.saving import start_save
+from jaxckpt.operations.writing import PreparedSave
 from jaxckpt.reports.inspecting import inspect
+from jaxckpt.sources.live import state_to_save
 from jaxckpt.sources.snapshot import SnapshotMemory
 from jaxckpt.stores import open_store
+from jaxckpt.stores.destination import Destination
 
 __all__ = ["Restore", "Save"]
 
@@ -83,16 +84,13 @@ class _Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
     def _start(self, directory: Any, args: Save) -> list[Future[Any]]:
         # Orbax empties and makes the folder on another thread, and this future ends after that.
         created = ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0))
-
-        def job(commit: Callable[[], Written], meeting: Meeting) -> None:
-            with meeting.keeping_alive():
-                created.result()
-            warn(*commit().warnings)
-
         if self._last is not None:
             self._last.join()  # A manager does not wait for a save that it has given up.
         destination = Destination(open_store(str(directory)), beside_others=True)
-        self._last = start_save(args.state, None, FORMAT, destination, job=job, memory=self._memory)
+        with context.Call(meet("save")) as call:
+            live = state_to_save(args.state, None)
+            save = PreparedSave(live, OWN, destination)
+            self._last = save.start(live, call, self._memory, folder_made=created)
         # The manager reports a failure, unless it has cancelled the save and removed the folder.
         self._last.add_done_callback(SaveFuture.exception)  # type: ignore[arg-type]
         return [created, self._last]

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxckpt import signals
+from jaxckpt import context, signals
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -60,6 +60,7 @@ def run_all(
     Calls that share `spare` share that many threads, which pass from one to another as they end.
     """
     spare = spare or Spare(workers)
+    callers_context = context.current()
     results: list[Any] = [None] * len(jobs)
     failures: list[BaseException] = []
     numbers = iter(range(len(jobs)))
@@ -76,7 +77,8 @@ def run_all(
             failures.append(error)
 
     def assist(busy: threading.Lock) -> None:
-        work(lambda _: None)
+        with context.using(callers_context):
+            work(lambda _: None)
         spare.give_back()
         busy.release()
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 
 from jaxckpt.formats import t5x
-from jaxckpt.formats.format import Author, Destination, Format
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.formats.shared import embedded_outline, messagepack
 from jaxckpt.formats.shared.leaf_names import (
     NamedLeaf,
@@ -21,11 +21,11 @@ from jaxckpt.formats.shared.leaf_names import (
     texts,
 )
 from jaxckpt.formats.shared.messagepack import ARRAY, CHUNKED, COMPLEX, SCALAR
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource, unreadable
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.destination import Destination
 from jaxckpt.tree.dtypes import DType, is_numeric, little_endian
 from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
@@ -126,7 +126,7 @@ def _is_partial(node: object) -> bool:
     return is_named and isinstance(node, Node) and tuple(node.keys) == (0, 1)
 
 
-def _write(source: Source, destination: Destination, advance: Advance) -> None:
+def _write(source: Source, destination: Destination) -> None:
     """Write the state dict that `flax.serialization.from_bytes` expects of the tree."""
     partials = {path for path, node in walk(source.outline.root) if _is_partial(node)}
 
@@ -146,7 +146,7 @@ def _write(source: Source, destination: Destination, advance: Advance) -> None:
             refuse("flax", [((), "leaves no room for its type or metadata. Put it in a dict")])
     arrays = [entry for entry in entries if entry.array is not None]
     is_lone = isinstance(tree, NamedLeaf)
-    writer = _Writer(source, bytes_of(source, arrays, little_endian, advance), is_lone)
+    writer = _Writer(source, bytes_of(source, arrays, little_endian), is_lone)
     with destination.replace() as file:
         file.writelines(writer.encode(tree, embedded))
 
@@ -206,7 +206,7 @@ FORMAT = Format(
     name="flax",
     recognises=lambda file: messagepack.begins(file.head),
     open_file=_open,
-    write_file=_write,
+    write=_write,
     author_of=_author_of,
     suffix=".msgpack",
     hub_file="flax_model.msgpack",

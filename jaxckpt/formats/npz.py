@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, UnsupportedError
-from jaxckpt.formats.format import Author, Destination, Format
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.formats.shared import embedded_outline, npy
 from jaxckpt.formats.shared.json_files import leads_outside
 from jaxckpt.formats.shared.leaf_names import NamingRules, bytes_of, name_leaves, spec_of, texts
 from jaxckpt.formats.shared.signatures import NPY
 from jaxckpt.formats.shared.zips import Member, check_member, extent, open_archive, unread
-from jaxckpt.progress import Advance
 from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.destination import Destination
 from jaxckpt.text import size
 from jaxckpt.tree.encoding import require
 from jaxckpt.tree.outline import ArraySpec
@@ -142,7 +142,7 @@ _RULES = NamingRules(
 )
 
 
-def _write(source: Source, destination: Destination, advance: Advance) -> None:
+def _write(source: Source, destination: Destination) -> None:
     """Write an uncompressed archive, with our outline spread over its comments."""
     entries = name_leaves(source.outline, _RULES)
     embedded, room = embedded_outline.encode(source, entries), _LONGEST_FIELD * (len(entries) + 1)
@@ -154,7 +154,7 @@ def _write(source: Source, destination: Destination, advance: Advance) -> None:
     comments = (
         embedded[start : start + _LONGEST_FIELD] for start in range(0, room, _LONGEST_FIELD)
     )
-    data = bytes_of(source, entries, lambda dtype: dtype, advance)
+    data = bytes_of(source, entries, lambda dtype: dtype)
     with destination.replace() as file, zipfile.ZipFile(file, "w") as archive:
         archive.comment = next(comments)
         for entry, parts in zip(entries, data, strict=True):
@@ -169,7 +169,7 @@ FORMAT = Format(
     name="npz",
     recognises=_recognises,
     open_file=_open,
-    write_file=_write,
+    write=_write,
     author_of=_author_of,
     suffix=".npz",
 )

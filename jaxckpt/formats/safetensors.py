@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, ReplacedError, UnsupportedError
-from jaxckpt.formats.format import Author, Destination, Format
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.formats.shared import embedded_outline, weight_index
 from jaxckpt.formats.shared.json_files import parse_json
 from jaxckpt.formats.shared.leaf_names import (
@@ -30,12 +30,12 @@ from jaxckpt.formats.shared.leaf_names import (
     texts,
 )
 from jaxckpt.limits import Limit
-from jaxckpt.progress import Advance
 from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source, batches
 from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
 from jaxckpt.sources.parser_errors import declared, parsing
 from jaxckpt.stores.base import FileReader, Range, Store
+from jaxckpt.stores.destination import Destination
 from jaxckpt.text import size
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import naturals, require
@@ -142,7 +142,7 @@ _RULES = NamingRules(
 )
 
 
-def _write(source: Source, destination: Destination, advance: Advance) -> None:
+def _write(source: Source, destination: Destination) -> None:
     """Write one file, or several and an index. Either takes the place of both."""
     entries = name_leaves(source.outline, _RULES)
     embedded = embedded_outline.encode(source, entries).decode()
@@ -156,7 +156,7 @@ def _write(source: Source, destination: Destination, advance: Advance) -> None:
 
     def fill(file: IO[bytes], number: int) -> None:
         file.write(headers[number])
-        for parts in bytes_of(source, groups[number], little_endian, advance):
+        for parts in bytes_of(source, groups[number], little_endian):
             file.writelines(parts)
 
     # They are found before the writing, so that the parts of an export beside this one are not.
@@ -303,7 +303,7 @@ FORMAT = Format(
     name="safetensors",
     recognises=_recognises,
     open_file=_open,
-    write_file=_write,
+    write=_write,
     author_of=_author_of,
     may_split=True,
     own_metadata=_own_metadata,

@@ -1,18 +1,23 @@
-"""Operations that every process of a job takes part in. Each wait has a time limit."""
+"""The meeting of a job's processes, through the key-value store of `jax.distributed`.
+
+Each wait has a time limit, and an error on one process is raised on the others too.
+"""
 
 import atexit
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxckpt import errors, signals, threads
+from jaxckpt.context import ALONE, Meeting
 from jaxckpt.hosts.coordination import Board
 from jaxckpt.limits import Limit
 from jaxckpt.text import some
@@ -74,98 +79,101 @@ def _announce_exit(index: int) -> None:
                 Board().put(f"{_ENDED}/{index}", b"ended")
 
 
-class Meeting(contextlib.AbstractContextManager["Meeting"]):
-    """One collective operation. With a single process, every method is a plain call.
+def meet(verb: str, collective: bool = True) -> Meeting:
+    """Return the meeting for one call. Give it to a `context.Call`, which leaves it at the end.
 
-    Meetings of one `verb` pair up across processes in the order in which they are created. Use one
-    as a context manager: an error that leaves the block is raised on all the others too.
+    Meetings of one `verb` pair up across processes in the order in which they are made.
     """
+    if collective and this_process()[1] > 1:
+        return JobMeeting(verb)
+    return ALONE
 
-    def __init__(self, verb: str, collective: bool = True) -> None:
-        self.index, self.count = this_process() if collective else (0, 1)
+
+class JobMeeting(Meeting):
+    """A meeting of all the processes of a job that has several."""
+
+    def __init__(self, verb: str) -> None:
+        self.index, self.count = this_process()
         self._verb = verb
+        self._board = Board()
+        self._folder = f"jaxckpt/{verb}/{next(_TURNS[verb])}"
         self._round = 0
+        """How many rounds have begun."""
+        self._deciding = contextlib.ExitStack()
+        """On process 0, it keeps the others waiting from `gather` until `broadcast`."""
         self._last_pulse = time.monotonic()
         self._pulsing = threading.Lock()
         self._relayed: BaseException | None = None
-        if self.count > 1:
-            self._board = Board()
-            self._folder = f"jaxckpt/{verb}/{next(_TURNS[verb])}"
-            _announce_exit(self.index)
-            if _exiting.is_set():
-                self._board.delete(f"{_ENDED}/{self.index}")
-
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        self.leave(error)
+        """The error of another process, once it has been raised here."""
+        _announce_exit(self.index)
+        if _exiting.is_set():
+            self._board.delete(f"{_ENDED}/{self.index}")
 
     def leave(self, error: BaseException | None) -> None:
-        """End this process's part. An error is raised on the others when they next wait."""
-        if self.count == 1:
-            return
+        self._deciding.close()
         with contextlib.suppress(ConnectionError):
             if error is not None and error is not self._relayed:
                 self._announce(error)
             if self._board.increment(f"{self._folder}/left") == self.count:
                 self._board.delete(self._folder)
 
-    def decide(self, message: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Send plain data to process 0, and return what `decide` makes of everyone's there."""
-        if self.count == 1:
-            return decide([message])
+    def gather(self, message: Any) -> list[Any] | None:
+        self._deciding.close()  # An error may have cut the round before short.
         folder = f"{self._folder}/{self._round}"
         self._round += 1
         self._board.put(f"{folder}/from/{self.index}", pack(message))
         if self.index != 0:
-            return self._await(f"{folder}/verdict", folder, 0)
+            return None
         messages = [self._await(f"{folder}/from/{i}", folder, i) for i in range(self.count)]
-        with self.keeping_alive():
-            verdict = pack(decide(messages))
-        self._board.put(f"{folder}/verdict", verdict)
+        self._deciding.enter_context(self.keeping_alive())
+        return messages
+
+    def broadcast(self, verdict: Any) -> Any:
+        folder = f"{self._folder}/{self._round - 1}"
+        if self.index != 0:
+            return self._await(f"{folder}/verdict", folder, 0)
+        with self._deciding:
+            packed = pack(verdict)
+        self._board.put(f"{folder}/verdict", packed)
         self._board.delete(f"{folder}/from")
-        return unpack(verdict)
-
-    def on_first(self, function: Callable[[], Any]) -> Any:
-        """Wait for all, run a function on process 0 alone, and return its plain result to all."""
-        return self.decide(None, lambda _: function())
-
-    def barrier(self) -> None:
-        """Wait until every process has come this far without an error."""
-        self.on_first(lambda: None)
+        return unpack(packed)  # Tuples become lists here, as they do on the other processes.
 
     def post(self, topic: str, message: Any) -> None:
-        """Leave plain data for any process that wants it. This waits for nobody."""
         self._board.put(f"{self._folder}/{topic}/from/{self.index}", pack(message))
 
     def read_post(self, topic: str, sender: int) -> Any:
-        """Wait for what another process has left with `post`."""
         return self._await(
             f"{self._folder}/{topic}/from/{sender}", f"{self._folder}/{topic}", sender
         )
 
     def summon(self) -> None:
-        """Ask the others to come to the next `decide`."""
+        """Ask the others to come to the next round."""
         self._board.put(f"{self._folder}/{self._round}/summons", b"come")
 
     def is_summoned(self) -> bool:
-        """Tell whether some process has asked for the next `decide`."""
+        """Tell whether some process has asked for the next round."""
         return self._board.get(f"{self._folder}/{self._round}/summons") is not None
 
     def pulse(self) -> None:
-        """Call this during long work: it keeps the others waiting, and raises if one has failed."""
-        if self.count == 1 or time.monotonic() - self._last_pulse < _POLL:
+        if time.monotonic() - self._last_pulse < _POLL:
             return
-        with self._pulsing:
+        if not self._pulsing.acquire(blocking=False):  # Another thread is just doing it.
+            return
+        try:
             self._last_pulse = time.monotonic()
             self._raise_any_failure()
             self._show_life()
+        finally:
+            self._pulsing.release()
 
     def _show_life(self) -> None:
         self._board.put(_ALIVE, pack([self.index, time.monotonic()]))
 
     @contextlib.contextmanager
-    def keeping_alive(self, stalls: float = _STALLS) -> Iterator[None]:
-        """Keep the others waiting through a block, for `stalls` time limits after each pulse."""
-        done, started = threading.Event(), time.monotonic()
+    def keeping_alive(self, *, for_ever: bool = False) -> Iterator[None]:
+        stalls = math.inf if for_ever else _STALLS
+        done = threading.Event()
+        started = time.monotonic()
 
         def beat() -> None:
             with contextlib.suppress(ConnectionError):  # The next wait raises it again.
@@ -175,9 +183,8 @@ class Meeting(contextlib.AbstractContextManager["Meeting"]):
 
         thread = threading.Thread(target=beat, name="jaxckpt-pulse", daemon=True)
         try:
-            if self.count > 1:
-                with signals.postponed(interrupts=True):
-                    threads.start(thread)
+            with signals.postponed(interrupts=True):
+                threads.start(thread)
             yield
         finally:
             done.set()

@@ -14,11 +14,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from xxhash import xxh3_128_digest
 
+from jaxckpt.context import progress
 from jaxckpt.devices.layouts import find_device
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.inference.batches import count_rows, in_batches, join_rows, take_rows, zero_rows
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.progress import progress
 from jaxckpt.tree.dtypes import cast, on_device
 
 # One batch computes while the next is prepared and the one before is fetched.

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.devices import transfers
 from jaxckpt.devices.large_shards import ShardInParts
 from jaxckpt.devices.placement import Place, Target
 from jaxckpt.errors import warn
 from jaxckpt.operations.assembly_plan import Job, Recipe, plan_batches, plan_jobs, plan_slabs
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.text import count, printable
 from jaxckpt.tree.dtypes import native
@@ -25,14 +25,12 @@ _Values = deque[np.ndarray]
 """The values of some jobs' regions, in order. Each builder takes its own, which frees them."""
 
 
-def assemble(
-    source: Source, wanted: Sequence[Wanted], targets: Sequence[Target], advance: Advance
-) -> list[Any]:
+def assemble(source: Source, wanted: Sequence[Wanted], targets: Sequence[Target]) -> list[Any]:
     """Return each wanted array at its target."""
     jobs, at_leaves = plan_jobs(wanted, targets)
     warn_of_narrowing([job.wanted for job in jobs if job.recipe.narrows])
     # One batch is on its way to the devices while the next is read.
-    reader, budget = _CastingReader(source, advance), transfers.HOST_BUDGET // 2
+    reader, budget = _CastingReader(source), transfers.HOST_BUDGET // 2
     results: list[Any] = [None] * len(jobs)
     in_flight: list[Any] = []
     for batch in plan_batches(jobs, budget):
@@ -45,22 +43,20 @@ def assemble(
                 results[job.number] = _in_slabs(job, reader, budget)
         in_flight = [results[job.number] for job in batch.together if job.recipe.leaves_host]
     jax.block_until_ready(in_flight)
-    warn(*reader.casts.warnings())
     return [results[number] for number in at_leaves]
 
 
 class _CastingReader:
     """Reads the values of jobs in their final dtype."""
 
-    def __init__(self, source: Source, advance: Advance) -> None:
-        self._source, self._advance = source, advance
-        self.casts = Casts()
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def read(self, jobs: list[Job], regions: Sequence[Any] | None = None) -> _Values:
         """Read each job's own regions, or else the given ones."""
         parts = [(job, region) for job in jobs for region in regions or job.recipe.regions]
         requests = [(n, region) for job, region in parts if type(n := job.wanted.array) is int]
-        found, values = deque(self._source.read(requests, self._advance)), _Values()
+        found, values = deque(self._source.read(requests)), _Values()
         for job, _ in parts:
             part: Any = found.popleft() if type(job.wanted.array) is int else job.wanted.array
             values.append(part if part.dtype == job.recipe.dtype else self._cast(part, job))
@@ -68,11 +64,10 @@ class _CastingReader:
 
     def _cast(self, values: np.ndarray, job: Job) -> np.ndarray:
         dtype, path = job.recipe.dtype, job.wanted.path
+        casts = context.tally(Casts)
         if native(job.wanted.dtype) == native(dtype):
-            return self.casts.cast(
-                values, dtype, path, "Give the template a dtype that holds them."
-            )
-        return self.casts.cast(values, dtype, path)
+            return casts.cast(values, dtype, path, "Give the template a dtype that holds them.")
+        return casts.cast(values, dtype, path)
 
 
 def _on_host(job: Job, values: np.ndarray) -> Any:

@@ -5,24 +5,25 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jaxckpt.errors import ExistsError, MismatchError, UnsupportedError, warn
-from jaxckpt.formats.format import Destination
+from jaxckpt import context
+from jaxckpt.errors import ExistsError, MismatchError, UnsupportedError
+from jaxckpt.formats.native.commit import check_destination
 from jaxckpt.formats.shared.weight_index import index_of
-from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.legacy.arrays.roles import Finding, not_among, summary
 from jaxckpt.legacy.format import as_model, open_model
 from jaxckpt.mapping.table import WeightMapping
-from jaxckpt.operations import background, converted_metadata
+from jaxckpt.operations import converted_metadata
+from jaxckpt.operations.background import QUEUE
 from jaxckpt.operations.opening import reading, run_state
-from jaxckpt.operations.registry import FormatName, format_to_write
+from jaxckpt.operations.registry import OWN, FormatName, format_to_write
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.operations.writing import write_changed
-from jaxckpt.progress import progress
+from jaxckpt.operations.writing import PreparedSave
 from jaxckpt.runfolder.state import Reach
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Location, Store, open_store
+from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
 from jaxckpt.tree.paths import (
@@ -138,10 +139,11 @@ def convert(
     same = ExistsError(f"{store} is the source itself. Convert to another path.")
     if _is_same(origin.location, store.location):
         raise same
-    background.wait_for(store.location)
+    QUEUE.wait_for(store.location)
     destination = Destination(store, overwrite)
     chosen = format_to_write(format, destination)
-    chosen.check_destination(destination)
+    if chosen is OWN:  # Opening the source may take long, so this refusal comes first.
+        check_destination(destination)
     choices = Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards)
 
     def copy(source: Source) -> Conversion:
@@ -164,21 +166,19 @@ def convert(
         transformed.metadata = metadata
         dropped: tuple[LeftOut, ...] = ()
         # Our own format is for the user's own use, and the others are what people publish.
-        if not keep_metadata and chosen.plan_save is None:
+        if not keep_metadata and chosen is not OWN:
             transformed.metadata = chosen.own_metadata(metadata)
             dropped = converted_metadata.left_out_of_export(metadata, transformed.metadata)
             dropped += converted_metadata.drop_static_text(transformed)
-        with progress("Converting", transformed.outline.nbytes) as advance:
-            alone = Meeting("save", collective=False)
-            warnings = write_changed(transformed, chosen, destination, alone, advance)
-        warn(*warnings)
+        with context.showing_writes("Converting", transformed.outline.nbytes):
+            PreparedSave(transformed, chosen, destination).finish()
         findings = () if source.model is None else source.model.report
         written = len(transformed.outline.arrays), transformed.outline.nbytes
         taken = next((step.number for step in steps if step.name == source.step_name), None)
         others = tuple(step.number for step in steps if step.name != source.step_name)
         names = shown, source.format, str(dst), chosen.name
         rest = dropped + public(source.omissions()), _advice(origin, source)
-        beside = converted_metadata.arrays_beside_tree(transformed) if chosen.plan_save else 0
+        beside = converted_metadata.arrays_beside_tree(transformed) if chosen is OWN else 0
         kept = converted_metadata.keys_of(transformed.metadata), beside
         return Conversion(*names, *written, findings, keep_state, taken, others, *rest, *kept)
 
@@ -187,7 +187,8 @@ def convert(
     if origin.kind() == "folder":
         message = f"keep_state=True is for a legacy file, and {shown} is a folder."
         raise UnsupportedError(message, arguments={"keep_state": True})
-    return copy(open_model(origin, keep_state=True))
+    with context.Call():
+        return copy(open_model(origin, keep_state=True))
 
 
 def _advice(origin: Store, source: Source) -> str | None:

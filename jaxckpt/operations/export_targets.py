@@ -3,7 +3,7 @@
 import os
 
 from jaxckpt.errors import CheckpointError, ExistsError
-from jaxckpt.formats.format import Author, Destination, Format
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.formats.shared import hub_folders
 from jaxckpt.formats.shared.weight_index import index_of
 from jaxckpt.operations import registry
@@ -11,6 +11,7 @@ from jaxckpt.operations.detecting import format_of
 from jaxckpt.runfolder.state import NO_KINDS, RunState
 from jaxckpt.stores import Store, open_file
 from jaxckpt.stores.base import Entry, already_there
+from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
 

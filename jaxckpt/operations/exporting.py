@@ -1,4 +1,4 @@
-"""Write a source in a format whose save is not planned: to one file, or to another's folder."""
+"""Write a source in another library's format: to one file, or to a folder."""
 
 import contextlib
 import dataclasses
@@ -6,16 +6,16 @@ import functools
 import shutil
 import time
 
-from jaxckpt.formats.format import Destination, Format
+from jaxckpt import context
+from jaxckpt.formats.format import Format
 from jaxckpt.formats.native import many_hosts
 from jaxckpt.formats.native.commit import ABANDONED_AFTER
-from jaxckpt.formats.shared.gathering import refuse_per_process, write_on_first
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.formats.shared.gathering import on_first_process, refuse_per_process
 from jaxckpt.operations.export_targets import check_replacing, file_to_write
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import writing_anew
+from jaxckpt.stores.destination import Destination
 
 _CURE_FOR_DIFFERENCES = (
     "To store the values of one process, call save on that one alone, with collective=False. To "
@@ -24,37 +24,43 @@ _CURE_FOR_DIFFERENCES = (
 )
 
 
-def export(
-    source: Source, format: Format, destination: Destination, meeting: Meeting, advance: Advance
-) -> None:
+def export(source: Source, format: Format, destination: Destination) -> None:
     """Write a source, which may be the user's live state. Every process calls this."""
-
-    def write_file(whole: Source, advance: Advance) -> None:
-        write, file = format.write_file, file_to_write(format, destination.store)
-        assert write is not None
-        to = dataclasses.replace(destination, store=file, nbytes=whole.outline.nbytes)
-        check = functools.partial(check_replacing, format, to)
-        check()
-        # Writing may take long enough for a download to arrive under the same name.
-        writing_anew(lambda: write(whole, dataclasses.replace(to, before_commit=check), advance))
-        _clear_abandoned_drafts(to.store)
-
-    check_same_on_all(source, format.name, meeting)
-    if format.write_folder is None:
-        write_on_first(source, meeting, write_file, advance)
+    assert format.write is not None
+    check_same_on_all(source, format.name)
+    if format.is_folder:
+        format.write(source, destination)
+        if context.meeting().index == 0:
+            _clear_abandoned_drafts(destination.store)
         return
-    format.write_folder(source, destination, meeting, advance)
-    if meeting.index == 0:
-        _clear_abandoned_drafts(destination.store)
+    with on_first_process(source) as whole:
+        if whole is not None:
+            _write_file(whole, format, destination)
 
 
-def check_same_on_all(source: Source, format: str, meeting: Meeting) -> None:
+def _write_file(source: Source, format: Format, destination: Destination) -> None:
+    assert format.write is not None
+    file = file_to_write(format, destination.store)
+    destination = dataclasses.replace(destination, store=file, nbytes=source.outline.nbytes)
+    check_replacing(format, destination)
+    # Writing may take long enough for a download to arrive under the same name.
+    check_again = functools.partial(check_replacing, format, destination)
+    destination = dataclasses.replace(destination, before_commit=check_again)
+    writing_anew(functools.partial(format.write, source, destination))
+    _clear_abandoned_drafts(file)
+
+
+def check_same_on_all(source: Source, format: str) -> None:
     """Refuse values that differ by process, since only those of process 0 would be written."""
-    if meeting.count > 1:
-        refuse_per_process(source, format)
-        with meeting.keeping_alive():
-            own = many_hosts.fingerprints(source)
-        many_hosts.check_same_tree(meeting, own, lambda: "", _CURE_FOR_DIFFERENCES)
+    meeting = context.meeting()
+    if meeting.count == 1:
+        return
+    refuse_per_process(source, format)
+    with meeting.keeping_alive():
+        fingerprints = many_hosts.fingerprints(source)
+    odd_process = meeting.broadcast(many_hosts.find_odd_process(fingerprints))
+    if odd_process is not None:
+        many_hosts.refuse_differences(fingerprints, odd_process, _CURE_FOR_DIFFERENCES)
 
 
 def _clear_abandoned_drafts(written: Store) -> None:

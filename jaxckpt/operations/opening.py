@@ -2,9 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Set
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import NamedTuple, TypeVar
 
+from jaxckpt import context
 from jaxckpt.errors import (
     CheckpointError,
     CorruptError,
@@ -16,13 +17,11 @@ from jaxckpt.errors import (
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.visibility import becomes_visible
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.operations import background
+from jaxckpt.operations.background import QUEUE
 from jaxckpt.runfolder import damage_marks, passed_over
 from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState
 from jaxckpt.runfolder.steps import Kind
-from jaxckpt.sources.base import Source
-from jaxckpt.sources.read_once import AllStartAgainError, agree
+from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.text import printable, some
 
@@ -32,46 +31,78 @@ _ATTEMPTS = 100
 _MEANT_AS_STEP = re.compile(r"(?:.*\D)?(\d{1,19})|latest|last|newest|best")
 
 
-def reading(path: Location, use: Callable[[Source], T], meeting: Meeting | None = None) -> T:
-    """Open a checkpoint and use it, starting again if a save replaces it meanwhile.
+class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
+    """One try at reading a checkpoint. Its block ends quietly if a save replaces that meanwhile.
 
-    In a meeting, process 0 chooses the step of a run, and all end up with the same checkpoint.
+    Attributes:
+        identity: That of the checkpoint, once the block has come to its end.
+        all_start_again: Whether the hosts have already agreed to try again.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._source: Source | None = None
+        self.identity: str | None = None
+        self.all_start_again = False
+
+    def open(self) -> Source:
+        """Open the checkpoint. It is closed at the end of the block."""
+        self._source = _open(self._store)
+        return self._source
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if self._source is not None:
+            self._source.close()
+            if error is None:
+                self.identity = self._source.identity
+        if isinstance(error, NotFoundError):
+            raise _absent_step(self._store) or error from error.__cause__
+        if isinstance(error, CorruptError | UnsupportedError):
+            raise _explained(error, self._store) from error.__cause__
+        self.all_start_again = isinstance(error, AllStartAgainError)
+        return isinstance(error, ReplacedError)
+
+
+def attempts_to_read(path: Location) -> Iterator[ReadAttempt]:
+    """Yield attempts until one succeeds on every process of the call, with the same checkpoint.
+
+    Use each as `with attempt: source = attempt.open()`. Process 0 chooses the step of a run.
     """
     store = open_store(path)
-    meeting = meeting or Meeting("read", collective=False)
-    background.wait_for(store.location)
-    store.pin(meeting.on_first)
+    QUEUE.wait_for(store.location)
+    store.pin(context.meeting().on_first)
     for _ in range(_ATTEMPTS):
-        identity = None
-        try:
-            with _open(store, meeting) as source:
-                result, identity = use(source), source.identity
-        except AllStartAgainError:
-            continue
-        except ReplacedError:
-            pass
-        except NotFoundError as error:
-            raise _absent_step(store) or error from error.__cause__
-        except (CorruptError, UnsupportedError) as error:
-            raise _explained(error, store) from error.__cause__
-        if agree(meeting, identity, None, lambda _: True):
-            return result
+        context.take_warnings()  # Those of an attempt that has failed do not count.
+        attempt = ReadAttempt(store)
+        yield attempt
+        if not attempt.all_start_again and all_have_same(attempt.identity):
+            return
     raise ReplacedError(
         f"{store} changed or was replaced each time that it was read, or differs between the "
         "hosts. Save each step to a folder of its own, as jaxckpt.Run does."
     )
 
 
+def reading(path: Location, use: Callable[[Source], T]) -> T:
+    """Open a checkpoint on this process alone and use it, again if a save replaces it meanwhile."""
+    with context.Call():
+        for attempt in attempts_to_read(path):
+            with attempt:
+                result = use(attempt.open())
+    return result
+
+
 def open_source(path: Location) -> Source:
     """Open a checkpoint of any format, or the newest step of a run."""
     store = open_store(path)
-    background.wait_for(store.location)
-    return _open(store, Meeting("read", collective=False))
+    QUEUE.wait_for(store.location)
+    with context.Call():
+        return _open(store)
 
 
 def run_state(store: Store, reach: Reach, opens: Set[Kind] = NO_KINDS) -> RunState | None:
     """Read a folder that may be a run, once the saves to it have ended. Others give None."""
-    background.wait_for(store.location)
+    QUEUE.wait_for(store.location)
     try:
         state = RunState.of(store).refresh(reach, opens)
     except NotADirectoryError:
@@ -79,37 +110,59 @@ def run_state(store: Store, reach: Reach, opens: Set[Kind] = NO_KINDS) -> RunSta
     return None if manifest.NAME in state.names else state
 
 
-def _open(store: Store, meeting: Meeting) -> Source:
-    found: list[Source] = []
-    without_steps: list[RunState] = []
+class _Located(NamedTuple):
+    """What process 0 has found at a location.
 
-    def locate() -> tuple[str, bool, list[str]]:
-        with contextlib.suppress(FileNotFoundError):
-            found.append(NativeSource(store))
-            return "", True, []
-        try:
-            state, newest, source = _newest_step(store)
-        except NotADirectoryError:
-            return "", False, []
-        if newest.step is None:
-            without_steps.append(state)
-            return "", False, []
-        if source is not None:
-            found.append(source)
-        warnings = passed_over.warnings_for(state, newest, "this is")
-        return newest.step.name, source is not None, warnings
+    Attributes:
+        step_name: The subfolder to open, if the location is a run's.
+        is_own: Whether the checkpoint is in our own format.
+        warnings: Those about the newer steps that were passed over.
+        source: The checkpoint, if it had to be opened to learn this.
+        empty_run: The state of the folder, if it was looked into for steps and had none.
+    """
 
-    name, is_own, messages = meeting.on_first(locate)
+    step_name: str = ""
+    is_own: bool = False
+    warnings: Sequence[str] = ()
+    source: Source | None = None
+    empty_run: RunState | None = None
+
+
+def _locate(store: Store) -> _Located:
+    with contextlib.suppress(FileNotFoundError):
+        return _Located(is_own=True, source=NativeSource(store))
+    try:
+        state, newest, source = _newest_step(store)
+    except NotADirectoryError:
+        return _Located()
+    if newest.step is None:
+        return _Located(empty_run=state)
+    warnings = passed_over.warnings_for(state, newest, "this is")
+    return _Located(newest.step.name, source is not None, warnings, source)
+
+
+def _open(store: Store) -> Source:
+    meeting = context.meeting()
+    is_first = meeting.gather(None) is not None
+    located = _locate(store) if is_first else _Located()
+    name, is_own, messages = meeting.broadcast(
+        [located.step_name, located.is_own, located.warnings]
+    )
     warn(*messages)
     place = store.child(name) if name else store
     try:
-        source = found[0] if found else NativeSource(place) if is_own else _open_other(place)
+        if located.source is not None:
+            source = located.source
+        elif is_own:
+            source = NativeSource(place)
+        else:
+            source = _open_other(place)
     except FileNotFoundError as error:
-        if without_steps and isinstance(error, NotFoundError):
-            raise passed_over.why_no_checkpoint(without_steps[0]) or error from None
+        if located.empty_run is not None and isinstance(error, NotFoundError):
+            raise passed_over.why_no_checkpoint(located.empty_run) or error from None
         if not is_own:
             raise
-        if meeting.index == 0 or _has_changed(store, place, meeting):
+        if meeting.index == 0 or _has_changed(store, place):
             raise ReplacedError(f"{store} changed while it was opened. Try again.") from None
         raise NotFoundError(
             f"The hosts do not share {store}: process 0 finds a checkpoint there, and process "
@@ -119,10 +172,10 @@ def _open(store: Store, meeting: Meeting) -> Source:
     return source
 
 
-def _has_changed(store: Store, place: Store, meeting: Meeting) -> bool:
+def _has_changed(store: Store, place: Store) -> bool:
     """Tell whether this host shares a folder after all, in which it has missed a manifest."""
     place.refresh()
-    return bool(store.list()) or becomes_visible(place, manifest.NAME, meeting)
+    return bool(store.list()) or becomes_visible(place, manifest.NAME)
 
 
 def _newest_step(store: Store) -> tuple[RunState, Newest, NativeSource | None]:

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from typing import Literal
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.format import Destination, Format
-from jaxckpt.formats.native.format import FORMAT as OWN
+from jaxckpt.formats.format import Format
 from jaxckpt.operations.foreign_suffixes import refuse_foreign_suffix
+from jaxckpt.stores.destination import Destination
 
 FormatName = Literal["jaxckpt", "orbax", "safetensors", "flax", "npz"]
 """The formats that can be written."""
 
+OWN = Format(name="jaxckpt")
+"""Our own format. It is opened before any other is tried, and is written in parts, by a plan."""
+
 ROWS = [
-    "jaxckpt.formats.native.format",
     "jaxckpt.formats.t5x",  # Its folders look like Orbax's old ones.
     "jaxckpt.formats.orbax.format",
     "jaxckpt.formats.torch.distributed",
@@ -36,13 +38,15 @@ ROWS = [
 
 def formats() -> Iterator[Format]:
     """Yield each format. Its module is imported only when its turn comes."""
-    return (importlib.import_module(row).FORMAT for row in ROWS)
+    yield OWN
+    for row in ROWS:
+        yield importlib.import_module(row).FORMAT
 
 
 def format_to_write(name: str | None, destination: Destination) -> Format:
     """Return the format of that name, or else that of the destination's suffix, or else our own."""
     destination.store.check_writable()
-    writable = (one for one in formats() if one.write_file or one.write_folder or one.plan_save)
+    writable = (one for one in formats() if one is OWN or one.write is not None)
     if name is None:
         suffix = os.path.splitext(destination.store.location)[1].lower()
         format = next((one for one in writable if one.suffix == suffix), OWN)
@@ -56,7 +60,7 @@ def format_to_write(name: str | None, destination: Destination) -> Format:
             passed.append(format.name)
         else:
             raise UnsupportedError(f"There is no format {name!r}. Choose from {', '.join(passed)}.")
-    if not format.takes_base_and_compress and (destination.base or destination.compress):
+    if format is not OWN and (destination.base or destination.compress):
         raise UnsupportedError(
             f"base and compress belong to jaxckpt's own format, not to {format.name}."
         )

@@ -1,5 +1,6 @@
 """`restore`."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Container
@@ -8,19 +9,19 @@ from typing import Any
 
 from typing_extensions import TypeVar
 
+from jaxckpt import context
 from jaxckpt.devices.donation import TAKEN, Donation
 from jaxckpt.devices.placement import place
 from jaxckpt.errors import MismatchError, warn
-from jaxckpt.hosts.meeting import Meeting, lacks_coordination, this_process
+from jaxckpt.hosts.meeting import lacks_coordination, meet, this_process
 from jaxckpt.log import LOGGER, log_done
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations.assembling import assemble
-from jaxckpt.operations.opening import reading
+from jaxckpt.operations.opening import attempts_to_read
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.progress import progress
-from jaxckpt.sources.base import Source
-from jaxckpt.sources.omissions import Omission, warning_of
-from jaxckpt.sources.read_once import AllStartAgainError, ReadOnceSource, agree
+from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
+from jaxckpt.sources.omissions import warning_of
+from jaxckpt.sources.read_once import ReadOnceSource
 from jaxckpt.sources.transformed import fit_source
 from jaxckpt.stores import Location
 from jaxckpt.stores.locations import Readable, to_read
@@ -144,22 +145,21 @@ def restore_and_warn(
     path: Location, like: Any, options: RestoreOptions, kinds: Container[str]
 ) -> Any:
     """Do what `restore` does, and warn of the omissions of some `kinds`."""
-
-    def load(source: Source) -> tuple[Any, list[Any], Fit, list[Omission]]:
-        mapped, fitted = fit_source(source, like, options.choices, reader)
-        values = _load(mapped or source, fitted, options, reader, meeting)
-        tree = fitted.build(values)
-        if mapped is not None:
-            warn(*mapped.casts.warnings())
-        return tree, values, fitted, [one for one in source.left_out if one.kind in kinds]
-
-    shown, started, collective = without_secrets(path), time.monotonic(), options.collective
-    with Meeting("restore", collective) as meeting:
+    shown = without_secrets(path)
+    started = time.monotonic()
+    with context.Call(meet("restore", options.collective)):
+        meeting = context.meeting()
         reader = Reader(
-            *this_process(), meeting.count == 1, lambda: collective and lacks_coordination()
+            *this_process(), meeting.count == 1, lambda: options.collective and lacks_coordination()
         )
         try:
-            tree, values, fitted, left_out = reading(path, load, meeting)
+            for attempt in attempts_to_read(path):
+                with attempt:
+                    source = attempt.open()
+                    mapped, fitted = fit_source(source, like, options.choices, reader)
+                    values = _load(mapped or source, fitted, options, reader)
+                    tree = fitted.build(values)
+                    left_out = [one for one in source.left_out if one.kind in kinds]
             with meeting.keeping_alive():
                 _set_states(fitted, options)
             meeting.barrier()
@@ -175,30 +175,25 @@ def restore_and_warn(
     return tree
 
 
-def _load(
-    source: Source, fitted: Fit, options: RestoreOptions, reader: Reader, meeting: Meeting
-) -> list[Any]:
+def _load(source: Source, fitted: Fit, options: RestoreOptions, reader: Reader) -> list[Any]:
     """Read an open source, and return what `fitted.build` takes."""
     wanted = [leaf for leaf in fitted.leaves if type(leaf) is Wanted]
     targets = place(wanted, options.to, alone=reader.alone)
     if (donation := options.donation) is not None:
-        if not agree(meeting, source.identity, "it fits", lambda _: True):
+        if not all_have_same(source.identity, "it fits"):
             raise AllStartAgainError("The checkpoint was replaced while it was opened.")
         targets = donation.targets(wanted, targets)
         donation.begin(fitted, options.choices.allowed("allow_missing", source.separator))
     total = sum(one.spec.nbytes for one in wanted) if source.is_remote and reader.count == 1 else 0
-    with progress("Restoring", total, shown=total > _LONG_DOWNLOAD) as advance:
-
-        def on_progress(nbytes: int) -> None:
-            meeting.pulse()
-            advance(nbytes)
-
-        is_shared = options.read_once and meeting.count > 1
-        shared = ReadOnceSource(source, meeting) if is_shared else None
-        arrays = iter(assemble(shared or source, wanted, targets, on_progress))
+    is_long = total > _LONG_DOWNLOAD
+    with context.showing_reads("Restoring", total) if is_long else contextlib.nullcontext():
+        is_shared = options.read_once and context.meeting().count > 1
+        shared = ReadOnceSource(source) if is_shared else None
+        arrays = iter(assemble(shared or source, wanted, targets))
         if shared is not None:
             shared.finish()
-    warn(*fitted.warnings)
+    # Where warnings are errors, these must stop the restore before it changes a `Stateful`.
+    warn(*context.take_warnings(), *fitted.warnings)
     return [next(arrays) if type(leaf) is Wanted else leaf for leaf in fitted.leaves]
 
 

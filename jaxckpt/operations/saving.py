@@ -1,26 +1,20 @@
 """`save` and `save_async`."""
 
-import contextlib
-import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from jaxckpt.errors import MismatchError, warn
-from jaxckpt.formats.format import Destination, Format, Written
-from jaxckpt.hosts.meeting import Meeting, this_process
-from jaxckpt.log import log_done
+from jaxckpt import context
+from jaxckpt.errors import MismatchError
+from jaxckpt.formats.format import Format
+from jaxckpt.hosts.meeting import meet, this_process
 from jaxckpt.mapping.table import WeightMapping
-from jaxckpt.operations import background
-from jaxckpt.operations.registry import FormatName, format_to_write
+from jaxckpt.operations.background import QUEUE
+from jaxckpt.operations.registry import OWN, FormatName, format_to_write
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.operations.writing import as_stored, write, write_changed, write_mapped_on_first
-from jaxckpt.progress import no_progress
-from jaxckpt.sources.base import size_of
-from jaxckpt.sources.live import LiveSource
-from jaxckpt.sources.snapshot import Snapshot, SnapshotMemory
-from jaxckpt.sources.transformed import TransformedSource
+from jaxckpt.operations.writing import PreparedSave
+from jaxckpt.sources.live import LiveSource, state_to_save
 from jaxckpt.stores import Location, open_store
+from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import check_location
 from jaxckpt.tree.wanted import Choices
 
@@ -80,21 +74,32 @@ def _save(
     state: Any,
     metadata: Any,
     format: Format,
-    to: Destination,
+    destination: Destination,
     collective: bool,
     changes: Choices | None,
 ) -> None:
-    for store in filter(None, (to.store, to.base)):
-        background.wait_for(store.location)
-    with Meeting("save", collective) as meeting:
-        live = _live(state, metadata, meeting, collective)
-        if changes is None:
-            warnings = write(live, format, to, meeting)
-        elif changes.mapping is None or meeting.count == 1:
-            warnings = write_changed(as_stored(live, changes, to), format, to, meeting)
+    QUEUE.wait_for(destination.store.location)
+    if destination.base is not None:
+        QUEUE.wait_for(destination.base.location)
+    with context.Call(meet("save", collective)):
+        live = state_to_save(state, metadata, collective)
+        if changes is not None and changes.mapping is not None and context.meeting().count > 1:
+            _save_on_first_process(live, format, destination, changes)
         else:
-            warnings = write_mapped_on_first(live, changes, format, to, meeting)
-    warn(*warnings)
+            PreparedSave(live, format, destination, changes).finish()
+
+
+def _save_on_first_process(
+    live: LiveSource, format: Format, destination: Destination, changes: Choices
+) -> None:
+    """Let process 0 build and write every mapped array, since those cut across the hosts."""
+    from jaxckpt.formats.shared.gathering import on_first_process
+    from jaxckpt.operations.exporting import check_same_on_all
+
+    check_same_on_all(live, f"mapped {format.name}")
+    with on_first_process(live) as whole:
+        if whole is not None:
+            PreparedSave(whole, format, destination, changes).finish()
 
 
 def _changes(mapping: WeightMapping | None, dtype: Any) -> Choices | None:
@@ -132,76 +137,16 @@ def save_async(
     """
     chosen, destination = _arguments(path, format, overwrite, base, compress)
     changes = _changes(mapping, dtype)
-    if chosen.plan_save is not None and mapping is None:
-        return start_save(state, metadata, chosen, destination, collective, cast=changes)
-    if chosen.write_folder is not None or this_process()[1] > 1:
+    writes_own_shards = chosen is OWN and mapping is None
+    if not writes_own_shards and (chosen.is_folder or this_process()[1] > 1):
         # These use device collectives and thread pools, which a background thread cannot.
         _save(state, metadata, chosen, destination, collective, changes)
         done: Future[None] = Future()
         done.set_result(None)
         return done
-    live = _live(state, metadata, meeting := Meeting("save", collective=False), collective)
-    if changes is not None:
-        as_stored(live, changes, destination)  # What does not fit is refused at once.
-    with background.reserve(destination.store.location, live.outline.nbytes) as queued:
-        snapshot = Snapshot(live, [(array, None) for array in range(len(live.arrays))])
-        if changes is None:
-            queued.job = lambda: warn(*write(snapshot, chosen, destination, meeting))
-        else:
-            changed = TransformedSource(snapshot, changes)
-            queued.job = lambda: warn(*write_changed(changed, chosen, destination, meeting))
-    return queued.future
-
-
-Job = Callable[[Callable[[], Written], Meeting], Any]
-"""Runs in the background. It gets the call that writes and commits, and the save's meeting."""
-
-
-def start_save(
-    state: Any,
-    metadata: Any,
-    format: Format,
-    destination: Destination,
-    collective: bool = True,
-    job: Job = lambda commit, _: warn(*commit().warnings),
-    memory: SnapshotMemory | None = None,
-    cast: Choices | None = None,
-) -> background.SaveFuture:
-    """Queue a save in a format that plans it. The future has the result of `job`."""
-    assert format.plan_save is not None
-    started = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        meeting = stack.enter_context(Meeting("save", collective))
-        live = _live(state, metadata, meeting, collective)
-        planned = format.plan_save(
-            live if cast is None else as_stored(live, cast, destination), destination, meeting
-        )
-        requests, specs = planned.requests, live.outline.arrays
-        nbytes = sum(size_of(specs[array], region) for array, region in requests)
-        with background.reserve(destination.store.location, nbytes) as queued:
-            snapshot = stack.enter_context(Snapshot(live, requests, memory))
-            handed_over = stack.pop_all()
-
-            def commit() -> Written:
-                with snapshot:
-                    changed = None if cast is None else TransformedSource(snapshot, cast)
-                    written = planned.run(changed or snapshot, no_progress)
-                written.warnings.extend(changed.warnings() if changed else ())
-                log_done("Saved", destination.store, written.nbytes, started)
-                return written
-
-            def run() -> Any:
-                with handed_over:
-                    return job(commit, meeting)
-
-            queued.job = run
-    return queued.future
-
-
-def _live(state: Any, metadata: Any, meeting: Meeting, collective: bool) -> LiveSource:
-    live = LiveSource(state, metadata, sort_keys=meeting.count > 1)
-    live.join(meeting, collective)
-    return live
+    with context.Call(meet("save", collective)) as call:
+        live = state_to_save(state, metadata, collective)
+        return PreparedSave(live, chosen, destination, changes).start(live, call)
 
 
 def _arguments(

@@ -1,70 +1,109 @@
-"""Write a source in any format: as it is, or through the `mapping` and `dtype` of a save."""
+"""The one way through a save, in any format: prepare, snapshot, write and commit."""
 
 import time
+from concurrent.futures import Future
+from typing import Any
 
+from jaxckpt import context
 from jaxckpt.errors import MismatchError
-from jaxckpt.formats.format import Destination, Format
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.formats.format import Format
+from jaxckpt.formats.native import saving as native
 from jaxckpt.log import log_done
-from jaxckpt.progress import Advance, no_progress
-from jaxckpt.sources.base import Source
+from jaxckpt.operations.background import QUEUE, SaveFuture
+from jaxckpt.operations.registry import OWN
+from jaxckpt.sources.base import Request, Source, size_of
+from jaxckpt.sources.live import LiveSource
+from jaxckpt.sources.snapshot import Snapshot, SnapshotMemory
 from jaxckpt.sources.transformed import TransformedSource
+from jaxckpt.stores.destination import Destination
 from jaxckpt.tree.wanted import Choices
 
 
-def write(
-    source: Source,
-    format: Format,
-    destination: Destination,
-    meeting: Meeting,
-    advance: Advance = no_progress,
-) -> list[str]:
-    """Write a source in any format, and return what to warn of."""
-    started = time.monotonic()
-    if format.plan_save is not None:
-        _, nbytes, warnings = format.plan_save(source, destination, meeting).run(source, advance)
-    else:
-        from jaxckpt.operations.exporting import export  # Our own format does without it.
+class PreparedSave:
+    """A save that has been checked and planned, and has written nothing yet.
 
-        export(source, format, destination, meeting, advance)
-        nbytes, warnings = source.outline.nbytes, []
-    log_done("Saved", destination.store, nbytes, started)
-    return warnings
+    Args:
+        source: What to save.
+        format: The format to write.
+        destination: Where to write it.
+        changes: The `mapping` and `dtype` that the source goes through on the way, if any.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        format: Format,
+        destination: Destination,
+        changes: Choices | None = None,
+    ) -> None:
+        self._started = time.monotonic()
+        self._format = format
+        self._destination = destination
+        self._changes = changes
+        self._stored = source if changes is None else _as_stored(source, changes, destination)
+        """The source as it is to be stored."""
+        self._plan = native.plan_save(self._stored) if format is OWN else None
+        self._snapshot: Snapshot | None = None
+        self._folder_made: Future[Any] | None = None
+
+    def start(
+        self,
+        live: LiveSource,
+        call: context.Call,
+        memory: SnapshotMemory | None = None,
+        folder_made: Future[Any] | None = None,
+    ) -> SaveFuture:
+        """Copy what this process writes of the state, and leave `finish` to the queue.
+
+        Args:
+            live: The source from which this save was prepared.
+            call: The present call, which then ends in the background.
+            memory: Buffers for the copy, which an earlier save may have used.
+            folder_made: Something that must have ended before the first byte is written.
+        """
+        self._folder_made = folder_made
+        is_mapped = self._changes is not None and self._changes.mapping is not None
+        if self._plan is None or is_mapped:
+            requests: list[Request] = [(array, None) for array in range(len(live.outline.arrays))]
+            nbytes = live.outline.nbytes
+        else:  # A cast changes no array's number, so the plan's requests hold for the state too.
+            requests = self._plan.requests
+            specs = live.outline.arrays
+            nbytes = sum(size_of(specs[array], region) for array, region in requests)
+        with QUEUE.reserve(self._destination.store.location, nbytes) as slot:
+            self._snapshot = Snapshot(live, requests, memory)
+            if self._changes is None:
+                self._stored = self._snapshot
+            else:
+                self._stored = TransformedSource(self._snapshot, self._changes)
+            slot.fill(self, call)
+        return slot.future
+
+    def finish(self) -> None:
+        """Write and commit. Every process calls this, and a failure leaves the old checkpoint."""
+        try:
+            if self._folder_made is not None:
+                with context.meeting().keeping_alive():
+                    self._folder_made.result()
+            if self._plan is not None:
+                nbytes = native.save(self._plan, self._stored, self._destination)
+            else:
+                from jaxckpt.operations.exporting import export  # Most programs never need it.
+
+                export(self._stored, self._format, self._destination)
+                nbytes = self._stored.outline.nbytes
+        finally:
+            if self._snapshot is not None:
+                self._snapshot.close()
+        log_done("Saved", self._destination.store, nbytes, self._started)
 
 
-def as_stored(state: Source, changes: Choices, to: Destination) -> TransformedSource:
-    """Return a state as it is to be stored, or refuse it."""
+def _as_stored(state: Source, changes: Choices, destination: Destination) -> TransformedSource:
     try:
         changed = TransformedSource(state, changes)
         changed.check_ties()
     except MismatchError as error:
-        raise MismatchError(f"Nothing was saved to {to.store}: {error}", **vars(error)) from None
+        raise MismatchError(
+            f"Nothing was saved to {destination.store}: {error}", **vars(error)
+        ) from None
     return changed
-
-
-def write_changed(
-    changed: TransformedSource,
-    format: Format,
-    to: Destination,
-    meeting: Meeting,
-    advance: Advance = no_progress,
-) -> list[str]:
-    """Do what `write` does, and also warn of the values that a cast has lost."""
-    return write(changed, format, to, meeting, advance) + changed.warnings()
-
-
-def write_mapped_on_first(
-    state: Source, changes: Choices, format: Format, to: Destination, meeting: Meeting
-) -> list[str]:
-    """Let process 0 build and write every mapped array, which cut across the hosts' shards."""
-    from jaxckpt.formats.shared.gathering import write_on_first
-    from jaxckpt.operations.exporting import check_same_on_all
-
-    def write_alone(whole: Source, advance: Advance) -> None:
-        alone = Meeting("save", collective=False)
-        warnings.extend(write_changed(as_stored(whole, changes, to), format, to, alone, advance))
-
-    warnings: list[str] = []
-    check_same_on_all(state, f"mapped {format.name}", meeting)
-    write_on_first(state, meeting, write_alone, no_progress)
-    return warnings

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from jaxckpt.context import progress
 from jaxckpt.errors import ReplacedError
 from jaxckpt.operations.opening import reading
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.progress import progress
 from jaxckpt.reports.array_differences import ArrayDifference, array_difference, side_by_side
 from jaxckpt.reports.leaves import Leaf, leaves_of
 from jaxckpt.reports.pairing import paired, without_repeats

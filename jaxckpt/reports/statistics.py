@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxckpt.progress import progress
+from jaxckpt.context import progress
 from jaxckpt.reports.leaves import Leaf, selected
 from jaxckpt.sources.base import Source
 from jaxckpt.tree.dtypes import is_numeric, native

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxckpt import context
 from jaxckpt.errors import CorruptError, NotFoundError, ReplacedError
 from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.format import FORMAT as OWN
 from jaxckpt.operations.opening import reading, run_state
+from jaxckpt.operations.registry import OWN
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.progress import progress
 from jaxckpt.reports.rescue import Rescue, rescue_of
 from jaxckpt.runfolder import journal, passed_over, settings
 from jaxckpt.runfolder.state import OURS, Reach, RunState
@@ -174,8 +174,8 @@ def _damaged_records(state: RunState) -> list[Damage]:
 
 def _check(source: Source) -> Examination:
     source.untie_changed(range(len(source.outline.arrays)))
-    with progress("Verifying", source.outline.nbytes) as advance:
-        damage = source.check(advance)
+    with context.showing_reads("Verifying", source.outline.nbytes):
+        damage = source.check()
     facts = source.format, source.outline.nbytes, source.has_checksums
     outcome = Verification(*facts, left_out=public(source.omissions()))
     return Examination(outcome, damage, rescue_of(source, damage))

@@ -4,6 +4,7 @@ import errno
 import itertools
 from collections.abc import Sequence
 
+from jaxckpt import context
 from jaxckpt.errors import (
     CorruptError,
     MismatchError,
@@ -11,7 +12,6 @@ from jaxckpt.errors import (
     ReplacedError,
 )
 from jaxckpt.formats.native import manifest
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.run import deleting, recording, remembering
 from jaxckpt.run.deleting import Deletion
 from jaxckpt.run.opening import damage_in, no_such_step, open_run, own_step
@@ -39,10 +39,10 @@ def delete(state: RunState, number: int) -> None:
         events.append(Event(state.journal.next_turn, "lost", number))
     if not step.is_lost:
         events += _removed_by_hand(state, at_most=number - 1)
-    _carry_out(state, [Deletion(step, f"run.delete({number})", step.saves)], events, no_progress)
+    _carry_out(state, [Deletion(step, f"run.delete({number})", step.saves)], events)
 
 
-def rewind(run: Store, number: int, advance: Advance) -> Position:
+def rewind(run: Store, number: int) -> Position:
     """Delete the steps after one, and return the position at the newest that is left."""
     state = open_run(RunState.of(run), until=lambda step: step.number <= number)
     later = [step for step in reversed(state.entries()) if step.number > number]
@@ -51,7 +51,7 @@ def rewind(run: Store, number: int, advance: Advance) -> Position:
             f"{others[0]} is Orbax's or Flax's, and jaxckpt never deletes those. To rewind to "
             f"step {number}, move their later steps out of the folder first."
         )
-    _check_target(state, number, later, advance)
+    _check_target(state, number, later)
     journal, events = state.journal, _removed_by_hand(state, at_most=number)
     if any(event.step > number for event in journal.events()):
         events.append(Event(journal.next_turn, "rewind", number))
@@ -63,17 +63,17 @@ def rewind(run: Store, number: int, advance: Advance) -> Position:
     proof = f"run.rewind({number})"
     # Newest first, so that a crash leaves a run that has only been rewound less far.
     deletions = [Deletion(step, proof, step.saves) for step in later if step.is_own]
-    state = _carry_out(state, deletions, events, advance)
+    state = _carry_out(state, deletions, events)
     return Position.at(state, state.newest())
 
 
-def _check_target(state: RunState, number: int, later: Sequence[Step], advance: Advance) -> None:
+def _check_target(state: RunState, number: int, later: Sequence[Step]) -> None:
     """Refuse to delete later steps for the sake of one that cannot be resumed."""
     run, (target, passed) = state.store, state.newest(at_most=number)
     unusable = next((step for step in passed if step.kind is Kind.DAMAGED), None)
     damage = unusable and unusable.error
     if unusable is None and target is not None:
-        unusable, damage = target, damage_in(target, advance)
+        unusable, damage = target, damage_in(target)
     if unusable is not None and damage is not None:
         raise CorruptError(
             f"Nothing was deleted: rewinding to {number} would leave step {unusable.number} to "
@@ -125,9 +125,7 @@ def _removed_by_hand(state: RunState, at_most: int) -> list[Event]:
     return events
 
 
-def _carry_out(
-    state: RunState, deletions: Sequence[Deletion], events: list[Event], advance: Advance
-) -> RunState:
+def _carry_out(state: RunState, deletions: Sequence[Deletion], events: list[Event]) -> RunState:
     """Record some deletions along with other events, and carry them out."""
     for step in (deletion.step for deletion in deletions):
         if step.kind is Kind.UNREACHABLE and step.error and not step.is_link:
@@ -140,12 +138,12 @@ def _carry_out(
         with deleting.declared(state, "deleting", deletions[-1].step.number) as intent:
             state = remembering.adopt_carried_rules(state)
             recorded = [*events, *(one.as_event(turn, intent) for one in deletions)]
-            _remove_each(recording.record(state, recorded), deletions, advance)
+            _remove_each(recording.record(state, recorded), deletions)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         # Deleting is the way out of a full disk. A kill in between makes a step look lost.
-        _remove_each(state, deletions, advance)
+        _remove_each(state, deletions)
         nobody = Intent("deleting", 0, "")
         recording.record(state, [*events, *(one.as_event(turn, nobody) for one in deletions)])
     state = open_run(state.without(one.step.name for one in deletions))
@@ -161,7 +159,7 @@ def _is_provably_ours(step: Step) -> bool:
     return step.is_open or step.is_lost or step.is_link or is_alone or bool(step.saves)
 
 
-def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advance) -> None:
+def _remove_each(state: RunState, deletions: Sequence[Deletion]) -> None:
     for deletion in deletions:
         seen = deletion.step
         now = seen if seen.is_link else state.look_into([seen.name]).steps.get(seen.name)
@@ -177,5 +175,5 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion], advance: Advanc
         else:
             trimmed = deletion._replace(saves=deletion.saves | now.saves)  # It may have been since.
             deleting.remove(state.refresh(Reach.JOURNAL), trimmed, now)
-        advance(0)
+        context.pulse()
     state.store.sync()

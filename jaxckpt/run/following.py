@@ -9,7 +9,8 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt import context
+from jaxckpt.hosts.meeting import meet
 from jaxckpt.log import LOGGER
 from jaxckpt.run import preemption
 from jaxckpt.run.opening import open_run
@@ -45,8 +46,8 @@ def follow(
         while True:
             # One that never waits may be inside a training loop, whose step is still to be saved.
             stops = preemption.has_come() and (timeout != 0 or notice.is_the_only_one())
-            with Meeting("follow") as meeting:
-                step = meeting.decide(stops, choose)
+            with context.Call(meet("follow")):
+                step = context.meeting().decide(stops, choose)
             if step == _PREEMPTED:
                 preemption.exit_now()
             if step == _END:

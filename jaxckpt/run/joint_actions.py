@@ -12,7 +12,7 @@ import threading
 
 from jaxckpt import signals
 from jaxckpt.hosts.coordination import polling_pause
-from jaxckpt.hosts.meeting import LeftError, Meeting
+from jaxckpt.hosts.meeting import JobMeeting, LeftError
 
 SAVE, STOP, REPORT = 1, 2, 4
 """Actions, as bits: to save on time, to save and exit, and to raise a background failure."""
@@ -22,7 +22,7 @@ class JointActions:
     """One run's standing agreement. Every host makes one at the same call."""
 
     def __init__(self) -> None:
-        self._meeting = Meeting("run")
+        self._meeting = JobMeeting("run")
         self._lock = threading.RLock()  # A signal handler may call the run again.
         self._calls = 0
         self._agreed: dict[int, int] = {}

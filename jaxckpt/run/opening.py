@@ -12,7 +12,6 @@ from jaxckpt.errors import (
 )
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.operations.opening import open_source
-from jaxckpt.progress import Advance
 from jaxckpt.runfolder import damage_marks
 from jaxckpt.runfolder.listing import refuse_dead_link
 from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState
@@ -75,13 +74,13 @@ def no_such_step(run: Store, number: int) -> NotFoundError:
     return NotFoundError(f"{run} has no step {number}. run.steps lists those that it has.")
 
 
-def damage_in(step: Step, advance: Advance) -> CorruptError | None:
+def damage_in(step: Step) -> CorruptError | None:
     """Read all of a step, and return its first damage."""
     try:
         if not step.is_anothers:
-            return damage_marks.find_damage(NativeSource(step.folder), advance=advance)
+            return damage_marks.find_damage(NativeSource(step.folder))
         with open_source(step.folder) as source:
-            faults = source.check(advance)
+            faults = source.check()
     except CorruptError as error:
         return error
     except (FileNotFoundError, ReplacedError, UnsupportedError):

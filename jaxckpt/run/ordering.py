@@ -6,7 +6,6 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from jaxckpt.errors import CorruptError, MismatchError
-from jaxckpt.progress import Advance
 from jaxckpt.run.opening import damage_in, open_run
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
@@ -75,9 +74,7 @@ class RivalError(MismatchError):
     """Another job has saved to the run. That stands until this one resumes."""
 
 
-def look(
-    run: Store, position: Position | None, own_saves: Set[str], step: int, advance: Advance
-) -> Outlook:
+def look(run: Store, position: Position | None, own_saves: Set[str], step: int) -> Outlook:
     """Return what the save of a step will meet, or refuse it.
 
     Args:
@@ -104,7 +101,7 @@ def look(
 
     newest = state.newest(ignoring_below=step)
     while newest.step is not None and is_in_the_way(newest.step):
-        if (damage := damage_in(newest.step, advance)) is None:
+        if (damage := damage_in(newest.step)) is None:
             raise _out_of_order(run, step, newest.step)
         damaged[newest.step.name] = damage
         state = open_run(state, damaged=damaged)
@@ -199,6 +196,26 @@ def rival_step(state: RunState, position: int, own_saves: Set[str]) -> int | Non
             if step and step.kind is Kind.OWN and step.first_save == intent.name:
                 found.append(intent.step)
     return max(found, default=None)
+
+
+class Rivals:
+    """Looks out for another job while this one prunes. Once it has seen one, that stands.
+
+    Attributes:
+        newest_step: The newest step that another job was seen to have saved.
+    """
+
+    def __init__(self, position: int, own_saves: Set[str]) -> None:
+        self._position = position
+        self._own_saves = own_saves
+        self.newest_step: int | None = None
+
+    def look(self, state: RunState) -> bool:
+        """Tell whether another job has saved to the run, by this state or an earlier one."""
+        step = rival_step(state, self._position, self._own_saves)
+        if step is not None and (self.newest_step is None or step > self.newest_step):
+            self.newest_step = step
+        return self.newest_step is not None
 
 
 def rival_message(run: Store, step: int) -> str:

@@ -7,12 +7,13 @@ holds only those on which later choices depend, so that a save costs the same in
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from jaxckpt.progress import Advance
+from jaxckpt import context
 from jaxckpt.run import deleting, recording, retention
 from jaxckpt.run.deleting import Deletion
+from jaxckpt.run.ordering import Rivals
 from jaxckpt.run.retention import KeepRules, Plan
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.events import Event
@@ -108,18 +109,17 @@ def prune(
     saved: Step,
     rules: KeepRules,
     intent: Intent,
-    may_delete: Callable[[RunState], bool],
-    advance: Advance,
+    rivals: Rivals,
 ) -> tuple[RunState, PruningReport]:
     """Record a step that has become durable, and delete what that makes needless.
 
     Args:
         earlier: The state after the save before, whose steps are all on record.
-        may_delete: Tells whether this job is still the run's only one.
+        rivals: Nothing is deleted once another job has saved to the run.
     """
     state, plan = _checked_plan(state, saved, rules)
     deletions = [one for one in plan.deletions if _may_go(state, one)]
-    if deletions and not may_delete(state):
+    if deletions and rivals.look(state):
         deletions = []
 
     seen = earlier.steps if earlier else {}
@@ -131,7 +131,7 @@ def prune(
     events.append(Event(turn, "save", saved.number, saved.first_save, saved.metrics))
     state = recording.record(state, events + [one.as_event(turn, intent) for one in deletions])
 
-    state, plan, deleted = _delete(state, rules, plan, deletions, may_delete, advance)
+    state, plan, deleted = _delete(state, rules, plan, deletions, rivals)
     state = deleting.finish(state, intent, has_deleted=bool(deleted))
     # The deletions that were not carried out are taken back.
     spared = (state.steps.get(one.step.name) for one in deletions)
@@ -179,8 +179,7 @@ def _delete(
     rules: KeepRules,
     plan: Plan,
     deletions: Sequence[Deletion],
-    may_delete: Callable[[RunState], bool],
-    advance: Advance,
+    rivals: Rivals,
 ) -> tuple[RunState, Plan, list[int]]:
     """Carry out the deletions that a last look still allows.
 
@@ -197,13 +196,13 @@ def _delete(
         if _has_news(state, before):
             plan = retention.plan(state, rules)
             doomed = {one.step.number for one in plan.deletions}
-        if not may_delete(state):
+        if rivals.look(state):
             break
         free = [one for one in group if one.step.number in doomed and _may_go(state, one)]
         run_all(functools.partial(_remove, state), free, at_once)
         state = state.without(one.step.name for one in free)
         deleted += [one.step.number for one in free]
-        advance(0)
+        context.pulse()
     return state, plan, deleted
 
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from jaxckpt import context
 from jaxckpt.errors import (
     CorruptError,
     MismatchError,
@@ -14,7 +15,7 @@ from jaxckpt.errors import (
     warn,
 )
 from jaxckpt.formats.shared import step_names
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.restoring import RestoreOptions, restore_and_warn
 from jaxckpt.run.opening import open_run
 from jaxckpt.run.ordering import NO_STEP, Position
@@ -63,8 +64,8 @@ def restore_newest(
         )
 
     while True:
-        with Meeting("resume") as meeting:
-            number, name, save, is_trimmed, messages = meeting.on_first(choose)
+        with context.Call(meet("resume")):
+            number, name, save, is_trimmed, messages = context.meeting().on_first(choose)
         if (name, save) in vanished:
             raise vanished[name, save]
         if name is None and options.has_taken_template:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
+from jaxckpt.context import progress
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.habits import RUN_ATTRIBUTES
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.progress import progress
 from jaxckpt.run import editing, following, preemption, remembering, trimming
 from jaxckpt.run.announcing import Announcer, Saved
 from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
@@ -425,7 +425,7 @@ class Run(HasFolder):
             [0, 2]
         """
         number = as_step(step)
-        self._saver.change("delete", lambda _: editing.delete(self._read(Reach.NEWEST), number))
+        self._saver.change("delete", lambda: editing.delete(self._read(Reach.NEWEST), number))
 
     def trim(self, step: SupportsIndex, select: Patterns) -> None:
         """Rewrite a step with only some of its leaves, atomically and in bounded memory.
@@ -449,10 +449,7 @@ class Run(HasFolder):
             ['params']
         """
         number = as_step(step)
-        self._saver.change(
-            "trim",
-            lambda advance: trimming.trim(self._read(Reach.JOURNAL), number, select, advance),
-        )
+        self._saver.change("trim", lambda: trimming.trim(self._read(Reach.JOURNAL), number, select))
 
     def report(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
         """Add an evaluation's metrics to a step, from any one process. They are durable at once.

@@ -6,35 +6,33 @@ and returns a frozen `Outcome`, which the caller applies when it next waits.
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxckpt import signals
+from jaxckpt import context, signals
 from jaxckpt.errors import CorruptError, MismatchError, warn
-from jaxckpt.formats.format import Destination
-from jaxckpt.formats.native.format import FORMAT
-from jaxckpt.formats.native.saving import NativeSave
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.operations import background
+from jaxckpt.formats.native.commit import Commit
+from jaxckpt.formats.native.saving import plan_save
+from jaxckpt.hosts.meeting import meet
+from jaxckpt.operations.background import QUEUE, SaveFuture
 from jaxckpt.operations.restoring import RestoreOptions
-from jaxckpt.operations.saving import start_save
-from jaxckpt.progress import Advance
 from jaxckpt.run import editing, ordering, recording, remembering, resuming
 from jaxckpt.run.advice import Advice
 from jaxckpt.run.announcing import Announcer
 from jaxckpt.run.metrics import as_floats, beside_metrics
 from jaxckpt.run.ordering import NO_STEP, Outlook, Position, RivalError
 from jaxckpt.run.retention import KeepRules
-from jaxckpt.run.step_commit import StepCommit
+from jaxckpt.run.step_commit import StepTerms
 from jaxckpt.run.step_save import Outcome, StepSave
 from jaxckpt.runfolder import damage_marks
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind
-from jaxckpt.sources.snapshot import SnapshotMemory
-from jaxckpt.stores import Store
+from jaxckpt.sources.live import state_to_save
+from jaxckpt.sources.snapshot import Snapshot, SnapshotMemory
+from jaxckpt.stores import Store, names
+from jaxckpt.stores.destination import Destination
 
 
 class _Verdict(NamedTuple):
@@ -79,7 +77,7 @@ class Saver:
     def leave_to_parent(self) -> None:
         """Start with no save pending and nothing known, as a forked child must."""
         self._turn = threading.RLock()
-        self._pending: background.SaveFuture | None = None
+        self._pending: SaveFuture | None = None
         self._newest: int | None = None
         """The newest sound step when the run last looked, or the one that it is saving."""
         self._position: Position | None = None
@@ -115,7 +113,7 @@ class Saver:
                     self._apply(pending)
             self._announcer.announce()
 
-    def _apply(self, ended: background.SaveFuture) -> None:
+    def _apply(self, ended: SaveFuture) -> None:
         newest, self._pending, self._newest = self._newest, None, None
         outcome: Outcome = ended.result()
         self._newest, self._position = newest, outcome.position
@@ -135,7 +133,7 @@ class Saver:
         self.pause()
         with signals.postponed(), self._turn:
             self.pause()  # Another thread may just have started a save.
-            background.wait_for(self._run.child(str(step)).location)
+            QUEUE.wait_for(self._run.child(str(step)).location)
             # The steps that were reported on must not pile up in the state.
             alone = dataclasses.replace(state, steps={})
             is_trainer = self._newest is not None
@@ -149,7 +147,7 @@ class Saver:
     def resume(self, like: Any, options: RestoreOptions) -> tuple[Any, int]:
         """Return the newest sound state, and the step that follows it."""
         self.wait()
-        background.wait_for(self._run.location)
+        QUEUE.wait_for(self._run.location)
         try:
             state, newest, position = resuming.restore_newest(self._run, like, options)
         except BaseException as error:
@@ -163,14 +161,10 @@ class Saver:
     def rewind(self, step: int) -> int:
         """Delete the steps after one, and return the newest that is left."""
         position = None
-
-        def on_first() -> int:
-            nonlocal position
-            position = editing.rewind(self._run, step, lambda _: meeting.pulse())
-            return position.step
-
         with self._changing("rewind") as meeting:
-            newest = meeting.on_first(on_first)
+            if meeting.gather(None) is not None:
+                position = editing.rewind(self._run, step)
+            newest = meeting.broadcast(None if position is None else position.step)
             self._go_on_from(position, has_other_weights=True)
         return newest
 
@@ -182,18 +176,18 @@ class Saver:
         if step and step.kind is Kind.OWN:
             self._own_saves.add(step.first_save)
 
-    def change(self, verb: str, action: Callable[[Advance], list[str] | None]) -> None:
+    def change(self, verb: str, action: Callable[[], list[str] | None]) -> None:
         """Let process 0 delete or rewrite steps, and warn of what that returns."""
         with self._changing(verb) as meeting:
-            warnings = meeting.on_first(lambda: action(lambda _: meeting.pulse()))
+            warnings = meeting.on_first(action)
         warn(*warnings or ())
 
     @contextlib.contextmanager
-    def _changing(self, verb: str) -> Iterator[Meeting]:
-        with self._owning(), Meeting(verb) as meeting:
+    def _changing(self, verb: str) -> Iterator[context.Meeting]:
+        with self._owning(), context.Call(meet(verb)):
             self._newest = None
-            background.wait_for(self._run.location)
-            yield meeting
+            QUEUE.wait_for(self._run.location)
+            yield context.meeting()
 
     def skip(self, step: int, metrics: Any) -> None:
         """Take note of a call that saves nothing. One that is out of order is refused even so."""
@@ -218,23 +212,7 @@ class Saver:
                 return False
             numbers = {**verdict.reported, **numbers}
             base = self._run.child(verdict.base) if self._incremental and verdict.base else None
-            destination = Destination(
-                self._run.child(str(step)),
-                base=base,
-                compress=self._compress,
-                beside_others=True,
-                base_required=False,
-            )
-            save = self._step_save(step, numbers, destination, outlook)
-            as_step = functools.partial(NativeSave, commit=save.commit)
-            self._pending = start_save(
-                state,
-                {"step": step, "metrics": numbers, **more},
-                dataclasses.replace(FORMAT, plan_save=as_step),
-                destination,
-                job=save,
-                memory=self.memory,
-            )
+            self._pending = self._queue(step, state, numbers, more, base, outlook)
             self._announcer.expect(self._pending, started)
             self._newest = step
             if outlook is not None:  # This is where the job stands if the save fails.
@@ -242,40 +220,73 @@ class Saver:
             self._advice.note_saving()
         return True
 
-    def _step_save(
-        self, step: int, metrics: dict[str, float], to: Destination, outlook: Outlook | None
-    ) -> StepSave:
-        replaces, rules, earlier = None, {}, None
-        if outlook is not None:
-            replaces = outlook.replaces
-            rules = remembering.rules_to_carry(outlook.position.state, self._rules)
+    def _queue(
+        self,
+        step: int,
+        state: Any,
+        metrics: dict[str, float],
+        more: dict[Any, Any],
+        base: Store | None,
+        outlook: Outlook | None,
+    ) -> SaveFuture:
+        """Prepare a step's save and copy the state. The queue's worker writes and commits it."""
+        started = time.monotonic()
+        destination = Destination(
+            self._run.child(str(step)),
+            base=base,
+            compress=self._compress,
+            beside_others=True,
+            base_required=False,
+        )
+        commit = Commit(destination, names.new_name(), sweeps=False)
+        self._own_saves.add(commit.save)
+        terms = self._terms(step, outlook)
+        earlier = None
         if self._position is not None and self._position.is_surveyed:
             earlier = self._position.state
-        commit = StepCommit(to, step, replaces, rules, self._own_saves)
-        self._own_saves.add(commit.save)
-        return StepSave(
-            step, metrics, commit, self._rules, self._metadata, self._own_saves, outlook, earlier
-        )
+        with context.Call(meet("save")) as call:
+            live = state_to_save(state, {"step": step, "metrics": metrics, **more})
+            plan = plan_save(live)
+            with QUEUE.reserve(destination.store.location, plan.nbytes) as slot:
+                save = StepSave(
+                    plan=plan,
+                    snapshot=Snapshot(live, plan.requests, self.memory),
+                    commit=commit,
+                    terms=terms,
+                    started=started,
+                    metrics=metrics,
+                    rules=self._rules,
+                    metadata=self._metadata,
+                    outlook=outlook,
+                    earlier=earlier,
+                )
+                slot.fill(save, call)
+        return slot.future
+
+    def _terms(self, step: int, outlook: Outlook | None) -> StepTerms:
+        now = float(time.time())
+        if outlook is None:  # This is not process 0, which alone commits.
+            return StepTerms(step, now, None, {}, self._own_saves)
+        rules = remembering.rules_to_carry(outlook.position.state, self._rules)
+        return StepTerms(step, now, outlook.replaces, rules, self._own_saves)
 
     def _look(self, step: int) -> tuple[_Verdict, Outlook | None]:
         """Refuse a step that is out of order. Only process 0 gets the outlook."""
         if self._rival is not None:
             raise MismatchError(self._rival)
+        QUEUE.wait_for(self._run.location)
         outlook = None
-
-        def decide(reports: list[dict[str, float]]) -> _Verdict:
-            nonlocal outlook
-            try:
-                outlook = ordering.look(
-                    self._run, self._position, self._own_saves, step, lambda _: meeting.pulse()
-                )
-            except RivalError as error:
-                return _Verdict(rival=str(error))
-            return _verdict(outlook, {k: v for one in reports for k, v in one.items()})
-
-        background.wait_for(self._run.location)
-        with Meeting("order") as meeting:
-            verdict = _Verdict(*meeting.decide(self._early_reports.get(step, {}), decide))
+        verdict = _Verdict()
+        with context.Call(meet("order")):
+            meeting = context.meeting()
+            reports = meeting.gather(self._early_reports.get(step, {}))
+            if reports is not None:
+                try:
+                    outlook = ordering.look(self._run, self._position, self._own_saves, step)
+                    verdict = _verdict(outlook, reports)
+                except RivalError as error:
+                    verdict = _Verdict(rival=str(error))
+            verdict = _Verdict(*meeting.broadcast(verdict))
         if verdict.rival is not None:
             self._rival = verdict.rival
             raise MismatchError(verdict.rival)
@@ -285,7 +296,8 @@ class Saver:
         return verdict, outlook
 
 
-def _verdict(outlook: Outlook, reported: Mapping[str, float]) -> _Verdict:
+def _verdict(outlook: Outlook, reports: list[dict[str, float]]) -> _Verdict:
+    reported = {name: value for report in reports for name, value in report.items()}
     newest, damage = outlook.newest.step, []
     for step in outlook.newest.passed:
         if isinstance(step.error, CorruptError) and step.error._piece is not None:

@@ -2,23 +2,27 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt import context
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.format import Written
-from jaxckpt.hosts.meeting import Meeting
+from jaxckpt.formats.native.commit import Commit
+from jaxckpt.formats.native.saving import Draft, SavePlan
+from jaxckpt.log import log_done
 from jaxckpt.run import deleting, ordering, pruning, recording, remembering
 from jaxckpt.run.ordering import Outlook, Position
 from jaxckpt.run.pruning import PruningReport
 from jaxckpt.run.retention import KeepRules
-from jaxckpt.run.step_commit import StepCommit
+from jaxckpt.run.step_commit import StepTerms, commit_step
 from jaxckpt.runfolder import damage_marks, history, intents
 from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.sources.snapshot import Snapshot
 from jaxckpt.stores import names
 
 
@@ -48,61 +52,79 @@ class StepSave:
     """One step's save.
 
     Attributes:
+        plan: Which pieces of the state this process writes.
+        snapshot: Its copy of those.
+        started: When the save was planned, by `time.monotonic`.
         metadata: The run's own, or None.
-        own_saves: The first saves that are this job's. Nobody changes it while this one runs.
         outlook: What process 0 has seen of the folder. The others have None.
         earlier: The state after the job's last save, if that has all the steps that matter.
     """
 
-    step: int
+    plan: SavePlan
+    snapshot: Snapshot
+    commit: Commit
+    terms: StepTerms
+    started: float
     metrics: Mapping[str, float]
-    commit: StepCommit
     rules: KeepRules
     metadata: Any
-    own_saves: Set[str]
     outlook: Outlook | None
     earlier: RunState | None
+
+    @property
+    def step(self) -> int:
+        """The step's number."""
+        return self.terms.number
 
     @property
     def _intent(self) -> Intent:
         return Intent("saving", self.step, self.commit.save)
 
-    def __call__(self, write: Callable[[], Written], meeting: Meeting) -> Outcome:
-        """Make the step durable, and then prune. No host returns before process 0 has done both."""
+    def finish(self) -> Outcome:
+        """Write, commit and prune. No host returns before process 0 has done all three."""
+        saved: Step | None = None
         try:
             with names.new_save(self.commit.save):
-                return self._run(write, meeting)
+                if self.outlook is not None:
+                    with context.meeting().keeping_alive():
+                        self._prepare(self.outlook)
+                with self.snapshot, Draft(self.plan, self.snapshot, self.commit) as draft:
+                    part = draft.write_part()
+                    manifest = draft.gather_manifest(part)
+                    if manifest is not None:
+                        saved = commit_step(self.commit, manifest, self.terms)
+                    nbytes = draft.wait_for_commit(manifest)
+                log_done("Saved", self.commit.destination.store, nbytes, self.started)
+                return self._after_commit(saved, nbytes)
         except BaseException:
-            if self.outlook is not None and self.commit.saved is None:
+            if self.outlook is not None and saved is None:
                 deleting.clear_up_quietly(self.outlook.position.state, self._intent)
             raise
 
-    def _run(self, write: Callable[[], Written], meeting: Meeting) -> Outcome:
-        if self.outlook is not None:
-            with meeting.keeping_alive():
-                self._prepare(self.outlook)
-        written = write()
-        position = None
-
-        def after_commit(reports: list[list[str]]) -> tuple[Any, int | None, list[str]]:
-            nonlocal position
-            assert self.outlook is not None
-            warnings = list(dict.fromkeys(message for report in reports for message in report))
+    def _after_commit(self, saved: Step | None, nbytes: int) -> Outcome:
+        """Let process 0, which alone has the `saved` step, record it and prune, and tell all."""
+        meeting = context.meeting()
+        position: Position | None = None
+        report: PruningReport | None = None
+        rival: int | None = None
+        warnings: list[str] = []
+        warnings_by_process = meeting.gather(context.take_warnings())
+        if warnings_by_process is not None:
+            assert saved is not None and self.outlook is not None
+            warnings = list(dict.fromkeys(itertools.chain.from_iterable(warnings_by_process)))
             position = dataclasses.replace(self.outlook.position, step=self.step, is_surveyed=False)
             try:
-                position, report, rival = self._keep_house(position, warnings, meeting)
+                position, report, rival = self._keep_house(saved, position, warnings)
             except (OSError, CheckpointError) as error:
                 warnings.append(
                     f"Step {self.step} is saved, but older ones could not be deleted, or its "
                     f"history written: {error}. The next save tries again."
                 )
-                return None, None, warnings
-            return vars(report), rival, warnings
-
-        pruned, rival, warnings = meeting.decide(written.warnings, after_commit)
-        report = None if pruned is None else PruningReport(**pruned)
+        fields = None if report is None else vars(report)
+        fields, rival, warnings = meeting.broadcast([fields, rival, warnings])
+        report = None if fields is None else PruningReport(**fields)
         ended = time.monotonic()
-        return Outcome(self.step, written.nbytes, ended, position, report, rival, tuple(warnings))
+        return Outcome(self.step, nbytes, ended, position, report, rival, tuple(warnings))
 
     def _prepare(self, outlook: Outlook) -> None:
         """None of this is needed for the step to be sound, and later saves try again."""
@@ -124,19 +146,11 @@ class StepSave:
             intents.declare(state.journal.folder, self._intent)
 
     def _keep_house(
-        self, position: Position, warnings: list[str], meeting: Meeting
+        self, saved: Step, position: Position, warnings: list[str]
     ) -> tuple[Position, PruningReport, int | None]:
         """Do all that follows the commit, and add to the `warnings`."""
-        saved, rivals = self.commit.saved, list[int]()
-        assert saved is not None and self.outlook is not None
-        last_step = self.outlook.position.step
-
-        def is_alone(state: RunState) -> bool:
-            rival = ordering.rival_step(state, last_step, self.own_saves)
-            if rival is not None:
-                rivals.append(rival)
-            return not rivals
-
+        assert self.outlook is not None
+        rivals = ordering.Rivals(self.outlook.position.step, self.terms.own_saves)
         state = self._with_saved(position, saved)
         if self.earlier is None:
             state = pruning.survey(state, self.rules)
@@ -144,25 +158,17 @@ class StepSave:
             state = pruning.update(state, self.earlier, saved, self.rules)
         changes = list[str]()
         is_damaged = state.settings is None
-        if is_alone(state):
+        if not rivals.look(state):
             state, changes = remembering.settle(state, saved, self.rules, self.metadata)
         if not is_damaged:
             warnings += changes
 
         state = dataclasses.replace(state, journal=state.journal.watched())
-        state, report = pruning.prune(
-            state,
-            self.earlier,
-            saved,
-            self.rules,
-            self._intent,
-            is_alone,
-            lambda _: meeting.pulse(),
-        )
+        state, report = pruning.prune(state, self.earlier, saved, self.rules, self._intent, rivals)
         if is_damaged:  # That is said once, and not at every save.
             report = dataclasses.replace(report, damage=report.damage + changes)
         after = Position(self.step, state, damaged=position.damaged, is_surveyed=True)
-        return after, report, max(rivals, default=None)
+        return after, report, rivals.newest_step
 
     def _with_saved(self, position: Position, saved: Step) -> RunState:
         """Return the state just after the commit, with nothing left of what the step replaces."""

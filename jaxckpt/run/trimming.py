@@ -1,35 +1,35 @@
 """`run.trim`: replace a step by some of its leaves, unless another process is first."""
 
-from collections.abc import Iterable, Mapping
+import functools
+import time
+from collections.abc import Iterable
 from typing import Any
 
 from jaxckpt.errors import (
     CheckpointError,
+    ExistsError,
     MismatchError,
     NotFoundError,
     ReplacedError,
     UnsupportedError,
 )
-from jaxckpt.formats.format import Destination
 from jaxckpt.formats.native import manifest, trimming
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.progress import Advance
+from jaxckpt.log import log_done
 from jaxckpt.run import deleting
 from jaxckpt.run.opening import no_such_step, own_step
-from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Step
 from jaxckpt.sources.transformed import TransformedSource
-from jaxckpt.stores import names
-from jaxckpt.stores.base import Entry, Replace
+from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
 from jaxckpt.tree.outline import walk
 from jaxckpt.tree.paths import Patterns, Selection
 from jaxckpt.tree.wanted import Choices
 
 
-def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> list[str]:
+def trim(state: RunState, number: int, select: Patterns) -> list[str]:
     """Replace a step by some of its own leaves, and return what to warn of."""
     if not isinstance(select, Iterable):
         raise UnsupportedError(
@@ -48,7 +48,7 @@ def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> li
             "rewritten. Use jaxckpt.convert with select= to make a smaller copy."
         )
     try:
-        remaining = _rewrite(state, step, select, advance)
+        remaining = _rewrite(state, step, select)
     except (OSError, CheckpointError) as error:
         is_sign_of_another = isinstance(error, FileNotFoundError | CheckpointError)
         if is_sign_of_another and manifest.save_in(step.folder) != step.save:
@@ -62,7 +62,7 @@ def trim(state: RunState, number: int, select: Patterns, advance: Advance) -> li
     ]
 
 
-def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) -> list[str]:
+def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
     source = NativeSource(step.folder)
     if source.identity != step.save:
         raise _overtaken(step)
@@ -76,7 +76,17 @@ def _rewrite(state: RunState, step: Step, select: Patterns, advance: Advance) ->
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
     with deleting.declared(state, "trimming", step.number) as intent:
-        return trimming.trim(source, kept, _TrimCommit(state, step, intent), advance)
+        started = time.monotonic()
+        commit = Commit(Destination(step.folder, beside_others=True), intent.name, sweeps=False)
+        try:
+            commit.begin()
+            new, remaining = trimming.write_trimmed(source, kept, intent.name)
+            _publish(state, step, commit, new)
+        except BaseException:
+            commit.abort()
+            raise
+        log_done("Saved", step.folder, kept.outline.nbytes, started)
+    return remaining
 
 
 def _drops_nothing(source: NativeSource, pattern: object) -> bool:
@@ -93,32 +103,27 @@ def _overtaken(step: Step) -> ReplacedError:
     )
 
 
-class _TrimCommit(Commit):
-    """Publishes only while the step is the one that was read, and nobody else is at it.
+def _publish(state: RunState, step: Step, commit: Commit, new: manifest.Manifest) -> None:
+    """Publish only while the step is the one that was read, and nobody else is at it.
 
     Whoever saves or deletes a step declares that first, and then deletes any draft of a trim. The
     trim writes its draft first, and then looks for them. So one of the two always sees the other.
     """
+    occupants = commit.check_files(new)
+    # The store asks this between writing the draft and giving it the manifest's name.
+    may_replace = functools.partial(_is_undisturbed, state, step)
+    try:
+        commit.publish(new, occupants, may_replace, deleting.TRIM_DRAFT)
+    except ExistsError:
+        raise _overtaken(step) from None
 
-    def __init__(self, state: RunState, step: Step, intent: Intent) -> None:
-        super().__init__(Destination(step.folder, beside_others=True), intent.name)
-        self._state, self._step = state, step
 
-    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
-        """The run clears its own debris, and leaves all other files."""
-
-    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
-        return self._is_undisturbed, names.scratch_file(self.save, deleting.TRIM_DRAFT)
-
-    def _is_undisturbed(self, is_there: bool) -> bool:
-        step, journal = self._step, self._state.journal.read_again()
-        others = [journal.deleter_of(step.number)]
-        for intent in journal.intents.values():
-            if intent.step == step.number and intent.action == "saving":
-                others.append(None if intent.name == step.save else intent)
-        if any(intent.is_alive for intent in others if intent is not None):
-            return False
-        return is_there and manifest.save_in(step.folder) == step.save
-
-    def _refusal(self) -> CheckpointError:
-        return _overtaken(self._step)
+def _is_undisturbed(state: RunState, step: Step, has_manifest: bool) -> bool:
+    journal = state.journal.read_again()
+    others = [journal.deleter_of(step.number)]
+    for intent in journal.intents.values():
+        if intent.step == step.number and intent.action == "saving" and intent.name != step.save:
+            others.append(intent)
+    if any(intent.is_alive for intent in others if intent is not None):
+        return False
+    return has_manifest and manifest.save_in(step.folder) == step.save

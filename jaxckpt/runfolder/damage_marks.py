@@ -13,7 +13,6 @@ import numpy as np
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest, plan
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.stores import Store, names
 
 MARK = ".damaged-"
@@ -34,15 +33,13 @@ def is_noted(folder: Store, save: str) -> bool:
     return (folder.location, save) in _damaged
 
 
-def find_damage(
-    source: NativeSource, suspect: int = 0, advance: Advance = no_progress
-) -> CorruptError | None:
+def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
     """Read a step up to its first damage, starting with one piece, and remember the outcome."""
     table, key = source.manifest.table, (source.store.location, source.identity)
     pieces = np.arange(len(table.piece_sizes))
     try:
         for group in [slice(suspect, suspect + 1), *plan.files(table.piece_sizes, 1)]:
-            source.read(table.requests(pieces[group]), advance)
+            source.read(table.requests(pieces[group]))
     except CorruptError as error:
         if error._piece is None:
             raise

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxckpt.errors import CorruptError
-from jaxckpt.progress import Advance, no_progress
+from jaxckpt import context
+from jaxckpt.errors import CorruptError, MismatchError, ReplacedError
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import ArraySpec, Outline, Value
@@ -83,21 +83,22 @@ class Source(AbstractContextManager["Source"]):
         return any("://" in location for location in self.locations[:1])
 
     @abstractmethod
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
-        """Return one array for each request, and report the bytes as they come.
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        """Return one array for each request.
 
         Each has its spec's dtype. It is read-only, or shares no element with any other result, so
         the caller may keep it. Several threads may call this at once. Damage is a `CorruptError`.
+        The source that reads the files reports the bytes to `context.count_read`.
         """
 
     def borrow(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """Like `read`, but with no copy of what is `changeable`. Look at each such byte once."""
         return self.read(requests)
 
-    def expect(self, requests: Callable[[], Sequence[Request]]) -> None:
+    def expect(self, requests: Sequence[Request]) -> None:
         """Say what several threads are about to borrow, each request once."""
 
-    def check(self, advance: Advance = no_progress) -> list[Damage]:
+    def check(self) -> list[Damage]:
         """Read everything, in bounded memory, and return what is damaged."""
         found = []
         for array, path in sorted(self.outline.array_paths().items()):
@@ -106,7 +107,6 @@ class Source(AbstractContextManager["Source"]):
                     pass
             except CorruptError as error:
                 found.append(Damage(path, "", str(error)))
-            advance(self.outline.arrays[array].nbytes)
         return found
 
     def stream(self, array: int) -> Iterator[np.ndarray]:
@@ -213,6 +213,36 @@ class Source(AbstractContextManager["Source"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class AllStartAgainError(ReplacedError):
+    """Every host has learnt that one of them has lost the checkpoint, or has another."""
+
+
+def gather_if_same(identity: str | None, message: Any) -> list[Any] | None:
+    """Begin a round of a read. Process 0 gets the messages, if all have the same checkpoint open.
+
+    A host may lose its checkpoint at any point, and then passes no `identity`. Every round of a
+    read begins here, so that host's next round pairs up with whichever the others have come to.
+    """
+    received = context.meeting().gather([identity, message])
+    if received is None:
+        return None
+    identities = {identity for identity, _ in received}
+    if None in identities or len(identities) > 1:
+        return None
+    messages = [message for _, message in received]
+    if len({message is None for message in messages}) > 1:
+        raise MismatchError(
+            "read_once=True must be passed on every process, or on none. So must donate=True."
+        )
+    return messages
+
+
+def all_have_same(identity: str | None, message: Any = None) -> bool:
+    """Tell whether every process of the call has the checkpoint of this identity open."""
+    messages = gather_if_same(identity, message)
+    return context.meeting().broadcast(messages is not None)
 
 
 def size_of(spec: ArraySpec, region: Region | None) -> int:

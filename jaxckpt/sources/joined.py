@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Damage, Request, Source
 from jaxckpt.tree.outline import Child, Node, Outline, fold, with_children
 from jaxckpt.tree.paths import KeyPath, format_path
@@ -58,7 +57,7 @@ class JoinedSource(Source):
     def _prefix(self, place: int) -> KeyPath:
         return (self._names[place],) if self._by_name else ()
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         by_part: dict[int, dict[int, Request]] = defaultdict(dict)
         for position, (array, region) in enumerate(requests):
             place, number = self._find(array)
@@ -66,7 +65,7 @@ class JoinedSource(Source):
         results: list[Any] = [None] * len(requests)
         for place, own in by_part.items():
             try:
-                found = self._parts[place].read(list(own.values()), advance)
+                found = self._parts[place].read(list(own.values()))
             except CheckpointError as error:
                 prefix = format_path(self._prefix(place))
                 error.leaves = tuple("/".join(filter(None, [prefix, one])) for one in error.leaves)
@@ -76,7 +75,7 @@ class JoinedSource(Source):
                 results[position] = values
         return results
 
-    def check(self, advance: Advance = no_progress) -> list[Damage]:
+    def check(self) -> list[Damage]:
         return [
             Damage(
                 None if path is None else (*self._prefix(place), *path),
@@ -84,7 +83,7 @@ class JoinedSource(Source):
                 problem,
             )
             for place, part in enumerate(self._parts)
-            for path, file, problem in part.check(advance)
+            for path, file, problem in part.check()
         ]
 
     def same_values(self, first: int, second: int) -> bool:

@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxckpt import limits
+from jaxckpt import context, limits
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import STREAM_BYTES, Damage, Request, Source, batches, size_of
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
@@ -191,7 +190,7 @@ class TreeSource(Source):
             for call in self.before_reading:
                 call()
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         specs = self.outline.arrays
         positions: dict[int, list[int]] = {}
         for position, (array, _) in enumerate(requests):
@@ -209,7 +208,7 @@ class TreeSource(Source):
                 found = self._read_array(array, regions)
                 for position, values in zip(positions[array], found, strict=True):
                     results[position] = values
-                advance(size(array))
+                context.count_read(size(array))
 
         workers = min(_WORKERS, cores())
         if self.files and self.files[0].folder.path is None:
@@ -230,7 +229,7 @@ class TreeSource(Source):
             text = printable(f"{label(path)} in {self.locations[0]} {problem}. {cure}")
             raise UnsupportedError(text, leaves=(format_path(path),)) from None
 
-    def check(self, advance: Advance = no_progress) -> list[Damage]:
+    def check(self) -> list[Damage]:
         """An array that cannot be read is refused last, so that it hides no damage of another."""
         found: list[Damage] = []
         refusals: list[UnsupportedError] = []
@@ -244,7 +243,6 @@ class TreeSource(Source):
                 if self.arrays[array].problem is None:
                     raise
                 refusals.append(error)
-            advance(self.outline.arrays[array].nbytes)
         if refusals and not found:
             raise refusals[0]
         return found

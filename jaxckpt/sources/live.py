@@ -4,19 +4,20 @@ import dataclasses
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxckpt import context
+from jaxckpt.context import Meeting
 from jaxckpt.devices import transfers
 from jaxckpt.devices.downloads import Download, Downloads
 from jaxckpt.devices.layouts import is_whole_here, layout_of, processes_of, special_memory
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.hosts.meeting import Meeting, lacks_coordination
-from jaxckpt.progress import Advance, no_progress
+from jaxckpt.hosts.meeting import lacks_coordination
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.text import printable
 from jaxckpt.tree.configs import as_metadata
@@ -48,6 +49,14 @@ class _Part(NamedTuple):
     inner: Region
     in_shard: tuple[Any, ...]
     in_region: tuple[Any, ...]
+
+
+def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
+    """Return the user's state as a source, for a save by the processes of the present call."""
+    meeting = context.meeting()
+    live = LiveSource(state, metadata, sort_keys=meeting.count > 1)
+    live.join(meeting, collective)
+    return live
 
 
 class LiveSource(Source):
@@ -171,13 +180,11 @@ class LiveSource(Source):
         one_buffer = len(sharding.device_set) == 1 and sharding.is_fully_addressable
         return spec, sharding, one_buffer and transfers.in_host_memory(sharding)
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
-        found = [
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        return [
             np.array(values, order="C") if number in self.changeable else values
             for (number, _), values in zip(requests, self.borrow(requests), strict=True)
         ]
-        advance(sum(values.nbytes for values in found))
-        return found
 
     def is_on_accelerator(self, array: int) -> bool:
         """Tell whether to read an array is to copy it, so that nobody else holds the result."""
@@ -204,10 +211,10 @@ class LiveSource(Source):
                     found[position] = found[position][slices(region)]
         return found
 
-    def expect(self, requests: Callable[[], Sequence[Request]]) -> None:
+    def expect(self, requests: Sequence[Request]) -> None:
         planned: Counter[Hashable] = Counter()
         has_downloads = any(map(self.is_on_accelerator, range(len(self.arrays))))
-        for number, region in requests() if has_downloads else ():
+        for number, region in requests if has_downloads else ():
             if region is not None and not self._on_host[number]:
                 for part in self._parts_of(number, region):
                     planned[number, part.shard] += math.prod(extent(part.inner))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.mapping.copies import Need, Slab, plan_fills, plan_slabs
 from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
 from jaxckpt.mapping.problems import refuse
 from jaxckpt.mapping.via import apply_via
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import STREAM_BYTES, Request, Source, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.strided import WORTH_SKIPPING
@@ -47,11 +47,7 @@ class _Read(NamedTuple):
 
 
 class MappedSource(Source):
-    """Its arrays are those of another source, which stays open, and then the built ones.
-
-    Attributes:
-        casts: Rounds what `via` gives.
-    """
+    """Its arrays are those of another source, which stays open, and then the built ones."""
 
     def __init__(self, source: Source, plan: MappingPlan) -> None:
         self._source, self._plan, self._first = source, plan, len(source.outline.arrays)
@@ -64,7 +60,6 @@ class MappedSource(Source):
         )
         self.identity, self.separator = source.identity, source.separator
         self._paths: dict[int, KeyPath] = {}
-        self.casts = Casts()
 
     def _built(self, array: int) -> Built | None:
         return self._plan.built[array - self._first] if array >= self._first else None
@@ -148,7 +143,7 @@ class MappedSource(Source):
                 return False
         return True
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         results: list[Any] = [None] * len(requests)
         needs: dict[int, list[tuple[Need, _Target]]] = defaultdict(list)
         moved = []
@@ -165,12 +160,12 @@ class MappedSource(Source):
                     needs[stack[member]].append((fill.need, _Target(memory[index], array)))
 
         def read_moved() -> None:
-            found = self._source.read([requests[position] for position in moved], advance)
+            found = self._source.read([requests[position] for position in moved])
             for position, values in zip(moved, found, strict=True):
                 results[position] = values
 
         jobs: list[Callable[[], None]] = [read_moved] if moved else []
-        jobs += [functools.partial(self._copy, job, advance) for job in self._jobs(needs)]
+        jobs += [functools.partial(self._copy, job) for job in self._jobs(needs)]
         run_all(lambda job: job(), jobs, _WORKERS if self.is_remote else min(_WORKERS, cores()))
         return results
 
@@ -183,8 +178,8 @@ class MappedSource(Source):
         limit = STREAM_BYTES if self.is_remote else _JOB_BYTES
         return batches(reads, lambda one: size_of(self._specs[one.array], one.slab.region), limit)
 
-    def _copy(self, reads: list[_Read], advance: Advance) -> None:
-        found, nbytes = self._source.borrow([(one.array, one.slab.region) for one in reads]), 0
+    def _copy(self, reads: list[_Read]) -> None:
+        found = self._source.borrow([(one.array, one.slab.region) for one in reads])
         for (_, slab, targets), stored in zip(reads, found, strict=True):
             for need, view, place in slab.copies:
                 memory, array = targets[need]
@@ -192,15 +187,15 @@ class MappedSource(Source):
                 if self._plan.built[array - self._first].via:
                     values = self._through_via(array, values)
                 copy_into(memory[place], values)
-                nbytes += values.nbytes
-        advance(nbytes)
 
     def _through_via(self, array: int, values: np.ndarray) -> np.ndarray:
         built, dtype = self._plan.built[array - self._first], self._specs[array].dtype
         assert built.via is not None
         path = self._paths.get(array, ())
         result = apply_via(built.via, values, built.spec.dtype, dtype, path)
-        return self.casts.cast(result, dtype, path, "They come from via: round them there.")
+        return context.tally(Casts).cast(
+            result, dtype, path, "They come from via: round them there."
+        )
 
 
 def fit_mapped(

@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.devices.transfers import HOST_BUDGET, moving_bytes
-from jaxckpt.errors import MismatchError, ReplacedError
 from jaxckpt.hosts.all_gather import all_gather
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.progress import Advance, no_progress
-from jaxckpt.sources.base import STREAM_BYTES, Request, Source, batches, size_of
+from jaxckpt.sources.base import (
+    STREAM_BYTES,
+    AllStartAgainError,
+    Request,
+    Source,
+    batches,
+    gather_if_same,
+    size_of,
+)
 from jaxckpt.stores.buffers import aligned, as_bytes
 from jaxckpt.tree.regions import Grid, extent, whole
 
@@ -19,39 +25,13 @@ _PARTS_OF_A_SHARE = 16
 _SMALLEST_PART = 256 << 10
 
 
-class AllStartAgainError(ReplacedError):
-    """Every host has learnt that one of them has lost the checkpoint, or has another."""
-
-
-def agree(
-    meeting: Meeting, identity: str | None, message: Any, decide: Callable[[list[Any]], Any]
-) -> Any:
-    """Return what `decide` makes of all messages, or None unless all have the same checkpoint.
-
-    A host may lose its checkpoint at any point. So every agreement of a read goes through here,
-    and that host's next one, with no `identity`, meets whichever the others have come to.
-    """
-
-    def on_first(found: list[Any]) -> Any:
-        identities, messages = zip(*found, strict=True)
-        if None in identities or len(set(identities)) > 1:
-            return None
-        if len({one is None for one in messages}) > 1:
-            raise MismatchError(
-                "read_once=True must be passed on every process, or on none. So must donate=True."
-            )
-        return decide(list(messages))
-
-    return meeting.decide([identity, message], on_first)
-
-
 class ReadOnceSource(Source):
     """One thread calls `read`, and then `finish`. Hosts need not ask for the same, or as often."""
 
-    def __init__(self, source: Source, meeting: Meeting) -> None:
-        self._source, self._meeting, self.outline = source, meeting, source.outline
+    def __init__(self, source: Source) -> None:
+        self._source, self._meeting, self.outline = source, context.meeting(), source.outline
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         specs, index = self.outline.arrays, self._meeting.index
         wanted = [(n, r) for n, r in dict.fromkeys(requests) if size_of(specs[n], r)]
         groups = [
@@ -61,9 +41,9 @@ class ReadOnceSource(Source):
         ]
         shared = {request: one for group in groups for request, one in group.results.items()}
         alone = [request for request in requests if request not in shared]
-        found = iter(self._source.read(alone, advance) if alone else ())
+        found = iter(self._source.read(alone) if alone else ())
         for group in groups:
-            group.read_share(self._source, index, advance)
+            group.read_share(self._source, index)
         self._agree([], lambda _: True)
         with moving_bytes(), self._meeting.keeping_alive():
             for group in groups:
@@ -84,7 +64,9 @@ class ReadOnceSource(Source):
             self._agree([], lambda _: True)
 
     def _agree(self, message: list[Any], decide: Callable[[list[Any]], Any]) -> Any:
-        if (verdict := agree(self._meeting, self._source.identity, message, decide)) is None:
+        messages = gather_if_same(self._source.identity, message)
+        verdict = self._meeting.broadcast(None if messages is None else decide(messages))
+        if verdict is None:
             raise AllStartAgainError("The checkpoint was replaced while it was read.")
         return verdict
 
@@ -129,10 +111,10 @@ class _Group:
                 share.append(((array, region if part == box else part), memory))
                 before += len(memory)
 
-    def read_share(self, source: Source, process: int, advance: Advance) -> None:
+    def read_share(self, source: Source, process: int) -> None:
         """Read one host's run into the results."""
         share = self.shares[self.holders.index(process)]
         for batch in batches(share, lambda part: len(part[1]), HOST_BUDGET // 2):
-            found = source.read([request for request, _ in batch], advance)
+            found = source.read([request for request, _ in batch])
             for (_, memory), values in zip(batch, found, strict=True):
                 memory[:] = as_bytes(np.ascontiguousarray(values))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxckpt.devices.downloads import Downloads
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Request, Source, batches, size_of
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.stores.buffers import PAGE, aligned, padded
@@ -73,16 +72,14 @@ class Snapshot(Source):
 
         run_all(copy, list(zip(groups, buffers, strict=True)), min(_WORKERS, cores()))
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         held = self._held
-        found = [
+        return [
             held[array, region]
             if region is None or (array, region) in held
             else held[array, None][slices(region)]
             for array, region in requests
         ]
-        advance(sum(values.nbytes for values in found))
-        return found
 
     def close(self) -> None:
         self._held = {}

@@ -2,13 +2,13 @@
 
 import dataclasses
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxckpt.progress import Advance, no_progress
+from jaxckpt import context
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.tree.fitting import fit
 from jaxckpt.tree.float_casts import Casts
@@ -64,7 +64,6 @@ class TransformedSource(Source):
         self.outline, self.locations = Outline(root, specs), source.locations
         self.shardings = [self._source.shardings[array] for array in self._numbers]
         self.shared = bisect_left(self._numbers, self._source.shared)
-        self._casts = Casts()
 
     @property
     def source_arrays(self) -> list[int]:
@@ -81,12 +80,12 @@ class TransformedSource(Source):
         if self._mapped is not None:
             self._mapped.check_ties(self._wanted, self._choices)
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         found = self._source.read(self._translated(requests))
+        casts = context.tally(Casts)
         for position, (array, _) in enumerate(requests):
             dtype, path = self.outline.arrays[array].dtype, self._wanted[array].path
-            found[position] = self._casts.cast(found[position], dtype, path)
-            advance(found[position].nbytes)
+            found[position] = casts.cast(found[position], dtype, path)
         return found
 
     def _translated(self, requests: Sequence[Request]) -> list[Request]:
@@ -99,8 +98,8 @@ class TransformedSource(Source):
         )
         return max(1, self._source.part_bytes(self._numbers[array]) * own // max(1, own, stored))
 
-    def expect(self, requests: Callable[[], Sequence[Request]]) -> None:
-        self._source.expect(lambda: self._translated(requests()))
+    def expect(self, requests: Sequence[Request]) -> None:
+        self._source.expect(self._translated(requests))
 
     def on_devices(self, array: int) -> jax.Array | None:
         placed = self._source.on_devices(self._numbers[array])
@@ -108,7 +107,3 @@ class TransformedSource(Source):
 
     def is_global(self, array: int) -> bool:
         return self._source.is_global(self._numbers[array])
-
-    def warnings(self) -> list[str]:
-        """Return what the casts of the leaves that have been read so far must warn of."""
-        return self._casts.warnings() + (self._mapped.casts.warnings() if self._mapped else [])

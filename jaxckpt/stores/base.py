@@ -36,6 +36,11 @@ _WRITES_ANEW = 3
 _watching = threading.local()
 
 
+def only_if_absent(is_there: bool) -> bool:
+    """The `Replace` of a writer that must be the first to make a file."""
+    return not is_there
+
+
 def writing_anew(write: Callable[[], T]) -> T:
     """Call a function that writes through `Store.replace`, and again if an upload of it is lost."""
     for _ in range(_WRITES_ANEW):

@@ -15,8 +15,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 
+from jaxckpt.context import progress
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.progress import progress
 from jaxckpt.stores import names
 from jaxckpt.stores.base import Entry, FileReader, Range, ReadOnlyStore, changed
 from jaxckpt.stores.buckets import Patience

@@ -24,7 +24,7 @@ def open_file(file):
     return TreeSource("toy", file, tree, stored=file.size, separator="/")
 
 
-def write_file(source, destination, advance):
+def write(source, destination):
     paths, specs = sorted(source.outline.array_paths().items()), source.outline.arrays
     listed = [[format_path(path), specs[n].dtype.str, specs[n].shape] for n, path in paths]
     with destination.replace() as file:
@@ -37,6 +37,6 @@ FORMAT = Format(
     name="toy",
     recognises=lambda file: file.head.startswith(SIGNATURE),
     open_file=open_file,
-    write_file=write_file,
+    write=write,
     suffix=".toy",
 )

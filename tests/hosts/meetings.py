@@ -1,5 +1,6 @@
 """What each of two processes runs in `test_coordination`."""
 
+import contextlib
 import errno
 import os
 import time
@@ -8,9 +9,15 @@ import psutil
 import pytest
 
 import jaxckpt
+from jaxckpt import context
 from jaxckpt.hosts import meeting as hosts
 from jaxckpt.hosts.coordination import Board
-from jaxckpt.hosts.meeting import Meeting
+
+
+@contextlib.contextmanager
+def meeting_of_all():
+    with context.Call(hosts.meet("test")):
+        yield context.meeting()
 
 
 def run(name, rank):
@@ -29,7 +36,7 @@ def keys_are_replaced_listed_counted_and_deleted(rank):
     board.put(f"own/{rank}", b"old")
     board.put(f"own/{rank}", bytes([0, 255, rank]))
     count = board.increment("count")
-    with Meeting("test") as meeting:
+    with meeting_of_all() as meeting:
         meeting.barrier()
         assert board.under("own") == {"0": b"\0\xff\0", "1": b"\0\xff\1"}
         assert meeting.decide(count, sorted) == [1, 2]
@@ -53,13 +60,13 @@ def a_long_wait_leaves_nothing_in_the_coordinator(rank):
 
 
 def a_message_may_be_large(rank):
-    with Meeting("test") as meeting:
+    with meeting_of_all() as meeting:
         assert meeting.decide(bytes(20_000_000), lambda all: sum(map(len, all))) == 40_000_000
 
 
 def an_error_is_raised_on_all_with_its_class_and_fields(rank):
     def raised(error):
-        with pytest.raises(Exception) as caught, Meeting("test") as meeting:
+        with pytest.raises(Exception) as caught, meeting_of_all() as meeting:
             if rank == 1:
                 raise error
             meeting.barrier()
@@ -76,7 +83,7 @@ def an_error_is_raised_on_all_with_its_class_and_fields(rank):
 
 
 def a_busy_process_is_waited_for(rank):
-    with Meeting("test") as meeting:
+    with meeting_of_all() as meeting:
         meeting.barrier()
         os.environ["JAXCKPT_HOST_TIMEOUT"] = "2"
         for _ in range(30 * rank):
@@ -88,7 +95,7 @@ def a_busy_process_is_waited_for(rank):
 def a_late_process_is_named(rank):
     os.environ["JAXCKPT_HOST_TIMEOUT"] = "2"
     words = r"Process 1 did not come to this test within 2 s.*collective=False"
-    with pytest.raises(TimeoutError, match=words), Meeting("test") as meeting:
+    with pytest.raises(TimeoutError, match=words), meeting_of_all() as meeting:
         if rank == 1:
             Board().get("gave up", wait=120)
         meeting.barrier()
@@ -98,8 +105,8 @@ def a_late_process_is_named(rank):
 
 
 def a_process_that_has_ended_is_not_waited_for(rank):
-    with Meeting("test") as meeting:
+    with meeting_of_all() as meeting:
         meeting.barrier()
     if rank == 0:
-        with pytest.raises(TimeoutError, match="Process 1 has ended"), Meeting("test") as meeting:
+        with pytest.raises(TimeoutError, match="Process 1 has ended"), meeting_of_all() as meeting:
             meeting.barrier()

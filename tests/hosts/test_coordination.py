@@ -3,14 +3,13 @@
 import jax
 import pytest
 
-from jaxckpt.hosts.meeting import Meeting
 from tests import processes
 from tests.hosts import meetings
 
 
 def test_a_lone_process_meets_nobody():
     assert not jax.distributed.is_initialized()
-    with Meeting("save") as meeting:
+    with meetings.meeting_of_all() as meeting:
         meeting.pulse()
         assert (meeting.decide(2, sum), meeting.on_first(lambda: "x")) == (2, "x")
 

@@ -1,6 +1,7 @@
 """`mapping` beside the other arguments of `restore`, `save`, `save_async` and `convert`."""
 
 import threading
+import types
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxckpt
-from jaxckpt import From
+from jaxckpt import From, context
 from jaxckpt.devices import transfers
-from jaxckpt.operations import background
+from jaxckpt.operations.background import QUEUE
 from tests.devices.meshes import make_mesh, put
 from tests.mapping.tables import LLAMA, assert_same, flat, llama, nested, numbered, random
 
@@ -62,8 +63,8 @@ def test_dtype_alone_casts_the_floating_leaves_of_a_save(tmp_path, name, format,
 def test_a_background_save_keeps_the_state_and_the_table_as_they_were(tmp_path):
     (theirs, ours), table, go = llama(), dict(LLAMA), threading.Event()
     state = jax.tree.map(np.copy, ours)
-    with background.reserve(str(tmp_path / "first"), 0) as first:
-        first.job = go.wait
+    with context.Call() as call, QUEUE.reserve(str(tmp_path / "first"), 0) as first:
+        first.fill(types.SimpleNamespace(finish=go.wait), call)
     try:
         future = jaxckpt.save_async(state, tmp_path / "out", mapping=table)
         state["blocks"]["up"][:] = 0

@@ -41,7 +41,7 @@ class Others:
 @pytest.fixture
 def job(monkeypatch):
     others = Others()
-    monkeypatch.setattr(joint_actions, "Meeting", lambda _: others)
+    monkeypatch.setattr(joint_actions, "JobMeeting", lambda _: others)
     own = joint_actions.JointActions()
     yield own, others
     own.leave(None)

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from jaxckpt.cli import comparing, curves
 from jaxckpt.cli.plot import figures, tiles
+from jaxckpt.context import progress
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.legacy.format import as_model
 from jaxckpt.operations.opening import reading
-from jaxckpt.progress import progress
 from jaxckpt.reports.leaves import Leaf, is_legacy, selected, totals
 from jaxckpt.reports.statistics import holds_numbers, real, summarise, values_of
 from jaxckpt.sources.base import Source

@@ -8,69 +8,96 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError, ExistsError
-from jaxckpt.formats.format import Destination
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace, already_there, leaves_doubt
+from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
 
 ABANDONED_AFTER = 24 * 3600
 """The seconds after which the files of a silent writer count as debris."""
 
 
-class Commit:
-    """One save's hold on a folder, on the process that will publish the manifest.
+class Occupants(NamedTuple):
+    """What a folder holds just before a new manifest is published in it.
 
-    A run knows more of its steps' folders, and overrides the private methods.
+    Attributes:
+        entries: All its files.
+        save: The save whose manifest is there, unless that is absent or damaged.
     """
 
-    def __init__(self, destination: Destination, save: str) -> None:
-        self._to, self._store, self.save = destination, destination.store, save
-        self._new_folder = self._clean_up = False
+    entries: dict[str, Entry]
+    save: str | None
+
+
+class Commit:
+    """One save's hold on a folder. Only the process that publishes the manifest acts on it.
+
+    Args:
+        destination: The folder, and what may be replaced in it.
+        save: The name of the save, which starts the name of each of its files.
+        sweeps: Whether to delete the debris of other saves. A run clears its own.
+    """
+
+    def __init__(self, destination: Destination, save: str, *, sweeps: bool = True) -> None:
+        self.destination = destination
+        self.save = save
+        self._store = destination.store
+        self._sweeps = sweeps
+        self._new_folder = False
+        self._clean_up = False
 
     def begin(self) -> None:
         """Check that the folder may be written, make it, and clear the debris of dead writers."""
-        entries = check_destination(self._to)
-        self._new_folder, self._clean_up = not entries, True
+        entries = check_destination(self.destination)
+        self._new_folder = not entries
+        self._clean_up = True
         if manifest.NAME not in entries:
             self._store.prepare()
-        with contextlib.suppress(OSError, CheckpointError):
-            self._sweep(entries)
+        if self._sweeps:
+            with contextlib.suppress(OSError, CheckpointError):
+                sweep(self._store, entries)
 
-    def _sweep(self, entries: Mapping[str, Entry], now: float | None = None) -> None:
-        sweep(self._store, entries, now)
-
-    def _prepare_to_publish(self, entries: Mapping[str, Entry]) -> tuple[Replace, str]:
-        """Return the `replace` and the `scratch` with which the manifest is published."""
-        return self._to.may_replace, names.scratch_file(self.save, "manifest")
-
-    def _refusal(self) -> CheckpointError:
-        """Return the error for a manifest that stands in the way."""
-        return already_there(self._store, "already holds a checkpoint")
-
-    def publish(self, new: Manifest) -> None:
-        """Make `new` the folder's checkpoint, and delete the one that it replaces."""
+    def check_files(self, new: Manifest) -> Occupants:
+        """See that all the files of a manifest are in the folder, and return what else is."""
         store = self._store
         entries = store.list()
         for file in new.files:
-            if file.name in entries and (failure := entries[file.name].error):
-                raise failure
-            if file.name not in entries or entries[file.name].size != file.size:
+            entry = entries.get(file.name)
+            if entry is not None and entry.error is not None:
+                raise entry.error
+            if entry is None or entry.size != file.size:
                 raise CheckpointError(
                     f"{store}/{file.name} was removed or changed while it was being saved, so "
                     "nothing was committed. Check what else writes to this folder, and save again."
                 )
-        replaced = manifest.save_in(store) if manifest.NAME in entries else None
-        replace, scratch = self._prepare_to_publish(entries)
+        return Occupants(entries, manifest.save_in(store) if manifest.NAME in entries else None)
+
+    def publish(
+        self, new: Manifest, occupants: Occupants, replace: Replace, purpose: str = "manifest"
+    ) -> None:
+        """Make `new` the folder's checkpoint, and delete the one that it replaces.
+
+        Args:
+            occupants: What `check_files` has just returned.
+            replace: Whether a manifest that is there may be replaced.
+            purpose: The last part of the name under which the manifest is drafted.
+
+        Raises:
+            ExistsError: `replace` does not allow it, or another writer was first.
+        """
+        store = self._store
+        scratch = names.scratch_file(self.save, purpose)
         store.sync()
         try:
             store.publish(manifest.NAME, new.encode(), replace=replace, scratch=scratch)
         except FileExistsError:
             if manifest.save_in(store) != self.save:  # Else a retry has met its own first attempt.
-                raise self._refusal() from None
+                raise already_there(store, "already holds a checkpoint") from None
         except BaseException as error:
             if leaves_doubt(error):
                 self._clean_up = False
@@ -78,11 +105,19 @@ class Commit:
             raise
         # The save has succeeded. What cannot be deleted now is swept by a later one.
         with contextlib.suppress(OSError, CheckpointError):
-            own = {name for name in entries if names.save_of(name) == self.save}
-            old = {name for name in entries if replaced and names.save_of(name) == replaced}
-            store.delete(old | (own - {file.name for file in new.files}))
+            self._delete_replaced(new, occupants)
+
+    def _delete_replaced(self, new: Manifest, occupants: Occupants) -> None:
+        entries, replaced = occupants
+        own = {name for name in entries if names.save_of(name) == self.save}
+        old = {name for name in entries if replaced and names.save_of(name) == replaced}
+        own_scratch = own - {file.name for file in new.files}
+        self._store.delete(old | own_scratch)
+        if self._sweeps:
             others = {name: entry for name, entry in entries.items() if name not in own | old}
-            self._sweep(others, now=max((entries[name].modified for name in own), default=None))
+            # The files that were just written tell the time by the store's own clock.
+            now = max((entries[name].modified for name in own), default=None)
+            sweep(self._store, others, now)
 
     def abort(self) -> None:
         """Remove what this save wrote, unless its manifest stands or may yet arrive."""

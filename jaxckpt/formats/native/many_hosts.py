@@ -1,17 +1,17 @@
 """What a save on many hosts adds: checks that they agree, and the joining of their reports."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from xxhash import xxh3_128, xxh3_128_digest
 
+from jaxckpt import context
 from jaxckpt.errors import CheckpointError, MismatchError
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.table import Table
 from jaxckpt.formats.native.visibility import becomes_visible
 from jaxckpt.formats.native.writer import blocks_of
-from jaxckpt.hosts.meeting import Meeting
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
@@ -75,33 +75,36 @@ def _array_fingerprint(source: Source, number: int) -> bytes:
     return digest.digest()
 
 
-def check_same_tree(
-    meeting: Meeting,
+def find_odd_process(own: dict[str, bytes]) -> int | None:
+    """Begin a round. On process 0, return the first process with other `fingerprints`, if any."""
+    digests = context.meeting().gather(xxh3_128_digest(pack(own)))
+    if digests is None:
+        return None
+    return next((process for process, digest in enumerate(digests) if digest != digests[0]), None)
+
+
+def refuse_differences(
     own: dict[str, bytes],
-    then: Callable[[], str],
+    odd: int,
     cure: str = "Wrap what is meant to differ in jaxckpt.PerProcess.",
-) -> str:
-    """Compare all hosts' `fingerprints`. If they are equal, call `then` on process 0."""
-
-    def compare(digests: list[bytes]) -> int | str:
-        return next((i for i, digest in enumerate(digests) if digest != digests[0]), 0) or then()
-
-    def explain(found: list[Any]) -> NoReturn:
-        first, other = found[0], found[int(verdict)]
-        differing = [name for name in first | other if first.get(name) != other.get(name)]
-        raise MismatchError(
-            f"Process {verdict} and process 0 hold different values at {some(differing)}. {cure}"
-        )
-
-    verdict: int | str = meeting.decide(xxh3_128_digest(pack(own)), compare)
-    if isinstance(verdict, str):
-        return verdict
-    return meeting.decide(own if meeting.index in (0, verdict) else None, explain)
+) -> NoReturn:
+    """Raise, on every process, the error that names where one's state differs from process 0's."""
+    meeting = context.meeting()
+    received = meeting.gather(own if meeting.index in (0, odd) else None)
+    if received is None:
+        meeting.broadcast(None)  # No verdict comes. This wait ends with the error of process 0.
+        raise AssertionError("process 0 has found no difference")
+    first, other = received[0], received[odd]
+    differing = [name for name in first | other if first.get(name) != other.get(name)]
+    raise MismatchError(
+        f"Process {odd} and process 0 hold different values at {some(differing)}. {cure}"
+    )
 
 
-def check_shared_folder(meeting: Meeting, store: Store, marker: str) -> None:
+def check_shared_folder(store: Store, marker: str) -> None:
     """Wait until this host sees a file that process 0 has written."""
-    if not becomes_visible(store, marker, meeting):
+    meeting = context.meeting()
+    if not becomes_visible(store, marker):
         raise CheckpointError(
             f"The hosts do not share {store}: process {meeting.index} cannot see a file that "
             "process 0 wrote there. Save to a shared file system or an object store, with the "

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.errors import CorruptError, ReplacedError
 from jaxckpt.formats.native import manifest as manifests
 from jaxckpt.formats.native import segments
 from jaxckpt.formats.native.segments import Segment
 from jaxckpt.formats.native.table import ranges
 from jaxckpt.formats.native.writer import SMALL
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Damage, Request, Source, batches
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores import Store, names
@@ -99,32 +99,32 @@ class NativeSource(Source):
     def is_spare(self, leaf: Value | int) -> bool:
         return self._second is not None and self._second.is_spare(leaf)
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         if self._second is None:
-            return self._read_files(requests, advance)
+            return self._read_files(requests)
         stored, small = len(self.manifest.table.types), self._second.small_arrays
-        found = iter(self._read_files([one for one in requests if one[0] < stored], advance))
+        found = iter(self._read_files([one for one in requests if one[0] < stored]))
         return [
             next(found) if n < stored else np.array(np.asarray(small[n - stored])[slices(r or ())])
             for n, r in requests
         ]
 
-    def _read_files(self, requests: Sequence[Request], advance: Advance) -> list[np.ndarray]:
+    def _read_files(self, requests: Sequence[Request]) -> list[np.ndarray]:
         # A small array is one block, so it is read whole with its neighbours, and then cut.
         specs = self.outline.arrays
         cut = {n for n, region in requests if region is not None and specs[n].nbytes <= SMALL}
         if not cut:
-            return self._read(requests, advance)
+            return self._read(requests)
         others = [request for request in requests if request[0] not in cut]
-        found = iter(self._read([*((array, None) for array in cut), *others], advance))
+        found = iter(self._read([*((array, None) for array in cut), *others]))
         wholes = dict(zip(cut, found, strict=False))
         index = functools.cache(lambda region: slices(region or ()))
         return [wholes[n][index(r)].copy() if n in cut else next(found) for n, r in requests]
 
-    def _read(self, requests: Sequence[Request], advance: Advance) -> list[np.ndarray]:
+    def _read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         self._check_declared_sizes(requests)
         results, parts = segments.for_requests(self.manifest, requests, self.store.read_size)
-        self._run(parts, self._raise, advance)
+        self._run(parts, self._raise)
         specs = self.outline.arrays
         if any(little_endian(spec.dtype) != spec.dtype for spec in self.manifest.table.specs):
             pairs = zip(results, requests, strict=True)
@@ -156,11 +156,9 @@ class NativeSource(Source):
             elif present[file.name].size != file.size:
                 yield number, _CUT if present[file.name].size < file.size else "is too long"
 
-    def check(self, advance: Advance = no_progress) -> list[Damage]:
+    def check(self) -> list[Damage]:
         faults: list[_Fault] = []
-        self._run(
-            segments.for_checking(self.manifest, self.store.read_size), faults.append, advance
-        )
+        self._run(segments.for_checking(self.manifest, self.store.read_size), faults.append)
         others = sorted(set(range(len(self.manifest.files))) - {fault.file for fault in faults})
         faults += [_Fault(file, [], problem) for file, problem in self._wrong_sizes(others)]
         return self._damage(faults) if faults else []
@@ -174,10 +172,10 @@ class NativeSource(Source):
             if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))
         ]
 
-    def failing_files(self, parts: list[Segment], advance: Advance) -> set[int]:
+    def failing_files(self, parts: list[Segment]) -> set[int]:
         """Read some segments, and return the files in which one is damaged."""
         faults: list[_Fault] = []
-        self._run(parts, faults.append, advance)
+        self._run(parts, faults.append)
         return {fault.file for fault in faults}
 
     def _damage(self, faults: list[_Fault]) -> list[Damage]:
@@ -205,9 +203,7 @@ class NativeSource(Source):
             _piece=(self.manifest.save, min(fault.pieces, default=0)),
         )
 
-    def _run(
-        self, parts: list[Segment], on_fault: Callable[[_Fault], None], advance: Advance
-    ) -> None:
+    def _run(self, parts: list[Segment], on_fault: Callable[[_Fault], None]) -> None:
         parts.sort(key=attrgetter("file", "offset"))
         jobs = [
             job
@@ -219,7 +215,7 @@ class NativeSource(Source):
         def work(job: list[Segment]) -> None:
             for fault in self._read_job(files, job):
                 on_fault(fault)
-            advance(sum(part.nbytes for part in job))
+            context.count_read(sum(part.nbytes for part in job))
 
         try:
             run_all(work, jobs, self.store.readers)

@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from jaxckpt import context
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.native import blocks, manifest, plan, segments
 from jaxckpt.formats.native.leftovers import Leftovers
@@ -14,8 +15,7 @@ from jaxckpt.formats.native.manifest import DataFile, Manifest
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import SUSPECTS, NativeSource, suspect
 from jaxckpt.formats.native.table import Table, ranges
-from jaxckpt.formats.native.writer import MOST_WORKERS, blocks_of
-from jaxckpt.progress import Advance
+from jaxckpt.formats.native.writer import MOST_WORKERS, FileNames, blocks_of
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store
 from jaxckpt.stores.buffers import padded
@@ -28,19 +28,20 @@ _TURNS = 16
 """Each save reads back one of this many shares of what it links, and the next save the next."""
 
 
-def open_base(store: Store | None, *, required: bool) -> tuple[NativeSource | None, list[str]]:
-    """Return the checkpoint to build on, if it can be, and what to warn of."""
+def open_base(store: Store, *, required: bool) -> NativeSource | None:
+    """Return the checkpoint to build on, or None if the save must be a full one."""
     try:
-        return None if store is None else NativeSource(store), []
+        return NativeSource(store)
     except FileNotFoundError:
         if not required:
-            return None, []
+            return None
         raise NotFoundError(
             f"The base {store} is not a checkpoint in jaxckpt's own format. Leave base out to "
             "save in full."
         ) from None
     except CorruptError:
-        return None, [f"The base {store} is damaged, so this save is a full one."]
+        context.warn_at_end(f"The base {store} is damaged, so this save is a full one.")
+        return None
 
 
 def link_unchanged(
@@ -49,21 +50,19 @@ def link_unchanged(
     pieces: np.ndarray,
     base: NativeSource,
     store: Store,
-    new_name: Callable[[], str],
-    processes: int,
-    advance: Advance,
-) -> tuple[list[PieceLocations], list[str]]:
+    file_names: FileNames,
+) -> list[PieceLocations]:
     """Link the base's files that are sound, still mostly in use, and hold no dropped leaf.
 
     Returns:
-        What those files hold, and what to warn of.
+        What those files hold.
     """
     old = base.manifest
     by_file: dict[int, dict[int, int]] = defaultdict(dict)
-    for piece, twin in _twins(source, table, pieces, old, advance):
+    for piece, twin in _twins(source, table, pieces, old):
         by_file[int(old.piece_files[twin])][piece] = twin
     needed = {number: _distinct(old, pairs.values()) for number, pairs in by_file.items()}
-    leftovers = Leftovers(old, source.outline, processes)
+    leftovers = Leftovers(old, source.outline, context.meeting().count)
     tags = {
         number: leftovers.of_file(number, twins)
         for number, twins in needed.items()
@@ -71,7 +70,7 @@ def link_unchanged(
         >= _IN_USE * old.files[number].size
     }
     worthwhile = {number: needed[number] for number in tags if tags[number] is not None}
-    damaged = _damaged_files(base, worthwhile, advance)
+    damaged = _damaged_files(base, worthwhile)
 
     def link(job: tuple[int, str]) -> PieceLocations | None:
         number, name = job
@@ -79,18 +78,19 @@ def link_unchanged(
         twins = np.array(list(pairs.values()))
         if not store.link(base.store, file.name, name):
             return None
-        advance(int(old.table.piece_sizes[twins].sum()))
+        context.count_written(int(old.table.piece_sizes[twins].sum()))
         return in_linked_file(old, number, name, np.array(list(pairs)), twins, tags[number])
 
-    jobs = [(number, new_name()) for number in worthwhile if number not in damaged]
+    jobs = [(number, file_names.next()) for number in worthwhile if number not in damaged]
     placements = [placed for placed in run_all(link, jobs, store.writers) if placed is not None]
-    message = (
-        f"The base {base.store} is damaged, and so is every checkpoint that shares "
-        f"{some([old.files[number].name for number in sorted(damaged)])} with it. This save has "
-        "written those bytes anew."
-    )
-    # Its files also go when another save replaces it.
-    return placements, [message] if damaged and manifest.save_in(base.store) == old.save else []
+    # A base's files also go missing when another save replaces it, and that is no damage.
+    if damaged and manifest.save_in(base.store) == old.save:
+        context.warn_at_end(
+            f"The base {base.store} is damaged, and so is every checkpoint that shares "
+            f"{some([old.files[number].name for number in sorted(damaged)])} with it. This save "
+            "has written those bytes anew."
+        )
+    return placements
 
 
 def in_linked_file(
@@ -119,7 +119,7 @@ def _distinct(old: Manifest, pieces: Iterable[int]) -> np.ndarray:
     return found[np.unique(old.piece_offsets[found], return_index=True)[1]]
 
 
-def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray], advance: Advance) -> set[int]:
+def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int]:
     """Check this save's share of some pieces in each file, and all of any that failed before."""
     old, present = base.manifest, base.store.list()
     sizes = {name: entry.size for name, entry in present.items()}
@@ -134,13 +134,13 @@ def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray], advance: A
     again = [n for n, name in enumerate(names) if name in SUSPECTS]
     firsts[again], stops[again] = 0, counts[again]
     parts = segments.for_blocks(old, pieces, firsts, stops, base.store.read_size)
-    failing = base.failing_files(parts, lambda _: advance(0))
+    failing = base.failing_files(parts)
     SUSPECTS.difference_update(names[n] for n in again if old.piece_files[pieces[n]] not in failing)
     return cut | failing
 
 
 def _twins(
-    source: Source, table: Table, pieces: np.ndarray, old: Manifest, advance: Advance
+    source: Source, table: Table, pieces: np.ndarray, old: Manifest
 ) -> list[tuple[int, int]]:
     """Return each piece whose bytes the base holds, with the base's piece."""
     firsts = old.table.first_block.tolist()
@@ -165,10 +165,10 @@ def _twins(
                 and old.table.specs[old_types[twin]].dtype.itemsize == values.itemsize
             ):
                 found.append((piece, twin))
-        advance(0)
+        context.pulse()
         return found
 
-    source.expect(lambda: table.requests(pieces))
+    source.expect(table.requests(pieces))
     workers = min(MOST_WORKERS, cores())
     groups = plan.files(table.sizes_of(pieces), workers)
     return [pair for found in run_all(compare, groups, workers) for pair in found]

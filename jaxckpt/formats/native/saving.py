@@ -1,154 +1,186 @@
-"""A save in our own format, on one process or on many: agree, write, report and publish."""
+"""A save in our own format, on one process or on many.
+
+`plan_save` decides what this process writes, and does no I/O. A `Draft` then writes that part, and
+brings everyone's parts together in a manifest. Committing is a call of its own, since a run
+publishes the manifest on other terms than `save` does.
+"""
 
 import contextlib
 import dataclasses
-import time
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from jaxckpt.formats.format import Destination, Written
+from jaxckpt import context
 from jaxckpt.formats.native import many_hosts, plan, reuse
 from jaxckpt.formats.native.commit import ABANDONED_AFTER, Commit
+from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.table import Table
-from jaxckpt.formats.native.writer import write_pieces
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.progress import Advance
+from jaxckpt.formats.native.writer import FileNames, write_pieces
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.stores import names
+from jaxckpt.stores.destination import Destination
 from jaxckpt.tree.encoding import EncodedTree, check_depth, encode_tree
+from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.values import encode_value
 
 
-class _Agreed(NamedTuple):
-    """What every process knows before it writes."""
+@dataclass(frozen=True, eq=False)
+class SavePlan:
+    """All that this process knows of a save before any I/O. It keeps no array of the state alive.
 
-    commit: Commit
-    save: str
-    base: NativeSource | None
-    warnings: list[str]
+    Attributes:
+        metadata: In the form that `encode_value` gives.
+        table: The arrays, and how each is cut into pieces.
+        pieces: The pieces that this process writes.
+        shared: How many arrays, from the first, stand outside every `PerProcess`.
+        fingerprints: On many hosts, hashes of what must be the same on all.
+    """
 
-
-class NativeSave:
-    """A planned save. Making one does no I/O, and refuses whatever cannot be stored."""
-
-    def __init__(
-        self,
-        source: Source,
-        destination: Destination,
-        meeting: Meeting,
-        commit: Commit | None = None,
-    ) -> None:
-        """A caller that brings its own `commit` keeps that save's name running."""
-        self._commit = commit
-        self._to, self._meeting, self._shared = destination, meeting, source.shared
-        self._tree = encode_tree(source.outline.root)
-        check_depth(self._tree, "The state")
-        self._metadata, self._foreign = encode_value(source.metadata), source.foreign()
-        self._fingerprints = many_hosts.fingerprints(source) if meeting.count > 1 else {}
-        tilings = plan.tilings(source, meeting.index, meeting.count)
-        self._plan = plan.plan(source.outline.arrays, tilings, meeting.index)
-        self._files: list[str] = []
-        """The data files that this process has begun, and has not yet reported."""
-        self._last_active = time.time()
+    tree: EncodedTree
+    metadata: Any
+    foreign: Foreign | None
+    table: Table
+    pieces: np.ndarray
+    shared: int
+    fingerprints: dict[str, bytes]
 
     @property
     def requests(self) -> list[Request]:
-        """What this process will read from the source."""
-        return self._plan.table.requests(self._plan.pieces)
+        """What this process will read, and so all that a background save must copy."""
+        return self.table.requests(self.pieces)
 
-    def run(self, source: Source, advance: Advance) -> Written:
-        """Write and commit. On any failure the folder keeps the checkpoint that it had."""
-        with names.new_save() as new_name:
-            commit = self._commit or Commit(self._to, new_name)
-            try:
-                agreed = self._agree(commit)
-                placed, warnings = self._write(agreed, source, advance)
-                nbytes = self._report(agreed, source, placed)
-                return Written(agreed.save, nbytes, agreed.warnings + warnings)
-            except BaseException:
-                commit.abort()
-                if self._meeting.index != 0:
-                    with contextlib.suppress(OSError):
-                        self._to.store.delete(self._files)
-                raise
+    @property
+    def nbytes(self) -> int:
+        """The size of what this process writes."""
+        return int(self.table.sizes_of(self.pieces).sum())
 
-    def _agree(self, commit: Commit) -> _Agreed:
-        """Agree on the state and on the name of the save, and open the folder."""
-        meeting, to = self._meeting, self._to
-        base, warnings = reuse.open_base(to.base, required=to.base_required)
 
-        def begin() -> str:
-            commit.begin()
-            # The marker shows the other hosts that they share the folder. It also dates a save
-            # whose other files are links, which keep the age of their originals.
-            if base is not None or meeting.count > 1:
-                to.store.touch(names.scratch_file(commit.save, "start"))
-            return commit.save
+def plan_save(source: Source) -> SavePlan:
+    """Plan this process's part in saving a source, or refuse what cannot be stored."""
+    meeting = context.meeting()
+    tree = encode_tree(source.outline.root)
+    check_depth(tree, "The state")
+    metadata = encode_value(source.metadata)
+    foreign = source.foreign()
+    fingerprints = many_hosts.fingerprints(source) if meeting.count > 1 else {}
+    tilings = plan.tilings(source, meeting.index, meeting.count)
+    cut = plan.plan(source.outline.arrays, tilings, meeting.index)
+    return SavePlan(tree, metadata, foreign, cut.table, cut.pieces, source.shared, fingerprints)
 
-        save = many_hosts.check_same_tree(meeting, self._fingerprints, begin)
-        if meeting.index != 0:
-            many_hosts.check_shared_folder(meeting, to.store, names.scratch_file(save, "start"))
-        self._last_active = time.time()
-        return _Agreed(commit, save, base, warnings)
 
-    def _write(
-        self, agreed: _Agreed, source: Source, advance: Advance
-    ) -> tuple[PieceLocations, list[str]]:
-        """Make this process's pieces durable. Return where they lie, and what to warn of."""
-        to, table, pieces = self._to, self._plan.table, self._plan.pieces
+def save(planned: SavePlan, source: Source, destination: Destination) -> int:
+    """Write and commit, and return the size of the arrays. Every process calls this."""
+    with names.new_save() as name:
+        commit = Commit(destination, name)
+        with Draft(planned, source, commit) as draft:
+            part = draft.write_part()
+            manifest = draft.gather_manifest(part)
+            if manifest is not None:
+                commit.publish(manifest, commit.check_files(manifest), destination.may_replace)
+            return draft.wait_for_commit(manifest)
 
-        def new_name() -> str:
-            self._files.append(names.data_file(agreed.save, self._meeting.index, len(self._files)))
-            return self._files[-1]
 
-        def on_progress(nbytes: int) -> None:
-            self._still_active()
-            self._meeting.pulse()
-            advance(nbytes)
+class Draft(contextlib.AbstractContextManager["Draft"]):
+    """The files of a save, from its first byte until its commit. Every process makes one.
 
-        linked, warnings = list[PieceLocations](), list[str]()
-        if agreed.base is not None:
-            linked, warnings = reuse.link_unchanged(
-                source,
-                table,
-                pieces,
-                agreed.base,
-                to.store,
-                new_name,
-                self._meeting.count,
-                on_progress,
+    If the block ends with an error, they are removed, and the folder keeps the checkpoint that it
+    had. The caller makes the three calls in order, and commits between the last two.
+    """
+
+    def __init__(self, planned: SavePlan, source: Source, commit: Commit) -> None:
+        self._plan = planned
+        self._source = source
+        self._commit = commit
+        self._store = commit.destination.store
+        self._meeting = context.meeting()
+        self._save = commit.save
+        """The name of the save. On many hosts, all take that of process 0."""
+        self._base: NativeSource | None = None
+        self._unreported: list[str] = []
+        """The data files that this process has begun, until process 0 is told of them."""
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is None:
+            return
+        self._commit.abort()
+        if self._meeting.index != 0:
+            with contextlib.suppress(OSError):
+                self._store.delete(self._unreported)
+
+    def write_part(self) -> PieceLocations:
+        """Make this process's pieces durable, and return where they lie. No reader sees them."""
+        destination = self._commit.destination
+        if destination.base is not None:
+            self._base = reuse.open_base(destination.base, required=destination.base_required)
+        if self._meeting.count == 1:
+            self._open_folder()
+        else:
+            self._open_folder_together()
+        try:
+            # Give up well before another save could take this one's files for debris.
+            with context.limiting_stalls(ABANDONED_AFTER / 2):
+                part = self._write_pieces()
+                context.pulse()
+        except context.StalledError:
+            raise TimeoutError(
+                f"The save to {self._store} stalled for half a day. Save again."
+            ) from None
+        return part
+
+    def _open_folder(self) -> None:
+        self._commit.begin()
+        # The marker shows the other hosts that they share the folder. It also dates a save whose
+        # other files are links, which keep the age of their originals.
+        if self._base is not None or self._meeting.count > 1:
+            self._store.touch(names.scratch_file(self._save, "start"))
+
+    def _open_folder_together(self) -> None:
+        """Check that all hosts save the same state to the same folder, which process 0 opens."""
+        odd_process = many_hosts.find_odd_process(self._plan.fingerprints)
+        if self._meeting.index == 0 and odd_process is None:
+            self._open_folder()
+        odd_process, self._save = self._meeting.broadcast([odd_process, self._save])
+        if odd_process is not None:
+            many_hosts.refuse_differences(self._plan.fingerprints, odd_process)
+        if self._meeting.index != 0:
+            many_hosts.check_shared_folder(self._store, names.scratch_file(self._save, "start"))
+
+    def _write_pieces(self) -> PieceLocations:
+        table = self._plan.table
+        pieces = self._plan.pieces
+        file_names = FileNames(self._save, self._meeting.index)
+        self._unreported = file_names.given
+        linked: list[PieceLocations] = []
+        if self._base is not None:
+            linked = reuse.link_unchanged(
+                self._source, table, pieces, self._base, self._store, file_names
             )
             pieces = pieces[~np.isin(pieces, PieceLocations.joined(linked, table).pieces)]
-        written = write_pieces(source, table, pieces, to.store, new_name, to.compress, on_progress)
-        self._still_active()
-        return PieceLocations.joined(linked + written, table), warnings
+        compress = self._commit.destination.compress
+        written = write_pieces(self._source, table, pieces, self._store, file_names, compress)
+        return PieceLocations.joined(linked + written, table)
 
-    def _report(self, agreed: _Agreed, source: Source, placed: PieceLocations) -> int:
-        """Bring all pieces to process 0, and return their size once it has published them."""
-        if self._meeting.count == 1:
-            return self._publish(agreed, placed, self._plan.table, self._tree)
-        self._files = []  # From here on, only process 0 knows whether they are in use.
-        own = self._plan.table, self._shared, source.outline.root
-        return self._meeting.decide(
-            many_hosts.report(placed, *own),
-            lambda reports: self._publish(agreed, *many_hosts.merged(reports, *own)),
-        )
+    def gather_manifest(self, part: PieceLocations) -> Manifest | None:
+        """Return the manifest of everyone's parts on process 0, and None on the others."""
+        table = self._plan.table
+        tree = self._plan.tree
+        if self._meeting.count > 1:
+            self._unreported = []  # From here on, only process 0 knows whether they are in use.
+            shared = self._plan.shared
+            root = self._source.outline.root
+            reports = self._meeting.gather(many_hosts.report(part, table, shared, root))
+            if reports is None:
+                return None
+            part, table, tree = many_hosts.merged(reports, table, shared, root)
+        generation = 0 if self._base is None else self._base.manifest.generation + 1
+        manifest = part.manifest(self._save, tree, self._plan.metadata, table)
+        return dataclasses.replace(manifest, generation=generation, foreign=self._plan.foreign)
 
-    def _publish(
-        self, agreed: _Agreed, placed: PieceLocations, table: Table, tree: EncodedTree
-    ) -> int:
-        generation = 0 if agreed.base is None else agreed.base.manifest.generation + 1
-        manifest = placed.manifest(agreed.save, tree, self._metadata, table)
-        manifest = dataclasses.replace(manifest, generation=generation, foreign=self._foreign)
-        agreed.commit.publish(manifest)
-        return int(table.piece_sizes.sum())
-
-    def _still_active(self) -> None:
-        """Give up well before another save could take this one's files for debris."""
-        now = time.time()
-        if now - self._last_active > ABANDONED_AFTER / 2:
-            raise TimeoutError(f"The save to {self._to.store} stalled for half a day. Save again.")
-        self._last_active = now
+    def wait_for_commit(self, manifest: Manifest | None) -> int:
+        """Return the size of all arrays, once process 0 has committed and has come here too."""
+        nbytes = None if manifest is None else int(manifest.table.piece_sizes.sum())
+        return self._meeting.broadcast(nbytes)

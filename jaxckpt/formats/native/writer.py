@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from jaxckpt import context
 from jaxckpt.devices.transfers import HOST_BUDGET
 from jaxckpt.formats.native import blocks, plan
 from jaxckpt.formats.native.blocks import ALIGNMENT, BLOCK
@@ -16,9 +17,8 @@ from jaxckpt.formats.native.manifest import DataFile
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.table import Table
 from jaxckpt.formats.shared.padding import has_padding, with_zero_padding
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
-from jaxckpt.stores import Store
+from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileWriter
 from jaxckpt.stores.buffers import PAGE, as_bytes
 from jaxckpt.threads import cores, run_all
@@ -39,14 +39,28 @@ _MOST_WORKERS_FROM_FILES = 3
 """A source that reads files needs about as much memory again, for what it downloads or decodes."""
 
 
+class FileNames:
+    """Gives out the names of the data files that one process writes for one save."""
+
+    def __init__(self, save: str, process: int) -> None:
+        self._save = save
+        self._process = process
+        self.given: list[str] = []
+
+    def next(self) -> str:
+        """Return a name that was never used."""
+        name = names.data_file(self._save, self._process, len(self.given))
+        self.given.append(name)
+        return name
+
+
 def write_pieces(
     source: Source,
     table: Table,
     pieces: np.ndarray,
     store: Store,
-    new_name: Callable[[], str],
+    file_names: FileNames,
     compress: bool,
-    advance: Advance,
 ) -> list[PieceLocations]:
     """Write some pieces durably, and return what each new file holds."""
     sizes = table.sizes_of(pieces)
@@ -66,7 +80,7 @@ def write_pieces(
         with store.turn_to_write(int(own.sum())):
             arrays = source.borrow(requests)
             file = opened.enter_context(contextlib.closing(store.create(name, most)))
-            packer = _Packer(file, compress, advance)
+            packer = _Packer(file, compress)
             packer.add(arrays, own.tolist(), [array in source.changeable for array, _ in requests])
             file.end()
         return file, PieceLocations(
@@ -80,10 +94,10 @@ def write_pieces(
 
     def finish(file: FileWriter) -> None:
         file.finish()
-        advance(0)
+        context.pulse()
 
-    source.expect(lambda: table.requests(pieces))
-    jobs = [(new_name(), group) for group in groups]
+    source.expect(table.requests(pieces))
+    jobs = [(file_names.next(), group) for group in groups]
     placements = []
     together = _SYNCED_TOGETHER if store.path else len(jobs) + 1
     for start in range(0, len(jobs), together):
@@ -134,8 +148,8 @@ def _runs_of(values: np.ndarray) -> Iterator[np.ndarray]:
 class _Packer:
     """Lays pieces one after another in a file."""
 
-    def __init__(self, file: FileWriter, compress: bool, advance: Advance) -> None:
-        self._file, self._compress, self._advance = file, compress, advance
+    def __init__(self, file: FileWriter, compress: bool) -> None:
+        self._file, self._compress = file, compress
         self._copy = np.empty(BLOCK, np.uint8)
         self.size = 0
         self.offsets: list[int] = []
@@ -158,7 +172,7 @@ class _Packer:
                     )
                 else:
                     self._add_large(arrays[first], changeable[first])
-                self._advance(sum(sizes[first:last]))
+                context.count_written(sum(sizes[first:last]))
             start = stop
 
     def _add_small(self, arrays: list[np.ndarray], sizes: list[int]) -> None:

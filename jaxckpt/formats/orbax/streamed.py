@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorstore
 
+from jaxckpt import context
 from jaxckpt.formats.shared import zarr
 from jaxckpt.formats.shared.leaf_names import NamedLeaf, refuse, spec_of
 from jaxckpt.formats.shared.nesting import nest
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import STREAM_BYTES, Source, batches
 from jaxckpt.stores import Store
 from jaxckpt.tree.dtypes import DType, is_numeric, native
@@ -99,14 +99,13 @@ def write_leaves(
     source: Source,
     entries: Sequence[NamedLeaf],
     database: Store,
-    advance: Advance,
     manifest: Store | None = None,
 ) -> None:
     """Write the arrays and numbers among some leaves into a database, in bounded memory.
 
     Its manifest is kept in the folder `manifest`, if one is given.
     """
-    context = zarr.new_context()
+    shared_resources = zarr.new_context()
     kvstore = {"driver": "ocdbt", "base": database.tensorstore_spec(), **_DATABASE}
     if manifest is not None:
         kvstore["manifest"] = manifest.tensorstore_spec()
@@ -121,7 +120,9 @@ def write_leaves(
             "recheck_cached_data": False,
             "recheck_cached_metadata": False,
         }
-        return tensorstore.open(description, dtype=native(spec.dtype), create=True, context=context)
+        return tensorstore.open(
+            description, dtype=native(spec.dtype), create=True, context=shared_resources
+        )
 
     def put(target: Any, values: np.ndarray) -> Any:
         values = values.astype(native(values.dtype), copy=False)
@@ -134,15 +135,17 @@ def write_leaves(
             slabs = list(Grid.of_slabs(spec.shape, spec.dtype.itemsize, STREAM_BYTES))
             opened = create(batch[0], extent(slabs[0])).result()
             for slab in slabs:
-                (values,) = source.read([(batch[0].array, slab)], advance)
+                (values,) = source.read([(batch[0].array, slab)])
                 put(opened[slices(slab)], values).result()
+                context.count_written(values.nbytes)
             continue
-        found = iter(source.read([(e.array, None) for e in batch if e.array is not None], advance))
+        found = iter(source.read([(e.array, None) for e in batch if e.array is not None]))
         targets = _results(create(entry, spec_of(source, entry).shape) for entry in batch)
         _results(
             put(opened, np.asarray(entry.value) if entry.array is None else next(found))
             for entry, opened in zip(batch, targets, strict=True)
         )
+        context.count_written(sum(spec_of(source, entry).nbytes for entry in batch))
 
 
 def _results(futures: Iterable[Any]) -> list[Any]:

@@ -8,7 +8,6 @@ import contextlib
 import errno
 import functools
 import json
-import math
 import os
 import re
 import tempfile
@@ -22,15 +21,15 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxckpt import context
 from jaxckpt.devices.layouts import processes_of
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.format import Destination
 from jaxckpt.formats.orbax import folders, replacing, streamed
 from jaxckpt.formats.orbax.in_place import InPlace
 from jaxckpt.formats.orbax.library import orbax
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.folders import files_under
-from jaxckpt.formats.shared.gathering import write_on_first
+from jaxckpt.formats.shared.gathering import on_first_process
 from jaxckpt.formats.shared.leaf_names import (
     NamedLeaf,
     NamingRules,
@@ -41,10 +40,10 @@ from jaxckpt.formats.shared.leaf_names import (
     texts,
 )
 from jaxckpt.formats.shared.zarr import DATABASE, store_failures
-from jaxckpt.hosts.meeting import Meeting, this_process
-from jaxckpt.progress import Advance, no_progress
+from jaxckpt.hosts.meeting import this_process
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import names, open_store
+from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.replacing import draft_of
 from jaxckpt.tree.outline import ArraySpec, Node
@@ -77,7 +76,7 @@ class _Planned(NamedTuple):
     started: int
 
 
-def write(source: Source, destination: Destination, meeting: Meeting, advance: Advance) -> None:
+def write(source: Source, destination: Destination) -> None:
     """Write a folder. Every process of the meeting calls this."""
     store, entries = destination.store, name_leaves(source.outline, _RULES)
     store.tensorstore_spec()  # It refuses a store that TensorStore cannot reach.
@@ -90,20 +89,15 @@ def write(source: Source, destination: Destination, meeting: Meeting, advance: A
     planned = _Planned(entries, tree, strings, embedded, _visible(source.metadata), time.time_ns())
     if store.path is not None:
         path = Path(os.path.realpath(store.path))
-        _to_folder(source, planned, path, destination.overwrite, meeting, advance)
-    else:
-        to_bucket = functools.partial(_to_bucket, planned, destination)
-        write_on_first(source, meeting, to_bucket, advance)
+        _to_folder(source, planned, path, destination.overwrite)
+        return
+    with on_first_process(source) as whole:
+        if whole is not None:
+            _to_bucket(planned, destination, whole)
 
 
-def _to_folder(
-    source: Source,
-    planned: _Planned,
-    path: Path,
-    overwrite: bool | None,
-    meeting: Meeting,
-    advance: Advance,
-) -> None:
+def _to_folder(source: Source, planned: _Planned, path: Path, overwrite: bool | None) -> None:
+    meeting = context.meeting()
     # Orbax finds its own files by a pattern that holds the path, and goes on if there are none.
     if re.search(r"\[.+\]|\*\*", str(path.parent)):
         raise UnsupportedError(
@@ -124,29 +118,26 @@ def _to_folder(
         draft = path.with_name(meeting.on_first(begin))
         if not draft.is_dir():
             raise FileNotFoundError(errno.ENOENT, "The hosts do not share", str(path.parent))
-        arrays = _device_arrays(source, planned.entries, meeting)
-        stack.enter_context(meeting.keeping_alive(math.inf))  # Orbax reports no progress.
+        arrays = _device_arrays(source, planned.entries)
+        stack.enter_context(meeting.keeping_alive(for_ever=True))  # Orbax reports no progress.
         stack.enter_context(store_failures(path))
         first = 0 if meeting.count > 1 else this_process()[0]
         others = [entry for entry in planned.entries if entry.path not in arrays]
-
-        def write_others(whole: Source, advance: Advance) -> None:
-            database = open_store(draft / f"ocdbt.process_{first}")
-            streamed.write_leaves(whole, others, database, advance)
-
-        write_on_first(source, meeting, write_others, advance)
+        with on_first_process(source) as whole:
+            if whole is not None:
+                streamed.write_leaves(whole, others, open_store(draft / f"ocdbt.process_{first}"))
         publish = functools.partial(replacing.publish, draft, path, overwrite)
-        _let_orbax_write(planned, arrays, draft, meeting, publish)
+        _let_orbax_write(planned, arrays, draft, publish)
 
 
 def _let_orbax_write(
     planned: _Planned,
     arrays: dict[Any, Any],
     draft: Path,
-    meeting: Meeting,
     then: Callable[[], None],
 ) -> None:
     """Have Orbax write some arrays and describe the whole tree. Then process 0 calls `then`."""
+    meeting = context.meeting()
     item = jax.tree.map(
         lambda entry: arrays[entry.path] if entry.path in arrays else streamed.stand_in(entry),
         planned.tree,
@@ -179,16 +170,16 @@ def _record(planned: _Planned, committed: int | None) -> dict[str, Any]:
         }
 
 
-def _to_bucket(planned: _Planned, to: Destination, source: Source, advance: Advance) -> None:
+def _to_bucket(planned: _Planned, to: Destination, source: Source) -> None:
     """Write in place, as Orbax does there: a record of no commit first, and the commit last.
 
     Orbax describes the tree in a temporary folder. Of the arrays, only PRNG keys pass through it.
     The database's manifest grows there too: on a server that answers its conditional writes
     otherwise than AWS does, TensorStore would try them for ever.
     """
-    alone, specs = Meeting("save", collective=False), source.outline.arrays
+    specs = source.outline.arrays
     keys = [e for e in planned.entries if e.array is not None and specs[e.array].prng]
-    arrays = _device_arrays(source, keys, alone)
+    arrays = _device_arrays(source, keys)
     others = [entry for entry in planned.entries if entry.path not in arrays]
     last = folders.STEP, folders.COMMITTED
     with names.new_save() as save, tempfile.TemporaryDirectory() as scratch:
@@ -197,10 +188,10 @@ def _to_bucket(planned: _Planned, to: Destination, source: Source, advance: Adva
         folder.begin(to.overwrite)
         try:
             with store_failures(to.store):
-                _let_orbax_write(planned, arrays, draft, alone, lambda: None)
+                _let_orbax_write(planned, arrays, draft, lambda: None)
                 early = files_under(Folder(local)).keys() - {*last, DATABASE}
                 folder.put({name: local.get(name) for name in early})
-                streamed.write_leaves(source, others, to.store, advance, manifest=local)
+                streamed.write_leaves(source, others, to.store, manifest=local)
                 late = [*files_under(Folder(local)).keys() - early - set(last), *last]
                 folder.put({name: local.get(name) for name in late})
         except BaseException:
@@ -227,13 +218,12 @@ def _visible(metadata: Any) -> dict[str, Any] | None:
     return shown or None
 
 
-def _device_arrays(
-    source: Source, entries: Sequence[NamedLeaf], meeting: Meeting
-) -> dict[Any, Any]:
+def _device_arrays(source: Source, entries: Sequence[NamedLeaf]) -> dict[Any, Any]:
     """Return, by path, the leaves that Orbax writes from their devices.
 
     Among many hosts it takes only the arrays that span them all. Process 0 writes the others.
     """
+    meeting = context.meeting()
     found, alone = {}, this_process()[1] == 1
     for entry in entries:
         if entry.array is None:
@@ -244,19 +234,18 @@ def _device_arrays(
             array = placed if is_taken else None
         # Orbax records the type of a key only when it is given one.
         if prng is not None and array is None and (alone or meeting.count > 1):
-            array = _everywhere(source, entry.array, meeting)
+            array = _everywhere(source, entry.array)
         if array is not None:
             with jax.set_mesh(None):
                 found[entry.path] = jax.random.wrap_key_data(array, impl=prng) if prng else array
     return found
 
 
-def _everywhere(source: Source, key: int, meeting: Meeting) -> Any:
+def _everywhere(source: Source, key: int) -> Any:
     """Return the data of a PRNG key, as process 0 sees it, on every device of the job."""
-    found: list[np.ndarray] = []
-    write_on_first(
-        source, meeting, lambda one, _: found.extend(one.read([(key, None)])), no_progress
-    )
+    meeting = context.meeting()
+    with on_first_process(source) as whole:
+        found = [] if whole is None else whole.read([(key, None)])
     if meeting.count == 1:
         return found[0]
     first = np.array(meeting.on_first(lambda: found[0].tolist()), np.uint32)

@@ -1,18 +1,19 @@
 """Many hosts and one file: process 0 writes it, and the others send their shards and wait."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxckpt import context
+from jaxckpt.context import Meeting
 from jaxckpt.devices.layouts import is_whole_here
 from jaxckpt.devices.transfers import moving_bytes
 from jaxckpt.formats.shared.leaf_names import refuse
 from jaxckpt.hosts.all_gather import all_gather
-from jaxckpt.hosts.meeting import Meeting
-from jaxckpt.progress import Advance, no_progress
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
@@ -25,20 +26,25 @@ def refuse_per_process(source: Source, format: str) -> None:
     refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
 
 
-def write_on_first(
-    source: Source, meeting: Meeting, write: Callable[[Source, Advance], None], advance: Advance
-) -> None:
-    """Run `write` on process 0, with a source that holds every shard. All return together."""
+@contextlib.contextmanager
+def on_first_process(source: Source) -> Iterator[Source | None]:
+    """Give process 0 a source that holds every shard, to work on alone until the block ends.
+
+    The other processes send it the shards that it reads. They get None once it is done.
+    """
+    meeting = context.meeting()
     if meeting.count == 1:
-        meeting.on_first(lambda: write(source, advance))
+        yield source
         return
     gathered = _Gathered(source, meeting)
     if meeting.index == 0:
-        write(gathered, lambda _: meeting.pulse())
-        meeting.barrier()
+        with context.alone():
+            yield gathered
+        meeting.barrier()  # To the others, a round that asks for nothing is the end.
         return
     while (asked := meeting.on_first(lambda: None)) is not None:
         gathered.take_part(asked)
+    yield None
 
 
 class _Gathered(Source):
@@ -52,7 +58,7 @@ class _Gathered(Source):
         self._paths = live.outline.array_paths()
         self._senders = functools.cache(_senders)
 
-    def read(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[np.ndarray]:
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         is_here = [is_whole_here(self._live.shardings[array]) for array, _ in requests]
         pairs = list(zip(requests, is_here, strict=True))
         own = iter(self._live.read([request for request, here in pairs if here]))

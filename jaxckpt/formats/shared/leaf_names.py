@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.shared.padding import with_zero_padding
 from jaxckpt.limits import NESTING
-from jaxckpt.progress import Advance
 from jaxckpt.sources.base import Source
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.text import count, text_table
@@ -154,7 +154,7 @@ def spec_of(source: Source, entry: NamedLeaf) -> ArraySpec:
 
 
 def bytes_of(
-    source: Source, entries: Sequence[NamedLeaf], order: Callable[[DType], DType], advance: Advance
+    source: Source, entries: Sequence[NamedLeaf], order: Callable[[DType], DType]
 ) -> Iterator[Iterable[memoryview]]:
     """Yield, for each entry, its C-order bytes in parts. `order` chooses the byte order."""
 
@@ -163,7 +163,7 @@ def bytes_of(
             if part.nbytes:
                 ordered = np.array(part, order(part.dtype), order="C", copy=copy)
                 yield as_bytes(with_zero_padding(ordered)).data
-                advance(part.nbytes)
+                context.count_written(part.nbytes)
 
     arrays = source.stream_each(entry.array for entry in entries if entry.array is not None)
     for entry in entries:
