@@ -14,7 +14,7 @@ def small_files(monkeypatch):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Print the counts that docs/reliability.md gives."""
+    """Print how many trials each test has run."""
     trials = Counter()
     for report in terminalreporter.stats.get("passed", []):
         test = report.nodeid.partition("::")[2].partition("[")[0]
