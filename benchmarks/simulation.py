@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.report import markdown
-from jaxckpt.formats.native import blocks, manifest, many_hosts, plan
+from jaxckpt.formats.native import manifest, many_hosts, plan
 from jaxckpt.formats.native.piece_locations import PieceLocations
+from jaxckpt.formats.native.table import ALIGNMENT, CHECKSUM, block_count
 from jaxckpt.stores import names
 from jaxckpt.stores.buffers import padded
 from jaxckpt.text import size
@@ -42,12 +43,12 @@ def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 def _share(own: plan.WritePlan, save: str, host: int) -> PieceLocations:
     """Return what a host would have written, with zeros for its checksums."""
     sizes = own.table.sizes_of(own.pieces)
-    room = padded(sizes, blocks.ALIGNMENT)
+    room = padded(sizes, ALIGNMENT)
     files, numbers, offsets = [], np.zeros_like(sizes), np.zeros_like(sizes)
     for number, group in enumerate(plan.files(sizes, 4)):
         numbers[group], offsets[group] = number, np.cumsum(room[group]) - room[group]
         files.append(manifest.DataFile(names.data_file(save, host, number), int(room[group].sum())))
-    checksums = bytes(blocks.CHECKSUM * int(blocks.count(sizes).sum()))
+    checksums = bytes(CHECKSUM * int(block_count(sizes).sum()))
     return PieceLocations(files, own.pieces, numbers, offsets, checksums, sizes[:0])
 
 

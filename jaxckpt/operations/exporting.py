@@ -8,10 +8,10 @@ import time
 
 from jaxckpt import context
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.native import many_hosts
 from jaxckpt.formats.native.commit import ABANDONED_AFTER
 from jaxckpt.formats.shared.gathering import on_first_process, refuse_per_process
 from jaxckpt.operations.export_targets import check_replacing, file_to_write
+from jaxckpt.sources import fingerprints
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import writing_anew
@@ -57,10 +57,10 @@ def check_same_on_all(source: Source, format: str) -> None:
         return
     refuse_per_process(source, format)
     with meeting.keeping_alive():
-        fingerprints = many_hosts.fingerprints(source)
-    odd_process = meeting.broadcast(many_hosts.find_odd_process(fingerprints))
+        hashes = fingerprints.fingerprints(source)
+    odd_process = meeting.broadcast(fingerprints.find_odd_process(hashes))
     if odd_process is not None:
-        many_hosts.refuse_differences(fingerprints, odd_process, _CURE_FOR_DIFFERENCES)
+        fingerprints.refuse_differences(hashes, odd_process, _CURE_FOR_DIFFERENCES)
 
 
 def _clear_abandoned_drafts(written: Store) -> None:

@@ -8,6 +8,7 @@ from jaxckpt import context
 from jaxckpt.errors import MismatchError
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.native import saving as native
+from jaxckpt.formats.native.plan import plan_save
 from jaxckpt.log import log_done
 from jaxckpt.operations.background import QUEUE, SaveFuture
 from jaxckpt.operations.registry import OWN
@@ -42,7 +43,7 @@ class PreparedSave:
         self._changes = changes
         self._stored = source if changes is None else _as_stored(source, changes, destination)
         """The source as it is to be stored."""
-        self._plan = native.plan_save(self._stored) if format is OWN else None
+        self._plan = plan_save(self._stored) if format is OWN else None
         self._snapshot: Snapshot | None = None
         self._folder_made: Future[Any] | None = None
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jaxckpt import context, signals
 from jaxckpt.errors import CorruptError, MismatchError, warn
 from jaxckpt.formats.native.commit import Commit
-from jaxckpt.formats.native.saving import plan_save
+from jaxckpt.formats.native.plan import plan_save
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.background import QUEUE, SaveFuture
 from jaxckpt.operations.restoring import RestoreOptions

@@ -98,11 +98,11 @@ def _written_by_another_job(folder: Store, number: int) -> MismatchError:
 
 def _weights(stored: Manifest) -> Any:
     """Return what is equal in two manifests of the same arrays. Without any, that is the tree."""
-    table, paths = stored.table, stored.outline.array_paths()
+    paths = stored.outline.array_paths()
     if not paths:
         return pack(stored.tree.as_fields())
-    blocks = table.first_block[table.first_piece].tolist()
+    checksums = stored.checksums_by_array()
     return {
-        paths[array]: (spec.shape, spec.dtype, stored.sums(blocks[array], blocks[array + 1]))
+        paths[array]: (spec.shape, spec.dtype, checksums[array])
         for array, spec in enumerate(stored.outline.arrays)
     }

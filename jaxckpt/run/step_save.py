@@ -11,7 +11,8 @@ from typing import Any
 from jaxckpt import context
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.native.commit import Commit
-from jaxckpt.formats.native.saving import Draft, SavePlan
+from jaxckpt.formats.native.plan import SavePlan
+from jaxckpt.formats.native.saving import Draft
 from jaxckpt.log import log_done
 from jaxckpt.run import deleting, ordering, pruning, recording, remembering
 from jaxckpt.run.ordering import Outlook, Position

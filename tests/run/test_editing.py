@@ -215,7 +215,7 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
     def pause_the_trim(*arguments):
         has_written.set()
         assert has_cleared.wait(60)
-        return prepare(*arguments)
+        return publish(*arguments)
 
     def clear_beside_a_trim(state, intent, **options):
         monkeypatch.setattr(deleting, "clear_save", clear_save)
@@ -226,12 +226,12 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
 
     def trim_as_another_process():
         folder = RunState.of(LocalStore(tmp_path)).refresh()
-        trimming.trim(folder, 0, "w", lambda _: None)
+        trimming.trim(folder, 0, "w")
 
     run, has_written, has_cleared = fill(tmp_path, [0]), threading.Event(), threading.Event()
-    prepare, clear_save = trimming._TrimCommit._prepare_to_publish, deleting.clear_save
+    publish, clear_save = trimming._publish, deleting.clear_save
     trim = threading.Thread(target=trim_as_another_process)
-    monkeypatch.setattr(trimming._TrimCommit, "_prepare_to_publish", pause_the_trim)
+    monkeypatch.setattr(trimming, "_publish", pause_the_trim)
     monkeypatch.setattr(deleting, "clear_save", clear_beside_a_trim)
     save(run, 0, weights=5)
     trim.join()

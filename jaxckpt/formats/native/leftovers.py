@@ -2,6 +2,7 @@
 
 They may be earlier values of the new checkpoint's own leaves, and never those of a leaf that it
 lacks. Each linked file records whose they are, so that the next save in a chain knows too.
+It names each leaf by a tag, which is a hash of its path and shape.
 """
 
 from collections import defaultdict
@@ -22,20 +23,26 @@ class Leftovers:
     """Decides which files of a base a new tree may link, in a job of `processes`."""
 
     def __init__(self, base: Manifest, new: Outline, processes: int) -> None:
-        self._base, self._new, self._processes = base, new, processes
+        self._base = base
+        self._places = base.locate()
+        self._new = new
+        self._processes = processes
 
     def of_file(self, number: int, needed: np.ndarray) -> bytes | None:
         """Return the tags of the leaves whose bytes a file holds beside some pieces, joined.
 
         None means that the new tree lacks one of those, or that nobody knows which they are.
         """
-        base, file = self._base, self._base.files[number]
+        base = self._base
+        file = base.files[number]
         earlier = file.leftovers if file.reused else b""
         if earlier is None:
             return None
         tags = {earlier[start : start + _TAG] for start in range(0, len(earlier), _TAG)}
-        pieces = np.flatnonzero(base.piece_files == number)
-        unneeded = pieces[~np.isin(base.piece_offsets[pieces], base.piece_offsets[needed])]
+        files, offsets, _ = self._places
+        pieces = np.flatnonzero(files == number)
+        # Equal pieces may be stored once, so it is the place that tells whether bytes are needed.
+        unneeded = pieces[~np.isin(offsets[pieces], offsets[needed])]
         for array in set(base.table.arrays_of(unneeded).tolist()):
             tags |= self._base_tags[array]
         if tags and not tags <= self._new_tags:

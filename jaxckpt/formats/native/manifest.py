@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +13,15 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.formats.native import blocks
-from jaxckpt.formats.native.table import Table, starts
+from jaxckpt.formats.native.table import (
+    ALIGNMENT,
+    BLOCK,
+    CHECKSUM,
+    Table,
+    block_count,
+    ranges,
+    starts,
+)
 from jaxckpt.stores import Store, names
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import EncodedTree, check_depth, decode_tree, naturals, require
@@ -58,9 +66,20 @@ class Stamp(NamedTuple):
     first_save: str = ""
 
 
+class Places(NamedTuple):
+    """Where some runs of blocks are stored. Each field has one entry for each run."""
+
+    files: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """A checkpoint's tree, arrays, and the place and checksums of every piece."""
+    """A checkpoint's tree, arrays, and the place and checksums of every piece.
+
+    Those are stored by column. Ask `locate` and the methods after it, and leave the columns alone.
+    """
 
     save: str
     """The name of the save that wrote it, which starts the name of each of its files."""
@@ -87,28 +106,76 @@ class Manifest:
     @property
     def first_save(self) -> str:
         """The save to which a run ties the scores of these weights."""
-        return (self.stamp and self.stamp.first_save) or self.save
+        if self.stamp is not None and self.stamp.first_save:
+            return self.stamp.first_save
+        return self.save
 
     @cached_property
     def outline(self) -> Outline:
         """The tree and its arrays."""
         return Outline(decode_tree(self.tree, len(self.table.types)), self.table.array_specs())
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether any block may be stored in fewer bytes than it has."""
+        return len(self.block_sizes) > 0
+
     @cached_property
-    def block_starts(self) -> np.ndarray:
-        """The running sum of `block_sizes`."""
+    def _block_starts(self) -> np.ndarray:
         return starts(self.block_sizes)
 
-    @cached_property
-    def stored_sizes(self) -> np.ndarray:
-        """The bytes that each piece takes in its file."""
-        if not len(self.block_sizes):
-            return self.table.piece_sizes
-        return np.diff(self.block_starts[self.table.first_block])
+    def locate(
+        self,
+        pieces: np.ndarray | None = None,
+        first: np.ndarray | int = 0,
+        stop: np.ndarray | None = None,
+    ) -> Places:
+        """Return where a run of blocks lies in each of some pieces.
 
-    def sums(self, first_block: int, stop_block: int) -> bytes:
-        """Return the checksums of a range of blocks, joined."""
-        return self.checksums[first_block * blocks.CHECKSUM : stop_block * blocks.CHECKSUM]
+        Args:
+            pieces: Their numbers. Left out, all pieces.
+            first: The first block of each run, counted from the start of its piece.
+            stop: The block after each run. Left out, the runs go to the ends of their pieces.
+        """
+        table = self.table
+        if pieces is None:
+            pieces = np.arange(len(self.piece_files))
+        sizes = table.piece_sizes[pieces]
+        if stop is None:
+            stop = block_count(sizes)
+        if self.is_compressed:
+            opening = table.first_block[pieces]
+            begin = self._block_starts[opening + first] - self._block_starts[opening]
+            end = self._block_starts[opening + stop] - self._block_starts[opening]
+        else:
+            begin = first * BLOCK
+            end = np.minimum(sizes, stop * BLOCK)
+        return Places(self.piece_files[pieces], self.piece_offsets[pieces] + begin, end - begin)
+
+    def blocks_of(self, pieces: np.ndarray) -> np.ndarray:
+        """Return the numbers of all the blocks of some pieces, in order."""
+        table = self.table
+        return ranges(table.first_block[pieces], block_count(table.piece_sizes[pieces]))
+
+    def checksums_of(self, blocks: np.ndarray | slice) -> bytes:
+        """Return the checksums of some blocks, joined."""
+        return np.frombuffer(self.checksums, f"V{CHECKSUM}")[blocks].tobytes()
+
+    def stored_sizes_of(self, blocks: np.ndarray | slice) -> np.ndarray:
+        """Return the bytes that each of some blocks takes, or nothing if none is compressed."""
+        return self.block_sizes[blocks] if self.is_compressed else self.block_sizes
+
+    def checksums_by_piece(self) -> list[bytes]:
+        """Return the joined checksums of each piece, which stand for its content."""
+        return self._checksums_between(self.table.first_block)
+
+    def checksums_by_array(self) -> list[bytes]:
+        """Return the same for each array."""
+        return self._checksums_between(self.table.first_block[self.table.first_piece])
+
+    def _checksums_between(self, blocks: np.ndarray) -> list[bytes]:
+        edges = (blocks * CHECKSUM).tolist()
+        return [self.checksums[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def encode(self) -> bytes:
         """Return the content of the manifest file."""
@@ -117,22 +184,25 @@ class Manifest:
             **self.tree.as_fields(),
             "metadata": self.metadata,
             **self.table.encode(),
-            "files": [file[:3] for file in self.files],
+            "files": [(file.name, file.size, file.reused) for file in self.files],
             "piece_files": self.piece_files.astype("<u4").tobytes(),
             "piece_offsets": self.piece_offsets.astype("<u8").tobytes(),
             "checksums": self.checksums,
             "block_sizes": self.block_sizes.astype("<u4").tobytes(),
             "generation": self.generation,
         }
-        leftovers = [file.leftovers for file in self.files]
-        optional = {
-            "leftovers": leftovers if any(file.reused for file in self.files) else None,
-            "stamp": self.stamp,
-            "rules": self.run_rules,
-            "trimmed": self.is_trimmed or None,
-            "foreign": self.foreign and encode_foreign(self.foreign),
-        }
-        return seal(pack(fields | {key: one for key, one in optional.items() if one is not None}))
+        # The remaining keys are optional, and a reader that does not know one passes over it.
+        if any(file.reused for file in self.files):
+            fields["leftovers"] = [file.leftovers for file in self.files]
+        if self.stamp is not None:
+            fields["stamp"] = self.stamp
+        if self.run_rules is not None:
+            fields["rules"] = self.run_rules
+        if self.is_trimmed:
+            fields["trimmed"] = True
+        if self.foreign is not None:
+            fields["foreign"] = encode_foreign(self.foreign)
+        return seal(pack(fields))
 
 
 def seal(body: bytes, version: int = VERSION) -> bytes:
@@ -186,7 +256,8 @@ def decode_sealed(data: bytes, where: str, parse: Callable[[Any], T], newest: in
     except CheckpointError:
         raise
     except _MALFORMED as error:
-        reason = isinstance(error, ValueError) and str(error).rstrip(".")
+        # A `ValueError` says what is wrong. The text of the others means nothing to a user.
+        reason = str(error).rstrip(".") if isinstance(error, ValueError) else ""
         reason = reason or "its parts do not fit together"
         raise CorruptError(f"{where} is malformed: {printable(reason)}. {_CURE}") from error
 
@@ -201,7 +272,7 @@ def _unseal(data: bytes, where: str, newest: int = VERSION) -> bytes:
         state = "damaged or cut short" if data else "empty"
         raise CorruptError(f"{where} is {state}, or is not jaxckpt's. {_CURE}") from None
     if not sound:
-        newer = f" It claims format version {version}, which is newer." * (version > newest)
+        newer = f" It claims format version {version}, which is newer." if version > newest else ""
         raise CorruptError(f"{where} is damaged: its checksum does not match.{newer} {_CURE}")
     if version > newest:
         raise UnsupportedError(
@@ -218,44 +289,63 @@ def _save_name(name: str) -> str:
 
 
 def _checked(fields: dict[str, Any], where: str) -> Manifest:
+    """Return the manifest with these fields. Malformed ones raise a builtin error."""
     piece_files = np.frombuffer(fields["piece_files"], "<u4").astype(np.int64)
     offsets = np.frombuffer(fields["piece_offsets"], "<u8").astype(np.int64)
     block_sizes = np.frombuffer(fields["block_sizes"], "<u4").astype(np.int64)
     table = Table.decode(fields, len(piece_files))
-    files = [DataFile(name, naturals([size])[0], bool(old)) for name, size, old in fields["files"]]
-    if "leftovers" in fields:
-        require(
-            {bytes, type(None)}.issuperset(map(type, fields["leftovers"])), "a file's leftovers"
-        )
-        pairs = zip(files, fields["leftovers"], strict=True)
-        files = [file._replace(leftovers=tags) for file, tags in pairs]
-    require(all(names.save_of(file.name) == fields["save"] for file in files), "a file's name")
+    files = _checked_files(fields)
     require(_save_name(fields["save"]) and type(fields["checksums"]) is bytes, "the header")
     require(table.first_piece[-1] == len(piece_files) == len(offsets), "the number of pieces")
-    block_count = int(table.first_block[-1])
-    require(len(fields["checksums"]) == block_count * blocks.CHECKSUM, "the number of checksums")
-    require(len(block_sizes) in (0, block_count), "the number of blocks")
-    require(((block_sizes > 0) & (block_sizes <= blocks.BLOCK)).all(), "a block's size")
+    blocks = int(table.first_block[-1])
+    require(len(fields["checksums"]) == blocks * CHECKSUM, "the number of checksums")
+    require(len(block_sizes) in (0, blocks), "the number of blocks")
+    require(((block_sizes > 0) & (block_sizes <= BLOCK)).all(), "a block's size")
     foreign = None
     if "foreign" in fields:
         foreign = decode_foreign(fields["foreign"], len(table.types), where)
     manifest = Manifest(
-        fields["save"], EncodedTree.among(fields), fields["metadata"], table, files,
-        piece_files, offsets, fields["checksums"], block_sizes,
-        naturals([fields.get("generation", 0)])[0], _stamp(fields.get("stamp")),
-        fields.get("rules"), fields.get("trimmed") is True, foreign,
-    )  # fmt: skip
-    room = np.array([file.size for file in files], np.int64)[piece_files] - manifest.stored_sizes
-    require(
-        ((offsets >= 0) & (offsets <= room) & (offsets % blocks.ALIGNMENT == 0)).all(), "an offset"
+        save=fields["save"],
+        tree=EncodedTree.among(fields),
+        metadata=fields["metadata"],
+        table=table,
+        files=files,
+        piece_files=piece_files,
+        piece_offsets=offsets,
+        checksums=fields["checksums"],
+        block_sizes=block_sizes,
+        generation=naturals([fields.get("generation", 0)])[0],
+        stamp=_stamp(fields.get("stamp")),
+        run_rules=fields.get("rules"),
+        is_trimmed=fields.get("trimmed") is True,
+        foreign=foreign,
     )
-    if len(block_sizes):
-        last = block_sizes[table.first_block[1:] - 1]
-        require((last <= (table.piece_sizes - 1) % blocks.BLOCK + 1).all(), "a block's size")
+    file_sizes = np.array([file.size for file in files], np.int64)
+    last_offsets = file_sizes[piece_files] - manifest.locate().lengths
+    is_inside = (offsets >= 0) & (offsets <= last_offsets)
+    require((is_inside & (offsets % ALIGNMENT == 0)).all(), "an offset")
+    if manifest.is_compressed:
+        # No block grows. That was checked above for all but the short one that ends each piece.
+        last_blocks = block_sizes[table.first_block[1:] - 1]
+        require((last_blocks <= (table.piece_sizes - 1) % BLOCK + 1).all(), "a block's size")
     require(all(map(_holds_whole_keys, table.specs)), "a PRNG key's size")
     require(manifest.outline, "the tree")
     check_depth(manifest.tree, where)
     return manifest
+
+
+def _checked_files(fields: dict[str, Any]) -> list[DataFile]:
+    files = [
+        DataFile(name, naturals([size])[0], bool(reused)) for name, size, reused in fields["files"]
+    ]
+    if "leftovers" in fields:
+        leftovers = fields["leftovers"]
+        require(
+            all(tags is None or type(tags) is bytes for tags in leftovers), "a file's leftovers"
+        )
+        files = [file._replace(leftovers=tags) for file, tags in zip(files, leftovers, strict=True)]
+    require(all(names.save_of(file.name) == fields["save"] for file in files), "a file's name")
+    return files
 
 
 def _stamp(stored: Any) -> Stamp | None:
@@ -263,7 +353,7 @@ def _stamp(stored: Any) -> Stamp | None:
         return None
     time, first_save = stored
     require(time is None or (type(time) is float and 0 <= time < 2**36), "its time")
-    return Stamp(time, first_save and _save_name(first_save))
+    return Stamp(time, _save_name(first_save) if first_save else first_save)
 
 
 def _holds_whole_keys(spec: ArraySpec) -> bool:

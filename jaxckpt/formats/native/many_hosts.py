@@ -1,104 +1,24 @@
-"""What a save on many hosts adds: checks that they agree, and the joining of their reports."""
+"""What a save on many hosts adds: proof that they share the folder, and joining their reports.
+
+Each process numbers the arrays inside a `PerProcess` after the shared ones, as if it were alone. In
+the checkpoint they follow each other, process by process.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from xxhash import xxh3_128, xxh3_128_digest
+import numpy as np
 
 from jaxckpt import context
-from jaxckpt.errors import CheckpointError, MismatchError
+from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.table import Table
 from jaxckpt.formats.native.visibility import becomes_visible
-from jaxckpt.formats.native.writer import blocks_of
-from jaxckpt.sources.base import Source
+from jaxckpt.sources.fingerprints import sort_key
 from jaxckpt.stores import Store
-from jaxckpt.text import printable, some
 from jaxckpt.tree.encoding import EncodedTree, decode_tree, encode_tree
-from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
-from jaxckpt.tree.paths import label
-from jaxckpt.tree.values import encode_value, pack
-
-
-def _common(root: Child) -> Child:
-    """Return what must be the same on all: the tree with dicts sorted and `PerProcess` emptied."""
-
-    def on_node(node: Node, children: list[Child]) -> Node:
-        if node.kind == "per_process":
-            return Node(node.kind, (), [])
-        if node.kind not in ("dict", "defaultdict"):
-            return with_children(node, children)
-        items = sorted(zip(node.keys, children, strict=True), key=lambda item: _rank(item[0]))
-        return dataclasses.replace(node, keys=[k for k, _ in items], children=[c for _, c in items])
-
-    return fold(root, lambda leaf: leaf, on_node)
-
-
-def _per_process(root: Child) -> list[Node]:
-    """Return the `PerProcess` nodes, in an order that does not depend on that of any dict."""
-    nodes = [(p, n) for p, n in walk(root) if isinstance(n, Node) and n.kind == "per_process"]
-    return [node for _, node in sorted(nodes, key=lambda item: _rank(item[0]))]
-
-
-def _rank(key: Any) -> bytes:
-    return pack(encode_value(key))
-
-
-def fingerprints(source: Source) -> dict[str, bytes]:
-    """Return a hash of each node and leaf that must be the same on every process."""
-    arrays = [_array_fingerprint(source, number) for number in range(source.shared)]
-    found = {}
-    for position, (path, child) in enumerate(walk(_common(source.outline.root))):
-        if isinstance(child, Node):
-            keys = encode_value(list(child.keys))
-            data = pack([child.kind, child.name, child.static, keys, child.attributes])
-        else:
-            data = pack(child.data) if isinstance(child, Value) else pack([child, arrays[child]])
-        name = printable(label(path))
-        found[name if name not in found else f"{name} ({position})"] = xxh3_128_digest(data)
-    return found
-
-
-def _array_fingerprint(source: Source, number: int) -> bytes:
-    spec = source.outline.arrays[number]
-    layout = spec.layout
-    digest = xxh3_128(repr(dataclasses.replace(spec, layout=None)).encode())
-    if layout is not None:
-        digest.update(
-            pack([layout.spec, layout.mesh and hash(layout.mesh.shape + layout.mesh.devices)])
-        )
-    if not source.is_global(number):
-        for part in source.stream(number) if spec.nbytes else ():
-            for block in blocks_of(part):
-                digest.update(block.data)
-    return digest.digest()
-
-
-def find_odd_process(own: dict[str, bytes]) -> int | None:
-    """Begin a round. On process 0, return the first process with other `fingerprints`, if any."""
-    digests = context.meeting().gather(xxh3_128_digest(pack(own)))
-    if digests is None:
-        return None
-    return next((process for process, digest in enumerate(digests) if digest != digests[0]), None)
-
-
-def refuse_differences(
-    own: dict[str, bytes],
-    odd: int,
-    cure: str = "Wrap what is meant to differ in jaxckpt.PerProcess.",
-) -> NoReturn:
-    """Raise, on every process, the error that names where one's state differs from process 0's."""
-    meeting = context.meeting()
-    received = meeting.gather(own if meeting.index in (0, odd) else None)
-    if received is None:
-        meeting.broadcast(None)  # No verdict comes. This wait ends with the error of process 0.
-        raise AssertionError("process 0 has found no difference")
-    first, other = received[0], received[odd]
-    differing = [name for name in first | other if first.get(name) != other.get(name)]
-    raise MismatchError(
-        f"Process {odd} and process 0 hold different values at {some(differing)}. {cure}"
-    )
+from jaxckpt.tree.outline import Child, Node, fold, walk, with_children
 
 
 def check_shared_folder(store: Store, marker: str) -> None:
@@ -113,42 +33,67 @@ def check_shared_folder(store: Store, marker: str) -> None:
 
 
 def report(placed: PieceLocations, table: Table, shared: int, root: Child) -> list[Any]:
-    """Return what one process tells process 0 once its files are durable."""
-    own = [child for node in _per_process(root) for child in node.children]
-    tree = encode_tree(Node("list", range(len(own)), own))
-    return [placed.encode(), table.part(shared).encode(), tree]
+    """Return what one process tells process 0 once its files are durable.
+
+    That is where its pieces lie, and the arrays and values of its own in each `PerProcess`.
+    """
+    own_values = [child for node in _per_process_nodes(root) for child in node.children]
+    own_tree = encode_tree(Node("list", range(len(own_values)), own_values))
+    return [placed.encode(), table.part(slice(shared, None)).encode(), own_tree]
 
 
 def merged(
     reports: Sequence[list[Any]], table: Table, shared: int, root: Child
 ) -> tuple[PieceLocations, Table, EncodedTree]:
     """Return the pieces, arrays and tree of the whole checkpoint, from every process's report."""
-    tables, placements, values = [table.part(0, shared)], [], []
     shared_pieces = int(table.first_piece[shared])
-    more_arrays = more_pieces = 0
+    tables = [table.part(slice(shared))]
+    placements = []
+    values_by_process = []
+    arrays_before = 0
+    pieces_before = 0
     for encoded_placed, encoded_table, encoded_tree in reports:
-        placed, own = PieceLocations.decode(encoded_placed), Table.decode(encoded_table)
-        pieces = placed.pieces + (placed.pieces >= shared_pieces) * more_pieces
+        placed = PieceLocations.decode(encoded_placed)
+        is_shared = placed.pieces < shared_pieces
+        pieces = np.where(is_shared, placed.pieces, placed.pieces + pieces_before)
         placements.append(dataclasses.replace(placed, pieces=pieces))
-        tree = decode_tree(EncodedTree(*encoded_tree), shared + len(own.types))
-        values.append(_renumbered(tree, shared, more_arrays).children)
-        tables.append(own)
-        more_arrays += len(own.types)
-        more_pieces += int(own.first_piece[-1])
-    whole = Table.joined(tables)
-    return PieceLocations.joined(placements, whole), whole, encode_tree(_filled(root, values))
+
+        own_table = Table.decode(encoded_table)
+        own_tree = decode_tree(EncodedTree(*encoded_tree), shared + len(own_table.types))
+        tables.append(own_table)
+        values_by_process.append(_renumbered(own_tree, shared, arrays_before).children)
+        arrays_before += len(own_table.types)
+        pieces_before += int(own_table.first_piece[-1])
+    whole_table = Table.joined(tables)
+    whole_tree = encode_tree(_with_all_values(root, values_by_process))
+    return PieceLocations.joined(placements, whole_table), whole_table, whole_tree
 
 
-def _renumbered(tree: Child, start: int, shift: int) -> Node:
-    return fold(tree, lambda n: n + shift if type(n) is int and n >= start else n, with_children)
+def _per_process_nodes(root: Child) -> list[Node]:
+    """Return the `PerProcess` nodes, in an order that does not depend on that of any dict."""
+    nodes = [
+        (path, node)
+        for path, node in walk(root)
+        if isinstance(node, Node) and node.kind == "per_process"
+    ]
+    return [node for _, node in sorted(nodes, key=lambda item: sort_key(item[0]))]
 
 
-def _filled(root: Child, values: list[list[Child]]) -> Child:
-    by_node = dict(zip(_per_process(root), zip(*values, strict=True), strict=True))
+def _renumbered(tree: Child, shared: int, shift: int) -> Node:
+    def on_leaf(leaf: Any) -> Any:
+        return leaf + shift if type(leaf) is int and leaf >= shared else leaf
+
+    return fold(tree, on_leaf, with_children)
+
+
+def _with_all_values(root: Child, values_by_process: list[list[Child]]) -> Child:
+    """Return a tree in which each `PerProcess` has one child for each process."""
+    values_by_node = zip(*values_by_process, strict=True)
+    values_of = dict(zip(_per_process_nodes(root), values_by_node, strict=True))
 
     def on_node(node: Node, children: list[Child]) -> Node:
-        if node not in by_node:
+        if node not in values_of:
             return with_children(node, children)
-        return Node(node.kind, range(len(values)), list(by_node[node]))
+        return Node(node.kind, range(len(values_by_process)), list(values_of[node]))
 
     return fold(root, lambda leaf: leaf, on_node)

@@ -6,15 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.formats.native import blocks
 from jaxckpt.formats.native.manifest import DataFile, Manifest
-from jaxckpt.formats.native.table import Table, ranges
+from jaxckpt.formats.native.table import (
+    BLOCK,
+    CHECKSUM,
+    Table,
+    block_count,
+    ranges,
+    starts,
+)
 from jaxckpt.tree.encoding import EncodedTree
 
 
 @dataclass(frozen=True, eq=False)
 class PieceLocations:
-    """Some pieces and where they lie, by column."""
+    """Some pieces and where they lie: the part of a manifest that one process has written.
+
+    Attributes:
+        files: The files that hold them.
+        pieces: The number of each.
+        piece_files: For each, the position of its file in `files`.
+        piece_offsets: Where each starts in that file.
+        checksums: Those of their blocks, joined.
+        block_sizes: The stored size of each block. Empty when none is compressed.
+    """
 
     files: list[DataFile]
     pieces: np.ndarray
@@ -22,24 +37,30 @@ class PieceLocations:
     piece_offsets: np.ndarray
     checksums: bytes
     block_sizes: np.ndarray
-    """Empty when none of these blocks is compressed."""
 
     def encode(self) -> list[Any]:
         """Return these as plain data, for the way to process 0."""
-        columns = self.pieces, self.piece_files, self.piece_offsets, self.block_sizes
-        packed = [
-            column.astype(dtype).tobytes() for column, dtype in zip(columns, _DTYPES, strict=True)
+        return [
+            self.files,
+            self.checksums,
+            self.pieces.astype("<u8").tobytes(),
+            self.piece_files.astype("<u4").tobytes(),
+            self.piece_offsets.astype("<u8").tobytes(),
+            self.block_sizes.astype("<u4").tobytes(),
         ]
-        return [self.files, self.checksums, *packed]
 
     @classmethod
     def decode(cls, data: list[Any]) -> "PieceLocations":
         """Return the locations of `encode`."""
-        pieces, files, offsets, sizes = (
-            np.frombuffer(column, dtype).astype(np.int64)
-            for column, dtype in zip(data[2:], _DTYPES, strict=True)
+        files, checksums, pieces, piece_files, piece_offsets, block_sizes = data
+        return cls(
+            files=[DataFile(*file) for file in files],
+            pieces=np.frombuffer(pieces, "<u8").astype(np.int64),
+            piece_files=np.frombuffer(piece_files, "<u4").astype(np.int64),
+            piece_offsets=np.frombuffer(piece_offsets, "<u8").astype(np.int64),
+            checksums=checksums,
+            block_sizes=np.frombuffer(block_sizes, "<u4").astype(np.int64),
         )
-        return cls([DataFile(*file) for file in data[0]], pieces, files, offsets, data[1], sizes)
 
     @classmethod
     def joined(cls, groups: Sequence["PieceLocations"], table: Table) -> "PieceLocations":
@@ -69,16 +90,22 @@ class PieceLocations:
         order = np.argsort(self.pieces, kind="stable")
         if not np.array_equal(self.pieces[order], np.arange(table.first_piece[-1])):
             raise AssertionError("the processes did not write each piece exactly once")
-        counts = blocks.count(table.piece_sizes)
-        firsts = np.cumsum(counts[self.pieces]) - counts[self.pieces]
-        by_block = ranges(firsts[order], counts)
-        checksums = np.frombuffer(self.checksums, f"V{blocks.CHECKSUM}")[by_block].tobytes()
-        sizes = self.block_sizes[by_block] if len(self.block_sizes) else self.block_sizes
-        files, offsets = self.piece_files[order], self.piece_offsets[order]
-        return Manifest(save, tree, metadata, table, self.files, files, offsets, checksums, sizes)
-
-
-_DTYPES = ("<u8", "<u4", "<u8", "<u4")
+        # The blocks are listed in the order in which they were written, and must be put in that
+        # of the pieces.
+        counts = block_count(table.piece_sizes)
+        first_blocks = starts(counts[self.pieces])[:-1]
+        blocks = ranges(first_blocks[order], counts)
+        return Manifest(
+            save=save,
+            tree=tree,
+            metadata=metadata,
+            table=table,
+            files=self.files,
+            piece_files=self.piece_files[order],
+            piece_offsets=self.piece_offsets[order],
+            checksums=np.frombuffer(self.checksums, f"V{CHECKSUM}")[blocks].tobytes(),
+            block_sizes=self.block_sizes[blocks] if len(self.block_sizes) else self.block_sizes,
+        )
 
 
 def _column(parts: list[np.ndarray]) -> np.ndarray:
@@ -86,8 +113,9 @@ def _column(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _raw_sizes(table: Table, pieces: np.ndarray) -> np.ndarray:
+    """Return the size of each block of some pieces that are not compressed."""
     nbytes = table.sizes_of(pieces)
-    counts = blocks.count(nbytes)
-    sizes = np.full(counts.sum(), blocks.BLOCK)
-    sizes[np.cumsum(counts) - 1] = (nbytes - 1) % blocks.BLOCK + 1
+    counts = block_count(nbytes)
+    sizes = np.full(counts.sum(), BLOCK)
+    sizes[np.cumsum(counts) - 1] = (nbytes - 1) % BLOCK + 1
     return sizes

@@ -19,8 +19,7 @@ from jaxckpt.errors import CorruptError, ReplacedError
 from jaxckpt.formats.native import manifest as manifests
 from jaxckpt.formats.native import segments
 from jaxckpt.formats.native.segments import Segment
-from jaxckpt.formats.native.table import ranges
-from jaxckpt.formats.native.writer import SMALL
+from jaxckpt.formats.native.table import SMALL
 from jaxckpt.sources.base import Damage, Request, Source, batches
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores import Store, names
@@ -46,7 +45,7 @@ _MISSING, _CUT, _WRONG = "is missing", "is cut short", "fails its checksum"
 def suspect(store: Store, manifest: manifests.Manifest, piece: int) -> tuple[str, bytes]:
     """Name a piece by its content, and so in every checkpoint beside this one that shares it."""
     first = int(manifest.table.first_block[piece])
-    return os.path.dirname(store.location), manifest.sums(first, first + 1)
+    return os.path.dirname(store.location), manifest.checksums_of(slice(first, first + 1))
 
 
 class _Fault(NamedTuple):
@@ -135,11 +134,10 @@ class NativeSource(Source):
         """Before a large allocation, see that its files exist and are as long as they claim."""
         table = self.manifest.table
         arrays = np.array([array for array, region in requests if region is None], np.int64)
-        firsts = table.first_piece[arrays]
-        pieces = ranges(firsts, table.first_piece[arrays + 1] - firsts)
+        pieces = table.pieces_of(arrays)
         if table.piece_sizes[pieces].sum() < _LARGE:
             return
-        files = self.manifest.piece_files[pieces]
+        files = self.manifest.locate(pieces).files
         for file, problem in self._wrong_sizes(np.unique(files).tolist()):
             if problem in (_MISSING, _CUT):
                 self._raise(_Fault(file, pieces[files == file][:1].tolist(), problem))
@@ -240,17 +238,20 @@ class NativeSource(Source):
             except EOFError:
                 return self._cut_faults(job)
             for part, (_, data) in zip(job, wanted, strict=True):
-                if (damaged := part.deliver(self.manifest, data)) is not None:
+                damaged = part.deliver(data)
+                if damaged is not None:
                     faults.append(_Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
         return faults
 
     def _cut_faults(self, job: list[Segment]) -> list[_Fault]:
         """Name the pieces that reach past the end of a file, and not their sound neighbours."""
-        manifest, file = self.manifest, job[0].file
-        entry = self.store.entries([name := manifest.files[file].name]).get(name)
+        file = job[0].file
+        name = self.manifest.files[file].name
+        entry = self.store.entries([name]).get(name)
+        size = 0 if entry is None else entry.size
         pieces = np.array([piece for part in job for piece in part.pieces()], np.int64)
-        ends = manifest.piece_offsets[pieces] + manifest.stored_sizes[pieces]
-        return [_Fault(file, pieces[ends > (entry.size if entry else 0)].tolist(), _CUT)]
+        _, offsets, lengths = self.manifest.locate(pieces)
+        return [_Fault(file, pieces[offsets + lengths > size].tolist(), _CUT)]
 
 
 class _OpenFiles:

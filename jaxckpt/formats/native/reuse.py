@@ -1,20 +1,21 @@
-"""Incremental saves: find pieces that a base already holds, and link the files that hold them."""
+"""Incremental saves: find pieces that a base already holds, and link the files that hold them.
 
-import itertools
+A piece of the base that has the same bytes as a new piece is called its twin.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from jaxckpt import context
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.formats.native import blocks, manifest, plan, segments
+from jaxckpt.formats.native import manifest, plan, segments
 from jaxckpt.formats.native.leftovers import Leftovers
 from jaxckpt.formats.native.manifest import DataFile, Manifest
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import SUSPECTS, NativeSource, suspect
-from jaxckpt.formats.native.table import Table, ranges
+from jaxckpt.formats.native.table import ALIGNMENT, CHECKSUM, Table, block_count
 from jaxckpt.formats.native.writer import MOST_WORKERS, FileNames, blocks_of
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store
@@ -58,30 +59,36 @@ def link_unchanged(
         What those files hold.
     """
     old = base.manifest
-    by_file: dict[int, dict[int, int]] = defaultdict(dict)
+    places = old.locate()
+    twins_by_file: dict[int, dict[int, int]] = defaultdict(dict)
     for piece, twin in _twins(source, table, pieces, old):
-        by_file[int(old.piece_files[twin])][piece] = twin
-    needed = {number: _distinct(old, pairs.values()) for number, pairs in by_file.items()}
+        twins_by_file[int(places.files[twin])][piece] = twin
+
     leftovers = Leftovers(old, source.outline, context.meeting().count)
-    tags = {
-        number: leftovers.of_file(number, twins)
-        for number, twins in needed.items()
-        if padded(old.stored_sizes[twins], blocks.ALIGNMENT).sum()
-        >= _IN_USE * old.files[number].size
-    }
-    worthwhile = {number: needed[number] for number in tags if tags[number] is not None}
-    damaged = _damaged_files(base, worthwhile)
+    needed: dict[int, np.ndarray] = {}
+    tags: dict[int, bytes] = {}
+    for number, twin_of in twins_by_file.items():
+        twins = np.array(list(twin_of.values()))
+        _, one_at_each_place = np.unique(places.offsets[twins], return_index=True)
+        twins = twins[one_at_each_place]
+        if padded(places.lengths[twins], ALIGNMENT).sum() < _IN_USE * old.files[number].size:
+            continue
+        file_tags = leftovers.of_file(number, twins)
+        if file_tags is not None:
+            needed[number] = twins
+            tags[number] = file_tags
+    damaged = _damaged_files(base, needed)
 
     def link(job: tuple[int, str]) -> PieceLocations | None:
         number, name = job
-        file, pairs = old.files[number], by_file[number]
-        twins = np.array(list(pairs.values()))
-        if not store.link(base.store, file.name, name):
+        if not store.link(base.store, old.files[number].name, name):
             return None
+        new_pieces = np.array(list(twins_by_file[number]))
+        twins = np.array(list(twins_by_file[number].values()))
         context.count_written(int(old.table.piece_sizes[twins].sum()))
-        return in_linked_file(old, number, name, np.array(list(pairs)), twins, tags[number])
+        return in_linked_file(old, number, name, new_pieces, twins, tags[number])
 
-    jobs = [(number, file_names.next()) for number in worthwhile if number not in damaged]
+    jobs = [(number, file_names.next()) for number in needed if number not in damaged]
     placements = [placed for placed in run_all(link, jobs, store.writers) if placed is not None]
     # A base's files also go missing when another save replaces it, and that is no damage.
     if damaged and manifest.save_in(base.store) == old.save:
@@ -102,40 +109,43 @@ def in_linked_file(
     leftovers: bytes | None = None,
 ) -> PieceLocations:
     """Return where some pieces lie, whose `twins` are in a file of `old` that has a new name."""
-    by_block = ranges(old.table.first_block[twins], blocks.count(old.table.piece_sizes[twins]))
+    blocks = old.blocks_of(twins)
     return PieceLocations(
-        [DataFile(name, old.files[number].size, reused=True, leftovers=leftovers)],
-        pieces,
-        np.zeros(len(twins), np.int64),
-        old.piece_offsets[twins],
-        np.frombuffer(old.checksums, f"V{blocks.CHECKSUM}")[by_block].tobytes(),
-        old.block_sizes[by_block] if len(old.block_sizes) else old.block_sizes,
+        files=[DataFile(name, old.files[number].size, reused=True, leftovers=leftovers)],
+        pieces=pieces,
+        piece_files=np.zeros(len(twins), np.int64),
+        piece_offsets=old.locate(twins).offsets,
+        checksums=old.checksums_of(blocks),
+        block_sizes=old.stored_sizes_of(blocks),
     )
 
 
-def _distinct(old: Manifest, pieces: Iterable[int]) -> np.ndarray:
-    """Return one of the pieces at each place in a file."""
-    found = np.array(list(pieces))
-    return found[np.unique(old.piece_offsets[found], return_index=True)[1]]
-
-
 def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int]:
-    """Check this save's share of some pieces in each file, and all of any that failed before."""
-    old, present = base.manifest, base.store.list()
-    sizes = {name: entry.size for name, entry in present.items()}
+    """Check this save's share of the needed pieces in each file, and return the files that fail.
+
+    To read back all that is linked would cost as much as a full save. So each save of a chain reads
+    another share of it, and the whole of each piece that has failed in this process before.
+    """
+    old = base.manifest
+    sizes = {name: entry.size for name, entry in base.store.list().items()}
     cut = {n for n in needed if sizes.get(old.files[n].name) != old.files[n].size}
     pieces = np.concatenate([np.zeros(0, int), *(needed[n] for n in needed if n not in cut)])
-    # A piece keeps its place from save to save, and so its turn.
-    file_sizes = np.array([file.size for file in old.files], np.int64)[old.piece_files[pieces]]
-    turns = (old.generation % _TURNS + old.piece_offsets[pieces] * _TURNS // file_sizes) % _TURNS
-    counts = blocks.count(old.table.piece_sizes[pieces])
-    firsts, stops = counts * turns // _TURNS, counts * (turns + 1) // _TURNS
+    files, offsets, _ = old.locate(pieces)
+    # A piece of few blocks has some in only a few turns. Its place in its file, which stays the
+    # same from save to save, spreads those turns over the chain.
+    file_sizes = np.array([file.size for file in old.files], np.int64)[files]
+    turns = (old.generation % _TURNS + offsets * _TURNS // file_sizes) % _TURNS
+    counts = block_count(old.table.piece_sizes[pieces])
+    firsts = counts * turns // _TURNS
+    stops = counts * (turns + 1) // _TURNS
+
     names = [suspect(base.store, old, piece) for piece in pieces] if SUSPECTS else []
-    again = [n for n, name in enumerate(names) if name in SUSPECTS]
-    firsts[again], stops[again] = 0, counts[again]
+    failed_before = [position for position, name in enumerate(names) if name in SUSPECTS]
+    firsts[failed_before] = 0
+    stops[failed_before] = counts[failed_before]
     parts = segments.for_blocks(old, pieces, firsts, stops, base.store.read_size)
     failing = base.failing_files(parts)
-    SUSPECTS.difference_update(names[n] for n in again if old.piece_files[pieces[n]] not in failing)
+    SUSPECTS.difference_update(names[n] for n in failed_before if files[n] not in failing)
     return cut | failing
 
 
@@ -143,32 +153,31 @@ def _twins(
     source: Source, table: Table, pieces: np.ndarray, old: Manifest
 ) -> list[tuple[int, int]]:
     """Return each piece whose bytes the base holds, with the base's piece."""
-    firsts = old.table.first_block.tolist()
-    sums = [old.sums(first, stop) for first, stop in itertools.pairwise(firsts)]
-    openings = {piece[: blocks.CHECKSUM] for piece in sums}
-    by_sums = {piece: number for number, piece in enumerate(sums)}
-    old_types = old.table.types[old.table.arrays_of(np.arange(len(sums)))].tolist()
+    old_checksums = old.checksums_by_piece()
+    first_checksums = {checksums[:CHECKSUM] for checksums in old_checksums}
+    by_checksums = {checksums: piece for piece, checksums in enumerate(old_checksums)}
+    old_itemsizes = old.table.itemsizes_of(np.arange(len(old_checksums))).tolist()
 
     def compare(group: slice) -> list[tuple[int, int]]:
-        found = []
+        pairs = []
         arrays = source.borrow(table.requests(pieces[group]))
         for piece, values in zip(pieces[group].tolist(), arrays, strict=True):
             digests = (xxh3_128_digest(block.data) for block in blocks_of(values))
             # A piece that has changed has most likely changed from its first block on.
-            if (opening := next(digests)) not in openings:
+            first = next(digests)
+            if first not in first_checksums:
                 continue
-            own = opening + b"".join(digests)
+            checksums = first + b"".join(digests)
             # Among equal pieces, such as zeros, the one in the same place keeps its file in use.
-            twin = piece if sums[piece : piece + 1] == [own] else by_sums.get(own)
-            if (
-                twin is not None
-                and old.table.specs[old_types[twin]].dtype.itemsize == values.itemsize
-            ):
-                found.append((piece, twin))
+            is_unchanged = piece < len(old_checksums) and old_checksums[piece] == checksums
+            twin = piece if is_unchanged else by_checksums.get(checksums)
+            # A compressed block can be read only with the size of element that it was split by.
+            if twin is not None and old_itemsizes[twin] == values.itemsize:
+                pairs.append((piece, twin))
         context.pulse()
-        return found
+        return pairs
 
     source.expect(table.requests(pieces))
     workers = min(MOST_WORKERS, cores())
     groups = plan.files(table.sizes_of(pieces), workers)
-    return [pair for found in run_all(compare, groups, workers) for pair in found]
+    return [pair for pairs in run_all(compare, groups, workers) for pair in pairs]

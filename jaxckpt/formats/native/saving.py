@@ -7,69 +7,21 @@ publishes the manifest on other terms than `save` does.
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from jaxckpt import context
-from jaxckpt.formats.native import many_hosts, plan, reuse
+from jaxckpt.formats.native import many_hosts, reuse
 from jaxckpt.formats.native.commit import ABANDONED_AFTER, Commit
 from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.formats.native.piece_locations import PieceLocations
+from jaxckpt.formats.native.plan import SavePlan
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.native.table import Table
 from jaxckpt.formats.native.writer import FileNames, write_pieces
-from jaxckpt.sources.base import Request, Source
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.fingerprints import find_odd_process, refuse_differences
 from jaxckpt.stores import names
 from jaxckpt.stores.destination import Destination
-from jaxckpt.tree.encoding import EncodedTree, check_depth, encode_tree
-from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.values import encode_value
-
-
-@dataclass(frozen=True, eq=False)
-class SavePlan:
-    """All that this process knows of a save before any I/O. It keeps no array of the state alive.
-
-    Attributes:
-        metadata: In the form that `encode_value` gives.
-        table: The arrays, and how each is cut into pieces.
-        pieces: The pieces that this process writes.
-        shared: How many arrays, from the first, stand outside every `PerProcess`.
-        fingerprints: On many hosts, hashes of what must be the same on all.
-    """
-
-    tree: EncodedTree
-    metadata: Any
-    foreign: Foreign | None
-    table: Table
-    pieces: np.ndarray
-    shared: int
-    fingerprints: dict[str, bytes]
-
-    @property
-    def requests(self) -> list[Request]:
-        """What this process will read, and so all that a background save must copy."""
-        return self.table.requests(self.pieces)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of what this process writes."""
-        return int(self.table.sizes_of(self.pieces).sum())
-
-
-def plan_save(source: Source) -> SavePlan:
-    """Plan this process's part in saving a source, or refuse what cannot be stored."""
-    meeting = context.meeting()
-    tree = encode_tree(source.outline.root)
-    check_depth(tree, "The state")
-    metadata = encode_value(source.metadata)
-    foreign = source.foreign()
-    fingerprints = many_hosts.fingerprints(source) if meeting.count > 1 else {}
-    tilings = plan.tilings(source, meeting.index, meeting.count)
-    cut = plan.plan(source.outline.arrays, tilings, meeting.index)
-    return SavePlan(tree, metadata, foreign, cut.table, cut.pieces, source.shared, fingerprints)
 
 
 def save(planned: SavePlan, source: Source, destination: Destination) -> int:
@@ -140,12 +92,12 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
 
     def _open_folder_together(self) -> None:
         """Check that all hosts save the same state to the same folder, which process 0 opens."""
-        odd_process = many_hosts.find_odd_process(self._plan.fingerprints)
+        odd_process = find_odd_process(self._plan.fingerprints)
         if self._meeting.index == 0 and odd_process is None:
             self._open_folder()
         odd_process, self._save = self._meeting.broadcast([odd_process, self._save])
         if odd_process is not None:
-            many_hosts.refuse_differences(self._plan.fingerprints, odd_process)
+            refuse_differences(self._plan.fingerprints, odd_process)
         if self._meeting.index != 0:
             many_hosts.check_shared_folder(self._store, names.scratch_file(self._save, "start"))
 

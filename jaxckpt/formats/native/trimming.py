@@ -9,7 +9,6 @@ from jaxckpt.formats.native.manifest import Manifest, Stamp
 from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.reuse import in_linked_file
-from jaxckpt.formats.native.table import Table, ranges
 from jaxckpt.formats.native.writer import FileNames, write_pieces
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.tree.encoding import encode_tree
@@ -31,16 +30,16 @@ def write_trimmed(
     store = source.store
     old = source.manifest
     arrays = np.array(kept.source_arrays, np.int64)
-    used, types = np.unique(old.table.types[arrays], return_inverse=True)
-    table = Table([old.table.specs[n] for n in used], [old.table.grids[n] for n in used], types)
-    old_pieces = ranges(old.table.first_piece[arrays], np.diff(old.table.first_piece)[arrays])
+    table = old.table.part(arrays)
+    old_pieces = old.table.pieces_of(arrays)
+    old_files = old.locate().files
     file_names = FileNames(save, 0)
 
     listed = store.list()
     linked: list[PieceLocations] = []
     shared_files = []
     for number, file in enumerate(old.files):
-        pieces = np.flatnonzero(old.piece_files[old_pieces] == number)
+        pieces = np.flatnonzero(old_files[old_pieces] == number)
         if len(pieces) and file.name in listed and listed[file.name].links > 1:
             for group in plan.files(table.piece_sizes[pieces], 1):
                 kept.read(table.requests(pieces[group]))  # This raises if they are damaged.
@@ -48,8 +47,8 @@ def write_trimmed(
             if store.link(store, file.name, name):
                 linked.append(in_linked_file(old, number, name, pieces, old_pieces[pieces]))
                 shared_files.append(number)
-    rest = np.flatnonzero(~np.isin(old.piece_files[old_pieces], shared_files))
-    written = write_pieces(kept, table, rest, store, file_names, compress=len(old.block_sizes) > 0)
+    rest = np.flatnonzero(~np.isin(old_files[old_pieces], shared_files))
+    written = write_pieces(kept, table, rest, store, file_names, compress=old.is_compressed)
 
     placed = PieceLocations.joined(linked + written, table)
     has_fewer_leaves = len(leaves(kept.outline.root)) < len(leaves(source.outline.root))
@@ -61,7 +60,7 @@ def write_trimmed(
         stamp=Stamp(old.stamp.time if old.stamp else None, old.first_save),
         is_trimmed=old.is_trimmed or has_fewer_leaves,
     )
-    in_shared_files = old.table.arrays_of(np.flatnonzero(np.isin(old.piece_files, shared_files)))
+    in_shared_files = old.table.arrays_of(np.flatnonzero(np.isin(old_files, shared_files)))
     remaining = sorted(set(in_shared_files.tolist()) - set(arrays.tolist()))
     paths = source.outline.array_paths()
     return new, [label(paths[array]) for array in remaining]

@@ -11,13 +11,12 @@ from xxhash import xxh3_128_digest
 
 from jaxckpt import context
 from jaxckpt.devices.transfers import HOST_BUDGET
-from jaxckpt.formats.native import blocks, plan
-from jaxckpt.formats.native.blocks import ALIGNMENT, BLOCK
+from jaxckpt.formats.native import plan
 from jaxckpt.formats.native.manifest import DataFile
 from jaxckpt.formats.native.piece_locations import PieceLocations
-from jaxckpt.formats.native.table import Table
-from jaxckpt.formats.shared.padding import has_padding, with_zero_padding
+from jaxckpt.formats.native.table import ALIGNMENT, BLOCK, SMALL, Table
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.padding import has_padding, with_zero_padding
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileWriter
 from jaxckpt.stores.buffers import PAGE, as_bytes
@@ -25,18 +24,18 @@ from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.regions import Grid, slices
 
-SMALL = 64 << 10
-"""Pieces up to this size are joined before they are written, and read in runs."""
-
+MOST_WORKERS = HOST_BUDGET // plan.FILE
+"""Each thread may hold one file's pieces on the host."""
+_MOST_WORKERS_FROM_FILES = 3
+"""A source that reads files needs about as much memory again, for what it downloads or decodes."""
 _JOINED = 1 << 20
+"""How many bytes of small pieces are written at once."""
 _RUN = 4 << 20
+"""How many bytes of a large piece are hashed and then written, while the CPU's cache has them."""
 _PAGE_ALIGNED_FROM = 1 << 20
 _COMPRESSED_FROM = 1 << 10
 _SYNCED_TOGETHER = 64
 """A disk that flushes its cache stalls every write, so this many files wait for one another."""
-MOST_WORKERS = HOST_BUDGET // plan.FILE
-_MOST_WORKERS_FROM_FILES = 3
-"""A source that reads files needs about as much memory again, for what it downloads or decodes."""
 
 
 class FileNames:
@@ -64,7 +63,9 @@ def write_pieces(
 ) -> list[PieceLocations]:
     """Write some pieces durably, and return what each new file holds."""
     sizes = table.sizes_of(pieces)
-    wanted = max(store.writers, min(MOST_WORKERS, cores()) * compress)
+    wanted = store.writers
+    if compress:  # Then it is the cores that set the pace, and not the store.
+        wanted = max(wanted, min(MOST_WORKERS, cores()))
     groups = plan.files(sizes, wanted)
     largest = max((int(sizes[group].sum()) for group in groups), default=0)
     budget = (_MOST_WORKERS_FROM_FILES if source.locations else MOST_WORKERS) * plan.FILE
@@ -74,22 +75,25 @@ def write_pieces(
         opened: contextlib.ExitStack, job: tuple[str, slice]
     ) -> tuple[FileWriter, PieceLocations]:
         name, group = job
-        own = sizes[group]
-        most = int(own.sum()) + ALIGNMENT * len(own) + PAGE * int((own >= _PAGE_ALIGNED_FROM).sum())
+        piece_sizes = sizes[group]
+        nbytes = int(piece_sizes.sum())
+        page_aligned = np.count_nonzero(piece_sizes >= _PAGE_ALIGNED_FROM)
+        size_with_gaps = nbytes + ALIGNMENT * len(piece_sizes) + PAGE * int(page_aligned)
         requests = table.requests(pieces[group])
-        with store.turn_to_write(int(own.sum())):
+        with store.turn_to_write(nbytes):
             arrays = source.borrow(requests)
-            file = opened.enter_context(contextlib.closing(store.create(name, most)))
+            file = opened.enter_context(contextlib.closing(store.create(name, size_with_gaps)))
             packer = _Packer(file, compress)
-            packer.add(arrays, own.tolist(), [array in source.changeable for array, _ in requests])
+            changeable = [array in source.changeable for array, _ in requests]
+            packer.add(arrays, piece_sizes.tolist(), changeable)
             file.end()
         return file, PieceLocations(
-            [DataFile(name, packer.size)],
-            pieces[group],
-            np.zeros(len(own), np.int64),
-            np.array(packer.offsets, np.int64),
-            b"".join(packer.checksums),
-            np.array(packer.block_sizes if compress else [], np.int64),
+            files=[DataFile(name, packer.size)],
+            pieces=pieces[group],
+            piece_files=np.zeros(len(piece_sizes), np.int64),
+            piece_offsets=np.array(packer.offsets, np.int64),
+            checksums=b"".join(packer.checksums),
+            block_sizes=np.array(packer.block_sizes if compress else [], np.int64),
         )
 
     def finish(file: FileWriter) -> None:
@@ -109,18 +113,27 @@ def write_pieces(
     return placements
 
 
-def stored_form(values: np.ndarray) -> np.ndarray:
-    """Return values in C order, little-endian and with zero padding. Most need no copy."""
-    dtype = values.dtype
-    is_little = dtype.byteorder == "=" and np.little_endian
-    if values.flags.c_contiguous and is_little and not has_padding(dtype):
+def _stored_form(values: np.ndarray) -> np.ndarray:
+    """Return values in C order, little-endian, and with zeros between the fields of a record."""
+    if _is_in_stored_form(values):
         return values
-    return with_zero_padding(values.astype(little_endian(dtype), order="C", copy=False))
+    ordered = values.astype(little_endian(values.dtype), order="C", copy=False)
+    return with_zero_padding(ordered)
+
+
+def _is_in_stored_form(values: np.ndarray) -> bool:
+    dtype = values.dtype
+    if dtype.names is None:
+        is_plain = dtype.isnative and np.little_endian
+    else:
+        is_plain = little_endian(dtype) == dtype and not has_padding(dtype)
+    return is_plain and values.flags.c_contiguous
 
 
 def blocks_of(values: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the blocks of a piece."""
-    return itertools.chain.from_iterable(map(_split, _runs_of(values)))
+    for run in _runs_of(values):
+        yield from _split(run)
 
 
 def _split(run: np.ndarray) -> Iterator[np.ndarray]:
@@ -128,19 +141,19 @@ def _split(run: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _runs_of(values: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a piece a few blocks at a time. One in another order is copied little by little."""
-    dtype = values.dtype
-    if values.flags.c_contiguous and little_endian(dtype) == dtype and not has_padding(dtype):
+    """Yield a piece a few blocks at a time. One in another form is copied little by little."""
+    if _is_in_stored_form(values):
         data = as_bytes(values)
         yield from (data[start : start + _RUN] for start in range(0, len(data), _RUN))
         return
     rest = np.empty(0, np.uint8)
     for region in Grid.of_slabs(values.shape, values.itemsize, _JOINED):
-        part = as_bytes(stored_form(values[slices(region)]))
+        part = as_bytes(_stored_form(values[slices(region)]))
         data = np.concatenate([rest, part]) if len(rest) else part
-        if full := len(data) // BLOCK * BLOCK:
-            yield data[:full]
-        rest = data[full:]
+        in_full_blocks = len(data) // BLOCK * BLOCK
+        if in_full_blocks:
+            yield data[:in_full_blocks]
+        rest = data[in_full_blocks:]
     if len(rest):
         yield rest
 
@@ -149,7 +162,8 @@ class _Packer:
     """Lays pieces one after another in a file."""
 
     def __init__(self, file: FileWriter, compress: bool) -> None:
-        self._file, self._compress = file, compress
+        self._file = file
+        self._compress = compress
         self._copy = np.empty(BLOCK, np.uint8)
         self.size = 0
         self.offsets: list[int] = []
@@ -157,28 +171,36 @@ class _Packer:
         self.block_sizes: list[int] = []
 
     def add(self, arrays: list[np.ndarray], sizes: list[int], changeable: list[bool]) -> None:
-        """Append pieces. A changeable one is hashed and written from one copy, so both agree."""
-        largest = _COMPRESSED_FROM if self._compress else SMALL
+        """Append pieces.
+
+        A `changeable` one is a NumPy leaf, to which another thread may write at any time. It is
+        hashed and written from one copy, so that its checksums always match its bytes.
+        """
+        largest_small = _COMPRESSED_FROM if self._compress else SMALL
         start = 0
-        for small, run in itertools.groupby(sizes, largest.__ge__):
+        for are_small, run in itertools.groupby(size <= largest_small for size in sizes):
             stop = start + len(list(run))
-            step = max(1, _JOINED // max(ALIGNMENT, *sizes[start:stop])) if small else 1
+            step = max(1, _JOINED // max(ALIGNMENT, *sizes[start:stop])) if are_small else 1
             for first in range(start, stop, step):
-                last = min(stop, first + step)
-                if small:
-                    pairs = zip(arrays[first:last], changeable[first:last], strict=True)
-                    self._add_small(
-                        [a.copy() if copy else a for a, copy in pairs], sizes[first:last]
-                    )
+                batch = slice(first, min(stop, first + step))
+                if are_small:
+                    self._add_small(arrays[batch], sizes[batch], changeable[batch])
                 else:
                     self._add_large(arrays[first], changeable[first])
-                context.count_written(sum(sizes[first:last]))
+                context.count_written(sum(sizes[batch]))
             start = stop
 
-    def _add_small(self, arrays: list[np.ndarray], sizes: list[int]) -> None:
+    def _add_small(
+        self, arrays: list[np.ndarray], sizes: list[int], changeable: list[bool]
+    ) -> None:
         parts: list[Any] = []
-        for values, size in zip(map(stored_form, arrays), sizes, strict=True):
-            if gap := -self.size % ALIGNMENT:
+        for values, size, may_change in zip(arrays, sizes, changeable, strict=True):
+            if may_change:
+                values = values.copy()
+            if not _is_in_stored_form(values):
+                values = _stored_form(values)
+            gap = -self.size % ALIGNMENT
+            if gap:
                 parts.append(bytes(gap))
             parts.append(values)
             self.checksums.append(xxh3_128_digest(values))  # type: ignore[arg-type]
@@ -189,8 +211,9 @@ class _Packer:
 
     def _add_large(self, values: np.ndarray, changeable: bool) -> None:
         # On a page boundary, a piece can be read by direct I/O into its final buffer.
-        paged = values.nbytes >= _PAGE_ALIGNED_FROM and not self._compress
-        if gap := -self.size % (PAGE if paged else ALIGNMENT):
+        is_paged = values.nbytes >= _PAGE_ALIGNED_FROM and not self._compress
+        gap = -self.size % (PAGE if is_paged else ALIGNMENT)
+        if gap:
             self._file.write(bytes(gap))
         self.size += gap
         self.offsets.append(self.size)
@@ -200,10 +223,11 @@ class _Packer:
                 self._file.lend(run)
             self.size += values.nbytes
             return
-        planes = blocks.planes_of(values.itemsize)
-        for block in map(self._held_still, blocks_of(values)) if changeable else blocks_of(values):
+        for block in blocks_of(values):
+            if changeable:
+                block = self._held_still(block)
             self.checksums.append(xxh3_128_digest(block.data))
-            stored = blocks.compress(block, planes) if self._compress else block
+            stored = _compressed(block, values.itemsize) if self._compress else block
             self._file.write(stored)
             self.block_sizes.append(len(stored))
             self.size += len(stored)
@@ -211,3 +235,9 @@ class _Packer:
     def _held_still(self, block: np.ndarray) -> np.ndarray:
         self._copy[: len(block)] = block
         return self._copy[: len(block)]
+
+
+def _compressed(block: np.ndarray, itemsize: int) -> bytes | np.ndarray:
+    from jaxckpt.formats.native.compression import compress  # It loads zstandard.
+
+    return compress(block, itemsize)

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxckpt import context
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.shared.padding import with_zero_padding
 from jaxckpt.limits import NESTING
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.padding import with_zero_padding
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.text import count, text_table
 from jaxckpt.tree.dtypes import DType
