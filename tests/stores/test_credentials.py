@@ -1,6 +1,7 @@
 """Profiles, federated identities and regions, with dummy keys and a server on loopback."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -40,6 +41,11 @@ def round_trip(url):
     assert jaxckpt.restore(url) == [1]
 
 
+def keys_used(server):
+    """Return the access keys with which the requests so far were signed."""
+    return {re.search(r"Credential=(\w+)/", header)[1] for header in server.authorizations}
+
+
 @pytest.mark.parametrize("profile", ["default", "profile work"])
 def test_an_aws_profile_gives_the_keys_and_the_region(server, aws, monkeypatch, profile):
     aws.write_text(
@@ -60,9 +66,16 @@ def test_a_profile_may_get_its_keys_from_a_program(server, aws, tmp_path):
 
 
 def test_keys_in_the_environment_outrank_a_profile(server, aws, monkeypatch):
-    for name, value in (servers.s3_variables(server.server_port) | {"AWS_PROFILE": "x"}).items():
-        monkeypatch.setenv(name, value)
+    aws.write_text("[profile work]\naws_access_key_id=FILED\naws_secret_access_key=dummy\n")
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "EXPORTED")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
     round_trip("s3://bucket/a")
+    assert keys_used(server) == {"EXPORTED"}
+    # A profile that is not even there does no harm, since it is never read.
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    round_trip("s3://bucket/b")
+    assert keys_used(server) == {"EXPORTED"}
 
 
 def test_a_profile_that_cannot_be_used_is_named(server, aws, monkeypatch):
