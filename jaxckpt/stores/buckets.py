@@ -16,7 +16,6 @@ from jaxckpt.limits import Limit
 from jaxckpt.stores import credentials, failures
 from jaxckpt.stores.settings import Settings, environment_for
 from jaxckpt.stores.window import Window
-from jaxckpt.text import scrubbed
 
 T = TypeVar("T")
 
@@ -142,7 +141,8 @@ def _connect(url: str, variables: frozenset[tuple[str, str]], patience: int) -> 
         from obstore.store import from_url
     except ImportError:
         raise UnsupportedError(
-            f"{url} needs obstore, which the extra `cloud` brings: pip install 'obstore>=0.12'"
+            f"{url} needs obstore, which the extra `cloud` brings: pip install "
+            "'obstore>=0.12,<0.13'"
         ) from None
     longest = min(patience, _SIGNATURE_LASTS)
     retries: list[Any] = [{"max_retries": 0}, _retrying(longest / 10), _retrying(longest)]
@@ -156,7 +156,7 @@ def _connect(url: str, variables: frozenset[tuple[str, str]], patience: int) -> 
     except UnsupportedError:
         raise
     except (BaseError, ValueError) as error:
-        reason = scrubbed(str(error).partition("\n")[0])
+        reason = failures.first_line(error)
         raise UnsupportedError(
             f"{url} cannot be opened: {reason}. Check the URL and the {settings.prefix} "
             "variables of the environment."
