@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from jaxckpt import limits
@@ -198,8 +199,6 @@ def _dtype(node: Inert, budget: list[int], depth: int) -> np.dtype[Any]:
         raise UnsupportedError(f"Arrays of dtype {printable(node.full_name)} cannot be read.")
     code, state = node.args[0], node.state
     if type(code) is Global and _SMALL_TYPE.fullmatch(code.name):
-        import ml_dtypes
-
         return np.dtype(getattr(ml_dtypes, code.name))
     if type(code) is Global and code.name == "record":
         code = "V0"
