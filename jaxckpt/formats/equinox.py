@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt import limits
@@ -77,7 +77,7 @@ def _open(file: FileReader) -> TreeSource:
 
 def _with_bfloat16(record: Lazy) -> Lazy:
     """Equinox reads with `jnp.load`, to which two anonymous bytes are a bfloat16."""
-    dtype = named_dtype(record.spec.dtype, np.dtype(jnp.bfloat16))
+    dtype = named_dtype(record.spec.dtype, np.dtype(ml_dtypes.bfloat16))
     spec = dataclasses.replace(record.spec, dtype=dtype)
     return Lazy(spec, lambda region: record.read(region).view(dtype))
 

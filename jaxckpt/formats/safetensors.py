@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import IO, Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, ReplacedError, UnsupportedError
@@ -55,9 +55,10 @@ _DTYPES = {
     for code, dtype in {
         "BOOL": "?", "U8": "u1", "U16": "u2", "U32": "u4", "U64": "u8",
         "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8",
-        "F16": "f2", "BF16": jnp.bfloat16, "F32": "f4", "F64": "f8", "C64": "c8",
-        "F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu,
-        "F8_E4M3FNUZ": jnp.float8_e4m3fnuz, "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
+        "F16": "f2", "BF16": ml_dtypes.bfloat16, "F32": "f4", "F64": "f8", "C64": "c8",
+        "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+        "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     }.items()
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -107,7 +108,7 @@ def _check_offsets(header: dict[str, Any], length: int) -> None:
 def _array(name: str, entry: dict[str, Any], fill: strided.Fill, start: int) -> Lazy:
     first, last = entry["data_offsets"]
     if entry["dtype"] == "F4":
-        spec = declared(entry["shape"], np.dtype(jnp.float4_e2m1fn), name)
+        spec = declared(entry["shape"], np.dtype(ml_dtypes.float4_e2m1fn), name)
         require(spec.nbytes == 2 * (last - first), "an array's length")
         return strided.stored_array(spec, functools.partial(_unpacking, fill, start + first), 0)
     if entry["dtype"] not in _DTYPES:

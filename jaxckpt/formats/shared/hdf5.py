@@ -8,7 +8,7 @@ import posixpath
 from typing import IO, Any
 
 import h5py
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt import limits
@@ -171,7 +171,7 @@ class Hdf5File:
         # The elements of a dataset may be arrays themselves.
         dtype, inner = _plain(dataset.dtype.base), dataset.dtype.shape
         if dtype == "V2" and self.attributes.get("/".join((*keys, "dtype"))) == "bfloat16":
-            dtype = np.dtype(jnp.bfloat16)  # As Keras 3 marks it.
+            dtype = np.dtype(ml_dtypes.bfloat16)  # As Keras 3 marks it.
         spec = declared(dataset.shape + inner, dtype, name)
         if dtype.hasobject:
             self._load(max(math.prod(spec.shape), chunk) * _ITEM_BYTES)

@@ -9,7 +9,7 @@ import tokenize
 import warnings
 from typing import IO, NamedTuple
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt.errors import CheckpointError
@@ -58,7 +58,7 @@ def read_header(stream: IO[bytes]) -> Header:
             header = Header(
                 *parse(io.BytesIO(field + plain), max_header_size=_LONGEST_HEADER), data
             )
-            return header._replace(dtype=np.dtype(jnp.float8_e5m2)) if is_float8 else header
+            return header._replace(dtype=np.dtype(ml_dtypes.float8_e5m2)) if is_float8 else header
     except (SyntaxError, MemoryError, tokenize.TokenError):
         raise ValueError("its npy header is not valid") from None
 

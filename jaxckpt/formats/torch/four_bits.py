@@ -4,7 +4,7 @@ They come back with one value in each element, and so with a last axis of twice 
 safetensors gives the same tensor.
 """
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt.sources.lazy import Lazy, new_array
@@ -12,7 +12,7 @@ from jaxckpt.tree.outline import ArraySpec
 from jaxckpt.tree.regions import Region, Shape, extent, whole
 
 NAME = "float4_e2m1fn_x2"
-DTYPE = np.dtype(jnp.float4_e2m1fn)
+DTYPE = np.dtype(ml_dtypes.float4_e2m1fn)
 
 
 def unpacked_shape(shape: Shape) -> Shape:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxckpt import pickles
@@ -26,7 +26,7 @@ from jaxckpt.tree.regions import Region
 
 _STORAGES = {
     "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4", "Long": "i8",
-    "Half": "f2", "BFloat16": jnp.bfloat16, "Float": "f4", "Double": "f8",
+    "Half": "f2", "BFloat16": ml_dtypes.bfloat16, "Float": "f4", "Double": "f8",
     "ComplexFloat": "c8", "ComplexDouble": "c16", "Untyped": "u1",
     "QUInt8": "u1", "QInt8": "i1", "QInt32": "i4", "QUInt4x2": "u1", "QUInt2x4": "u1",
 }  # fmt: skip
