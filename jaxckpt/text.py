@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Sequence
 
-_NARROW, _WIDE = ["utf_8", "cp1252", "latin_1"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_NARROW = ["utf_8", "cp1252", "latin_1"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 # Any scheme counts before two slashes. Before one, only ours do, since a folder may end in a colon.
 _URL_START = re.compile(
     r"(?i)(?<![a-z0-9])(?P<scheme>[a-z][a-z0-9]*(?=://)|https?|s3|gs|az|hf):/+",
@@ -15,7 +16,8 @@ _USER = re.compile(r"(?s)[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|\Z)).*?@(?=[\w.:\[\]
 _AZURE_CONTAINER = re.compile(
     r"[a-z0-9$-]+@[\w-]+\.(?:blob|dfs)\.(?:core\.windows\.net|fabric\.microsoft\.com)(?:[/?]|\Z)"
 )
-_QUERY, _BUCKET_QUERY = re.compile("[?#]"), re.compile(r"\?(?=[^/]*=)")
+_QUERY = re.compile("[?#]")
+_BUCKET_QUERY = re.compile(r"\?(?=[^/]*=)")
 # A URL in quotes is one word, even with a space in it.
 _WORD = re.compile(r"""\S*?(['"])\w+:/.*?\1|\S+""")
 _CLOSING_SIGNS = ".,:;)]}>'\"`"
@@ -123,9 +125,15 @@ def typed_lines(data: bytes) -> list[str] | None:
     """Return the lines of a file that a person has typed, or None if it is not text."""
     from charset_normalizer import from_bytes
 
+    # Text has zero bytes only in a wide encoding. Offered both kinds, the library takes some short
+    # files in UTF-8 for UTF-16.
+    encodings = _WIDE if b"\0" in data else _NARROW
     # Such a file is no prose, so the threshold accepts any mixture of signs.
-    found = from_bytes(data, threshold=1e9, cp_isolation=_WIDE if b"\0" in data else _NARROW)
-    if "\0" in (text := str(found.best() or "\0")):
+    best = from_bytes(data, threshold=1e9, cp_isolation=encodings).best()
+    if best is None or "\0" in str(best):
         return None
-    # A comment ends at a line feed only, so with other line ends it would hide the whole rest.
-    return re.split("\r*\n|[\r\x85\u2028\u2029]", text.lstrip("\ufeff").rstrip("\x1a"))
+    # Editors leave a byte order mark at the start, and those of DOS a Ctrl-Z at the end.
+    text = str(best).lstrip("\ufeff").rstrip("\x1a")
+    # The parsers end a comment only at a line feed, so after another line end it would hide the
+    # rest of the file.
+    return re.split("\r*\n|[\r\x85\u2028\u2029]", text)

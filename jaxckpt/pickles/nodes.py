@@ -198,6 +198,7 @@ def as_text(node: Inert) -> str | None:
         return None
     if isinstance(node, Blob) and node.kind == "unicode":
         return str(data, "latin-1")
+    # Python 2 pickled a `str` as its bytes, and recorded no encoding.
     try:
         return str(data, "utf-8")
     except UnicodeDecodeError:

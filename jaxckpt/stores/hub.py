@@ -55,7 +55,8 @@ class _Repository:
         try:
             with self._translating(self.location):
                 listed = self._hub.list_repo_tree(**at, recursive=True)
-                return {one.path: one.size for one in listed if hasattr(one, "size")}
+                files = (entry for entry in listed if isinstance(entry, self._hub.RepoFile))
+                return {file.path: file.size for file in files}
         except ConnectionError:
             if self._cached_snapshot() is None:
                 raise
@@ -243,6 +244,8 @@ class HubStore(ReadOnlyStore):
         """Return the store of an `hf://` URL. No request is made."""
         try:
             import huggingface_hub as hub
+
+            # Other packages install older versions, which lack these.
             from huggingface_hub import parse_hf_uri, resolve_revision  # noqa: F401
         except ImportError:
             raise UnsupportedError(

@@ -78,10 +78,12 @@ def flush_folder(path: str) -> None:
 
 @functools.cache
 def _mincore() -> Any:
+    """Return Linux's call that tells which pages of a mapping are in memory, or None elsewhere."""
+    if sys.platform != "linux":
+        return None
     # PyDLL keeps the GIL, which takes far longer to win back than the call does.
-    function = getattr(ctypes.PyDLL(None), "mincore", None) if sys.platform == "linux" else None
-    if function is not None:
-        function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+    function = ctypes.PyDLL(None).mincore
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     return function
 
 

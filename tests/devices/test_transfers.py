@@ -277,8 +277,7 @@ def test_the_private_upload_gives_what_the_public_one_does(tmp_path, monkeypatch
     jaxckpt.save(state, tmp_path)
     made, private = [], uploads.batched_device_put
 
-    def restore_with(call):
-        monkeypatch.setattr(uploads, "batched_device_put", call)
+    def restore():
         restored = jaxckpt.restore(tmp_path, to=to)
         assert_identical(restored, state)
         return [
@@ -286,9 +285,15 @@ def test_the_private_upload_gives_what_the_public_one_does(tmp_path, monkeypatch
             for a in restored
         ]
 
-    fast = restore_with(lambda *arguments: made.append(private(*arguments)) or made[-1])
+    def upload_and_count(*arguments):
+        made.append(private(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(uploads, "batched_device_put", upload_and_count)
+    fast = restore()
+    monkeypatch.setattr(uploads.Uploader, "put", uploads.Uploader._put_publicly)
+    assert fast == restore()
     assert len(made) == 2
-    assert fast == restore_with(None) == restore_with(lambda: "takes other arguments")
 
 
 def test_many_arrays_go_in_batches(tmp_path, batch_sizes):

@@ -59,7 +59,8 @@ def read_json(path: Location) -> Any:
         except UnicodeDecodeError:
             cause = "is not text in UTF-8, UTF-16 or UTF-32. If it was edited, save it as UTF-8"
         except json.JSONDecodeError as error:
-            found = repr(rest) if (rest := error.doc[error.pos : error.pos + 12]) else "nothing"
+            rest = error.doc[error.pos : error.pos + 12]
+            found = repr(rest) if rest else "nothing"
             cause = (
                 f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, "
                 f"where it has {found}. Correct it, or download it again"
@@ -71,11 +72,12 @@ def parse_json(data: bytes, path: object) -> Any:
     """Parse JSON. A key that is given twice, with two values, is a `ValueError`."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = dict(pairs)
-        for key, value in pairs if len(found) < len(pairs) else ():
-            if found[key] != value:
-                raise ValueError(f"it gives {key!r} twice")
-        return found
+        entries = dict(pairs)
+        if len(entries) < len(pairs):
+            for key, value in pairs:
+                if entries[key] != value:
+                    raise ValueError(f"it gives {key!r} twice")
+        return entries
 
     # Each item costs Python up to 30 times its bytes.
     LISTING_ITEMS.check(sum(map(data.count, (b",", b"[", b"{"))), printable(path))

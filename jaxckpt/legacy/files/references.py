@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxckpt import pickles
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
-from jaxckpt.legacy.files.parts import Other, Part, Pickles
+from jaxckpt.legacy.files.parts import Array, Compressed, Other, Part, Pickles
 from jaxckpt.pickles import Blob, Instance, Pickle
 from jaxckpt.pickles.arrays import become_array
 from jaxckpt.stores.base import FileReader
@@ -60,13 +60,14 @@ def supply_side_files(pickle: Pickle, read: Callable[[str], Part], name: object)
         if file_name in ("", ".", "..") or "\0" in file_name or ":" in file_name:
             raise CorruptError(f"{name} names a side file that cannot exist in its folder.")
         part = read(file_name)
-        part = getattr(part, "inner", part)
+        if isinstance(part, Compressed):
+            part = part.inner
         if isinstance(part, Other) and type(node.get("state")) is tuple:
             become_array(node, (*node["state"], Blob("string", memoryview(bytearray(part.data)))))
         elif isinstance(part, Pickles) and type(part.pickles[0].root) is Instance:
             pickle.events[:0] = part.pickles[0].events
             become_array(node, part.pickles[0].root.state)
-        elif hasattr(part, "value"):
+        elif isinstance(part, Array):
             become_array(node, None)
             node.value = part.value
         else:

@@ -145,7 +145,7 @@ def _unread_members(part: Part, prefix: str = "") -> Iterator[tuple[str, bytes]]
     if isinstance(part, Compressed):
         yield from _unread_members(part.inner, prefix)
     for name, member in part.members.items() if isinstance(part, Archive) else ():
-        inner = getattr(member, "inner", member)
+        inner = member.inner if isinstance(member, Compressed) else member
         if isinstance(inner, Other) and not name.endswith(".z"):
             yield prefix + name, inner.data
         yield from _unread_members(member, f"{prefix}{name}/")
