@@ -1,4 +1,10 @@
-"""Bytes by name: a local folder, a prefix in an object store, a web server or the hub."""
+"""Bytes by name: a local folder, a prefix in an object store, a web server or the hub.
+
+`open_store` turns a path or URL into a `Store`, whose contract is in `base.py`. The formats see
+nothing else, so each of them works in every place. There are four stores: `LocalStore`,
+`RemoteStore` for buckets, and `WebStore` and `HubStore`, which only read. The last three are
+imported when a URL first needs them.
+"""
 
 import os
 import re
@@ -32,22 +38,24 @@ def open_store(location: Location) -> Store:
     check_location(location)
     text = os.fsdecode(location)
     scheme, separator, rest = text.lstrip().partition("://")
-    if not (separator and scheme.isalnum() and isinstance(location, str)):
+    is_url = isinstance(location, str) and separator and scheme.isalnum()
+    if not is_url:
         _refuse_mangled_url(text)
         return LocalStore(location)
     from jaxckpt.stores import hub, remote, web
 
-    if scheme.lower() in ("http", "https"):
+    known_as = scheme.lower()
+    if known_as in ("http", "https"):
         return web.WebStore.from_url(text)
-    if scheme.lower() not in (*_SCHEMES, "hf"):
+    if known_as not in (*_SCHEMES, "hf"):
         raise UnsupportedError(
             f"{scheme}:// is a scheme that jaxckpt does not know. Use a local path, or an s3://, "
             "gs://, az://, https:// or hf:// URL."
         )
-    _refuse_secrets(scheme.lower(), text.lstrip())
-    if scheme.lower() == "hf":
+    _refuse_secrets(known_as, text.lstrip())
+    if known_as == "hf":
         return hub.HubStore.from_url(f"hf://{rest}")
-    return remote.RemoteStore.from_url(scheme.lower(), rest)
+    return remote.RemoteStore.from_url(known_as, rest)
 
 
 def _refuse_mangled_url(path: str) -> None:
@@ -83,17 +91,21 @@ def open_file(location: Location) -> FileReader:
     folder, name = store.split()
     try:
         file = folder.open(name)
-        _ = file.size  # Only now is a bucket asked.
+        _ = file.size  # A remote file makes its first request here, and may be absent.
         return file
     except OSError:
-        if (kind := store.kind()) == "file":
+        kind = store.kind()
+        if kind == "file":
             raise
     if kind == "other":
         cure = "Copy its content to a file."
         raise UnsupportedError(f"{printable(store)} is neither a file nor a folder. {cure}")
-    what = "is a folder. Give the model's own file" if kind else "does not exist. Check the path"
     if not store.can_list:
         what = f"does not exist (HTTP 404). Check the URL. {NO_LISTING}"
+    elif kind == "folder":
+        what = "is a folder. Give the model's own file"
+    else:
+        what = "does not exist. Check the path"
     raise NotFoundError(f"{printable(store)} {what}.")
 
 

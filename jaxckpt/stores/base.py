@@ -26,14 +26,23 @@ Range = tuple[int, np.ndarray]
 """An offset in a file, and the uint8 buffer to fill from there."""
 
 Replace = bool | Callable[[bool], bool]
-"""Whether a file may be replaced; or a function that is told whether one is there, and decides
-whether to go on."""
+"""Whether `Store.publish` may replace a file. A function decides that at the last moment: it is
+told whether the file is there, and returns whether to go on."""
 
 T = TypeVar("T")
 
-_LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 4 << 20
+_LEAST_AHEAD = 16 << 10
+_MOST_AHEAD = 4 << 20
 _WRITES_ANEW = 3
-_watching = threading.local()
+
+
+class _Watch(threading.local):
+    """The failures of streams that `stream_failures_raised` is collecting on this thread."""
+
+    failures: list[OSError] | None = None
+
+
+_watching = _Watch()
 
 
 def only_if_absent(is_there: bool) -> bool:
@@ -51,11 +60,12 @@ def writing_anew(write: Callable[[], T]) -> T:
 
 @contextmanager
 def stream_failures_raised() -> Iterator[None]:
-    """End a block with the failure of a `FileReader.stream` in it, whatever became of that.
+    """If a `FileReader.stream` fails within the block, raise that failure at the block's end.
 
-    zipfile, tarfile and h5py take such a failure for a sign of a bad file, or of another kind.
+    zipfile, tarfile and h5py catch an `OSError` from their stream, and report a damaged file or
+    one of another format. A network that is down must not pass for either.
     """
-    outer = getattr(_watching, "failures", None)
+    outer = _watching.failures
     failures: list[OSError] = []
     _watching.failures = failures
     try:
@@ -71,7 +81,8 @@ def stream_failures_raised() -> Iterator[None]:
 
 def leaves_doubt(error: BaseException) -> bool:
     """Tell whether an operation that failed may yet take effect: a request of it had no answer."""
-    return any(isinstance(e, ConnectionError | TimeoutError) for e in (error, error.__cause__))
+    unanswered = (ConnectionError, TimeoutError)
+    return isinstance(error, unanswered) or isinstance(error.__cause__, unanswered)
 
 
 def already_there(location: object, what: str = "already exists") -> ExistsError:
@@ -108,7 +119,8 @@ class FileReader(AbstractContextManager["FileReader"]):
     """A file that is open for reading. As text, it is its location."""
 
     def __init__(self, folder: "Store", name: str) -> None:
-        self.folder, self.name = folder, name
+        self.folder = folder
+        self.name = name
 
     def __str__(self) -> str:
         return self.folder.child(self.name).location
@@ -140,7 +152,7 @@ class FileReader(AbstractContextManager["FileReader"]):
 
     @cached_property
     def stream(self) -> io.BufferedReader:
-        """The file as Python's own, for zipfile or h5py. It has one position, wherever that is."""
+        """A file object, for zipfile or h5py. All its users share one position, so seek first."""
         return io.BufferedReader(_RangeStream(self))
 
     def expect_bulk(self) -> None:
@@ -157,19 +169,29 @@ class FileReader(AbstractContextManager["FileReader"]):
 
 
 class _RangeStream(io.RawIOBase):
-    """Reads ahead: little after a jump, and more and more while its reader goes on in order."""
+    """A file object over `FileReader.read`, where each call may cost a request.
+
+    It reads ahead: little after a jump, and more and more while its reader goes on in order.
+    """
 
     def __init__(self, file: FileReader) -> None:
-        self._file, self._position = file, 0
-        self._start, self._held, self._ahead = 0, np.empty(0, np.uint8), _LEAST_AHEAD
+        self._file = file
+        self._position = 0
+        self._ahead = _LEAST_AHEAD
+        # The bytes that were last read ahead, and their offset in the file.
+        self._held = np.empty(0, np.uint8)
+        self._held_from = 0
 
     def readable(self) -> bool:
         return True
 
-    seekable = readable
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError(errno.EINVAL, "A position before the start", str(self._file))
         self._position = position
         return position
@@ -178,26 +200,32 @@ class _RangeStream(io.RawIOBase):
         try:
             return self._fill(buffer)
         except OSError as error:
-            if (failures := getattr(_watching, "failures", None)) is not None:
-                failures.append(error)
+            if _watching.failures is not None:
+                _watching.failures.append(error)
             raise
 
     def _fill(self, buffer: Any) -> int:
-        part = np.frombuffer(buffer, np.uint8)[: max(0, self._file.size - self._position)]
-        if len(part) and not 0 <= self._position - self._start < len(self._held):
-            goes_on = 0 <= self._position - self._start - len(self._held) < _LEAST_AHEAD
-            self._ahead = min(2 * self._ahead, _MOST_AHEAD) if goes_on else _LEAST_AHEAD
-            if len(part) >= self._ahead:
-                self._file.read([(self._position, part)])
-                self._start = self._position = self._position + len(part)
+        remaining = max(0, self._file.size - self._position)
+        wanted = np.frombuffer(buffer, np.uint8)[:remaining]
+        held_to = self._held_from + len(self._held)
+        if len(wanted) and not self._held_from <= self._position < held_to:
+            is_in_order = held_to <= self._position < held_to + _LEAST_AHEAD
+            self._ahead = min(2 * self._ahead, _MOST_AHEAD) if is_in_order else _LEAST_AHEAD
+            if len(wanted) >= self._ahead:
+                # A read this large goes straight into the caller's buffer.
+                self._file.read([(self._position, wanted)])
+                self._position += len(wanted)
                 self._held = self._held[:0]
-                return len(part)
+                self._held_from = self._position
+                return len(wanted)
             data = self._file.read_bytes(self._position, self._position + self._ahead)
-            self._start, self._held = self._position, np.frombuffer(data, np.uint8)
-        found = self._held[self._position - self._start :][: len(part)]
-        part[: len(found)] = found
-        self._position += len(found)
-        return len(found)
+            self._held = np.frombuffer(data, np.uint8)
+            self._held_from = self._position
+        start = self._position - self._held_from
+        available = self._held[start : start + len(wanted)]
+        wanted[: len(available)] = available
+        self._position += len(available)
+        return len(available)
 
 
 class FileWriter(ABC):
@@ -225,7 +253,10 @@ class FileWriter(ABC):
 
 
 class Store(ABC):
-    """A location that need not exist. Most methods take it for a folder, which a bucket lacks."""
+    """A path or URL, which need not exist.
+
+    Most methods treat it as a folder. A bucket has no real folders, so there it is a prefix.
+    """
 
     location: str
     """The absolute path or URL, with no trailing slash."""
@@ -261,11 +292,17 @@ class Store(ABC):
             return "file"
 
     def stays_inside(self, name: str, beside: str | None = None) -> bool:
-        """Tell whether no link takes a name out of this folder, or that of the file `beside`."""
+        """Tell whether a name is still inside this folder once every link is followed.
+
+        If the file `beside` is itself a link, the folder of its target counts as inside too.
+        """
         return True
 
     def pin(self, agree: Callable[[Callable[[], str]], str]) -> None:  # noqa: B027
-        """Where a location can move to a new version, keep to the one that process 0 finds."""
+        """Keep to one version of a location that can move on, as a branch on the hub can.
+
+        `agree` calls its argument on process 0, and returns the result on every process.
+        """
 
     def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
         """Return this folder as a key-value store of TensorStore's, whose path ends in a slash.
@@ -360,9 +397,11 @@ class Store(ABC):
     def publish(self, name: str, data: bytes, *, replace: Replace, scratch: str) -> None:
         """Make a file appear whole and durable.
 
-        `scratch` is an unused name that the store may use on the way. If `replace` is a function,
-        the call fails when another writer overtakes it. One that makes the file always does. One
-        that replaces or deletes the file must first delete `scratch`, should that be there.
+        `scratch` is an unused name that the store may use on the way.
+
+        If `replace` is a function, the call fails when another writer acts between that function's
+        decision and the write. A writer that creates the file is always noticed. One that replaces
+        or deletes it is sure to be noticed only if it first deletes `scratch`.
 
         Raises:
             FileExistsError: `replace` does not allow it, or another writer was first.

@@ -35,7 +35,10 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 class Pool:
-    """Buffers of one size that threads borrow in turn, so that each is faulted in only once."""
+    """Aligned buffers of one size that threads borrow in turn.
+
+    The first write to new memory costs a page fault for each page, and a reused buffer has none.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -43,7 +46,7 @@ class Pool:
 
     def take(self) -> np.ndarray:
         """Return a buffer that nobody else holds."""
-        try:
+        try:  # `pop` is atomic, so the threads need no lock.
             return self._idle.pop()
         except IndexError:
             return aligned(self.nbytes)

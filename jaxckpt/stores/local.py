@@ -60,29 +60,43 @@ class LocalStore(Store):
     def kind(self) -> Literal["folder", "file", "other"] | None:
         if not self.path.exists():
             return None
-        return "folder" if self.path.is_dir() else "file" if self.path.is_file() else "other"
+        if self.path.is_dir():
+            return "folder"
+        return "file" if self.path.is_file() else "other"
 
     def stays_inside(self, name: str, beside: str | None = None) -> bool:
-        # A file that is a link stands for a folder elsewhere, as after `ln -s model/* .`.
-        others = [Path(os.path.realpath(self.path / beside)).parent] if beside else []
-        return any(_is_within(self.path / name, home) for home in (self.path, *others))
+        folders = [self.path]
+        if beside:
+            # After `ln -s model/* .`, an index and its parts are all links into one other folder.
+            folders.append(Path(os.path.realpath(self.path / beside)).parent)
+        return any(_is_within(self.path / name, folder) for folder in folders)
 
     def tensorstore_spec(self, *, read_only: bool = False) -> dict[str, Any]:
         return {"driver": "file", "path": os.path.join(self.location, "")}
 
     def list(self) -> dict[str, Entry]:
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.location) as found:
-            return {one.name: entry for one in found if (entry := _entry(one)) is not None}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.location) as listing:
+            entries = {}
+            for item in listing:
+                entry = _entry(item)
+                if entry is not None:
+                    entries[item.name] = entry
+            return entries
         return {}
 
     def entries(self, names: Iterable[str]) -> dict[str, Entry]:
-        return {name: entry for name in names if (entry := _entry(self._path(name))) is not None}
+        entries = {}
+        for name in names:
+            entry = _entry(self._path(name))
+            if entry is not None:
+                entries[name] = entry
+        return entries
 
     def refresh(self) -> None:
         # NFS remembers for up to a minute that a name was absent, until its folder is listed again.
         for folder in (*reversed(self.path.parents), self.path):
-            with contextlib.suppress(OSError), os.scandir(folder) as found:
-                next(found, None)
+            with contextlib.suppress(OSError), os.scandir(folder) as listing:
+                next(listing, None)
 
     def names(self) -> Set[str]:
         with contextlib.suppress(FileNotFoundError):
@@ -111,7 +125,8 @@ class LocalStore(Store):
         return replacing(self.path / name, overwrite)
 
     def prepare(self) -> None:
-        # The nearest folder is always synced: whoever made it may have died before doing so.
+        # A new folder is durable once the folder above it is synced. That is done even if this one
+        # exists already, since whoever made it may have died before syncing.
         unsynced = [self.location]
         while not os.path.exists(parent := os.path.dirname(unsynced[-1])):
             if parent == unsynced[-1]:
@@ -141,14 +156,18 @@ class LocalStore(Store):
         with contextlib.closing(self.create(scratch, 0)) as file:
             file.write(data)
             file.finish()
-        draft, target = self._path(scratch), self._path(name)
+        draft = self._path(scratch)
+        target = self._path(name)
         if callable(replace):
             is_there = os.path.lexists(target)
             if not replace(is_there):
                 raise FileExistsError(errno.EEXIST, "Another writer was first", target)
             try:
-                (os.replace if is_there else move_without_replacing)(draft, target)
-            except FileNotFoundError:
+                if is_there:
+                    os.replace(draft, target)
+                else:
+                    move_without_replacing(draft, target)
+            except FileNotFoundError:  # Another writer has deleted the draft, to stop this one.
                 raise FileExistsError(errno.EEXIST, "Another writer was first", target) from None
         elif replace:
             os.replace(draft, target)
@@ -175,16 +194,17 @@ def _absolute(path: str) -> str:
     parts = PurePath(path).parts if ".." in path else ()
     if ".." not in parts:
         return os.path.abspath(path)
-    # abspath would fold `link/..` by its text.
+    # abspath would drop `link/..` as text, but the system goes to the parent of the link's target.
+    # So the path is resolved up to its last `..`.
     end = len(parts) - parts[::-1].index("..")
     return os.path.join(os.path.realpath(PurePath(*parts[:end])), *parts[end:])
 
 
-def _entry(found: os.DirEntry[str] | str) -> Entry | None:
-    """Describe a name in a folder. None means that it has just been deleted."""
-    path = found if isinstance(found, str) else found.path
+def _entry(item: os.DirEntry[str] | str) -> Entry | None:
+    """Describe an item of a listing, or a path. None means that nothing is there any more."""
+    path = item if isinstance(item, str) else item.path
     try:
-        status = os.stat(path) if isinstance(found, str) else found.stat()
+        status = os.stat(path) if isinstance(item, str) else item.stat()
     except OSError as error:
         if isinstance(error, FileNotFoundError):
             if not os.path.islink(path):
@@ -195,10 +215,17 @@ def _entry(found: os.DirEntry[str] | str) -> Entry | None:
         return Entry(0, time.time(), error=error)
     inode = (status.st_dev, status.st_ino) if status.st_ino else None
     is_folder = stat.S_ISDIR(status.st_mode)
-    is_link = os.path.islink(path) if isinstance(found, str) else found.is_symlink()
+    is_link = os.path.islink(path) if isinstance(item, str) else item.is_symlink()
     is_special = not (is_folder or stat.S_ISREG(status.st_mode))
-    size, modified, links = status.st_size, status.st_mtime, status.st_nlink
-    return Entry(size, modified, is_folder, inode, None, is_link, is_special, links)
+    return Entry(
+        size=status.st_size,
+        modified=status.st_mtime,
+        is_folder=is_folder,
+        inode=inode,
+        is_link=is_link,
+        is_special=is_special,
+        links=status.st_nlink,
+    )
 
 
 def _is_within(path: Path, folder: Path) -> bool:
@@ -207,6 +234,10 @@ def _is_within(path: Path, folder: Path) -> bool:
     In Hugging Face's cache, a snapshot's files are links into the model's or the cache's blobs.
     """
     folder = Path(os.path.realpath(folder))
-    models = [above.parent for above in folder.parents if above.name == "snapshots"]
-    caches = [top / "blobs" for m in models for top in (m, m.parent)]
-    return any(map(Path(os.path.realpath(path)).is_relative_to, [folder, *caches]))
+    allowed = [folder]
+    for above in folder.parents:
+        if above.name == "snapshots":
+            model = above.parent
+            allowed += [model / "blobs", model.parent / "blobs"]
+    target = Path(os.path.realpath(path))
+    return any(target.is_relative_to(place) for place in allowed)

@@ -9,7 +9,7 @@ from jaxckpt.stores.base import Store
 
 
 class HasFolder:
-    """The base of `Run`, by which the calls that only read take one in place of its folder."""
+    """The base of `Run`. It lets `restore` and other calls that only read take a run as a path."""
 
     def _folder_to_read(self) -> Store:
         """Return the folder, once any save to it in the background has ended."""
@@ -25,7 +25,7 @@ def is_location(value: Any) -> bool:
 
 
 def to_read(path: Readable, name: str = "path") -> str | os.PathLike[str] | Store:
-    """Return the location that a call is to read."""
+    """Return the location that a call is to read. `name` is what an error calls the argument."""
     if isinstance(path, HasFolder):
         return path._folder_to_read()
     check_location(path, name)
@@ -39,7 +39,9 @@ def check_location(value: Any, name: str = "The path") -> None:
 
 
 def _what_it_is(value: Any) -> str:
-    cls, cure = type(value), "Give a path or a URL, as a str or a pathlib.Path."
+    """Return the rest of a sentence about a value that is no location, with what to pass."""
+    cls = type(value)
+    cure = "Give a path or a URL, as a str or a pathlib.Path."
     if value is None:
         return f"is None. {cure}"
     if isinstance(value, HasFolder):

@@ -1,4 +1,7 @@
-"""File names that say who wrote them, so that debris can be told from a save in progress."""
+"""File names that say who wrote them, so that debris can be told from a save in progress.
+
+Each save has a name of the form `machine-pid-random`, with which the names of its files begin.
+"""
 
 import functools
 import os
@@ -23,7 +26,9 @@ def machine() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         namespace = os.readlink("/proc/self/ns/pid")
-    except OSError:  # Nothing here proves that two processes share a machine, so none do.
+    except OSError:
+        # Without /proc nothing proves that two processes share a machine, so each counts as
+        # a machine of its own.
         return secrets.token_hex(8)
     return xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {boot} {namespace}"))
 
@@ -45,7 +50,7 @@ def new_save(name: str | None = None) -> Iterator[str]:
 
 
 def leave_in_doubt(save: str) -> None:
-    """Note that a save has failed with its manifest on the way. It has not provably ended."""
+    """Note that a failed save's manifest may still reach the server, so that its files stay."""
     _in_doubt.add(save)
 
 
@@ -71,7 +76,8 @@ def lease_file(holder: str) -> str:
 
 def is_lease(name: str) -> bool:
     """Tell whether a file is a follower's hold on a step."""
-    return (holder := save_of(name)) is not None and name == lease_file(holder)
+    holder = save_of(name)
+    return holder is not None and name == lease_file(holder)
 
 
 def notes_file(writer: str) -> str:
@@ -97,17 +103,17 @@ def is_of_this_machine(save: str) -> bool:
 
 def has_ended(save: str) -> bool:
     """Tell whether it is certain that a save will never publish a manifest from now on."""
-    pid = save.split("-")[1]
     if not is_of_this_machine(save):
         return False
-    if int(pid) == os.getpid():
+    pid = int(save.split("-")[1])
+    if pid == os.getpid():
         return save not in _running and save not in _in_doubt
-    if os.name != "posix":
+    if os.name != "posix":  # On Windows, os.kill cannot ask about a process without harming it.
         return False
     try:
-        os.kill(int(pid), 0)
+        os.kill(pid, 0)  # The signal 0 only checks that the process exists.
     except ProcessLookupError:
         return True
-    except PermissionError:
+    except PermissionError:  # It exists, and is another user's.
         pass
     return False

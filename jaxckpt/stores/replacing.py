@@ -16,7 +16,10 @@ _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, er
 
 @contextlib.contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """Yield an unused hidden path beside a target. It goes at the end, and dead saves' go now."""
+    """Yield an unused hidden path beside a target, and remove whatever is there at the end.
+
+    Drafts that dead processes have left in the folder are removed first.
+    """
     for name in os.listdir(target.parent):
         save = names.save_of(name[1:]) if name.startswith(".") else None
         if save is not None and names.has_ended(save):
@@ -26,6 +29,7 @@ def draft_of(target: Path) -> Iterator[Path]:
         try:
             yield draft
         except OSError as error:
+            # The user knows the target, and has never heard of the draft.
             if error.errno is not None and error.filename in (None, draft, str(draft)):
                 error.filename = str(target)
             raise
@@ -52,20 +56,20 @@ def replacing(target: Path, overwrite: bool) -> Iterator[IO[bytes]]:
         system.flush_folder(str(target.parent))
 
 
-def move_without_replacing(other: str, target: str) -> None:
+def move_without_replacing(source: str, target: str) -> None:
     """Rename a file, or raise `FileExistsError`. It is atomic wherever hard links exist."""
     try:
         try:
-            os.link(other, target)
+            os.link(source, target)
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
             if os.path.lexists(target):
                 raise FileExistsError(errno.EEXIST, "File exists", target) from None
-            os.rename(other, target)
+            os.rename(source, target)
     finally:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(other)
+            os.unlink(source)
 
 
 def _remove(path: Path) -> None:

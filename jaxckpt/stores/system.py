@@ -18,6 +18,7 @@ if sys.platform != "win32":
     import fcntl
 
 BINARY: int = getattr(os, "O_BINARY", 0)
+"""The flag without which Windows translates line ends. Other systems have none."""
 _UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 _SAMPLES = 8
 _SEEKING = threading.Lock()
@@ -41,6 +42,7 @@ def read_at(descriptor: int, buffer: np.ndarray, offset: int) -> int:
     """Read into a buffer from an offset, and return how many bytes came."""
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, [buffer.data], offset)
+    # A descriptor has one position, which another thread must not move between these two calls.
     with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
         return file.readinto(buffer.data) or 0
@@ -65,7 +67,7 @@ def flush_folder(path: str) -> None:
     """Make a folder's names durable, where folders can be opened and synced."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:
+    except PermissionError:  # Windows opens no folder, and others none that we may not list.
         return
     try:
         flush(descriptor)
@@ -92,17 +94,22 @@ def is_cached(descriptor: int, size: int) -> bool:
 
     It asks about a sample: to look up every page takes a sixth as long as to read them.
     """
-    if _mincore() is None:
+    mincore = _mincore()
+    if mincore is None:
         return True
+    # The samples are the middles of equal parts of the file.
     offsets = [(2 * i + 1) * size // (2 * _SAMPLES) for i in range(_SAMPLES)]
-    flag, found = ctypes.c_ubyte(), 0
+    flag = ctypes.c_ubyte()
+    cached = 0
     try:
         # The mapping is never touched, so a file that shrinks cannot raise SIGBUS.
         with mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) as mapping:
             start = address(np.frombuffer(mapping, np.uint8))
             for offset in offsets:
-                failed = _mincore()(start + offset - offset % mmap.PAGESIZE, 1, ctypes.byref(flag))
-                found += bool(failed or flag.value & 1)
+                page = start + offset - offset % mmap.PAGESIZE
+                failed = mincore(page, 1, ctypes.byref(flag))
+                if failed or flag.value & 1:  # The lowest bit says that the page is in memory.
+                    cached += 1
     except (OSError, ValueError):
         return True
-    return 2 * found >= _SAMPLES
+    return 2 * cached >= _SAMPLES

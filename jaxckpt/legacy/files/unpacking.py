@@ -144,7 +144,9 @@ def _unread_members(part: Part, prefix: str = "") -> Iterator[tuple[str, bytes]]
     """Yield the name and bytes of each member of a file's archives that is of no kind we read."""
     if isinstance(part, Compressed):
         yield from _unread_members(part.inner, prefix)
-    for name, member in part.members.items() if isinstance(part, Archive) else ():
+    if not isinstance(part, Archive):
+        return
+    for name, member in part.members.items():
         inner = member.inner if isinstance(member, Compressed) else member
         if isinstance(inner, Other) and not name.endswith(".z"):
             yield prefix + name, inner.data
