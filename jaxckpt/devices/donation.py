@@ -27,15 +27,24 @@ class Donation:
         self._postponed: list[jax.Array] = []
 
     def targets(self, wanted: Sequence[Wanted], found: Sequence[Target]) -> list[Target]:
-        """Return targets with the device layouts that the deleted arrays can no longer tell."""
+        """Return the targets in `found`, with the device layouts that earlier attempts saw.
+
+        A deleted array no longer tells its order in memory, so that is remembered here.
+        """
         pairs = list(zip(wanted, found, strict=True))
-        for one, target in pairs:
-            if isinstance(target, Format) and isinstance(one.template, jax.Array):
-                self._formats.setdefault(id(one.template), target)
-        return [self._formats.get(id(one.template), target) for one, target in pairs]
+        for array, target in pairs:
+            if isinstance(target, Format) and isinstance(array.template, jax.Array):
+                self._formats.setdefault(id(array.template), target)
+        return [self._formats.get(id(array.template), target) for array, target in pairs]
 
     def begin(self, fitted: Fit, may_be_needed: Container[KeyPath]) -> None:
-        """Delete what a checkpoint that fits will replace, but for what another might lack."""
+        """Delete the template's arrays that a checkpoint is about to replace.
+
+        Args:
+            fitted: How the checkpoint fits the template.
+            may_be_needed: The paths that a checkpoint may lack. If this one proves damaged, the
+                next attempt may need the template's values there, so those stay until `finish`.
+        """
         pairs = list(zip(fitted.template.items(), fitted.successors, strict=True))
         staying = _arrays(leaf for (_, leaf), successor in pairs if successor is leaf)
         replaced = {path: leaf for (path, leaf), successor in pairs if successor is not leaf}
@@ -43,12 +52,17 @@ class Donation:
             raise MismatchError("it needs values of the template that an earlier attempt did not.")
         kept = _buffers(staying)
         needed = _buffers(_arrays(replaced[path] for path in replaced if path in may_be_needed))
-        doomed, self._postponed = list[jax.Array](), []
+        self._postponed = []
+        unneeded = []
         for array in _arrays(replaced.values()):
-            if not kept or kept.isdisjoint(_buffers([array])):
-                is_needed = needed and not needed.isdisjoint(_buffers([array]))
-                (self._postponed if is_needed else doomed).append(array)
-        self._delete(doomed)
+            # To look up an array's buffers is slow, and usually both sets are empty.
+            if kept and not kept.isdisjoint(_buffers([array])):
+                continue
+            if needed and not needed.isdisjoint(_buffers([array])):
+                self._postponed.append(array)
+            else:
+                unneeded.append(array)
+        self._delete(unneeded)
 
     def finish(self) -> None:
         """Delete the rest, now that the restore has succeeded."""
@@ -63,8 +77,8 @@ class Donation:
 
 def _arrays(leaves: Iterable[Any]) -> list[jax.Array]:
     """Return the JAX arrays among some leaves, and inside those that are an `Opaque`."""
-    arrays = (one for one in jax.tree.leaves(list(leaves)) if isinstance(one, jax.Array))
-    return [one for one in arrays if not isinstance(one, jax.core.Tracer)]
+    arrays = (leaf for leaf in jax.tree.leaves(list(leaves)) if isinstance(leaf, jax.Array))
+    return [array for array in arrays if not isinstance(array, jax.core.Tracer)]
 
 
 def _buffers(arrays: Iterable[jax.Array]) -> set[tuple[Any, int]]:

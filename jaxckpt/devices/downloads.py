@@ -17,14 +17,20 @@ from jaxckpt.tree.regions import Region, Shape, extent, whole
 
 
 class Download:
-    """The copy of a single-device array to the host, which starts at once, seen as a dtype."""
+    """The copy of a single-device array to the host. It starts when this object is made.
+
+    It goes to pinned memory, which is faster, and to ordinary memory if that fails. `wait` returns
+    the bytes viewed as `dtype`.
+    """
 
     def __init__(self, shard: jax.Array, dtype: DType) -> None:
-        self.nbytes, self._dtype = shard.nbytes, dtype
+        self.nbytes = shard.nbytes
+        self._dtype = dtype
         self._shard: Any = shard
         self._copy: Any = None
         self._lock = threading.Lock()
-        if (pinned := _pinned_memory_for(shard)) is not None:
+        pinned = _pinned_memory_for(shard)
+        if pinned is not None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Pinned memory may run out.
                 self._copy = jax.device_put(shard, pinned)
         if self._copy is None:
@@ -36,14 +42,19 @@ class Download:
             if self._shard is not None:
                 try:
                     self._copy = np.asarray(self._copy)
-                except jax.errors.JaxRuntimeError:  # If the shard is at fault, this raises again.
+                except jax.errors.JaxRuntimeError:
+                    # A lack of pinned memory may show only now. If the fault is in the shard
+                    # itself, the second attempt raises it again.
                     self._copy = np.asarray(_start_pageable(self._shard))
                 self._shard = None
         return self._copy.view(self._dtype)
 
 
 def _pinned_memory_for(shard: jax.Array) -> jax.sharding.Sharding | None:
-    """NumPy sees a GPU's pinned memory without a copy. A TPU's is tiled, and would need one."""
+    """Return the pinned host memory to copy a shard to, or None if that would gain nothing.
+
+    NumPy sees a GPU's pinned memory without a copy. A TPU's is tiled, and would need one.
+    """
     device: Any = next(iter(shard.devices()))
     if device.platform == "tpu" or special_memory(shard.sharding) or not shard.size:
         return None
@@ -61,12 +72,16 @@ def _start_pageable(shard: jax.Array) -> jax.Array:
 class Downloads:
     """Keeps a shard on the host from the first region of it that is asked for to the last.
 
-    One thread at a time may call it. With no `budget`, no shard is too large to come whole.
-    `planned` has the number of elements that will be asked for of each shard, if that is known.
+    One thread at a time may call it.
+
+    Args:
+        budget: The bytes that the host may hold. A shard that would exceed it is cut on its device.
+        planned: How many elements will be asked for of each shard, by its name, if that is known.
     """
 
     def __init__(self, budget: float = math.inf, planned: Mapping[Hashable, int] = {}) -> None:
-        self._budget, self._planned = budget, planned
+        self._budget = budget
+        self._planned = planned
         self._begun: dict[Hashable, tuple[Download, int]] = {}
         """Each shard that has been asked for in part, with the number of elements still to come."""
 
@@ -75,7 +90,10 @@ class Downloads:
     ) -> tuple[Download, Region]:
         """Start to fetch a region of a shard, and return where in the download it will lie.
 
-        `neighbours` is the number of shards, with this one, that the caller goes through together.
+        Args:
+            name: What tells this shard from others, from one call to the next.
+            neighbours: How many shards the caller goes through together, this one included. They
+                are all on the host at once, and so share the budget.
         """
         if region == whole(shard.shape):
             return Download(shard, shard.dtype), region
@@ -84,12 +102,13 @@ class Downloads:
                 part = _slice(shard, corner, extent(region))
             return Download(part, shard.dtype), whole(part.shape)
         if name not in self._begun:
-            # With no plan, the rest of a shard may never be asked for.
+            # With no plan, the rest of a shard may never be asked for, so the oldest are dropped.
             while not self._planned and self._bytes_held() > self._budget:
                 del self._begun[next(iter(self._begun))]
             self._begun[name] = Download(shard, shard.dtype), self._planned.get(name, shard.size)
         download, left = self._begun.pop(name)
-        if (left := left - math.prod(extent(region))) > 0:
+        left -= math.prod(extent(region))
+        if left > 0:
             self._begun[name] = download, left
         return download, region
 
@@ -99,6 +118,7 @@ class Downloads:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _slice(shard: jax.Array, corner: jax.Array, shape: Shape) -> jax.Array:
-    if (dtype := transfers.carrier(shard.dtype)) != shard.dtype:
+    dtype = transfers.carrier(shard.dtype)
+    if dtype != shard.dtype:
         shard = jax.lax.bitcast_convert_type(shard, dtype)
     return jax.lax.dynamic_slice(shard, list(corner), shape, allow_negative_indices=False)

@@ -14,10 +14,11 @@ from jaxckpt.tree.regions import Region, Shape
 
 
 class ShardInParts:
-    """One shard on one device. None stands for the default device."""
+    """A shard that is being filled on one device, or on the default device if that is None."""
 
     def __init__(self, shape: Shape, dtype: DType, device: jax.Device | None) -> None:
-        self._shape, self._dtype = shape, dtype
+        self._shape = shape
+        self._dtype = dtype
         self._sharding = None if device is None else one_device(device)
         self._array: Any = None
 
@@ -38,13 +39,17 @@ class ShardInParts:
 
     def finish(self) -> jax.Array:
         """Return the shard, once every part has been put."""
-        is_ready = self._array.dtype == self._dtype
-        return self._array if is_ready else _bitcast(self._array, self._dtype)
+        if self._array.dtype == self._dtype:
+            return self._array
+        return _bitcast(self._array, self._dtype)  # The parts came in their `carrier` dtype.
 
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def _zeros_beside(part: jax.Array, shape: Shape) -> jax.Array:
-    """`jnp.zeros(device=...)` would make them on the default device first."""
+    """Return zeros on the device of `part`, which is passed only to make `jit` run there.
+
+    `jnp.zeros(device=...)` would make them on the default device first.
+    """
     return jnp.zeros(shape, part.dtype)
 
 

@@ -35,17 +35,22 @@ def on_mesh(
 
 def special_format(leaf: Any) -> Format | None:
     """Return an array's sharding and order in memory, unless that is plain row-major order."""
-    found = getattr(leaf, "format", None) if leaf.ndim > 1 else None
-    if found is None or found.layout is None:
+    if leaf.ndim < 2:
         return None
-    is_plain = found.layout.major_to_minor == tuple(range(leaf.ndim)) and not found.layout.tiling
-    return None if is_plain else found
+    leaf_format = getattr(leaf, "format", None)
+    if leaf_format is None or leaf_format.layout is None:
+        return None
+    layout = leaf_format.layout
+    is_plain = layout.major_to_minor == tuple(range(leaf.ndim)) and not layout.tiling
+    return None if is_plain else leaf_format
 
 
 def _offered(device: jax.Device, memory_kind: str | None) -> str | None:
+    """Return a memory kind if the device has it, and otherwise None, for its default memory."""
     if memory_kind is None:
         return None
-    return memory_kind if memory_kind in [m.kind for m in device.addressable_memories()] else None
+    kinds = [memory.kind for memory in device.addressable_memories()]
+    return memory_kind if memory_kind in kinds else None
 
 
 def processes_of(sharding: Sharding) -> set[int]:
@@ -74,15 +79,18 @@ def layout_of(sharding: Sharding, meshes: dict[Any, MeshLayout], is_global: bool
     if isinstance(sharding, NamedSharding):
         if sharding.spec.unreduced:
             raise UnsupportedError("its shards are partial sums, which jax.reshard can add up")
-        if (key := (sharding.mesh, is_global)) not in meshes:
+        key = (sharding.mesh, is_global)
+        if key not in meshes:
             meshes[key] = _mesh_layout(sharding.mesh, device.platform, is_global)
-        spec = tuple(a if isinstance(a, str | tuple) else None for a in sharding.spec.partitions)
+        spec = tuple(
+            axes if isinstance(axes, str | tuple) else None for axes in sharding.spec.partitions
+        )
         reduced = tuple(sorted(sharding.spec.reduced))
         return Layout(device.platform, meshes[key], spec, memory_kind=memory_kind, reduced=reduced)
-    own = local_devices(device.platform)
-    if len(sharding.device_set) > 1 or is_global or device not in own:
+    local = local_devices(device.platform)
+    if len(sharding.device_set) > 1 or is_global or device not in local:
         return None
-    return Layout(device.platform, device=own.index(device), memory_kind=memory_kind)
+    return Layout(device.platform, device=local.index(device), memory_kind=memory_kind)
 
 
 def _mesh_layout(mesh: Any, platform: str, is_global: bool) -> MeshLayout:
@@ -90,17 +98,20 @@ def _mesh_layout(mesh: Any, platform: str, is_global: bool) -> MeshLayout:
     known = local_devices(platform) if local else _devices(jax.devices, platform)
     positions = {device: position for position, device in enumerate(known)}
     return MeshLayout(
-        tuple(map(str, mesh.axis_names)),
-        mesh.devices.shape,
-        tuple(kind.name for kind in mesh.axis_types),
-        tuple(positions[device] for device in mesh.devices.flat),
-        local,
-        jax.process_count(),
+        names=tuple(map(str, mesh.axis_names)),
+        shape=mesh.devices.shape,
+        types=tuple(kind.name for kind in mesh.axis_types),
+        devices=tuple(positions[device] for device in mesh.devices.flat),
+        local=local,
+        processes=jax.process_count(),
     )
 
 
 def find_mesh(layout: Layout, alone: bool) -> Mesh | None:
-    """Return the saved mesh, if this machine has such devices. `alone` admits only our own."""
+    """Return the saved mesh, if this job has such devices.
+
+    A process that restores `alone`, without the others, looks only among its own devices.
+    """
     saved = layout.mesh
     devices = local_devices(layout.platform)
     if saved is None or not devices or not saved.devices:
@@ -111,7 +122,8 @@ def find_mesh(layout: Layout, alone: bool) -> Mesh | None:
         return None
     grid = np.array([devices[position] for position in saved.devices]).reshape(saved.shape)
     mesh = Mesh(grid, saved.names, axis_types=tuple(AxisType[kind] for kind in saved.types))
-    # The mesh of a smaller job leaves hosts out that were not meant to be.
+    # A mesh that leaves some hosts out is used only by a job of the size that saved it. In a larger
+    # job, the new hosts would be left without data by accident.
     hosts = {device.process_index for device in devices}
     covers = {device.process_index for device in grid.flat} == hosts
     return mesh if covers or saved.processes == len(hosts) else None
@@ -128,12 +140,15 @@ def find_single_device(layout: Layout) -> Sharding | None:
 def find_device(name: str) -> jax.Device:
     """Return this process's device for a name such as `"cpu"` or `"gpu:1"`."""
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name.strip().lower())
-    devices = local_devices(match[1]) if match else []
-    index = int(match[2] or 0) if match else 0
-    if index < len(devices):
-        return devices[index]
+    if match:
+        devices = local_devices(match[1])
+        index = int(match[2] or 0)
+        if index < len(devices):
+            return devices[index]
     platforms = dict.fromkeys([jax.default_backend(), "cpu"])
-    present = [f"{name}:{i}" for name in platforms for i in range(len(local_devices(name)))]
+    present = [
+        f"{platform}:{i}" for platform in platforms for i in range(len(local_devices(platform)))
+    ]
     raise NotFoundError(
         f"There is no device {name!r} here. Choose one of {', '.join(present)}, or 'numpy'."
     )
@@ -146,9 +161,10 @@ def local_devices(platform: str) -> list[jax.Device]:
 
 def _devices(listing: Callable[..., list[Any]], platform: str) -> list[jax.Device]:
     # The default backend may have another name than its platform, as Pathways' "proxy" does.
-    if (found := listing()) and found[0].platform == platform:
-        return found
+    default = listing()
+    if default and default[0].platform == platform:
+        return default
     try:
         return listing(backend=platform)
-    except RuntimeError:
+    except RuntimeError:  # This machine has no such backend.
         return []

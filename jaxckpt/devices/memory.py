@@ -37,6 +37,7 @@ def memory() -> dict[str, Usage]:
     for position, device in enumerate(jax.local_devices()):
         stats = device.memory_stats() or {}
         if "bytes_in_use" in stats and "bytes_limit" in stats:
-            used, total = stats["bytes_in_use"], stats["bytes_limit"]
+            used = stats["bytes_in_use"]
+            total = stats["bytes_limit"]
             usages[f"{device.platform}:{position}"] = Usage(used, total - used, total)
     return usages

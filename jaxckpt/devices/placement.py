@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +38,8 @@ class Place(enum.Enum):
 
 Target = Place | Sharding | Format
 _SINGLE = (str, jax.Device, Mesh, Sharding, PartitionSpec, Format)
+"""The kinds of `to` that hold for every array, unlike a tree or a function."""
+_Keys = tuple[str, ...]
 
 
 def place(
@@ -54,20 +56,29 @@ def place(
             names a place for it.
     """
     placer = _Placer(alone, keeps_64_bits)
-    free = iter(_choices([one for one in wanted if one.within is None], to))
-    choices = [next(free) if one.within is None else _as_saved(one, to) for one in wanted]
+    # `to` speaks of the tree's own leaves, and not of the arrays that lie within another value.
+    for_leaves = iter(_choices([leaf for leaf in wanted if leaf.within is None], to))
+    choices = [
+        next(for_leaves) if leaf.within is None else _inner_choice(leaf, to) for leaf in wanted
+    ]
+    # Most arrays of a large tree are alike, so each kind is placed only once.
     known: dict[Any, tuple[Target, bool]] = {}
-    targets, misfits, replicated = [], [], []
-    for one, choice in zip(wanted, choices, strict=True):
-        key = (id(one.spec), id(one.dtype), id(choice), _template_key(one.template))
-        try:
-            target, unasked = known.get(key) or known.setdefault(key, placer.place(one, choice))
-        except _UnfitError as problem:
-            misfits.append((one.path, str(problem)))
-            continue
+    targets = []
+    misfits = []
+    replicated = []
+    for leaf, choice in zip(wanted, choices, strict=True):
+        key = (id(leaf.spec), id(leaf.dtype), id(choice), _template_key(leaf.template))
+        placed = known.get(key)
+        if placed is None:
+            try:
+                placed = known[key] = placer.place(leaf, choice)
+            except _UnfitError as problem:
+                misfits.append((leaf.path, str(problem)))
+                continue
+        target, is_replicated_unasked = placed
         targets.append(target)
-        if unasked:
-            replicated.append(one)
+        if is_replicated_unasked:
+            replicated.append(leaf)
     if misfits:
         raise MismatchError(
             f"{count(len(misfits), 'leaf', 'leaves')} cannot be sharded as asked\n"
@@ -79,13 +90,17 @@ def place(
     return targets
 
 
-def _as_saved(one: Wanted, to: Any) -> Any:
-    """Only the JAX arrays of an `Opaque` follow `to`, and only one that suits every shape."""
-    follows = one.within == "opaque" and one.spec.kind == "jax"
+def _inner_choice(leaf: Wanted, to: Any) -> Any:
+    """Return what `to` says about an array within another value. None restores it as it was saved.
+
+    Only the JAX arrays of an `Opaque` follow `to`, and only a `to` that suits every shape.
+    """
+    follows = leaf.within == "opaque" and leaf.spec.kind == "jax"
     return to if follows and isinstance(to, str | jax.Device | Mesh) else None
 
 
 def _template_key(leaf: Any) -> Any:
+    """Return what placement depends on in a leaf of the template, as a key for a dict."""
     if leaf is None:
         return None
     if isinstance(leaf, jax.core.Tracer):
@@ -101,39 +116,47 @@ def _choices(wanted: Sequence[Wanted], to: Any) -> list[Any]:
         if isinstance(to, str) and to != "numpy":
             to = find_device(to)
         return [to] * len(wanted)
-    given = {
+    given: dict[_Keys, Any] = {
         tuple(map(key_text, path)): child.data if isinstance(child, Value) else None
         for path, child in walk(describe(to, "template", is_array=lambda _: False).root)
         if not isinstance(child, Node) or child.kind == "none"
     }
+    prefixes = [_prefix_in(given, leaf) for leaf in wanted]
+    # NNX's own state has a shared array at only one of its paths, and so has a tree of shardings
+    # that is made from it. The array's other paths take the entry of that one.
+    by_array: dict[int, _Keys] = {}
+    for leaf, prefix in zip(wanted, prefixes, strict=True):
+        if prefix is not None and type(leaf.array) is int:
+            by_array.setdefault(leaf.array, prefix)
 
-    def entry(one: Wanted) -> tuple[str, ...] | None:
-        keys = tuple(map(key_text, one.path))
-        return next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in given), None)
-
-    # NNX's own state, and so a tree of shardings that is made from it, has a shared array once.
-    numbered = [one for one in wanted[::-1] if type(one.array) is int]
-    by_array = {one.array: found for one in numbered if (found := entry(one)) is not None}
-
-    def choose(one: Wanted) -> Any:
-        if (prefix := entry(one)) is None and type(one.array) is int:
-            prefix = by_array.get(one.array)
+    choices = []
+    for leaf, prefix in zip(wanted, prefixes, strict=True):
+        if prefix is None and type(leaf.array) is int:
+            prefix = by_array.get(leaf.array)
         if prefix is None:
             raise MismatchError(
-                f"to is a tree with no entry for {printable(label(one.path))}. "
+                f"to is a tree with no entry for {printable(label(leaf.path))}. "
                 "Add one; None leaves the choice to the template or the checkpoint."
             )
         choice = given[prefix]
         if callable(choice) and not isinstance(choice, _SINGLE):
-            return choice(format_path(one.path), _abstract(one))
-        return choice
+            choice = choice(format_path(leaf.path), _abstract(leaf))
+        choices.append(choice)
+    return choices
 
-    return [choose(one) for one in wanted]
+
+def _prefix_in(given: Container[_Keys], leaf: Wanted) -> _Keys | None:
+    """Return the shortest start of an array's path for which `to` has an entry."""
+    keys = tuple(map(key_text, leaf.path))
+    for length in range(len(keys) + 1):
+        if keys[:length] in given:
+            return keys[:length]
+    return None
 
 
-def _abstract(one: Wanted) -> jax.ShapeDtypeStruct:
-    spec = one.spec
-    return spec.abstract() if spec.prng else jax.ShapeDtypeStruct(spec.shape, one.dtype)
+def _abstract(leaf: Wanted) -> jax.ShapeDtypeStruct:
+    spec = leaf.spec
+    return spec.abstract() if spec.prng else jax.ShapeDtypeStruct(spec.shape, leaf.dtype)
 
 
 class _UnfitError(Exception):
@@ -141,13 +164,17 @@ class _UnfitError(Exception):
 
 
 class _Placer:
+    """Places one array at a time, and remembers the saved meshes that it has looked for."""
+
     def __init__(self, alone: bool, keeps_64_bits: bool) -> None:
-        self.alone, self.keeps_64_bits = alone, keeps_64_bits
+        self.alone = alone
+        self.keeps_64_bits = keeps_64_bits
         self.meshes: dict[tuple[str, int], Mesh | None] = {}
 
-    def place(self, one: Wanted, to: Any) -> tuple[Target, bool]:
+    def place(self, leaf: Wanted, to: Any) -> tuple[Target, bool]:
         """Return the target, and whether it replicates what might have been sharded."""
-        spec, template = one.spec, one.template
+        spec = leaf.spec
+        template = leaf.template
         if to is not None and not isinstance(to, _SINGLE):
             raise TypeError(
                 'to takes "numpy", a device or its name, a Mesh, a Sharding, a PartitionSpec, '
@@ -157,28 +184,33 @@ class _Placer:
             return Place.PYTHON_SCALAR, False
         if isinstance(template, np.generic) or (template is None and spec.kind == "scalar"):
             return Place.NUMPY_SCALAR, False
-        if isinstance(template, np.ndarray) or not is_numeric(one.dtype) or _is_numpy(to):
+        if isinstance(template, np.ndarray) or not is_numeric(leaf.dtype) or _is_numpy(to):
             return Place.NUMPY, False
-        if to is None and self.keeps_64_bits and _stays_on_host(one):
-            return Place.NUMPY_SCALAR if spec.kind == "scalar" else Place.NUMPY, False
+        if to is None and self.keeps_64_bits and _stays_on_host(leaf):
+            on_host = Place.NUMPY_SCALAR if spec.kind == "scalar" else Place.NUMPY
+            return on_host, False
         if to is None:
-            return self._unasked(one), False
+            return self._unasked(leaf), False
         if isinstance(to, Mesh):
-            return _fitted(to, _preferred(one), spec.leaf_shape)
+            return _fitted(to, _preferred(leaf), spec.leaf_shape)
         if isinstance(to, Format):
-            return self._in_format(one, to), False
+            return self._in_format(leaf, to), False
         return _checked(_as_sharding(to), spec.leaf_shape), False
 
-    def _in_format(self, one: Wanted, to: Format) -> Target:
-        shape, layout = one.spec.leaf_shape, to.layout
-        if not isinstance(layout, DeviceLayout) or one.spec.prng:  # It leaves the order open.
-            return self.place(one, to.sharding)[0]
+    def _in_format(self, leaf: Wanted, to: Format) -> Target:
+        shape = leaf.spec.leaf_shape
+        layout = to.layout
+        # A Format may leave the order in memory open, and a PRNG key takes none.
+        if not isinstance(layout, DeviceLayout) or leaf.spec.prng:
+            return self.place(leaf, to.sharding)[0]
         if len(layout.major_to_minor) != len(shape):
             raise _UnfitError(f"shape {shape} does not have the axes of {layout}")
         return Format(layout, _checked(_as_sharding(to.sharding), shape))
 
-    def _unasked(self, one: Wanted) -> Target:
-        spec, template = one.spec, one.template
+    def _unasked(self, leaf: Wanted) -> Target:
+        """Return the target where `to` is silent: the template's place, or else the saved one."""
+        spec = leaf.spec
+        template = leaf.template
         if isinstance(template, jax.core.Tracer):
             return Place.UNCOMMITTED
         if isinstance(template, jax.Array):
@@ -186,19 +218,25 @@ class _Placer:
                 return Place.UNCOMMITTED
             return layouts.special_format(template) or template.sharding
         sharding = getattr(template, "sharding", None)
-        if sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
-            _checked(sharding, spec.leaf_shape)
-            return layouts.special_format(template) or sharding
-        if sharding is not None and (mesh := _current_mesh() or self._saved_mesh(spec.layout)):
-            return _fitted(mesh, _preferred(one), spec.leaf_shape)[0]
+        if sharding is not None:
+            if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+                _checked(sharding, spec.leaf_shape)
+                return layouts.special_format(template) or sharding
+            # An abstract mesh, as `jax.eval_shape` gives, has axes but no devices.
+            mesh = _current_mesh() or self._saved_mesh(spec.layout)
+            if mesh is not None:
+                return _fitted(mesh, _preferred(leaf), spec.leaf_shape)[0]
         if spec.kind == "numpy" and template is None:
             return Place.NUMPY
         layout = spec.layout
-        if layout is not None and layout.mesh is None:
+        if layout is None:
+            return Place.UNCOMMITTED
+        if layout.mesh is None:
             return layouts.find_single_device(layout) or Place.UNCOMMITTED
-        if layout is not None and (mesh := self._saved_mesh(layout)):
-            return _fitted(mesh, _saved(layout), spec.leaf_shape)[0]
-        return Place.UNCOMMITTED
+        mesh = self._saved_mesh(layout)
+        if mesh is None:
+            return Place.UNCOMMITTED
+        return _fitted(mesh, _saved(layout), spec.leaf_shape)[0]
 
     def _saved_mesh(self, layout: Layout | None) -> Mesh | None:
         if layout is None:
@@ -209,12 +247,12 @@ class _Placer:
         return self.meshes[key]
 
 
-def _stays_on_host(one: Wanted) -> bool:
+def _stays_on_host(leaf: Wanted) -> bool:
     """Tell whether an array has 64 bits while x64 is off, and nothing has asked for fewer."""
-    if on_device(one.dtype) == native(one.dtype):
+    if on_device(leaf.dtype) == native(leaf.dtype):
         return False
-    template = one.template
-    if template is None or one.dtype.kind in "fc" or template.dtype == one.dtype:
+    template = leaf.template
+    if template is None or leaf.dtype.kind in "fc" or template.dtype == leaf.dtype:
         return True
     # Integers arrive exactly or not at all, so they may go where a template has its own.
     return isinstance(template, jax.ShapeDtypeStruct) and template.sharding is None
@@ -231,16 +269,18 @@ def _current_mesh() -> Mesh | None:
 
 
 class _Preference(NamedTuple):
+    """How an array would lie on a mesh, if the mesh has those axes and they divide its shape."""
+
     spec: Sequence[Any] | None = None
     memory_kind: str | None = None
     reduced: Collection[str] = ()
 
 
-def _preferred(one: Wanted) -> _Preference:
+def _preferred(leaf: Wanted) -> _Preference:
     """Return how the template lies on a mesh, or else how the saved array did."""
-    sharding = getattr(one.template, "sharding", None)
+    sharding = getattr(leaf.template, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        return _Preference() if one.spec.layout is None else _saved(one.spec.layout)
+        return _Preference() if leaf.spec.layout is None else _saved(leaf.spec.layout)
     spec = sharding.spec
     return _Preference(spec.partitions, layouts.special_memory(sharding), spec.reduced)
 
@@ -251,20 +291,37 @@ def _saved(layout: Layout) -> _Preference:
 
 
 def _fitted(mesh: Mesh, preferred: _Preference, shape: tuple[int, ...]) -> tuple[Sharding, bool]:
-    """Put a spec on a mesh by axis name, replicating over the axes that do not suit."""
-    spec, memory_kind, reduced = preferred
-    free, parts, lost = dict(mesh.shape), [], spec is None
-    for entry, length in zip(spec or (), shape, strict=False):
-        names = entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+    """Put a spec on a mesh by axis name, replicating over the axes that do not suit.
+
+    Also return whether the array is now replicated where it might have been sharded.
+    """
+    unused = dict(mesh.shape)
+    partitions: list[Any] = []
+    has_lost_axes = preferred.spec is None
+    for entry, length in zip(preferred.spec or (), shape, strict=False):
         kept = []
-        for name in names:
-            if name in free and length % free[name] == 0:
-                length //= free.pop(name)
+        for name in _axis_names(entry):
+            if name in unused and length % unused[name] == 0:
+                length //= unused.pop(name)
                 kept.append(name)
-        lost |= len(kept) < len(names)
-        parts.append(tuple(kept) if len(kept) > 1 else kept[0] if kept else None)
-    reduced = [name for name in reduced if name in free and name in mesh.explicit_axes]
-    return layouts.on_mesh(mesh, parts, memory_kind, reduced), lost and math.prod(free.values()) > 1
+            else:
+                has_lost_axes = True
+        if not kept:
+            partitions.append(None)
+        elif len(kept) == 1:
+            partitions.append(kept[0])
+        else:
+            partitions.append(tuple(kept))
+    reduced = [name for name in preferred.reduced if name in unused and name in mesh.explicit_axes]
+    sharding = layouts.on_mesh(mesh, partitions, preferred.memory_kind, reduced)
+    return sharding, has_lost_axes and math.prod(unused.values()) > 1
+
+
+def _axis_names(entry: Any) -> tuple[str, ...]:
+    """Return the mesh axes that one entry of a PartitionSpec names."""
+    if isinstance(entry, tuple):
+        return entry
+    return (entry,) if isinstance(entry, str) else ()
 
 
 def _as_sharding(to: Any) -> Sharding:
@@ -282,6 +339,7 @@ def _as_sharding(to: Any) -> Sharding:
 
 
 def _checked(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """Return a sharding if it divides a shape evenly, and otherwise raise `_UnfitError`."""
     spec = getattr(sharding, "spec", None)
     try:
         if spec is None or len(spec.partitions) <= len(shape):
@@ -292,16 +350,17 @@ def _checked(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
     raise _UnfitError(f"shape {shape} does not divide as {sharding if spec is None else spec}")
 
 
-def _identity(one: Wanted) -> tuple[Any, int]:
-    return one.array if type(one.array) is int else one.path, id(one.template)
+def _identity(leaf: Wanted) -> tuple[Any, int]:
+    saved = leaf.array if type(leaf.array) is int else leaf.path
+    return saved, id(leaf.template)
 
 
 def _warn_of_replicas(arrays: list[Wanted]) -> None:
-    # An array at several paths is one, unless the template has two objects there.
-    arrays = list({_identity(one): one for one in arrays}.values())
-    total = sum(math.prod(one.spec.shape) * one.dtype.itemsize for one in arrays)
+    # An array at several paths counts once, unless the template has two objects there.
+    arrays = list({_identity(leaf): leaf for leaf in arrays}.values())
+    total = sum(math.prod(leaf.spec.shape) * leaf.dtype.itemsize for leaf in arrays)
     if total >= LARGE_REPLICA:
-        largest = max(arrays, key=lambda one: one.spec.nbytes)
+        largest = max(arrays, key=lambda leaf: leaf.spec.nbytes)
         warn(
             f"{size(total)} ({total:,} bytes) in {count(len(arrays), 'leaf', 'leaves')}, such as "
             f"{printable(label(largest.path))}, will be replicated across the mesh, for want of a "

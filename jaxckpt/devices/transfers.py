@@ -57,14 +57,23 @@ def moving_bytes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def corner_of(region: Region, shape: Shape) -> Iterator[np.ndarray]:
-    """Yield where a region of a shard starts, for a program that runs inside the block."""
-    is_long = max(shape, default=0) > np.iinfo(np.int32).max
-    with jax.enable_x64(True) if is_long else contextlib.nullcontext():
-        yield np.array([start for start, _ in region], np.int64 if is_long else np.int32)
+    """Yield where a region of a shard starts, as the indices for a program on its device.
+
+    Run that program inside the block. An axis too long for int32 needs x64, which is on there.
+    """
+    starts = [start for start, _ in region]
+    if max(shape, default=0) > np.iinfo(np.int32).max:
+        with jax.enable_x64(True):
+            yield np.array(starts, np.int64)
+    else:
+        yield np.array(starts, np.int32)
 
 
 def carrier(dtype: DType) -> DType:
-    """Return the dtype in which a program moves values. XLA changes the NaNs of narrow floats."""
+    """Return the dtype in which a device program moves values without changing a bit.
+
+    XLA rewrites the NaNs of 8-bit and 16-bit floats, so those travel as unsigned integers.
+    """
     bits = jnp.finfo(dtype).bits if jnp.issubdtype(dtype, jnp.floating) else 0
     return np.dtype(f"uint{bits}") if bits in (8, 16) else dtype
 
@@ -86,9 +95,8 @@ def with_type(data: Any, spec: ArraySpec, weak: bool, sharding: Sharding | None)
             data = convert_element_type_p.bind(
                 data, new_dtype=data.dtype, weak_type=True, sharding=None
             )
-        # Both may spell the spec in another way, and jit tells the spellings apart.
-        return (
-            data
-            if sharding is None or data.sharding == sharding
-            else jax.device_put(data, sharding)
-        )
+        if sharding is None or data.sharding == sharding:
+            return data
+        # Either step may return an equivalent sharding whose PartitionSpec is written differently,
+        # and for that `jit` would compile again.
+        return jax.device_put(data, sharding)
