@@ -15,6 +15,11 @@ from jaxckpt.stores import credentials
 
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _S3_ENDPOINTS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
+_ENDPOINTS = {
+    "s3": _S3_ENDPOINTS,
+    "gs": ("GOOGLE_BASE_URL",),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
 _CLIENT_OPTION = re.compile(
     "allow_(http|invalid_certificates)|(connect_|read_|pool_idle_)?timeout|pool_max_idle_per_host"
     "|http[12]_only|http2_keep_alive_(interval|timeout|while_idle)|http2_max_frame_size"
@@ -112,8 +117,20 @@ class Settings:
             )
         return found
 
+    def _check_endpoint(self) -> None:
+        """Refuse a server's address that is no URL. obstore would panic at its first request."""
+        given = [(name, self.variables.get(name)) for name in _ENDPOINTS[self.scheme]]
+        given.append(("The endpoint_url of the AWS profile", self.vendor.endpoint))
+        setting, address = next(((name, value) for name, value in given if value), ("", ""))
+        if address and not address.lower().startswith(("http://", "https://")):
+            raise UnsupportedError(
+                f"{setting} names a server without its scheme, so {self.url} cannot be reached. "
+                "Put https:// or http:// in front of it."
+            )
+
     def for_obstore(self) -> dict[str, Any]:
         """Return the arguments of `obstore.store.from_url`. It reads other variables itself."""
+        self._check_endpoint()
         # The usual 30 s are too few for several parts on a slow line.
         options: dict[str, Any] = {"timeout": "120s"}
         # Once obstore is given one client option it reads none from the environment.

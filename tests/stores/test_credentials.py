@@ -57,6 +57,16 @@ def test_an_aws_profile_gives_the_keys_and_the_region(server, aws, monkeypatch, 
     assert all("=FILED/" in one and "/eu-north-1/" in one for one in server.authorizations)
 
 
+def test_an_endpoint_without_its_scheme_is_named(server, aws, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url.removeprefix("http://"))
+    with pytest.raises(jaxckpt.UnsupportedError, match=r"^AWS_ENDPOINT_URL names .* or http://"):
+        jaxckpt.save([1], "s3://bucket/a")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    round_trip("s3://bucket/a")
+
+
 def test_a_profile_may_get_its_keys_from_a_program(server, aws, tmp_path):
     keys = {"Version": 1, "AccessKeyId": "MADE", "SecretAccessKey": "dummy"}
     (script := tmp_path / "keys.py").write_text(f"print({json.dumps(keys)!r})")
