@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.meeting import this_process
@@ -34,41 +35,56 @@ class Saved:
     deleted: tuple[int, ...]
 
 
-class Announcer:
-    """Calls `on_save` once for each save that succeeds."""
+class _AwaitedSave(NamedTuple):
+    """A save of which `on_save` has not heard yet. `started` is by `time.monotonic`."""
+
+    future: SaveFuture
+    started: float
+    blocked_seconds: float
+
+
+class SaveCallback:
+    """Calls the user's `on_save` once for each save that succeeds, on the run's calling thread."""
 
     def __init__(self, run: Store, on_save: Callable[[Saved], object] | None) -> None:
         if not (on_save is None or callable(on_save)):
             raise UnsupportedError(f"on_save must be a function, not {on_save!r:.80}.")
-        self._run, self._on_save = run, on_save
-        self._expected: deque[tuple[SaveFuture, float, float]] = deque()
+        self._run = run
+        self._function = on_save
+        self._awaited: deque[_AwaitedSave] = deque()
 
-    def expect(self, save: SaveFuture, started: float) -> None:
-        """Take note of a save whose call began at a time of `time.monotonic`, and ends now."""
-        if self._on_save is not None and this_process()[0] == 0:
-            self._expected.append((save, started, time.monotonic() - started))
+    def expect(self, future: SaveFuture, started: float) -> None:
+        """Take note of a save whose call began at a time of `time.monotonic`, and returns now."""
+        if self._function is not None and this_process()[0] == 0:
+            self._awaited.append(_AwaitedSave(future, started, time.monotonic() - started))
 
     def forget(self) -> None:
-        """Announce none of the saves so far."""
-        self._expected.clear()
+        """Make no call for any of the saves so far."""
+        self._awaited.clear()
 
-    def announce(self) -> None:
-        """Announce the saves that have ended. This waits for none."""
-        while self._on_save is not None:
-            try:  # Another thread, or a signal handler, may be here too.
-                entry = self._expected[0]
-                if not entry[0].join(0):
+    def call_for_ended_saves(self) -> None:
+        """Call `on_save` for the saves that have ended. This waits for none."""
+        while self._function is not None:
+            # Another thread, or a signal handler, may run this too. Only the one whose `remove`
+            # succeeds makes the call.
+            try:
+                save = self._awaited[0]
+                if not save.future.join(0):
                     return
-                self._expected.remove(entry)
+                self._awaited.remove(save)
             except (IndexError, ValueError):
                 return
-            save, started, blocked = entry
-            if (outcome := save.result_if_succeeded()) is not None:
-                self._on_save(self._saved(outcome, started, blocked))
+            outcome = save.future.result_if_succeeded()
+            if outcome is not None:
+                self._function(self._as_saved(save, outcome))
 
-    def _saved(self, outcome: Outcome, started: float, blocked: float) -> Saved:
+    def _as_saved(self, save: _AwaitedSave, outcome: Outcome) -> Saved:
         folder = self._run.child(str(outcome.step))
-        deleted = tuple(outcome.pruned.deleted) if outcome.pruned else ()
-        total = max(blocked, outcome.ended - started)
-        where = folder.path or folder.location
-        return Saved(outcome.step, where, outcome.nbytes, blocked, total, deleted)
+        return Saved(
+            step=outcome.step,
+            path=folder.path or folder.location,
+            nbytes=outcome.nbytes,
+            blocked_seconds=save.blocked_seconds,
+            total_seconds=max(save.blocked_seconds, outcome.ended - save.started),
+            deleted=tuple(outcome.pruned.deleted) if outcome.pruned else (),
+        )

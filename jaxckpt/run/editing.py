@@ -1,7 +1,6 @@
 """`run.delete` and `run.rewind`: remove steps on request. Only process 0 does this."""
 
 import errno
-import itertools
 from collections.abc import Sequence
 
 from jaxckpt import context
@@ -12,10 +11,11 @@ from jaxckpt.errors import (
     ReplacedError,
 )
 from jaxckpt.formats.native import manifest
-from jaxckpt.run import deleting, recording, remembering
+from jaxckpt.run import deleting, remembering
 from jaxckpt.run.deleting import Deletion
 from jaxckpt.run.opening import damage_in, no_such_step, open_run, own_step
 from jaxckpt.run.ordering import Position
+from jaxckpt.run.recording import missing_events, record_events, update_notes
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
@@ -28,13 +28,15 @@ def delete(state: RunState, number: int) -> None:
     """Delete a step, or accept that it is lost. Its metrics stay in the history."""
     state, step = own_step(state, number)
     if step is None:
+        # A step that is absent can still be accepted as lost, if the run has saved it and has
+        # since gone on from an older one.
         last = state.journal.last_event(number)
         is_passed_over = state.journal.expected(number) is None or number == state.maybe_lost
         if last is None or not last.is_durable or not is_passed_over:
             raise no_such_step(state.store, number)
-        recording.record(state, [Event(state.journal.next_turn, "lost", number)])
+        record_events(state, [Event(state.journal.next_turn, "lost", number)])
         return
-    events = recording.missing_events(state, [step])
+    events = missing_events(state, [step])
     if step.kind is Kind.DAMAGED and not step.is_lost:
         events.append(Event(state.journal.next_turn, "lost", number))
     if not step.is_lost:
@@ -46,17 +48,19 @@ def rewind(run: Store, number: int) -> Position:
     """Delete the steps after one, and return the position at the newest that is left."""
     state = open_run(RunState.of(run), until=lambda step: step.number <= number)
     later = [step for step in reversed(state.entries()) if step.number > number]
-    if others := [step.folder for step in later if step.is_anothers]:
+    others = [step.folder for step in later if step.is_anothers]
+    if others:
         raise MismatchError(
             f"{others[0]} is Orbax's or Flax's, and jaxckpt never deletes those. To rewind to "
             f"step {number}, move their later steps out of the folder first."
         )
     _check_target(state, number, later)
-    journal, events = state.journal, _removed_by_hand(state, at_most=number)
+    journal = state.journal
+    events = _removed_by_hand(state, at_most=number)
     if any(event.step > number for event in journal.events()):
         events.append(Event(journal.next_turn, "rewind", number))
     own = {step.number for step in later if step.is_own}
-    for absent in itertools.takewhile(lambda n: n > number, journal.steps_newest_first()):
+    for absent in journal.steps_above(number):
         last = journal.last_event(absent)
         if absent not in own and last is not None and last.is_durable and last.by is not None:
             events.append(Event(journal.next_turn, "delete", absent))
@@ -69,11 +73,15 @@ def rewind(run: Store, number: int) -> Position:
 
 def _check_target(state: RunState, number: int, later: Sequence[Step]) -> None:
     """Refuse to delete later steps for the sake of one that cannot be resumed."""
-    run, (target, passed) = state.store, state.newest(at_most=number)
+    run = state.store
+    target, passed = state.newest(at_most=number)
     unusable = next((step for step in passed if step.kind is Kind.DAMAGED), None)
-    damage = unusable and unusable.error
-    if unusable is None and target is not None:
-        unusable, damage = target, damage_in(target)
+    damage = None
+    if unusable is not None:
+        damage = unusable.error
+    elif target is not None:
+        unusable = target
+        damage = damage_in(target)
     if unusable is not None and damage is not None:
         raise CorruptError(
             f"Nothing was deleted: rewinding to {number} would leave step {unusable.number} to "
@@ -100,7 +108,8 @@ def _refuse_loss_of_whole_steps(state: RunState, target: Step, later: Sequence[S
     """A trimmed step may lack what a resume needs, and so cannot stand in for a whole one."""
     opened = state.look_into([step.name for step in later if step.kind is Kind.OWN]).entries()
     own = (step for step in opened if step.number > target.number and step.kind is Kind.OWN)
-    if whole := [step.number for step in own if not step.is_trimmed]:
+    whole = [step.number for step in own if not step.is_trimmed]
+    if whole:
         raise MismatchError(
             f"Nothing was deleted: step {target.number} is trimmed, so the run may not be able to "
             "resume from it. To go on from it all the same, give it to a new run with "
@@ -112,12 +121,17 @@ def _refuse_loss_of_whole_steps(state: RunState, target: Step, later: Sequence[S
 
 
 def _removed_by_hand(state: RunState, at_most: int) -> list[Event]:
-    """Record the absent steps just below some that go. They would otherwise pass for lost."""
-    journal, events = state.journal, []
+    """Return `delete` events for the absent steps from `at_most` down to the first that is there.
+
+    The user may remove an old step by hand, but an absent step above all others counts as lost.
+    These would come to lie on top once the later steps have gone.
+    """
+    journal = state.journal
+    events = []
     for number in journal.steps_newest_first():
-        name, expected = str(number), journal.expected(number)
-        if number > at_most or expected is None:
+        if number > at_most or journal.expected(number) is None:
             continue
+        name = str(number)
         step = state.look_into([name]).steps.get(name) if name in state.names else None
         if step is not None and step.is_own:
             break
@@ -130,36 +144,38 @@ def _carry_out(state: RunState, deletions: Sequence[Deletion], events: list[Even
     for step in (deletion.step for deletion in deletions):
         if step.kind is Kind.UNREACHABLE and step.error and not step.is_link:
             raise step.error
-    deletions = [one for one in deletions if _is_provably_ours(one.step)]
+    deletions = [deletion for deletion in deletions if _is_provably_ours(deletion.step)]
     if not deletions:
-        return open_run(recording.record(state, events))
+        return open_run(record_events(state, events))
     turn = state.journal.next_turn
     try:
-        with deleting.declared(state, "deleting", deletions[-1].step.number) as intent:
+        with deleting.declared_intent(state, "deleting", deletions[-1].step.number) as intent:
             state = remembering.adopt_carried_rules(state)
-            recorded = [*events, *(one.as_event(turn, intent) for one in deletions)]
-            _remove_each(recording.record(state, recorded), deletions)
+            recorded = events + [deletion.as_event(turn, intent) for deletion in deletions]
+            _remove_each(record_events(state, recorded), deletions)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        # Deleting is the way out of a full disk. A kill in between makes a step look lost.
+        # Deleting is the way out of a full disk, so here the steps go first and are recorded
+        # afterwards. The price is that a kill in between makes a step look lost.
         _remove_each(state, deletions)
         nobody = Intent("deleting", 0, "")
-        recording.record(state, [*events, *(one.as_event(turn, nobody) for one in deletions)])
-    state = open_run(state.without(one.step.name for one in deletions))
-    newest = next((s for s in reversed(state.entries()) if s.kind is Kind.OWN), None)
+        record_events(state, events + [deletion.as_event(turn, nobody) for deletion in deletions])
+    state = open_run(state.without([deletion.step.name for deletion in deletions]))
+    newest = next((step for step in reversed(state.entries()) if step.kind is Kind.OWN), None)
     if newest is not None:
-        recording.update_notes(state, newest, is_newest=True)
+        update_notes(state, newest, is_newest=True)
     return state
 
 
 def _is_provably_ours(step: Step) -> bool:
-    """Some other program may call a file of its own as we call our manifest."""
+    """Tell whether a step is surely ours. Another program's file may have our manifest's name."""
     is_alone = list(step.files) in ([], [manifest.NAME])
     return step.is_open or step.is_lost or step.is_link or is_alone or bool(step.saves)
 
 
 def _remove_each(state: RunState, deletions: Sequence[Deletion]) -> None:
+    """Read each step once more, and remove it unless it has been saved anew with other weights."""
     for deletion in deletions:
         seen = deletion.step
         now = seen if seen.is_link else state.look_into([seen.name]).steps.get(seen.name)
@@ -173,7 +189,8 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion]) -> None:
         if now is None:
             seen.folder.remove_if_empty()
         else:
-            trimmed = deletion._replace(saves=deletion.saves | now.saves)  # It may have been since.
-            deleting.remove(state.refresh(Reach.JOURNAL), trimmed, now)
+            # A trim since the first look has left files under a new save's name. Those go too.
+            widened = deletion._replace(saves=deletion.saves | now.saves)
+            deleting.remove_step(state.refresh(Reach.JOURNAL), widened, now)
         context.pulse()
     state.store.sync()

@@ -12,44 +12,49 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from jaxckpt import context
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.log import LOGGER
-from jaxckpt.run import preemption
 from jaxckpt.run.opening import open_run
-from jaxckpt.run.preemption import Notice
+from jaxckpt.run.preemption import SigtermWatcher, exit_now, is_preempted, sleep_unless_preempted
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_PATIENCE = 20
+_SHORTEST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
+_PAUSE_RATIO = 20
 """A pause is this many times as long as the store took to answer."""
 _LONGEST_DELETION = 30.0
 """The seconds after which a deletion that has not begun is taken for that of a dead process."""
-_END, _PREEMPTED = -1, -2
+_END = -1
+_PREEMPTED = -2
+"""What process 0 tells the others in place of a step: to stop following, or to exit."""
 
 _followers: weakref.WeakSet[Generator[int | None]] = weakref.WeakSet()
 
 
 def follow(
-    run: Store, timeout: float | None, notice: Notice, held: dict[int, str]
+    run: Store, timeout: float | None, sigterm: SigtermWatcher, held: dict[int, str]
 ) -> Iterator[int]:
     """Yield each step once, until none has come for `timeout` seconds. Process 0 chooses.
 
-    While a step is out, `held` has its first save.
+    Args:
+        held: While the caller has a step, this gets its first save, to which reports are tied.
     """
     steps = _held_steps(run, math.inf if timeout is None else timeout, held)
     _followers.add(steps)
-
-    def choose(preempted: list[bool]) -> int | None:
-        return _PREEMPTED if any(preempted) else next(steps, _END)
-
     try:
         while True:
-            # One that never waits may be inside a training loop, whose step is still to be saved.
-            stops = preemption.has_come() and (timeout != 0 or notice.is_the_only_one())
+            # With a timeout of 0 and another run open, this may be inside a training loop. That
+            # run must store its step before the process exits.
+            must_exit = is_preempted() and (timeout != 0 or sigterm.is_the_only_one())
+            step = None
             with context.Call(meet("follow")):
-                step = context.meeting().decide(stops, choose)
+                meeting = context.meeting()
+                votes = meeting.gather(must_exit)
+                if votes is not None:
+                    step = _PREEMPTED if any(votes) else next(steps, _END)
+                step = meeting.broadcast(step)
             if step == _PREEMPTED:
-                preemption.exit_now()
+                exit_now()
             if step == _END:
                 return
             if step is not None:
@@ -62,19 +67,23 @@ def follow(
 def _let_go_at_exit() -> None:
     """End each hold while that can be done. The interpreter's own clean-up comes too late."""
     for steps in list(_followers):
-        with contextlib.suppress(ValueError):  # Another thread is in it, and so it holds nothing.
+        # A generator that another thread is running cannot be closed. It has no step out.
+        with contextlib.suppress(ValueError):
             steps.close()
 
 
 def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[int | None]:
     """Yield each new step while it is held, and None for each look that finds nothing."""
-    state, seen = RunState.of(run), dict[int, str]()
-    report = functools.cache(LOGGER.warning)
+    state = RunState.of(run)
+    seen: dict[int, str] = {}  # The first save of each step that has had its turn.
+    log_once = functools.cache(LOGGER.warning)
     deadline = time.monotonic() + timeout
     while True:
         started = time.monotonic()
-        state, fresh = _unseen(state, seen, report)
-        pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, _PATIENCE * (time.monotonic() - started)))
+        state, fresh = _unseen(state, seen, log_once)
+        pause = min(
+            _LONGEST_PAUSE, max(_SHORTEST_PAUSE, _PAUSE_RATIO * (time.monotonic() - started))
+        )
         for listed in fresh:
             with _hold(listed):
                 state, step = _if_it_stays(state, listed)
@@ -87,14 +96,15 @@ def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[i
                         held.pop(step.number, None)
             deadline = time.monotonic() + timeout
         if not fresh:
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 return
-            preemption.sleep(min(pause, left))
+            sleep_unless_preempted(min(pause, left))
             yield None
 
 
 def _unseen(
-    state: RunState, seen: Mapping[int, str], report: Callable[[str], None]
+    state: RunState, seen: Mapping[int, str], log_once: Callable[[str], None]
 ) -> tuple[RunState, list[Step]]:
     """Return the steps after the newest one seen. A number is new again with other weights."""
 
@@ -103,24 +113,25 @@ def _unseen(
 
     newest = [step.name for step in state.entries()][-1:]
     state = open_run(state.without(state.steps.keys() - set(newest)), until=is_seen)
-    state.newest()  # It raises if that cannot be looked at.
+    state.newest()  # This raises if the newest step cannot be looked at.
     fresh = []
     for step in state.entries():
         if step.kind is Kind.OWN and not is_seen(step):
             fresh.append(step)
         elif step.kind not in (Kind.OWN, Kind.UNFINISHED):
-            report(f"jaxckpt: follow passes over an entry of {state.store}. {step}")
+            log_once(f"jaxckpt: follow passes over an entry of {state.store}. {step}")
     return state, fresh
 
 
 @contextlib.contextmanager
 def _hold(step: Step) -> Iterator[None]:
-    """Ask the run not to delete a step."""
-    folder, process = step.folder, os.getpid()
+    """Ask the run not to delete a step during a block, by a file in the step's folder."""
+    folder = step.folder
+    process = os.getpid()
     with names.new_save() as holder:
         name = names.lease_file(holder)
         try:
-            # Whoever may only read goes without.
+            # A follower that may only read the folder goes on without a hold.
             with contextlib.suppress(OSError):
                 folder.touch(name)
             yield
@@ -132,7 +143,10 @@ def _hold(step: Step) -> Iterator[None]:
 
 
 def _if_it_stays(state: RunState, step: Step) -> tuple[RunState, Step | None]:
-    """Look at a step that has just been held. A deletion on record may not have seen the hold."""
+    """Return a step that has just been held, or None if it is deleted all the same.
+
+    A deletion that was recorded before the hold was made may not have seen it, and is waited for.
+    """
     deadline = time.monotonic() + _LONGEST_DELETION
     while True:
         state = state.refresh(Reach.JOURNAL)

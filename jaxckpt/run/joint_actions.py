@@ -13,9 +13,7 @@ import threading
 from jaxckpt import signals
 from jaxckpt.hosts.coordination import polling_pause
 from jaxckpt.hosts.meeting import JobMeeting, LeftError
-
-SAVE, STOP, REPORT = 1, 2, 4
-"""Actions, as bits: to save on time, to save and exit, and to raise a background failure."""
+from jaxckpt.run.schedule import Action
 
 
 class JointActions:
@@ -25,7 +23,8 @@ class JointActions:
         self._meeting = JobMeeting("run")
         self._lock = threading.RLock()  # A signal handler may call the run again.
         self._calls = 0
-        self._agreed: dict[int, int] = {}
+        self._agreed: dict[int, Action] = {}
+        """The actions that all hosts will take, by the number of the call."""
         self._error: Exception | None = None
         self._ended = threading.Event()
         self._reason: BaseException | None = None
@@ -36,49 +35,51 @@ class JointActions:
         self._listener.start()
 
     @property
-    def promised(self) -> int:
+    def promised(self) -> Action:
         """The actions whose call is still to come."""
-        return functools.reduce(operator.or_, self._agreed.values(), 0)
+        return functools.reduce(operator.or_, self._agreed.values(), Action.NONE)
 
-    def call(self, actions: int) -> int:
+    def call(self, actions: Action) -> Action:
         """Count one call, ask the others for some actions, and return those now due on all."""
         self._caller = threading.current_thread()
         with self._lock:
             if self._ended.is_set():
                 if self._error is not None:
                     raise self._error
-                return 0
-            if actions and actions & ~self.promised:
+                return Action.NONE
+            if actions and actions not in self.promised:
                 with signals.postponed():
                     self._meeting.summon()
                     self._agree(actions)
             self._calls += 1
-            return self._agreed.pop(self._calls, 0)
+            return self._agreed.pop(self._calls, Action.NONE)
 
-    def _agree(self, actions: int) -> None:
+    def _agree(self, actions: Action) -> None:
+        """Hold one round with the other hosts. The lock keeps this one from making calls."""
         try:
-            call, actions = self._meeting.decide([self._calls, actions], _first_free_call)
+            call, bits = self._meeting.decide([self._calls, actions.value], _first_free_call)
         except LeftError:  # That host has made its last call, so there is none left to agree on.
             self._ended.set()
         except Exception as error:
             self._fail(error)
             raise
         else:
-            self._agreed[call] = self._agreed.get(call, 0) | actions
+            self._agreed[call] = self._agreed.get(call, Action.NONE) | Action(bits)
 
     def _fail(self, error: Exception) -> None:
         self._error = error
         self._ended.set()
 
     def _listen(self) -> None:
-        # It is no daemon, so that it is over before JAX disconnects at exit.
+        """Answer the other hosts while this one is between calls."""
+        # The thread is no daemon, so that it is over before JAX disconnects at exit.
         pause = polling_pause(self._meeting.count)
         try:
             while not self._ended.wait(pause) and self._may_call_again():
                 if self._meeting.is_summoned():
                     with self._lock:
                         if not self._ended.is_set() and self._meeting.is_summoned():
-                            self._agree(0)
+                            self._agree(Action.NONE)
         except Exception as error:
             self._fail(error)
         finally:
@@ -101,5 +102,6 @@ class JointActions:
 
 
 def _first_free_call(reports: list[list[int]]) -> list[int]:
+    """Return the first call that no host has made, and the bits of all that any has asked for."""
     calls, actions = zip(*reports, strict=True)
     return [max(calls) + 1, functools.reduce(operator.or_, actions)]

@@ -12,7 +12,7 @@ from jaxckpt.errors import (
 )
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.operations.opening import open_source
-from jaxckpt.runfolder import damage_marks
+from jaxckpt.runfolder.damage_marks import find_damage
 from jaxckpt.runfolder.listing import refuse_dead_link
 from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
@@ -24,7 +24,7 @@ def open_run(
     reach: Reach = Reach.NEWEST,
     opens: Set[Kind] = OURS,
     *,
-    until: Callable[[Step], bool] = lambda _: True,
+    until: Callable[[Step], bool] | None = None,
     damaged: Mapping[str, CorruptError] = {},
 ) -> RunState:
     """Do what `RunState.refresh` does, for a path that must be a run's, or become one."""
@@ -58,15 +58,18 @@ def entries_numbered(
 
 
 def own_step(state: RunState, number: int) -> tuple[RunState, Step | None]:
-    """Return one of our own steps, sound or not."""
-    state, found = entries_numbered(state, number)
-    own = next((step for step in found if step.is_own), None)
-    if own is None and (other := next((s for s in found if s.is_touched_by_another), None)):
-        raise MismatchError(
-            f"{other.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
-            "library, or move it out of the folder."
-        )
-    return state, own
+    """Return one of our own steps, sound or not. It raises if that step is another library's."""
+    state, entries = entries_numbered(state, number)
+    for step in entries:
+        if step.is_own:
+            return state, step
+    for step in entries:
+        if step.is_touched_by_another:
+            raise MismatchError(
+                f"{step.folder} is Orbax's or Flax's, and jaxckpt never changes those. Use that "
+                "library, or move it out of the folder."
+            )
+    return state, None
 
 
 def no_such_step(run: Store, number: int) -> NotFoundError:
@@ -78,11 +81,15 @@ def damage_in(step: Step) -> CorruptError | None:
     """Read all of a step, and return its first damage."""
     try:
         if not step.is_anothers:
-            return damage_marks.find_damage(NativeSource(step.folder))
+            return find_damage(NativeSource(step.folder))
         with open_source(step.folder) as source:
             faults = source.check()
     except CorruptError as error:
         return error
     except (FileNotFoundError, ReplacedError, UnsupportedError):
-        return None  # Another job is at work here, or it cannot be read. Neither is damage.
-    return CorruptError(f"{step.folder}/{faults[0].file} {faults[0].problem}.") if faults else None
+        # Another process has deleted or replaced the step during the read, or this version cannot
+        # read it. Neither proves damage, and only proven damage lets a run pass over a step.
+        return None
+    if not faults:
+        return None
+    return CorruptError(f"{step.folder}/{faults[0].file} {faults[0].problem}.")

@@ -1,15 +1,14 @@
 """Whether a step may be saved next. Only process 0 looks, and it changes nothing."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from jaxckpt.errors import CorruptError, MismatchError
 from jaxckpt.run.opening import damage_in, open_run
+from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.passed_over import why_not_new, without_steps
 from jaxckpt.runfolder.state import Newest, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
@@ -22,10 +21,12 @@ class Position:
     """Where a job stands in its run, since it last saved, resumed or rewound.
 
     Attributes:
+        step: The step that it saved, resumed or rewound to, or `NO_STEP`.
         state: The folder as it was then. Its journal collects what others have done since.
-        fall_back: The events that end the history of the steps which the job has passed over.
-            They are recorded with its next save.
-        damaged: The steps of other libraries that it has failed to read. Those carry no mark.
+        fall_back: If the job goes on from below damaged or lost steps, the events that end their
+            history. They wait for its next save, so that a mere resume changes nothing.
+        damaged: The steps of other libraries that it has failed to read. A run leaves no damage
+            mark in those, so the job has to remember them.
         is_surveyed: Whether `state` has every step that the rules may still bear on.
     """
 
@@ -38,18 +39,22 @@ class Position:
     @classmethod
     def at(cls, state: RunState, newest: Newest) -> "Position":
         """Return the position of a job that goes on from a run's newest step."""
-        others = (step for step in newest.passed if not step.is_own)
-        damaged = {s.name: s.error for s in others if isinstance(s.error, CorruptError)}
+        damaged = {
+            step.name: step.error
+            for step in newest.passed
+            if not step.is_own and isinstance(step.error, CorruptError)
+        }
         watching = dataclasses.replace(state, journal=state.journal.watched())
         return cls(_number(newest), watching, _fall_back(state, newest), damaged)
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """What a step's save will meet.
+class SaveConditions:
+    """What process 0 has found in the folder, just before a step is saved.
 
     Attributes:
-        position: The job's, with the folder as it is now.
+        position: The job's position, with the folder as it is now.
+        newest: The newest sound step, and the entries above it.
         replaces: What lies under the step's name.
         ended: The intents of jobs that have been killed, whose debris may go.
     """
@@ -71,56 +76,79 @@ class Outlook:
 
 
 class RivalError(MismatchError):
-    """Another job has saved to the run. That stands until this one resumes."""
+    """Another job has saved to the run. This one may save again only after a resume."""
 
 
-def look(run: Store, position: Position | None, own_saves: Set[str], step: int) -> Outlook:
-    """Return what the save of a step will meet, or refuse it.
+def check_order(
+    run: Store, position: Position | None, own_saves: Set[str], step: int
+) -> SaveConditions:
+    """Refuse a step that may not be saved next, or return what its save will meet.
+
+    Only process 0 calls this, on the caller's thread. It changes nothing in the folder.
 
     Args:
         position: None if the job has not saved, resumed or rewound yet.
         own_saves: The first saves of the steps that it has saved, resumed or rewound to.
     """
+    damaged: dict[str, CorruptError] = {}
     if position is None:
-        state, damaged = open_run(RunState.of(run)), {}
+        state = open_run(RunState.of(run))
     else:
+        damaged.update(position.damaged)
         reach = Reach.IF_CHANGED if step > position.state.highest else Reach.CHANGES
-        damaged = dict(position.damaged)
         state = open_run(position.state, reach, damaged=damaged)
-        if (rival := rival_step(state, position.step, own_saves)) is not None:
+        rival = rival_step(state, position.step, own_saves)
+        if rival is not None:
             raise RivalError(rival_message(run, rival))
+    # The state may not know what lies under the step's own name.
     if state.unlisted or (str(step) in state.names and str(step) not in state.steps):
         state = state.look_into([str(step)])
 
-    def is_in_the_way(other: Step) -> bool:
-        if other.number != step:
-            return other.number > step
-        if other.is_anothers:
-            return position is None or position.step != step
-        return other.first_save not in own_saves
-
+    # A step that is in the way may be passed over only if it is damaged. So each is read in full.
     newest = state.newest(ignoring_below=step)
-    while newest.step is not None and is_in_the_way(newest.step):
-        if (damage := damage_in(newest.step)) is None:
+    while newest.step is not None and _is_in_the_way(newest.step, step, position, own_saves):
+        damage = damage_in(newest.step)
+        if damage is None:
             raise _out_of_order(run, step, newest.step)
         damaged[newest.step.name] = damage
         state = open_run(state, damaged=damaged)
         newest = state.newest(ignoring_below=step)
+
     if newest.step is None and (position is None or step < position.step):
         _refuse_to_start_afresh(state, newest, step)
     if not any(other.is_own or other.is_anothers for other in state.entries()):
         last = state.journal.last_step()
         if last is not None and last > step:  # Two experiments would share one history.
-            raise without_steps(state, last)
+            raise passed_over.without_steps(state, last)
+    return SaveConditions(
+        position=_position_before_save(position, state, newest, step),
+        newest=newest,
+        replaces=state.steps.get(str(step)),
+        ended=_ended_intents(state, position),
+    )
 
-    here = Position.at(state, newest)
-    fall_back = here.fall_back if _highest_given_up(state, newest) > step else ()
+
+def _is_in_the_way(other: Step, step: int, position: Position | None, own_saves: Set[str]) -> bool:
+    """Tell whether `other` is a later step, or this very step and not the job's to replace."""
+    if other.number != step:
+        return other.number > step
+    if other.is_anothers:
+        return position is None or position.step != step
+    return other.first_save not in own_saves
+
+
+def _position_before_save(
+    position: Position | None, state: RunState, newest: Newest, step: int
+) -> Position:
+    """Return a job's position with the folder as it is now."""
+    at_newest = Position.at(state, newest)
+    # A job that saves at or above the damaged steps continues their history, and does not end it.
+    fall_back = at_newest.fall_back if _highest_given_up(state, newest) > step else ()
     if position is None:
-        here = dataclasses.replace(here, fall_back=fall_back)
-    else:
-        fall_back = position.fall_back or fall_back
-        here = Position(position.step, state, fall_back, here.damaged, position.is_surveyed)
-    return Outlook(here, newest, state.steps.get(str(step)), _ended_intents(state, position))
+        return dataclasses.replace(at_newest, fall_back=fall_back)
+    return dataclasses.replace(
+        position, state=state, fall_back=position.fall_back or fall_back, damaged=at_newest.damaged
+    )
 
 
 def _number(newest: Newest) -> int:
@@ -129,77 +157,99 @@ def _number(newest: Newest) -> int:
 
 def _given_up(state: RunState, newest: Newest) -> list[Step]:
     """Return the damaged steps above the newest one that still count for the history."""
-
-    def counts(step: Step) -> bool:
+    steps = []
+    for step in newest.passed:
+        if step.kind is not Kind.DAMAGED:
+            continue
         if step.is_own:
-            return state.journal.expected(step.number) is not None
-        return not state.journal.is_given_up(step.number)
-
-    return [step for step in newest.passed if step.kind is Kind.DAMAGED and counts(step)]
+            still_counts = state.journal.expected(step.number) is not None
+        else:
+            still_counts = not state.journal.is_given_up(step.number)
+        if still_counts:
+            steps.append(step)
+    return steps
 
 
 def _highest_given_up(state: RunState, newest: Newest) -> int:
-    """Return the last step of a line of training that ends, if the run goes on from its newest."""
+    """Return the highest damaged or lost step that is left behind by going on from `newest`."""
     numbers = [step.number for step in _given_up(state, newest)]
     accepted = state.journal.last_lost_above(_number(newest))
-    return max(numbers if accepted is None else [*numbers, accepted], default=NO_STEP)
+    if accepted is not None:
+        numbers.append(accepted)
+    return max(numbers, default=NO_STEP)
 
 
 def _fall_back(state: RunState, newest: Newest) -> tuple[Event, ...]:
-    given_up, turn = _given_up(state, newest), state.journal.next_turn
-    events = [Event(turn, "lost", step.number) for step in given_up if not step.is_own]
+    """Return the events that end the history of the steps above `newest`."""
+    journal = state.journal
+    turn = journal.next_turn
+    events = [
+        Event(turn, "lost", step.number) for step in _given_up(state, newest) if not step.is_own
+    ]
     if turn > 1 and _highest_given_up(state, newest) != NO_STEP:
-        # It has the last turn so far, and so spares all that is reported from now on.
+        # A rewind cuts the events up to its own turn. It is recorded only with the next save, so
+        # it takes the last turn that exists now, and spares what is reported in between.
         events.append(Event(turn - 1, "rewind", _number(newest)))
     elif state.maybe_lost is not None:
-        # They may as well have been deleted on purpose, so their history stays.
-        later = itertools.takewhile(
-            lambda n: n > _number(newest), state.journal.steps_newest_first()
-        )
-        events += [
-            Event(turn, "delete", number) for number in later if state.journal.expected(number)
-        ]
+        # These steps may have been deleted on purpose, so their metrics stay in the history.
+        for number in journal.steps_above(_number(newest)):
+            if journal.expected(number):
+                events.append(Event(turn, "delete", number))
     return tuple(events)
 
 
 def _refuse_to_start_afresh(state: RunState, newest: Newest, step: int) -> None:
-    """A job may go on at or above damaged steps, as with the leaves that it has saved of them."""
+    """Raise if a folder without a sound step has once had one, and `step` would start over."""
+    if not (newest.passed or state.journal.files or state.maybe_lost is not None):
+        return  # The run is new.
     damaged = [other for other in newest.passed if other.kind is Kind.DAMAGED]
-    goes_on = any(not other.is_lost for other in damaged) and step >= damaged[0].number
-    if not goes_on and (error := why_not_new(state, newest.passed)) is not None:
+    if any(not other.is_lost for other in damaged) and step >= damaged[0].number:
+        return  # The user may have rescued the sound leaves of a damaged step, and go on from it.
+    error = passed_over.why_not_new(state, newest.passed)
+    if error is not None:
         raise error
 
 
 def _ended_intents(state: RunState, position: Position | None) -> list[Intent]:
-    """A run has one trainer. So a save from another machine has ended if this job came after it."""
+    """Return the intents whose processes have died.
 
-    def has_ended(intent: Intent) -> bool:
-        is_older = position is None or intent.name in position.state.journal.intents
+    A process on another machine cannot be seen. But a run has one trainer, so a save from another
+    machine has ended if its intent was already there when this job last looked.
+    """
+    ended = []
+    for intent in state.journal.intents.values():
+        was_there = position is None or intent.name in position.state.journal.intents
         is_elsewhere = not names.is_of_this_machine(intent.name)
-        return not intent.is_alive or (intent.action == "saving" and is_elsewhere and is_older)
-
-    return list(filter(has_ended, state.journal.intents.values()))
+        if not intent.is_alive or (intent.action == "saving" and is_elsewhere and was_there):
+            ended.append(intent)
+    return ended
 
 
 def rival_step(state: RunState, position: int, own_saves: Set[str]) -> int | None:
-    """Return a step that another job has saved since the state's journal was last `watched`."""
-    journal, found = state.journal, []
+    """Return the newest step that another job has saved since the journal was last `watched`.
+
+    Args:
+        position: The step that this job last saved, resumed or rewound to.
+        own_saves: The first saves that are this job's.
+    """
+    journal = state.journal
+    numbers = []
     for event in journal.news or ():
         if event.kind == "save" and event.first_save not in own_saves:
             expected = journal.expected(event.step)
             if expected is not None and expected.first_save == event.first_save:
-                found.append(event.step)
+                numbers.append(event.step)
     # A job records its step only after the commit, and may be killed in between.
     for intent in journal.intents.values():
         if intent.action == "saving" and intent.step >= position and intent.name not in own_saves:
             step = state.look_into([str(intent.step)]).steps.get(str(intent.step))
             if step and step.kind is Kind.OWN and step.first_save == intent.name:
-                found.append(intent.step)
-    return max(found, default=None)
+                numbers.append(intent.step)
+    return max(numbers, default=None)
 
 
-class Rivals:
-    """Looks out for another job while this one prunes. Once it has seen one, that stands.
+class RivalDetector:
+    """Looks out for a second job that saves to the run, whose steps this one must not delete.
 
     Attributes:
         newest_step: The newest step that another job was seen to have saved.
@@ -210,7 +260,7 @@ class Rivals:
         self._own_saves = own_saves
         self.newest_step: int | None = None
 
-    def look(self, state: RunState) -> bool:
+    def has_seen_one(self, state: RunState) -> bool:
         """Tell whether another job has saved to the run, by this state or an earlier one."""
         step = rival_step(state, self._position, self._own_saves)
         if step is not None and (self.newest_step is None or step > self.newest_step):

@@ -11,19 +11,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jaxckpt import context
-from jaxckpt.run import deleting, recording, retention
+from jaxckpt.run import deleting, retention
 from jaxckpt.run.deleting import Deletion
-from jaxckpt.run.ordering import Rivals
+from jaxckpt.run.ordering import RivalDetector
+from jaxckpt.run.recording import missing_events, record_events, update_notes
 from jaxckpt.run.retention import KeepRules, Plan
-from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.events import Event
+from jaxckpt.runfolder.history import metrics_of
 from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.passed_over import damaged_records
 from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.threads import run_all
 
-_RECHECKED = 32
-"""How many witnesses are looked into before others go for their sake. The rest are only listed."""
+_RECHECKED_WITNESSES = 32
+"""How many of a plan's witnesses are read again before it is carried out. Of the rest, it is only
+known that the run's folder lists them."""
 UNSCORED_WORTH_A_WARNING = 10
 
 
@@ -54,53 +58,58 @@ def survey(state: RunState, rules: KeepRules) -> RunState:
     """Return the state with every step. Those that the rules or the journal need are open."""
     if not rules.keep_all:
         return state.refresh(Reach.ALL)
+    # Nothing will be deleted, so only the steps that the journal lacks have to be opened.
     state = state.refresh(Reach.ALL, NO_KINDS)
     expected = state.journal.all_expected()
+    unrecorded = []
+    for step in state.steps.values():
+        if step.kind is Kind.OWN and not step.is_open:
+            event = expected.get(step.number)
+            if event is None or event.by is None or event.first_save not in step.saves:
+                unrecorded.append(step.name)
+    return state.look_into(unrecorded)
 
-    def is_recorded(step: Step) -> bool:
-        event = expected.get(step.number)
-        return event is not None and event.by is not None and event.first_save in step.saves
 
-    own = (step for step in state.steps.values() if step.kind is Kind.OWN and not step.is_open)
-    return state.look_into(step.name for step in own if not is_recorded(step))
-
-
-def update(state: RunState, earlier: RunState, saved: Step, rules: KeepRules) -> RunState:
-    """Do what `survey` does, at little cost, given the state after the save before."""
-    unsettled = [step.name for step in state.steps.values() if _is_unsettled(step)]
-    state = state.look_into(unsettled)
+def update_survey(state: RunState, earlier: RunState, saved: Step, rules: KeepRules) -> RunState:
+    """Do what `survey` does, at little cost, given the `earlier` state after the save before."""
+    state = state.look_into([step.name for step in state.steps.values() if _may_recover(step)])
     if rules.keep_all:
         return state
     if _may_lack_steps(state, earlier, saved):
         return survey(state, rules)
-    # A report can make a step that stays for good the best one.
-    reported = (str(event.step) for event in state.journal.news or () if event.kind == "report")
-    return state.look_into(n for n in reported if n in state.names and n not in state.steps)
+    # A report can make a settled step, which the state has dropped, the best one.
+    reported = [str(event.step) for event in state.journal.news or () if event.kind == "report"]
+    return state.look_into(
+        [name for name in reported if name in state.names and name not in state.steps]
+    )
 
 
-def _is_unsettled(step: Step) -> bool:
-    """Tell whether a step of ours is in a condition that may pass."""
+def _may_recover(step: Step) -> bool:
+    """Tell whether a step of ours is not sound. A repair or the end of a copy may change that."""
     is_sound = step.kind is Kind.OWN and step.has_all_files and not step.notes.damaged
     return step.is_own and not is_sound
 
 
 def _may_lack_steps(state: RunState, earlier: RunState, saved: Step) -> bool:
     """Tell whether a step that was left out as settled may matter again."""
-    if _weights(state, saved) != _weights(earlier, saved):
+    if _other_weights(state, saved) != _other_weights(earlier, saved):
         return True
     if state.journal.damaged != earlier.journal.damaged or state.rules != earlier.rules:
         return True
+    # If a report has changed a step's score, a settled step may now be better than that one.
     for event in state.journal.news or ():
-        step = earlier.steps.get(str(event.step)) if event.kind == "report" else None
-        known = history.metrics_of(earlier.journal, step) if step else {}
-        if any(known.get(name, value) != value for name, value in event.metrics.items()):
-            return True
+        step = earlier.steps.get(str(event.step))
+        if event.kind == "report" and step is not None:
+            known = metrics_of(earlier.journal, step)
+            if any(known.get(name, value) != value for name, value in event.metrics.items()):
+                return True
     return False
 
 
-def _weights(state: RunState, but: Step) -> set[str]:
+def _other_weights(state: RunState, saved: Step) -> set[str]:
+    """Return the first saves of our sound steps, but for the one that has just been saved."""
     own = (step for step in state.steps.values() if step.kind is Kind.OWN)
-    return {step.first_save for step in own if step.name != but.name}
+    return {step.first_save for step in own if step.name != saved.name}
 
 
 def prune(
@@ -109,69 +118,101 @@ def prune(
     saved: Step,
     rules: KeepRules,
     intent: Intent,
-    rivals: Rivals,
+    rivals: RivalDetector,
 ) -> tuple[RunState, PruningReport]:
-    """Record a step that has become durable, and delete what that makes needless.
+    """Record a step that has become durable, and delete the steps that no rule keeps any more.
 
     Args:
         earlier: The state after the save before, whose steps are all on record.
+        intent: That of the save. It covers the deletions too, and ends here.
         rivals: Nothing is deleted once another job has saved to the run.
+
+    Returns:
+        The state without the steps that later plans can do without, and what to tell the user.
     """
     state, plan = _checked_plan(state, saved, rules)
-    deletions = [one for one in plan.deletions if _may_go(state, one)]
-    if deletions and rivals.look(state):
+    deletions = [deletion for deletion in plan.deletions if _may_go(state, deletion)]
+    if deletions and rivals.has_seen_one(state):
         deletions = []
 
-    seen = earlier.steps if earlier else {}
-    looked_at = [step for name, step in state.steps.items() if step is not seen.get(name)]
-    older = {step.name: step for step in (*looked_at, *(one.step for one in deletions))}
-    older.pop(saved.name, None)
-    turn = state.journal.next_turn
-    events = recording.missing_events(state, older.values())
-    events.append(Event(turn, "save", saved.number, saved.first_save, saved.metrics))
-    state = recording.record(state, events + [one.as_event(turn, intent) for one in deletions])
+    known = earlier.steps if earlier else {}
+    newly_read = [step for name, step in state.steps.items() if step is not known.get(name)]
+    state = _record_save(state, saved, newly_read, deletions, intent)
 
     state, plan, deleted = _delete(state, rules, plan, deletions, rivals)
-    state = deleting.finish(state, intent, has_deleted=bool(deleted))
-    # The deletions that were not carried out are taken back.
-    spared = (state.steps.get(one.step.name) for one in deletions)
-    state = recording.record(state, recording.missing_events(state, filter(None, spared)))
-    for step in looked_at:
+    state = deleting.end_intent(state, intent, has_deleted=bool(deleted))
+    # A step that was spared at the last moment is on record as deleted. Record it as found again.
+    planned = [deletion.step.name for deletion in deletions]
+    spared = [state.steps[name] for name in planned if name in state.steps]
+    state = record_events(state, missing_events(state, spared))
+
+    for step in newly_read:
         if step.name in state.steps:
             _tidy(state, state.steps[step.name], is_newest=step.name == saved.name)
     deleting.clear_journal_drafts(state)
     if earlier is None:
         deleting.clear_empty_folders(state)
-    report = _report(state, rules, plan, deleted)
+    report = _pruning_report(state, rules, plan, deleted)
     return state.without(_of_no_further_use(state, plan, saved)), report
 
 
+def _record_save(
+    state: RunState,
+    saved: Step,
+    newly_read: Sequence[Step],
+    deletions: Sequence[Deletion],
+    intent: Intent,
+) -> RunState:
+    """Write one file of the journal: what it lacks of older steps, the save, and the deletions."""
+    older = {step.name: step for step in newly_read}
+    for deletion in deletions:
+        older[deletion.step.name] = deletion.step
+    older.pop(saved.name, None)
+    turn = state.journal.next_turn
+    events = missing_events(state, older.values())
+    events.append(Event(turn, "save", saved.number, saved.first_save, saved.metrics))
+    events += [deletion.as_event(turn, intent) for deletion in deletions]
+    return record_events(state, events)
+
+
 def _checked_plan(state: RunState, saved: Step, rules: KeepRules) -> tuple[RunState, Plan]:
-    """Return a plan that rests on no step which was last seen before this save."""
-    checked, plan = {saved.number}, retention.plan(state, rules)
+    """Return a plan whose deletions and witnesses have all been read again since this save.
+
+    A witness is a kept step for whose sake others go, such as the best one. The state may be hours
+    old, and if a witness has been removed or damaged since, another step must stay in its place.
+    """
+    checked = {saved.number}
+    plan = retention.plan(state, rules)
     while True:
-        involved = [*plan.witnesses[:_RECHECKED], *(one.step.number for one in plan.deletions)]
+        doomed = [deletion.step.number for deletion in plan.deletions]
+        involved = plan.witnesses[:_RECHECKED_WITNESSES] + doomed
         unchecked = [number for number in involved if number not in checked]
         if not unchecked or not (plan.deletions or plan.last_finite):
             return state, plan
-        before, state = state, state.look_into(map(str, unchecked))
+        before = state
+        state = state.look_into([str(number) for number in unchecked])
         checked.update(unchecked)
-        if _weights(state, saved) != _weights(before, saved):
+        if _other_weights(state, saved) != _other_weights(before, saved):
+            # A step has gone or changed, and a settled one may have to take its place.
             state = survey(state, rules)
             checked.update(step.number for step in state.steps.values())
-        if _facts(state) != _facts(before):
+        if _plan_inputs(state) != _plan_inputs(before):
             plan = retention.plan(state, rules)
 
 
-def _facts(state: RunState) -> list[object]:
-    """Return what a plan depends on, and a look can change."""
-    steps = [(s.name, s.kind, s.save, s.has_all_files, s.notes) for s in state.steps.values()]
+def _plan_inputs(state: RunState) -> list[object]:
+    """Return all that a plan depends on and that reading the steps again can change."""
+    steps = [
+        (step.name, step.kind, step.save, step.has_all_files, step.notes)
+        for step in state.steps.values()
+    ]
     return [state.journal, *steps]
 
 
 def _is_in_use(state: RunState, step: Step) -> bool:
     """Tell whether a follower holds a step, or a change to it has not been cleared up."""
-    return step.is_held or any(one.step == step.number for one in state.journal.intents.values())
+    intents = state.journal.intents.values()
+    return step.is_held or any(intent.step == step.number for intent in intents)
 
 
 def _delete(
@@ -179,40 +220,54 @@ def _delete(
     rules: KeepRules,
     plan: Plan,
     deletions: Sequence[Deletion],
-    rivals: Rivals,
+    rivals: RivalDetector,
 ) -> tuple[RunState, Plan, list[int]]:
-    """Carry out the deletions that a last look still allows.
+    """Carry out the recorded deletions that a last look still allows.
 
-    A follower makes its hold and then reads the journal, and here the order is the other way round.
-    So one of the two always sees the other.
+    A follower protects a step with a hold, which is a file in the step's folder. It makes the hold
+    and then reads the journal. Here the journal was written first, and the holds are read now. So
+    one of the two always sees the other.
+
+    Returns:
+        The state, the latest plan, and the steps that have gone.
     """
-    at_once = 1 if state.store.path else state.store.writers  # Only requests gain by that.
-    deleted, doomed = list[int](), {one.step.number for one in deletions}
+    at_once = 1 if state.store.path else state.store.writers  # Threads pay off only for a bucket.
+    doomed = {deletion.step.number for deletion in deletions}
+    deleted: list[int] = []
     for start in range(0, len(deletions), at_once):
         group = deletions[start : start + at_once]
-        before, state = state, state.look_into(one.step.name for one in group)
-        # A follower reports before it lets go, so the reports are read after the holds.
+        before = state
+        state = state.look_into([deletion.step.name for deletion in group])
+        # A follower reports its score before it ends its hold, so reports are read after holds.
         state = state.refresh(Reach.JOURNAL)
         if _has_news(state, before):
             plan = retention.plan(state, rules)
-            doomed = {one.step.number for one in plan.deletions}
-        if rivals.look(state):
+            doomed = {deletion.step.number for deletion in plan.deletions}
+        if rivals.has_seen_one(state):
             break
-        free = [one for one in group if one.step.number in doomed and _may_go(state, one)]
-        run_all(functools.partial(_remove, state), free, at_once)
-        state = state.without(one.step.name for one in free)
-        deleted += [one.step.number for one in free]
+        allowed = [
+            deletion
+            for deletion in group
+            if deletion.step.number in doomed and _may_go(state, deletion)
+        ]
+        run_all(functools.partial(_remove, state), allowed, at_once)
+        state = state.without([deletion.step.name for deletion in allowed])
+        deleted += [deletion.step.number for deletion in allowed]
         context.pulse()
     return state, plan, deleted
 
 
 def _has_news(state: RunState, before: RunState) -> bool:
-    now, then = state.journal, before.journal
-    is_same = now.files.keys() == then.files.keys() and now.damaged == then.damaged
-    return not is_same or state.settings is None
+    """Tell whether the journal has changed, or the settings are damaged. Either voids a plan."""
+    return (
+        state.journal.files.keys() != before.journal.files.keys()
+        or state.journal.damaged != before.journal.damaged
+        or state.settings is None
+    )
 
 
 def _may_go(state: RunState, deletion: Deletion) -> bool:
+    """Tell whether a step is still the one that the plan meant, and nobody is using it."""
     now = state.steps.get(deletion.step.name)
     if now is None or now.kind is not Kind.OWN:
         return False
@@ -220,23 +275,29 @@ def _may_go(state: RunState, deletion: Deletion) -> bool:
 
 
 def _remove(state: RunState, deletion: Deletion) -> None:
-    deleting.remove(state, deletion, state.steps[deletion.step.name])
+    deleting.remove_step(state, deletion, state.steps[deletion.step.name])
 
 
 def _tidy(state: RunState, step: Step, *, is_newest: bool) -> None:
-    with contextlib.suppress(FileNotFoundError, PermissionError):  # It is gone, or locked.
+    """Clear a step's litter and bring its notes up to date, unless it is gone or read-only."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
         deleting.clear_litter(state, step)
-        recording.update_notes(state, step, is_newest=is_newest)
+        update_notes(state, step, is_newest=is_newest)
 
 
 def _of_no_further_use(state: RunState, plan: Plan, saved: Step) -> list[str]:
-    not_ours = (step for step in state.steps.values() if not step.is_own)
-    names = [*map(str, plan.settled), *(s.name for s in not_ours if s.number < saved.number)]
-    names += [s.name for s in state.steps.values() if s.kind is Kind.OWN and not s.is_open]
-    return [name for name in names if name != saved.name]
+    """Return the names of the entries that later saves need not carry in their state."""
+    unneeded = [str(number) for number in plan.settled]
+    for step in state.steps.values():
+        is_older_and_not_ours = not step.is_own and step.number < saved.number
+        if is_older_and_not_ours or (step.kind is Kind.OWN and not step.is_open):
+            unneeded.append(step.name)
+    return [name for name in unneeded if name != saved.name]
 
 
-def _report(state: RunState, rules: KeepRules, plan: Plan, deleted: list[int]) -> PruningReport:
+def _pruning_report(
+    state: RunState, rules: KeepRules, plan: Plan, deleted: list[int]
+) -> PruningReport:
     unreachable = (step for step in state.entries() if step.kind is Kind.UNREACHABLE)
     report = PruningReport(
         deleted=deleted,
@@ -244,7 +305,7 @@ def _report(state: RunState, rules: KeepRules, plan: Plan, deleted: list[int]) -
         has_score=plan.has_score,
         unscored=len(plan.unscored) if plan.waiting else 0,
         out_of_reach=[] if rules.keep_all else list(map(str, unreachable)),
-        damage=passed_over.damage_warnings(state),
+        damage=passed_over.damage_warnings(state) if damaged_records(state) else [],
     )
     if report.unscored < UNSCORED_WORTH_A_WARNING:
         return report

@@ -19,7 +19,8 @@ from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.restoring import RestoreOptions, restore_and_warn
 from jaxckpt.run.opening import open_run
 from jaxckpt.run.ordering import NO_STEP, Position
-from jaxckpt.runfolder import damage_marks, passed_over
+from jaxckpt.runfolder import passed_over
+from jaxckpt.runfolder.damage_marks import note_damage
 from jaxckpt.runfolder.state import Newest, RunState
 from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import Store
@@ -28,6 +29,7 @@ from jaxckpt.text import printable, some
 Error = TypeVar("Error", bound=Exception)
 
 _OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
+"""The arguments that `resume` shares with `restore`, among those that can cure a mismatch."""
 
 
 class _Choice(NamedTuple):
@@ -45,51 +47,65 @@ def restore_newest(
 ) -> tuple[Any, int, Position | None]:
     """Return the newest sound state and its step, or `like` and `NO_STEP`.
 
-    Only process 0 looks at the folder, and so gets the position from which the run goes on.
+    Only process 0 looks at the folder, and so gets the position from which the run goes on. If the
+    step that it chooses turns out damaged, or is deleted meanwhile, it chooses again.
     """
-    folder, position = RunState.of(run), None
-    damaged, vanished = dict[str, CorruptError](), dict[tuple[str, str], Exception]()
-
-    def choose() -> _Choice:
-        nonlocal folder, position
-        folder = open_run(folder, damaged=damaged)
-        newest = folder.newest()
-        position = Position.at(folder, newest)
-        if newest.step is None:
-            _refuse_to_start_afresh(folder, newest)
-            return _Choice()
-        step = newest.step
-        return _Choice(
-            step.number, step.name, step.save, step.is_trimmed, _warnings(folder, newest)
-        )
-
+    folder = RunState.of(run)
+    position = None
+    damaged: dict[str, CorruptError] = {}
+    vanished: dict[tuple[str, str], Exception] = {}
     while True:
+        choice = _Choice()
         with context.Call(meet("resume")):
-            number, name, save, is_trimmed, messages = context.meeting().on_first(choose)
-        if (name, save) in vanished:
-            raise vanished[name, save]
-        if name is None and options.has_taken_template:
-            raise ReplacedError(f"The steps of {run} were deleted while it was resumed.")
+            meeting = context.meeting()
+            if meeting.gather(None) is not None:
+                folder = open_run(folder, damaged=damaged)
+                newest = folder.newest()
+                position = Position.at(folder, newest)
+                choice = _choose(folder, newest)
+            choice = _Choice(*meeting.broadcast(choice))
+
+        if choice.name is None:
+            if options.has_taken_template:  # An earlier attempt has deleted the arrays of `like`.
+                raise ReplacedError(f"The steps of {run} were deleted while it was resumed.")
+            return like, NO_STEP, position
+        if (choice.name, choice.save) in vanished:  # It is still listed, so it had not gone.
+            raise vanished[choice.name, choice.save]
         try:
-            state = like if name is None else _restore(run.child(name), number, like, options)
-        except (NotFoundError, ReplacedError) as error:  # The run's writer may have moved on.
-            vanished[name, save] = _without_arrays(error)
+            state = _restore(run.child(choice.name), choice.number, like, options)
+        except (NotFoundError, ReplacedError) as error:  # A trainer may have deleted the step.
+            vanished[choice.name, choice.save] = _without_arrays(error)
         except MismatchError as error:
-            if not is_trimmed:
+            if not choice.is_trimmed:
                 raise
             raise MismatchError(
-                f"Step {number} has been trimmed, and may lack what training needs. {error}\n"
-                "To go on from a whole step, and delete the later ones, call run.rewind with one "
-                "that jaxckpt ls does not mark.",
+                f"Step {choice.number} has been trimmed, and may lack what training needs. "
+                f"{error}\nTo go on from a whole step, and delete the later ones, call run.rewind "
+                "with one that jaxckpt ls does not mark.",
                 **vars(error),
             ) from error.__cause__
         except CorruptError as error:
-            damaged[name] = _without_arrays(error)
+            damaged[choice.name] = _without_arrays(error)
             if error._piece is not None:
-                damage_marks.note_damage(run.child(name), *error._piece)
+                note_damage(run.child(choice.name), *error._piece)
         else:
-            warn(*messages)
-            return state, number, position
+            warn(*choice.warnings)
+            return state, choice.number, position
+
+
+def _choose(folder: RunState, newest: Newest) -> _Choice:
+    """Return the step to try, or no step in a new run."""
+    step = newest.step
+    if step is None:
+        _require_new_run(folder, newest)
+        return _Choice()
+    warnings = passed_over.warnings_for(folder, newest, "the run resumes from")
+    if step_names.is_doubtful(step.name):
+        warnings.append(
+            f"{printable(step.folder)} is taken for step {step.number}, by its name. If it is an "
+            "export, move it out of the folder."
+        )
+    return _Choice(step.number, step.name, step.save, step.is_trimmed, warnings)
 
 
 def _without_arrays(error: Error) -> Error:
@@ -99,6 +115,7 @@ def _without_arrays(error: Error) -> Error:
 
 
 def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> Any:
+    """Restore one step. If a mismatch needs an argument that `resume` lacks, say what to do."""
     try:
         return restore_and_warn(folder, like, options, ("weights", "item"))
     except MismatchError as error:
@@ -113,23 +130,13 @@ def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> 
         ) from None
 
 
-def _warnings(folder: RunState, newest: Newest) -> list[str]:
-    step = newest.step
-    assert step is not None
-    found = passed_over.warnings_for(folder, newest, "the run resumes from")
-    if step_names.is_doubtful(step.name):
-        found.append(
-            f"{printable(step.folder)} is taken for step {step.number}, by its name. If it is an "
-            "export, move it out of the folder."
-        )
-    return found
-
-
-def _refuse_to_start_afresh(folder: RunState, newest: Newest) -> None:
+def _require_new_run(folder: RunState, newest: Newest) -> None:
     """Raise if a folder without a step to resume from has anything that may hold training."""
-    if (error := passed_over.why_not_new(folder, newest.passed)) is not None:
+    error = passed_over.why_not_new(folder, newest.passed)
+    if error is not None:
         raise error
-    if foreign := [step.name for step in newest.passed if step.kind is Kind.FOREIGN]:
+    foreign = [step.name for step in newest.passed if step.kind is Kind.FOREIGN]
+    if foreign:
         raise UnsupportedError(
             f"{folder.store} has {some(foreign)}, which a run cannot read as steps. "
             f"{passed_over.TO_TAKE_OVER} To start afresh, move them, or use another folder."

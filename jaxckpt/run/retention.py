@@ -1,31 +1,45 @@
-"""Which steps to keep. `plan` is a pure function of a run's state and its rules."""
+"""The `keep_` rules: parsing them, planning which steps go, and storing them with the run.
 
-import contextlib
+A rule is a pure function from the `Candidates` to the steps that it has `Kept`. `plan` applies all
+of `RULES`, and deletes what none keeps. To add a rule, say `keep_x`:
+
+1. Give `KeepRules` a field `x`, and check the argument in `parse_rules`.
+2. Write the function, and list it in `RULES`. `Kept` explains the one choice that it has to make,
+   from which `plan` works out the witnesses and the settled steps.
+3. Add the argument to `Run.__init__` and its docstring, and pass it on to `parse_rules`.
+
+Such a rule holds only for a job that is given it, as `keep_last` does. If it should also protect
+steps from a later job that leaves it out, it has to be stored: give `StoredRules` (in `runfolder`)
+the field, and handle it in `_rules_in_force`, `_rules_to_store` and `_kept_by_replaced_rules`.
+"""
+
+import dataclasses
 import itertools
 import math
-import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.run.deleting import Deletion
+from jaxckpt.run.step_numbers import as_count
 from jaxckpt.runfolder import history
-from jaxckpt.runfolder.history import Metrics
+from jaxckpt.runfolder.history import Metrics, metrics_of, recorded_scores
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.passed_over import damaged_records
-from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.settings import Best, RunSettings
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind, Step
 
 _LATER_SCORES = 2
-"""An unscored step is given up once this many later ones are scored. Evaluators overtake."""
+"""A step stops waiting for its score once this many later ones have theirs. One would not be
+enough, since evaluators that work side by side may finish out of order."""
 
 
 @dataclass(frozen=True)
 class KeepRules:
-    """The rules that a `Run` is given. A step stays if any keeps it. With none, all stay."""
+    """The `keep_` arguments of a `Run`, each under the rest of its name, and None if left out."""
 
     last: int | None = None
     every: int | timedelta | None = None
@@ -33,19 +47,32 @@ class KeepRules:
 
     @property
     def keep_all(self) -> bool:
-        """Whether no rule was given."""
-        return self.last is None and self.every is None and self.best is None
+        """Whether no rule was given, so that nothing is deleted."""
+        return all(value is None for value in vars(self).values())
+
+    def __str__(self) -> str:
+        arguments = []
+        for name, value in vars(self).items():
+            shown = tuple(value) if isinstance(value, Best) else value
+            arguments.append(f"keep_{name}={shown!r}")
+        return ", ".join(arguments)
 
 
-def parse_rules(keep_last: Any, keep_every: Any, keep_best: Any) -> KeepRules:
+def parse_rules(keep_last: Any = None, keep_every: Any = None, keep_best: Any = None) -> KeepRules:
     """Return the rules behind the arguments of `Run`, or refuse them."""
-    if isinstance(keep_every, timedelta):
-        if keep_every <= timedelta(0):
-            raise UnsupportedError(f"keep_every must be a time above zero, not {keep_every!r}.")
-    elif keep_every is not None:
-        keep_every = positive("keep_every, unless it is a timedelta,", keep_every)
-    last = None if keep_last is None else positive("keep_last", keep_last)
-    return KeepRules(last, keep_every, None if keep_best is None else _parse_best(keep_best))
+    return KeepRules(
+        every=None if keep_every is None else _parse_every(keep_every),
+        last=None if keep_last is None else as_count("keep_last", keep_last),
+        best=None if keep_best is None else _parse_best(keep_best),
+    )
+
+
+def _parse_every(keep_every: Any) -> int | timedelta:
+    if not isinstance(keep_every, timedelta):
+        return as_count("keep_every, unless it is a timedelta,", keep_every)
+    if keep_every <= timedelta(0):
+        raise UnsupportedError(f"keep_every must be a time above zero, not {keep_every!r}.")
+    return keep_every
 
 
 def _parse_best(keep_best: Any) -> Best:
@@ -53,21 +80,69 @@ def _parse_best(keep_best: Any) -> Best:
         case [str(metric), "min" | "max" as mode]:
             return Best(metric, mode)
         case [str(metric), "min" | "max" as mode, places]:
-            return Best(metric, mode, positive("The count in keep_best", places))
+            return Best(metric, mode, as_count("The count in keep_best", places))
     raise UnsupportedError(
         'keep_best takes a metric, "min" or "max", and optionally a count, as in '
         f'("loss", "min", 3), not {keep_best!r:.80}.'
     )
 
 
-def positive(name: str, value: Any) -> int:
-    """Return an argument that counts steps, or refuse it."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and (number := operator.index(value)) >= 1:
-            return number
-    is_float = isinstance(value, float) and 1 <= value < math.inf
-    cure = " That is a float: use int()." if is_float else ""
-    raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.{cure}")
+class Candidates(NamedTuple):
+    """The sound steps that a rule chooses from, by number, oldest first.
+
+    These need not be all of the run's. Deleted steps are gone, and settled ones may be left out
+    (see `Kept`). So when a step is missing, a rule may keep more of the others, but never fewer.
+
+    Attributes:
+        steps: Each has its `time`, `nbytes` and so on.
+        metrics: Those of each step, with what has been reported since its save.
+    """
+
+    steps: Mapping[int, Step]
+    metrics: Mapping[int, Metrics]
+
+
+class Kept(NamedTuple):
+    """The steps that one rule keeps. If in doubt, use `for_now`, which is always correct.
+
+    Attributes:
+        for_now: Steps that the rule must see again in later plans, the most important first. They
+            are the *witnesses*: other steps go because these are there. So they are read again
+            before anything is deleted, in case one has been removed or damaged.
+        for_good: Steps that stay whatever is saved later, and whose absence would not make the rule
+            choose others. They become *settled*: a trainer drops them from its state, so that a
+            save costs no more in a run that has kept thousands.
+    """
+
+    for_now: Sequence[int] = ()
+    for_good: Set[int] = frozenset()
+
+
+def _keep_last(candidates: Candidates, rules: KeepRules) -> Kept:
+    """Keep the newest steps. The very newest stays even without `keep_last`."""
+    newest_first = sorted(candidates.steps, reverse=True)
+    return Kept(for_now=newest_first[: rules.last or 1])
+
+
+def _keep_best(candidates: Candidates, rules: KeepRules) -> Kept:
+    """Keep the steps with the best values of a metric."""
+    if rules.best is None:
+        return Kept()
+    return Kept(for_now=history.ranked(candidates.metrics, rules.best))
+
+
+def _keep_every(candidates: Candidates, rules: KeepRules) -> Kept:
+    """Keep the milestones: the first step of each period of so many steps, or so much time.
+
+    A milestone does matter to the other steps of its period. `_milestones_in_use` keeps it from
+    being settled while there are any.
+    """
+    return Kept(for_good=milestones_among(candidates.steps, rules.every))
+
+
+RULES = (_keep_best, _keep_every, _keep_last)
+"""Every rule. Each is called whether or not its argument was given. Only the first few dozen
+witnesses are read again, so a rule that may have very many comes last."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +151,7 @@ class Plan:
 
     Attributes:
         deletions: The steps that no rule keeps, oldest first.
-        witnesses: The steps for whose sake they go, the weightiest first.
+        witnesses: The kept steps for whose sake they go, the most important first.
         settled: The steps that stay for good, and bear on no other. A later plan can do without.
         unscored: The steps that may still get the metric of `keep_best`.
         waiting: Those of them that stay for this reason alone.
@@ -93,58 +168,84 @@ class Plan:
     has_score: bool = False
 
 
-def weighed(state: RunState) -> dict[int, Step]:
+def _candidates(state: RunState) -> dict[int, Step]:
     """Return the steps that the rules apply to. Any other stays, and takes no step's place."""
-    doubts = damaged_records(state).values()
+    in_doubt = damaged_records(state).values()  # A damaged file may have held a step's best score.
     return {
         step.number: step
         for step in state.entries()
         if step.kind is Kind.OWN and step.is_open and step.has_all_files
-        if not any(step.number in steps for steps in doubts)
+        if not any(step.number in numbers for numbers in in_doubt)
     }
 
 
-def plan(state: RunState, given: KeepRules) -> Plan:
-    """Apply the rules that are given, and those that the run remembers.
-
-    A remembered rule protects steps, but never turns deleting on. Leaving a step out of the state
-    can only make the plan keep more of the others.
-    """
-    steps = weighed(state)
-    if given.keep_all or state.settings is None:
-        return Plan(settled=list(steps)[:-1] if given.keep_all else [])
+def _rules_in_force(state: RunState, given: KeepRules) -> KeepRules:
+    """Return the rules that are given, with the stored ones in place of those left out."""
     stored = state.rules
-    best, every = given.best or stored.best, given.every or stored.every
-    metrics = {number: history.metrics_of(state.journal, step) for number, step in steps.items()}
+    return dataclasses.replace(
+        given, best=given.best or stored.best, every=given.every or stored.every
+    )
 
-    newest = list(steps)[::-1][: given.last or 1]
-    ranked = history.ranked(metrics, best) if best else []
-    milestones = milestones_among(steps, every)
-    kept = {*newest, *ranked, *milestones}
-    last_finite = _last_finite(metrics, kept)
+
+def plan(state: RunState, given: KeepRules) -> Plan:
+    """Apply the rules that are given, and those that the run has stored. This does no I/O.
+
+    A stored rule protects steps, but never turns deleting on. Leaving a step out of the state can
+    only make the plan keep more of the others.
+    """
+    steps = _candidates(state)
+    if given.keep_all:
+        return Plan(settled=list(steps)[:-1])
+    if state.settings is None:  # The stored rules are unreadable, and may have kept any step.
+        return Plan()
+    rules = _rules_in_force(state, given)
+    metrics = {number: metrics_of(state.journal, step) for number, step in steps.items()}
+    finite = _finite_steps(metrics)
+
+    kept_by_rules: set[int] = set()
+    for_good = _pinned_or_linked(steps, state.settings)
+    witnesses: list[int] = []
+    for rule in RULES:
+        kept = rule(Candidates(steps, metrics), rules)
+        kept_by_rules.update(kept.for_now, kept.for_good)
+        for_good.update(kept.for_good)
+        witnesses += kept.for_now
+        # While a kept step is finite, no other stays as `last_finite`. So it is a witness too.
+        witnesses += [number for number in finite if number in kept.for_good][-1:]
+
+    # Beside the rules, a step stays to go back to after a divergence, or to wait for its score.
+    last_finite = _last_finite(metrics, finite, kept_by_rules)
     unscored = _unscored(state, metrics, given.best.metric) if given.best else []
-    pins = state.settings.pinned
-    pinned = {n for n, s in steps.items() if s.notes.is_pinned or pins.get(n) == s.first_save}
-    for_good = {*milestones, *pinned, *(n for n, step in steps.items() if step.is_link)}
-    staying = {*kept, *last_finite, *for_good}
-
-    rules = f"keep_last={given.last}, keep_every={every!r}, keep_best={best and tuple(best)}"
-    proof = f"none of {rules} keeps it, and step {newest[0] if newest else None} is durable"
+    staying = {*kept_by_rules, *for_good, *last_finite}
     doomed = sorted(steps.keys() - staying - set(unscored))
-    finite_milestone = _finite({number: metrics[number] for number in milestones}, metrics)[-1:]
-    witnesses = list(dict.fromkeys([*last_finite, *ranked, *finite_milestone, *newest]))
-    # Without the first step of its period, another would pass for that.
-    open_periods = {_period(steps[n], every) for n in (*witnesses, *(steps.keys() - for_good))}
-    firsts = {number for number in milestones if _period(steps[number], every) in open_periods}
+
+    witnesses = list(dict.fromkeys(last_finite + witnesses))
+    unsettled = {*witnesses, *(steps.keys() - for_good)}
+    witnesses += sorted(_milestones_in_use(steps, rules.every, unsettled) - set(witnesses))
+    proof = f"none of {rules} keeps it, and step {max(steps, default=None)} is durable"
+    best = rules.best
     return Plan(
         deletions=[Deletion(steps[number], proof, {steps[number].save}) for number in doomed],
-        witnesses=witnesses + sorted(firsts - set(witnesses)),
-        settled=sorted(for_good - firsts - set(witnesses)),
+        witnesses=witnesses,
+        settled=sorted(for_good - set(witnesses)),
         unscored=unscored,
         waiting=[number for number in unscored if number not in staying],
         last_finite=last_finite,
-        has_score=best is not None and any(best.metric in one for one in metrics.values()),
+        has_score=best is not None and any(best.metric in values for values in metrics.values()),
     )
+
+
+def _pinned_or_linked(steps: Mapping[int, Step], settings: RunSettings) -> set[int]:
+    """Return the steps that only the user deletes.
+
+    A step is pinned if a rule was keeping it when another replaced that rule. A link leads to a
+    checkpoint that belongs elsewhere.
+    """
+    return {
+        number
+        for number, step in steps.items()
+        if step.notes.is_pinned or settings.pinned.get(number) == step.first_save or step.is_link
+    }
 
 
 def _period(step: Step, every: int | timedelta | None) -> tuple[str, float] | None:
@@ -161,57 +262,82 @@ def _period(step: Step, every: int | timedelta | None) -> tuple[str, float] | No
 
 def milestones_among(steps: Mapping[int, Step], every: int | timedelta | None) -> set[int]:
     """Return the steps that `keep_every` keeps: the first at or past each multiple or time."""
-    firsts = {_period(steps[number], every): number for number in sorted(steps, reverse=True)}
-    return {number for period, number in firsts.items() if period is not None}
+    firsts: dict[tuple[str, float], int] = {}
+    for number in sorted(steps):
+        period = _period(steps[number], every)
+        if period is not None:
+            firsts.setdefault(period, number)
+    return set(firsts.values())
 
 
-def _finite(steps: Mapping[int, Metrics], among: Mapping[int, Metrics]) -> list[int]:
+def _milestones_in_use(
+    steps: Mapping[int, Step], every: int | timedelta | None, unsettled: Set[int]
+) -> set[int]:
+    """Return the milestones whose periods have a step that later plans will see.
+
+    If such a milestone were settled, that step would pass for the first of its period.
+    """
+    periods = {_period(steps[number], every) for number in unsettled}
+    milestones = milestones_among(steps, every)
+    return {number for number in milestones if _period(steps[number], every) in periods}
+
+
+def _finite_steps(metrics: Mapping[int, Metrics]) -> list[int]:
     """Return the steps that have not diverged. A metric that is finite nowhere does not count."""
-    counted = {name for one in among.values() for name in one if math.isfinite(one[name])}
+    counted = {
+        name for values in metrics.values() for name in values if math.isfinite(values[name])
+    }
     return sorted(
         number
-        for number, one in steps.items()
-        if all(math.isfinite(value) for name, value in one.items() if name in counted)
+        for number, values in metrics.items()
+        if all(math.isfinite(value) for name, value in values.items() if name in counted)
     )
 
 
-def _last_finite(metrics: Mapping[int, Metrics], kept: Collection[int]) -> list[int]:
+def _last_finite(metrics: Mapping[int, Metrics], finite: list[int], kept: Set[int]) -> list[int]:
     """Return the steps to go back to, if every one that is kept has diverged."""
-    finite = _finite(metrics, metrics)
     if any(number in kept for number in finite):
         return []
     if finite:
         return finite[-1:]
-    # One metric has diverged before another had its first value.
-    found = set()
+    # No step is finite throughout, since one metric diverged before another had its first value.
+    # Then each metric keeps the last step in which it was finite.
+    last_steps = set()
     for name in {name for number in kept for name in metrics[number]}:
-        sound = [n for n, one in metrics.items() if math.isfinite(one.get(name, math.nan))]
+        sound = [
+            number
+            for number, values in metrics.items()
+            if math.isfinite(values.get(name, math.nan))
+        ]
         if sound and not any(number in kept for number in sound):
-            found.add(max(sound))
-    return sorted(found)
+            last_steps.add(max(sound))
+    return sorted(last_steps)
 
 
 def _unscored(state: RunState, metrics: Mapping[int, Metrics], name: str) -> list[int]:
     """Return the steps that lack a metric, and that an evaluator may still be about to score."""
-    lacking = [number for number, one in metrics.items() if name not in one]
+    lacking = [number for number, values in metrics.items() if name not in values]
     if not lacking:
         return []
     journal = state.journal
-    scored = {number for number, one in metrics.items() if name in one}
+    scored = {number for number, values in metrics.items() if name in values}
     has_come = bool(scored) or next(journal.with_metric(name), None) is not None
     if has_come and not history.comes_by_report(state, name):
-        return []  # It comes with a save, or not at all.
+        return []  # The metric only ever comes with a save, so these steps will never get it.
+    # Steps that were scored and have since been deleted count as later scores too.
     newest = max(metrics)
-    recorded = (one.step for one in journal.with_metric(name) if one.step <= newest)
-    deleted = (n for n, _ in itertools.groupby(recorded) if _was_scored(journal, n, name))
-    latest = sorted({*scored, *itertools.islice(deleted, _LATER_SCORES)})[-_LATER_SCORES:]
+    recorded = (event.step for event in journal.with_metric(name) if event.step <= newest)
+    distinct = (number for number, _ in itertools.groupby(recorded))
+    once_scored = (number for number in distinct if _was_scored(journal, number, name))
+    latest = sorted({*scored, *itertools.islice(once_scored, _LATER_SCORES)})[-_LATER_SCORES:]
     given_up_below = latest[0] if len(latest) == _LATER_SCORES else 0
     return [number for number in lacking if number >= given_up_below]
 
 
 def _was_scored(journal: Journal, number: int, name: str) -> bool:
+    """Tell whether the journal has a metric for the weights that a step had last."""
     saves = journal.saves_of(number)
     if not saves:
         return False
-    reported = history.recorded_scores(journal, number, saves[-1].first_save)
+    reported = recorded_scores(journal, number, saves[-1].first_save)
     return name in saves[-1].metrics or name in reported

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -18,15 +18,15 @@ from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.habits import RUN_ATTRIBUTES
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.run import editing, following, preemption, remembering, trimming
-from jaxckpt.run.announcing import Announcer, Saved
-from jaxckpt.run.joint_actions import REPORT, SAVE, STOP, JointActions
+from jaxckpt.run import editing, following, remembering, trimming
+from jaxckpt.run.announcing import Saved
+from jaxckpt.run.joint_actions import JointActions
 from jaxckpt.run.metrics import as_floats
 from jaxckpt.run.opening import entries_numbered, open_run
-from jaxckpt.run.preemption import Notice
+from jaxckpt.run.preemption import EXIT_STATUS, SigtermWatcher
 from jaxckpt.run.retention import parse_rules
 from jaxckpt.run.saver import Saver
-from jaxckpt.run.schedule import Schedule
+from jaxckpt.run.schedule import Action, Schedule
 from jaxckpt.run.step_numbers import as_step
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.settings import Best
@@ -43,6 +43,13 @@ from jaxckpt.tree.wanted import Choices
 State = TypeVar("State")
 Metrics = Mapping[str, Any] | None
 Mode = Literal["min", "max"]
+
+
+class _Decision(NamedTuple):
+    """What `Run.due` has decided for a step. That step's `save` keeps to it."""
+
+    step: int
+    actions: Action
 
 
 class Run(HasFolder):
@@ -98,26 +105,37 @@ class Run(HasFolder):
         self._store = open_store(directory)
         if not self._store.can_list:
             raise UnsupportedError(f"{self._store} cannot be a run. {NO_LISTING} for restore.")
-        self._rules = parse_rules(keep_last, keep_every, keep_best)
+        self._rules = parse_rules(keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
         self._schedule = Schedule(every, self._rules.every)
         self._metadata = encode_value(as_metadata(metadata))
-        options = incremental, compress, decode_value(self._metadata)
-        self._saver = Saver(self._store, self._rules, *options, Announcer(self._store, on_save))
-        self._asked: tuple[int, int] | None = None
-        """The step that `due` has answered for, and the actions of that call."""
+        """It is kept encoded, so that each reader gets a copy that nobody else can change."""
+        self._saver = Saver(
+            self._store,
+            self._rules,
+            incremental=incremental,
+            compress=compress,
+            metadata=decode_value(self._metadata),
+            on_save=on_save,
+        )
+        self._decided: _Decision | None = None
         self._followed: dict[int, str] = {}
+        """The first save of each step that `follow` has handed out, and still holds."""
         self._seen = RunState.of(self._store)
         """What the calls that only ask have read so far. The saver has a state of its own."""
-        self._notice = Notice()
+        self._sigterm = SigtermWatcher()
         self._joint: JointActions | None = None
         self._process: int | None = None
+        """This process's index. It is set, with `_joint`, by the first call that needs it."""
         self._depth = 0
+        """How many `with` blocks of this run are open."""
         _RUNS.add(self)
 
     def _leave_to_parent(self) -> None:
         """In a forked child, let go of the save and the hosts that only the parent can reach."""
-        self._saver.leave_to_parent()
-        self._joint = self._process = self._asked = None
+        self._saver.reset()
+        self._joint = None
+        self._process = None
+        self._decided = None
 
     def __repr__(self) -> str:
         return f"Run({self._store.location!r})"
@@ -135,7 +153,7 @@ class Run(HasFolder):
 
     def __enter__(self) -> Self:
         if self._depth == 0:
-            self._notice.watch()
+            self._sigterm.start()
         self._depth += 1
         return self
 
@@ -150,22 +168,26 @@ class Run(HasFolder):
         finally:
             preempted = self._depth == 0 and self._close(error)
         if preempted and error is None:
-            raise SystemExit(preemption.EXIT_STATUS)
+            raise SystemExit(EXIT_STATUS)
         if error is None and self._depth == 0:
-            self._saver.say_last_words()
+            self._saver.warn_at_end()
 
     def _close(self, error: BaseException | None) -> bool:
         """Stop listening for preemption, and return whether one is still to be honoured."""
-        joint, self._joint, self._process = self._joint, None, None
-        (_, promised), self._asked = self._asked or (0, 0), None
+        joint = self._joint
+        promised = Action.NONE if self._decided is None else self._decided.actions
+        self._joint = None
+        self._process = None
+        self._decided = None
         self._saver.memory.free()
         try:
             if joint is not None:
                 joint.leave(error)
         finally:
-            promised |= 0 if joint is None else joint.promised
-            is_due = self._notice.stop(promised=bool(promised & STOP))
-        return is_due
+            if joint is not None:
+                promised |= joint.promised
+            must_exit = self._sigterm.stop(promised=Action.STOP in promised)
+        return must_exit
 
     @explains_slips
     def save(
@@ -205,14 +227,14 @@ class Run(HasFolder):
             ...     run.save(9, state), run.save(10, state, metrics={"loss": 0.5})
             (False, True)
         """
-        step, saver = as_step(step, order="run.save(step, state)"), self._saver
+        step = as_step(step, order="run.save(step, state)")
         actions = self._actions(step)
-        if actions & STOP:
+        if Action.STOP in actions:
             return self._save_and_stop(step, state, metrics, metadata)
-        if not (force or actions & SAVE):
-            saver.skip(step, metrics)
-            return False
-        return self._start(step, state, metrics, metadata)
+        if force or Action.SAVE in actions:
+            return self._start(step, state, metrics, metadata)
+        self._saver.skip(step, metrics)
+        return False
 
     def _start(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
         has_started = self._saver.start(step, state, metrics, metadata)
@@ -234,52 +256,64 @@ class Run(HasFolder):
             >>> run.due(9), run.due(10)
             (False, True)
         """
-        actions = self._actions(step := as_step(step))
-        if not actions & STOP:
+        step = as_step(step)
+        actions = self._actions(step)
+        if Action.STOP not in actions:
             self._saver.skip(step, None)
-        self._asked = step, actions
-        return bool(actions & (SAVE | STOP))
+        self._decided = _Decision(step, actions)
+        return Action.SAVE in actions or Action.STOP in actions
 
-    def _actions(self, step: int) -> int:
+    def _actions(self, step: int) -> Action:
         """Return what a step's call must do. Each step is decided once, by `due` or by `save`."""
-        asked, self._asked = self._asked, None
-        if asked is not None and asked[0] == step:
-            return asked[1]
-        actions = self._agree() | STOP * self._notice.is_stopping()
-        if actions & REPORT and not actions & STOP:
-            self._saver.wait()
-        return actions | SAVE if self._schedule.advance_to(step) else actions
+        decided = self._decided
+        self._decided = None
+        if decided is not None and decided.step == step:
+            return decided.actions
+        actions = self._agreed_actions()
+        if self._sigterm.is_stopping():
+            actions |= Action.STOP
+        if Action.RAISE in actions and Action.STOP not in actions:
+            self._saver.wait()  # This raises the failure of the save in the background.
+        if self._schedule.advance_to(step):
+            actions |= Action.SAVE
+        return actions
 
-    def _agree(self) -> int:
-        """Return what this call must do, on every host, because of a clock, signal or failure."""
+    def _agreed_actions(self) -> Action:
+        """Return what this call must do because of a clock, a signal or a failure.
+
+        Only one host may know of such a cause, so the hosts agree on the call at which all act.
+        """
         if self._process is None:
             self._process, count = this_process()
             if count > 1:
                 self._joint = JointActions()
                 weakref.finalize(self, self._joint.abandon)
-        actions = (
-            SAVE * (self._process == 0 and self._schedule.is_overdue())
-            | STOP * self._notice.has_come(ask_jax=self._process == 0)
-            | REPORT * self._saver.has_failed()
-        )
+        is_first = self._process == 0
+        actions = Action.NONE
+        if is_first and self._schedule.is_overdue():
+            actions |= Action.SAVE
+        if self._sigterm.has_come(ask_jax=is_first):
+            actions |= Action.STOP
+        if self._saver.has_failed():
+            actions |= Action.RAISE
         return actions if self._joint is None else self._joint.call(actions)
 
     def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
         """Store a step after SIGTERM, and exit unless another open run has still to store it."""
-        self._notice.before_storing(step)
-        saver, earlier = self._saver, None
+        self._sigterm.before_storing(step)
+        earlier = None
         try:
-            saver.wait()
-        except Exception as error:  # It must not cost this step its only chance.
+            self._saver.wait()
+        except Exception as error:  # An earlier save's failure must not prevent this last one.
             earlier = error
         if not self._start(step, state, metrics, metadata):
             if earlier is not None:
                 warn(f"The save before step {step} failed: {earlier}")
-            return False  # The notice stands, so the next call stores its step.
-        saver.wait()
+            return False  # The SIGTERM is still pending, so the next call stores its step.
+        self._saver.wait()
         if earlier is not None:
             warn(f"Step {step} is saved, but the save before it failed: {earlier}")
-        self._notice.after_storing(step)
+        self._sigterm.after_storing(step)
         return True
 
     def wait(self) -> None:
@@ -335,7 +369,7 @@ class Run(HasFolder):
         options = RestoreOptions(
             to, choices, Donation() if donate else None, read_once, in_place=True
         )
-        self._asked = None
+        self._decided = None
         state, start = self._saver.resume(state, options)
         self._schedule.restart()
         self._schedule.go_on_from(start - 1)
@@ -407,7 +441,8 @@ class Run(HasFolder):
             >>> run.steps
             [0]
         """
-        last, self._asked = as_step(step, lowest=-1), None
+        last = as_step(step, lowest=-1)
+        self._decided = None
         self._schedule.go_on_from(self._saver.rewind(last))
 
     def delete(self, step: SupportsIndex) -> None:
@@ -425,7 +460,10 @@ class Run(HasFolder):
             [0, 2]
         """
         number = as_step(step)
-        self._saver.change("delete", lambda: editing.delete(self._read(Reach.NEWEST), number))
+        with self._saver.changing("delete") as meeting:
+            if meeting.gather(None) is not None:  # Process 0 deletes, and the others wait for it.
+                editing.delete(self._read(Reach.NEWEST), number)
+            meeting.broadcast(None)
 
     def trim(self, step: SupportsIndex, select: Patterns) -> None:
         """Rewrite a step with only some of its leaves, atomically and in bounded memory.
@@ -449,7 +487,12 @@ class Run(HasFolder):
             ['params']
         """
         number = as_step(step)
-        self._saver.change("trim", lambda: trimming.trim(self._read(Reach.JOURNAL), number, select))
+        warnings = []
+        with self._saver.changing("trim") as meeting:
+            if meeting.gather(None) is not None:  # Process 0 trims, and the others wait for it.
+                warnings = trimming.trim(self._read(Reach.JOURNAL), number, select)
+            warnings = meeting.broadcast(warnings)
+        warn(*warnings)
 
     def report(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
         """Add an evaluation's metrics to a step, from any one process. They are durable at once.
@@ -464,7 +507,8 @@ class Run(HasFolder):
             >>> run.history["accuracy"]
             {'step': array([0]), 'value': array([0.9])}
         """
-        number, values = as_step(step, order="run.report(step, metrics)"), as_floats(metrics)
+        number = as_step(step, order="run.report(step, metrics)")
+        values = as_floats(metrics)
         self._seen = self._saver.report(self._seen, number, values, self._followed.get(number))
 
     def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
@@ -489,7 +533,7 @@ class Run(HasFolder):
             raise UnsupportedError(
                 f"timeout must be None, or seconds or a timedelta from 0 up, not {timeout!r:.80}."
             )
-        return following.follow(self._store, seconds, self._notice, self._followed)
+        return following.follow(self._store, seconds, self._sigterm, self._followed)
 
     def path(self, step: SupportsIndex) -> Path | str:
         """Return the folder or URL of a step, once any save in the background has ended.
@@ -507,9 +551,11 @@ class Run(HasFolder):
             raise UnsupportedError(f"step is None. {self._why_none()}")
         number = as_step(step)
         folder = self._store.child(str(number))
-        with contextlib.suppress(ExistsError):  # The calls that use the run say that it is none.
-            found = entries_numbered(self._seen, number, NO_KINDS)[1]
-            folder = next((one.folder for one in found if one.is_own or one.is_anothers), folder)
+        # If the path is a file or one checkpoint, it is left to `save` or `resume` to say so.
+        with contextlib.suppress(ExistsError):
+            _, entries = entries_numbered(self._seen, number, NO_KINDS)
+            steps = (entry for entry in entries if entry.is_own or entry.is_anothers)
+            folder = next((entry.folder for entry in steps), folder)
         return folder.path or folder.location
 
     def _why_none(self) -> str:
@@ -557,8 +603,9 @@ class Run(HasFolder):
         if self._rules.best is not None:
             return self._rules.best
         state = self._read(Reach.JOURNAL)
-        state = state if state.has_settings else self._read(Reach.NEWEST)
-        return remembering.stored(state).rules.best
+        if not state.has_settings:  # A copy without hidden files has its rules in the newest step.
+            state = self._read(Reach.NEWEST)
+        return remembering.stored_settings(state).rules.best
 
     @property
     def history(self) -> dict[str, dict[str, np.ndarray]]:
@@ -581,11 +628,13 @@ class Run(HasFolder):
         if self._metadata is not None:
             return decode_value(self._metadata)
         state = self._read(Reach.JOURNAL)
-        return remembering.metadata_of(state, remembering.stored(state))
+        return remembering.stored_metadata(state, remembering.stored_settings(state))
 
     def _read(self, reach: Reach, opens: Set[Kind] = OURS) -> RunState:
+        """Read the folder again for a call that only asks, once any background save has ended."""
         self._saver.pause()
-        self._seen = state = open_run(self._seen, reach, opens)
+        state = open_run(self._seen, reach, opens)
+        self._seen = state
         return state
 
     def _read_all(self, opens: Set[Kind]) -> RunState:

@@ -17,13 +17,14 @@ from jaxckpt.tree.values import decode_value, encode_value, pack
 
 
 @dataclass(frozen=True)
-class StepTerms:
+class CommitTerms:
     """The terms on which a step is committed.
 
     Attributes:
         number: The step's number.
         time: When `Run.save` was called, in seconds since 1970.
-        replaces: What the run has seen under the step's name.
+        replaces: What `check_order` has seen under the step's name. If anything else is there at
+            the commit, another job has written it, and it is not replaced.
         rules: What the manifest says of the run's rules, as plain data.
         own_saves: The first saves that are this job's. It may replace those too.
     """
@@ -35,7 +36,7 @@ class StepTerms:
     own_saves: Set[str]
 
 
-def commit_step(commit: Commit, new: Manifest, terms: StepTerms) -> Step:
+def commit_step(commit: Commit, new: Manifest, terms: CommitTerms) -> Step:
     """Stamp a step's manifest and publish it. Return the step, which is then durable."""
     folder = commit.destination.store
     metadata = decode_value(new.metadata)
@@ -65,10 +66,10 @@ def commit_step(commit: Commit, new: Manifest, terms: StepTerms) -> Step:
     return as_saved(Step(terms.number, str(terms.number), Kind.OWN, folder, files), new, metadata)
 
 
-def _may_replace(folder: Store, terms: StepTerms) -> bool:
+def _may_replace(folder: Store, terms: CommitTerms) -> bool:
     """Tell whether the manifest in a step's folder is the one that was seen, or this job's own."""
     stored = _sound_manifest(folder)
-    if stored is None:
+    if stored is None:  # A damaged manifest may be replaced only if something was seen there.
         return terms.replaces is not None
     if terms.replaces is not None and stored.first_save == terms.replaces.first_save:
         return True

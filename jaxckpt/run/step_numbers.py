@@ -1,5 +1,6 @@
 """The number of a step as a caller gives it, and what is said of anything else."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -18,7 +19,12 @@ TRACED = (
 
 
 def as_step(step: Any, name: str = "step", lowest: int = 0, order: str = "") -> int:
-    """Return an argument as an int, or refuse it. `order` is the call, if it could be swapped."""
+    """Return the number of a step as an int, or refuse it.
+
+    Args:
+        name: What the error calls the argument.
+        order: The call with its arguments in order, if the user may have swapped two of them.
+    """
     try:
         number = operator.index(step)
     except TypeError:
@@ -35,6 +41,7 @@ def as_step(step: Any, name: str = "step", lowest: int = 0, order: str = "") -> 
 
 
 def _what_it_is(step: Any, name: str, order: str) -> str:
+    """Describe something that is no step's number, and say what was probably meant."""
     swapped = f" The order is {order}." if order else ""
     if step is None and name == "step":
         return "None. run.latest and run.best are None until the run has such a step."
@@ -54,3 +61,15 @@ def _what_it_is(step: Any, name: str, order: str) -> str:
         return f"an array of shape {shape}. If each device holds a copy, take {first}."
     what = f"a {type(step).__name__}" if shape is None else f"an array of shape {shape}"
     return f"{what}.{swapped}"
+
+
+def as_count(name: str, value: Any) -> int:
+    """Return an argument that counts steps, or refuse it by its `name`."""
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            number = operator.index(value)
+            if number >= 1:
+                return number
+    is_float = isinstance(value, float) and 1 <= value < math.inf
+    cure = " That is a float: use int()." if is_float else ""
+    raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.{cure}")

@@ -14,12 +14,14 @@ from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.plan import SavePlan
 from jaxckpt.formats.native.saving import Draft
 from jaxckpt.log import log_done
-from jaxckpt.run import deleting, ordering, pruning, recording, remembering
-from jaxckpt.run.ordering import Outlook, Position
+from jaxckpt.run import deleting, pruning, recording, remembering
+from jaxckpt.run.ordering import Position, RivalDetector, SaveConditions
 from jaxckpt.run.pruning import PruningReport
+from jaxckpt.run.recording import missing_events, record_events
 from jaxckpt.run.retention import KeepRules
-from jaxckpt.run.step_commit import StepTerms, commit_step
-from jaxckpt.runfolder import damage_marks, history, intents
+from jaxckpt.run.step_commit import CommitTerms, commit_step
+from jaxckpt.runfolder.damage_marks import write_damage_marks
+from jaxckpt.runfolder.history import scores_of
 from jaxckpt.runfolder.intents import Intent
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step
@@ -50,26 +52,26 @@ class Outcome:
 
 @dataclass(frozen=True)
 class StepSave:
-    """One step's save.
+    """One step's save, as the queue's worker runs it. It changes the folder, and none of the `Run`.
 
     Attributes:
         plan: Which pieces of the state this process writes.
         snapshot: Its copy of those.
         started: When the save was planned, by `time.monotonic`.
         metadata: The run's own, or None.
-        outlook: What process 0 has seen of the folder. The others have None.
+        conditions: What process 0 has seen of the folder. The others have None.
         earlier: The state after the job's last save, if that has all the steps that matter.
     """
 
     plan: SavePlan
     snapshot: Snapshot
     commit: Commit
-    terms: StepTerms
+    terms: CommitTerms
     started: float
     metrics: Mapping[str, float]
     rules: KeepRules
     metadata: Any
-    outlook: Outlook | None
+    conditions: SaveConditions | None
     earlier: RunState | None
 
     @property
@@ -86,9 +88,9 @@ class StepSave:
         saved: Step | None = None
         try:
             with names.new_save(self.commit.save):
-                if self.outlook is not None:
+                if self.conditions is not None:
                     with context.meeting().keeping_alive():
-                        self._prepare(self.outlook)
+                        self._prepare(self.conditions)
                 with self.snapshot, Draft(self.plan, self.snapshot, self.commit) as draft:
                     part = draft.write_part()
                     manifest = draft.gather_manifest(part)
@@ -98,8 +100,8 @@ class StepSave:
                 log_done("Saved", self.commit.destination.store, nbytes, self.started)
                 return self._after_commit(saved, nbytes)
         except BaseException:
-            if self.outlook is not None and saved is None:
-                deleting.clear_up_quietly(self.outlook.position.state, self._intent)
+            if self.conditions is not None and saved is None:
+                deleting.clear_up_quietly(self.conditions.position.state, self._intent)
             raise
 
     def _after_commit(self, saved: Step | None, nbytes: int) -> Outcome:
@@ -111,11 +113,13 @@ class StepSave:
         warnings: list[str] = []
         warnings_by_process = meeting.gather(context.take_warnings())
         if warnings_by_process is not None:
-            assert saved is not None and self.outlook is not None
+            assert saved is not None and self.conditions is not None
             warnings = list(dict.fromkeys(itertools.chain.from_iterable(warnings_by_process)))
-            position = dataclasses.replace(self.outlook.position, step=self.step, is_surveyed=False)
+            position = dataclasses.replace(
+                self.conditions.position, step=self.step, is_surveyed=False
+            )
             try:
-                position, report, rival = self._keep_house(saved, position, warnings)
+                position, report, rival = self._record_and_prune(saved, position, warnings)
             except (OSError, CheckpointError) as error:
                 warnings.append(
                     f"Step {self.step} is saved, but older ones could not be deleted, or its "
@@ -127,64 +131,78 @@ class StepSave:
         ended = time.monotonic()
         return Outcome(self.step, nbytes, ended, position, report, rival, tuple(warnings))
 
-    def _prepare(self, outlook: Outlook) -> None:
-        """None of this is needed for the step to be sound, and later saves try again."""
-        state = outlook.position.state
-        # A killed job may not have recorded its step. Below a later one, only the record is read.
-        unrecorded = [str(intent.step) for intent in outlook.ended if intent.action == "saving"]
-        if self.earlier is None and outlook.newest.step is not None:
-            unrecorded.append(outlook.newest.step.name)
+    def _prepare(self, conditions: SaveConditions) -> None:
+        """Clear up after killed jobs, and declare the intent to save.
+
+        The step is sound without any of this. So failures are ignored, and later saves try again.
+        """
+        state = conditions.position.state
+        # A killed job may have committed its step without recording it. That is made up for now,
+        # since readers of the history open only the newest step and trust the journal for the rest.
+        unrecorded = [str(intent.step) for intent in conditions.ended if intent.action == "saving"]
+        if self.earlier is None and conditions.newest.step is not None:
+            unrecorded.append(conditions.newest.step.name)
         with contextlib.suppress(OSError, CheckpointError):
-            state = state.look_into(name for name in unrecorded if name not in state.steps)
-            steps = (step for name, step in state.steps.items() if name in unrecorded)
-            recording.record(state, recording.missing_events(state, steps))
-        for intent in outlook.ended:  # A full disk may need the room.
+            state = state.look_into([name for name in unrecorded if name not in state.steps])
+            steps = [step for name, step in state.steps.items() if name in unrecorded]
+            record_events(state, missing_events(state, steps))
+        for intent in conditions.ended:  # This comes before the write, which may need the room.
             with contextlib.suppress(OSError, CheckpointError):
                 deleting.clear_up(state, intent)
         with contextlib.suppress(OSError, CheckpointError):
-            damage_marks.write_marks(state.store)
+            write_damage_marks(state.store)
         with contextlib.suppress(OSError):
-            intents.declare(state.journal.folder, self._intent)
+            state.journal.declare(self._intent)
 
-    def _keep_house(
+    def _record_and_prune(
         self, saved: Step, position: Position, warnings: list[str]
     ) -> tuple[Position, PruningReport, int | None]:
-        """Do all that follows the commit, and add to the `warnings`."""
-        assert self.outlook is not None
-        rivals = ordering.Rivals(self.outlook.position.step, self.terms.own_saves)
+        """Store the settings, record the step and delete old ones. It adds to `warnings`.
+
+        Returns:
+            The job's new position, what pruning has seen, and any step of a rival job.
+        """
+        assert self.conditions is not None
+        rivals = RivalDetector(self.conditions.position.step, self.terms.own_saves)
         state = self._with_saved(position, saved)
         if self.earlier is None:
             state = pruning.survey(state, self.rules)
         else:
-            state = pruning.update(state, self.earlier, saved, self.rules)
-        changes = list[str]()
-        is_damaged = state.settings is None
-        if not rivals.look(state):
-            state, changes = remembering.settle(state, saved, self.rules, self.metadata)
-        if not is_damaged:
-            warnings += changes
+            state = pruning.update_survey(state, self.earlier, saved, self.rules)
+        has_damaged_settings = state.settings is None
+        about_settings: list[str] = []
+        if not rivals.has_seen_one(state):
+            state, about_settings = remembering.store_settings(
+                state, saved, self.rules, self.metadata
+            )
+        if not has_damaged_settings:
+            warnings += about_settings
 
         state = dataclasses.replace(state, journal=state.journal.watched())
         state, report = pruning.prune(state, self.earlier, saved, self.rules, self._intent, rivals)
-        if is_damaged:  # That is said once, and not at every save.
-            report = dataclasses.replace(report, damage=report.damage + changes)
+        if has_damaged_settings:  # As part of the report, it is warned of once, not at every save.
+            report = dataclasses.replace(report, damage=report.damage + about_settings)
         after = Position(self.step, state, damaged=position.damaged, is_surveyed=True)
         return after, report, rivals.newest_step
 
     def _with_saved(self, position: Position, saved: Step) -> RunState:
         """Return the state just after the commit, with nothing left of what the step replaces."""
-        assert self.outlook is not None
+        assert self.conditions is not None
         state = position.state.refresh(Reach.JOURNAL)
-        if self._intent.name not in state.journal.intents:  # Deletions cannot go without it.
-            intents.declare(state.journal.folder, self._intent)
+        if self._intent.name not in state.journal.intents:
+            # `_prepare` may have failed to declare it, and no step is deleted without an intent.
+            state.journal.declare(self._intent)
             state = state.refresh(Reach.JOURNAL)
-        state = recording.record(state, position.fall_back).with_step(saved)
-        if self.outlook.replaces is None:
+        state = record_events(state, position.fall_back).with_step(saved)
+        if self.conditions.replaces is None:
             return state
-        was_step = self.outlook.replaces.kind in (Kind.OWN, Kind.DAMAGED)
+        was_step = self.conditions.replaces.kind in (Kind.OWN, Kind.DAMAGED)
         deleting.clear_save(state, self._intent, replaces_step=was_step)
         state = state.look_into([saved.name])
-        # The same weights keep their reports, and those would beat the values given just now.
-        reported = history.scores_of(state.journal, state.steps.get(saved.name, saved))
-        later = {name: value for name, value in self.metrics.items() if name in reported}
-        return recording.report(state, self.step, later, saved.first_save)[0] if later else state
+        # The same weights keep their reports, which override the metrics in a manifest. So where
+        # this call has given a newer value, that is stored as a report too.
+        reported = scores_of(state.journal, state.steps.get(saved.name, saved))
+        newer = {name: value for name, value in self.metrics.items() if name in reported}
+        if newer:
+            state, _ = recording.store_report(state, self.step, newer, saved.first_save)
+        return state

@@ -50,8 +50,9 @@ def trim(state: RunState, number: int, select: Patterns) -> list[str]:
     try:
         remaining = _rewrite(state, step, select)
     except (OSError, CheckpointError) as error:
-        is_sign_of_another = isinstance(error, FileNotFoundError | CheckpointError)
-        if is_sign_of_another and manifest.save_in(step.folder) != step.save:
+        # Files go missing, or seem damaged, when another process replaces or deletes the step.
+        may_be_overtaken = isinstance(error, FileNotFoundError | CheckpointError)
+        if may_be_overtaken and manifest.save_in(step.folder) != step.save:
             raise _overtaken(step) from None
         raise
     if not remaining:
@@ -63,19 +64,22 @@ def trim(state: RunState, number: int, select: Patterns) -> list[str]:
 
 
 def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
+    """Write and publish the trimmed step. Return the dropped leaves whose bytes remain."""
     source = NativeSource(step.folder)
     if source.identity != step.save:
         raise _overtaken(step)
-    if step.is_trimmed:  # An evaluator that restarts trims the same steps again.
+    if step.is_trimmed:
+        # An evaluator that restarts trims the same steps again. A pattern that has nothing left
+        # to drop is then no error.
         patterns: list[Any] = [select] if isinstance(select, str) else list(select)
-        select = [one for one in patterns if not _drops_nothing(source, one)]
+        select = [pattern for pattern in patterns if not _drops_nothing(source, pattern)]
         if patterns and not select:
             return []
     try:
         kept = TransformedSource(source, Choices(select=select))
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
-    with deleting.declared(state, "trimming", step.number) as intent:
+    with deleting.declared_intent(state, "trimming", step.number) as intent:
         started = time.monotonic()
         commit = Commit(Destination(step.folder, beside_others=True), intent.name, sweeps=False)
         try:
@@ -119,6 +123,7 @@ def _publish(state: RunState, step: Step, commit: Commit, new: manifest.Manifest
 
 
 def _is_undisturbed(state: RunState, step: Step, has_manifest: bool) -> bool:
+    """Tell whether no other process is saving or deleting a step, or has done so."""
     journal = state.journal.read_again()
     others = [journal.deleter_of(step.number)]
     for intent in journal.intents.values():

@@ -15,27 +15,34 @@ from jaxckpt.formats.native import manifest, plan
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.stores import Store, names
 
-MARK = ".damaged-"
-"""With a save's name, the file that tells later processes. It holds the piece's number."""
+DAMAGE_MARK = ".damaged-"
+"""Followed by a save's name, the file that tells later processes which piece of a step failed."""
 
 _damaged: dict[tuple[str, str], int] = {}
+"""One failing piece of each damaged step that this process has met, by location and save."""
 _repaired: set[tuple[str, str]] = set()
+"""The steps that this process has read to their end without a fault, whatever mark they carry."""
 
 
 def note_damage(folder: Store, save: str, piece: int) -> None:
-    """Remember, in this process, that a piece of a step has failed."""
+    """Remember, in this process, that a piece of a step has failed.
+
+    A run reads no array data when it lists its steps, so this is how it knows that one is damaged.
+    It is believed only while that piece still fails, so a step that is repaired counts again.
+    """
     _damaged[folder.location, save] = piece
     _repaired.discard((folder.location, save))
 
 
-def is_noted(folder: Store, save: str) -> bool:
+def is_damage_noted(folder: Store, save: str) -> bool:
     """Tell whether this process has met damage in a step, and has not seen it repaired."""
     return (folder.location, save) in _damaged
 
 
 def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
     """Read a step up to its first damage, starting with one piece, and remember the outcome."""
-    table, key = source.manifest.table, (source.store.location, source.identity)
+    table = source.manifest.table
+    key = source.store.location, source.identity
     pieces = np.arange(len(table.piece_sizes))
     try:
         for group in [slice(suspect, suspect + 1), *plan.files(table.piece_sizes, 1)]:
@@ -52,7 +59,8 @@ def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
 
 def known_damage(source: NativeSource, files: Container[str]) -> CorruptError | None:
     """Return the damage for which a step was passed over, unless it has been repaired."""
-    key, mark = (source.store.location, source.identity), MARK + source.identity
+    key = source.store.location, source.identity
+    mark = DAMAGE_MARK + source.identity
     if key in _damaged:
         return find_damage(source, _damaged[key])
     if mark not in files or key in _repaired:
@@ -63,15 +71,18 @@ def known_damage(source: NativeSource, files: Container[str]) -> CorruptError | 
     return find_damage(source, int(text) if text.isdigit() else 0)
 
 
-def write_marks(run: Store) -> None:
-    """Leave word for later processes, whose `resume` may never come across a damaged step."""
+def write_damage_marks(run: Store) -> None:
+    """Store the damage that this process has noted. Later ones may never read those steps."""
     for (location, save), piece in _damaged.copy().items():
-        above, name = os.path.split(location)
-        if above != run.location or MARK + save in (folder := run.child(name)).names():
+        parent, name = os.path.split(location)
+        if parent != run.location:
+            continue
+        folder = run.child(name)
+        if DAMAGE_MARK + save in folder.names():
             continue
         if manifest.save_in(folder) != save:
             _damaged.pop((location, save), None)
             continue
         with names.new_save() as own:
             scratch = names.scratch_file(own, "mark")
-            folder.publish(MARK + save, b"%d" % piece, replace=True, scratch=scratch)
+            folder.publish(DAMAGE_MARK + save, b"%d" % piece, replace=True, scratch=scratch)

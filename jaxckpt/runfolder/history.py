@@ -10,10 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxckpt.runfolder import notes
-from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.journal import Journal
-from jaxckpt.runfolder.notes import Scores
+from jaxckpt.runfolder.notes import Scores, latest_scores
 from jaxckpt.runfolder.settings import Best
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind, Step, by_number
@@ -26,22 +24,22 @@ Curves = dict[str, dict[str, np.ndarray]]
 def recorded_scores(journal: Journal, number: int, first_save: str) -> Scores:
     """Return the journal's reports on some weights. Another library's step has no first save."""
     reports = (event for event in journal.reports_of(number) if event.first_save == first_save)
-    return {name: (one.turn, value) for one in reports for name, value in one.metrics.items()}
+    return {name: (event.turn, value) for event in reports for name, value in event.metrics.items()}
 
 
 def scores_of(journal: Journal, step: Step) -> Scores:
     """Return all that has been reported on an open step."""
-    return notes.latest(recorded_scores(journal, step.number, step.first_save), step.notes.scores)
+    return latest_scores(recorded_scores(journal, step.number, step.first_save), step.notes.scores)
 
 
-def values(scores: Scores) -> dict[str, float]:
+def score_values(scores: Scores) -> dict[str, float]:
     """Return some scores without their turns."""
     return {name: value for name, (_, value) in scores.items()}
 
 
 def metrics_of(journal: Journal, step: Step) -> Metrics:
     """Return the metrics that an open step was saved with, and over them those reported since."""
-    return {**step.metrics, **values(scores_of(journal, step))}
+    return {**step.metrics, **score_values(scores_of(journal, step))}
 
 
 def comes_by_report(state: RunState, name: str) -> bool:
@@ -54,41 +52,48 @@ def comes_by_report(state: RunState, name: str) -> bool:
 def ranked(metrics: Mapping[int, Metrics], rule: Best) -> list[int]:
     """Return the best steps, best first. NaN is never best, and a tie goes to the earlier step."""
     sign = 1 if rule.mode == "min" else -1
-    scores = ((sign * one.get(rule.metric, math.nan), step) for step, one in metrics.items())
+    scores = ((sign * values.get(rule.metric, math.nan), step) for step, values in metrics.items())
     best = heapq.nsmallest(rule.places, (pair for pair in scores if not math.isnan(pair[0])))
     return [step for _, step in best]
 
 
 def counted(state: RunState) -> dict[int, Step]:
     """Return the readable steps by number, but for another library's that the run has given up."""
-    journal, steps = state.journal, state.steps.values()
-    return by_number(s for s in steps if not (s.is_anothers and journal.is_given_up(s.number)))
+    return by_number(
+        step
+        for step in state.steps.values()
+        if not (step.is_anothers and state.journal.is_given_up(step.number))
+    )
 
 
 def best(journal: Journal, steps: Mapping[int, Step], rule: Best) -> int | None:
     """Return the best of some open steps."""
-    metrics = {
-        number: metrics_of(journal, step)
-        if step.notes.scores or journal.has_reports(number)
-        else step.metrics
-        for number, step in steps.items()
-    }
+    metrics = {}
+    for number, step in steps.items():
+        has_reports = step.notes.scores or journal.has_reports(number)
+        metrics[number] = metrics_of(journal, step) if has_reports else step.metrics
     return next(iter(ranked(metrics, rule)), None)
 
 
 def curves(state: RunState) -> Curves:
     """Return each metric's values by step. What an open step holds beats the journal's copy."""
-    journal, present = state.journal, counted(state)
-    saves, reported = journal.last_saves(), journal.reported_steps()
+    journal = state.journal
+    present = counted(state)
+    saves = journal.last_saves()
+    reported = journal.reported_steps()
     points: dict[str, tuple[list[int], list[float]]] = {}
     for number in sorted(saves.keys() | reported | present.keys()):
-        step, saved = present.get(number), saves.get(number)
+        step = present.get(number)
+        saved = saves.get(number)
         if step is not None and (step.kind is Kind.OWN or saved is None):
             metrics = metrics_of(journal, step)
         else:
             metrics = saved.metrics if saved else {}
             if saved and number in reported:
-                metrics = {**metrics, **values(recorded_scores(journal, number, saved.first_save))}
+                metrics = {
+                    **metrics,
+                    **score_values(recorded_scores(journal, number, saved.first_save)),
+                }
         if number in reported:
             metrics = {**_reported_without_weights(journal, number, step), **metrics}
         for name, value in metrics.items():
@@ -97,23 +102,26 @@ def curves(state: RunState) -> Curves:
             points[name][0].append(number)
             points[name][1].append(value)
     return {
-        name: {"step": _as_array(numbers), "value": np.array(found)}
-        for name, (numbers, found) in points.items()
+        name: {"step": _as_array(numbers), "value": np.array(values)}
+        for name, (numbers, values) in points.items()
     }
 
 
 def _reported_without_weights(journal: Journal, number: int, step: Step | None) -> Metrics:
-    """Return the reports that came while a step was not there. They end with its first weights."""
+    """Return the reports that came while a step was not there.
 
-    def is_outlived(report: Event) -> bool:
-        later = (save for save in journal.saves_of(number) if save.turn >= report.turn)
-        weights = {save.first_save for save in later}
-        if weights and step is not None and step.kind is Kind.OWN:  # It may be unrecorded.
-            weights.add(step.first_save)
-        return len(weights) > 1
-
-    reports = (event for event in journal.reports_of(number) if not event.first_save)
-    return {k: v for one in reports if not is_outlived(one) for k, v in one.metrics.items()}
+    They count for the first weights that are saved under its number, and not for later ones.
+    """
+    metrics: dict[str, float] = {}
+    for report in journal.reports_of(number):
+        if report.first_save:
+            continue
+        weights = {save.first_save for save in journal.saves_of(number) if save.turn >= report.turn}
+        if weights and step is not None and step.kind is Kind.OWN:
+            weights.add(step.first_save)  # The journal may lack the latest save.
+        if len(weights) <= 1:
+            metrics.update(report.metrics)
+    return metrics
 
 
 def _as_array(numbers: list[int]) -> np.ndarray:

@@ -16,9 +16,8 @@ from dataclasses import dataclass, field
 
 from jaxckpt.errors import CheckpointError, ReplacedError
 from jaxckpt.formats.shared.step_names import LAST_STEP
-from jaxckpt.runfolder import intents
-from jaxckpt.runfolder.events import KINDS, Event, decode, encode
-from jaxckpt.runfolder.intents import Intent
+from jaxckpt.runfolder.events import EVENT_KINDS, Event, decode_events, encode_events
+from jaxckpt.runfolder.intents import Intent, parse_intent
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
@@ -26,9 +25,15 @@ from jaxckpt.tree.values import pack
 
 FOLDER = ".history"
 
-_NAME = re.compile(r"\.(history|report)-([0-9]{1,18})-([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{12}")
-_FEW_EVENTS, _RATIO = 64, 8
-"""A new file takes in each that has few events, or under this many times its own."""
+_EVENT_FILE = re.compile(
+    r"\.(history|report)-([0-9]{1,18})-([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{12}"
+)
+
+"""The name holds the file's last turn, and its lowest and highest step. So even of a file that
+cannot be read, it is known which steps it may concern."""
+_FEW_EVENTS = 64
+_MERGE_RATIO = 8
+"""A new file absorbs each file that has few events, or under this many times as many as it has."""
 _MOST_REPORTS = 6
 """Where no trainer merges them, a reporter does once there are more files than this."""
 _ATTEMPTS = 100
@@ -37,19 +42,24 @@ _Rewinds = tuple[tuple[int, int], ...]
 """The step and the turn of each rewind."""
 
 
-class _File:
+class _EventFile:
     """The events of one file, which can be looked up without going through them."""
 
     def __init__(self, events: Sequence[Event], size: int, modified: float | None = None) -> None:
-        self.events, self._size, self._modified = events, size, modified
-        self.rewinds = [(event.step, event.turn) for event in events if event.kind == "rewind"]
+        self.events = events
+        self._size = size
+        self._modified = modified
+        self.rewinds: list[tuple[int, int]] = []
         self.fates: dict[int, list[Event]] = {}
         """The saves and deletions of each step."""
         self.reports: dict[int, list[Event]] = {}
         for event in events:
-            if event.kind != "rewind":
-                index = self.reports if event.kind == "report" else self.fates
-                index.setdefault(event.step, []).append(event)
+            if event.kind == "rewind":
+                self.rewinds.append((event.step, event.turn))
+            elif event.kind == "report":
+                self.reports.setdefault(event.step, []).append(event)
+            else:
+                self.fates.setdefault(event.step, []).append(event)
         self._with_metric: dict[tuple[str, _Rewinds], tuple[list[Event], bool]] = {}
 
     def is_listed_as(self, entry: Entry | None) -> bool:
@@ -69,14 +79,17 @@ class _File:
         return {name for event in self.events for name in event.metrics}
 
     def with_metric(self, name: str, rewinds: _Rewinds) -> tuple[list[Event], bool]:
-        """Return the events that tie a metric to weights, and whether any report has the metric.
+        """Return the events that give some weights a metric, and whether any report has it.
 
-        Only events that still count do so. They are sorted by step, the newest first.
+        Events that a rewind has cut are left out. The rest are sorted by step, the newest first.
         """
         if (name, rewinds) not in self._with_metric:
-            found = _uncut([event for event in self.events if name in event.metrics], rewinds)
-            tied = sorted((e for e in found if e.first_save), key=lambda e: e.step, reverse=True)
-            self._with_metric[name, rewinds] = tied, any(e.kind == "report" for e in found)
+            events = [event for event in self.events if name in event.metrics]
+            events = _not_rewound(events, rewinds)
+            of_weights = [event for event in events if event.first_save]
+            of_weights.sort(key=lambda event: event.step, reverse=True)
+            is_reported = any(event.kind == "report" for event in events)
+            self._with_metric[name, rewinds] = of_weights, is_reported
         return self._with_metric[name, rewinds]
 
 
@@ -84,15 +97,20 @@ class _File:
 class Journal:
     """A run's journal as it was at one moment.
 
+    A rewind removes no event. It cuts the earlier events of all later steps, which then no longer
+    count for the run's history.
+
     Attributes:
-        damaged: The files that cannot be read, each with the steps that it may concern.
+        files: The files of events, by name.
+        damaged: The files that cannot be read, each with the steps that it may concern. The empty
+            name stands for the whole folder.
         intents: The changes that have begun and were not cleared up, by name.
         others: The other files in its folder.
         news: The events that others have added since `watched` was called, if it was.
     """
 
     folder: Store
-    files: Mapping[str, _File] = field(default_factory=dict)
+    files: Mapping[str, _EventFile] = field(default_factory=dict)
     damaged: Mapping[str, range] = field(default_factory=dict)
     intents: Mapping[str, Intent] = field(default_factory=dict)
     others: Mapping[str, Entry] = field(default_factory=dict)
@@ -104,53 +122,61 @@ class Journal:
 
     def read_again(self) -> "Journal":
         """Return what the folder holds now. Only the files that are new are read."""
-        known, missed = dict(self.files), set[str]()
+        known = dict(self.files)
+        absent_before: set[str] = set()
         for _ in range(_ATTEMPTS):
             try:
                 listed = _list_whole(self.folder)
-            except NotADirectoryError:  # Whoever writes there hears of that.
+            except NotADirectoryError:  # There is no journal. The next write to it raises.
                 listed = {}
             except PermissionError:
                 return Journal(self.folder, damaged={"": range(LAST_STEP + 1)}, news=self.news)
             if listed is None:
                 continue
-            own = {name: entry for name, entry in listed.items() if _NAME.fullmatch(name)}
+            own = {name: entry for name, entry in listed.items() if _EVENT_FILE.fullmatch(name)}
             known = {name: file for name, file in known.items() if file.is_listed_as(own.get(name))}
             new = [(name, entry) for name, entry in own.items() if name not in known]
-            found = run_all(self._read_file, new, self.folder.readers if len(new) > 2 else 1)
+            results = run_all(self._read_file, new, self.folder.readers if len(new) > 2 else 1)
             absent = set()
-            for (name, _entry), file in zip(new, found, strict=True):
-                if isinstance(file, _File):
-                    known[name] = file
-                elif isinstance(file, FileNotFoundError):
+            for (name, _entry), result in zip(new, results, strict=True):
+                if isinstance(result, _EventFile):
+                    known[name] = result
+                elif isinstance(result, FileNotFoundError):
                     absent.add(name)
-            # An absent file has been merged into another. If it is still listed, it is no file.
-            if absent <= missed:
+            # A file that has gone since the listing was merged into a new one, so list again. A
+            # name that is listed and absent a second time is no real file, and counts as damaged.
+            if absent <= absent_before:
                 return self._as_listed(listed, known)
-            missed |= absent
+            absent_before |= absent
         raise ReplacedError(f"{self.folder} changed each time that it was read. Try again.")
 
-    def _read_file(self, listed: tuple[str, Entry]) -> _File | Exception:
+    def _read_file(self, listed: tuple[str, Entry]) -> _EventFile | Exception:
         name, entry = listed
         try:
-            return _File(decode(self.folder.get(name), name), entry.size, entry.modified)
+            return _EventFile(
+                decode_events(self.folder.get(name), name), entry.size, entry.modified
+            )
         except (FileNotFoundError, PermissionError, CheckpointError) as error:
             return error
 
-    def _as_listed(self, listed: Mapping[str, Entry], files: Mapping[str, _File]) -> "Journal":
-        damaged, under_way, others = {}, {}, {}
+    def _as_listed(self, listed: Mapping[str, Entry], files: Mapping[str, _EventFile]) -> "Journal":
+        """Return the journal of a listing, given those of its files that could be read."""
+        damaged = {}
+        intents = {}
+        others = {}
         for name in listed.keys() - files.keys():
-            if _NAME.fullmatch(name):
+            intent = parse_intent(name, listed[name])
+            if intent is not None:
+                intents[intent.name] = intent
+            elif _EVENT_FILE.fullmatch(name):
                 damaged[name] = _steps_in(name)
-            elif (intent := intents.parse(name, listed[name])) is not None:
-                under_way[intent.name] = intent
             else:
                 others[name] = listed[name]
         news = self.news
         if news is not None:
             added = (file for name, file in files.items() if name not in self.files)
             news += tuple(event for file in added for event in file.events if self._lacks(event))
-        return Journal(self.folder, files, dict(sorted(damaged.items())), under_way, others, news)
+        return Journal(self.folder, files, dict(sorted(damaged.items())), intents, others, news)
 
     def _lacks(self, event: Event) -> bool:
         if event.kind == "rewind":
@@ -160,14 +186,15 @@ class Journal:
 
     @functools.cached_property
     def _rewinds(self) -> _Rewinds:
-        return tuple(sorted({one for file in self.files.values() for one in file.rewinds}))
+        return tuple(sorted({rewind for file in self.files.values() for rewind in file.rewinds}))
 
     def fate_of(self, step: int) -> list[Event]:
         """Return a step's saves and deletions in order, also those that a rewind has cut."""
-        return _in_order([one for file in self.files.values() for one in file.fates.get(step, ())])
+        files = self.files.values()
+        return _in_order([event for file in files for event in file.fates.get(step, ())])
 
     def _reports(self, step: int) -> list[Event]:
-        return [one for file in self.files.values() for one in file.reports.get(step, ())]
+        return [event for file in self.files.values() for event in file.reports.get(step, ())]
 
     def has_reports(self, step: int) -> bool:
         """Tell whether a step's number has ever had a report."""
@@ -175,11 +202,12 @@ class Journal:
 
     def reports_of(self, step: int) -> list[Event]:
         """Return the reports for a step's number that still count, in order."""
-        return _in_order(_uncut(self._reports(step), self._rewinds))
+        return _in_order(_not_rewound(self._reports(step), self._rewinds))
 
     def saves_of(self, step: int) -> list[Event]:
         """Return the saves of a step that still count for the history, in order."""
-        return _uncut([one for one in self.fate_of(step) if one.is_durable], self._rewinds)
+        saves = [event for event in self.fate_of(step) if event.is_durable]
+        return _not_rewound(saves, self._rewinds)
 
     def last_event(self, step: int) -> Event | None:
         """Return the latest save or deletion of a step."""
@@ -189,29 +217,31 @@ class Journal:
     def expected(self, step: int) -> Event | None:
         """Return the save that should be in the folder: it was neither deleted nor cut."""
         last = self.last_event(step)
-        return last if last and last.is_durable and _uncut([last], self._rewinds) else None
+        if last is not None and last.is_durable and _not_rewound([last], self._rewinds):
+            return last
+        return None
 
     def last_saves(self) -> dict[int, Event]:
         """Return the last of `saves_of` for every step, in one pass."""
-        saves = _uncut([event for event in self.events() if event.is_durable], self._rewinds)
+        saves = _not_rewound([event for event in self.events() if event.is_durable], self._rewinds)
         return self._last_of_each(saves)
 
     def all_expected(self) -> dict[int, Event]:
         """Return what `expected` does for every step, in one pass."""
-        fates = self._last_of_each(e for e in self.events() if e.kind not in ("report", "rewind"))
-        durable = [event for event in fates.values() if event.is_durable]
-        return {event.step: event for event in _uncut(durable, self._rewinds)}
+        fates = (event for event in self.events() if event.kind not in ("report", "rewind"))
+        durable = [event for event in self._last_of_each(fates).values() if event.is_durable]
+        return {event.step: event for event in _not_rewound(durable, self._rewinds)}
 
     @staticmethod
     def _last_of_each(events: Iterable[Event]) -> dict[int, Event]:
-        found: dict[int, Event] = {}
+        last: dict[int, Event] = {}
         for event in events:
-            other = found.setdefault(event.step, event)
+            other = last.setdefault(event.step, event)
             if other.turn < event.turn:
-                found[event.step] = event
+                last[event.step] = event
             elif other.turn == event.turn and other is not event:
-                found[event.step] = _in_order([other, event])[-1]
-        return found
+                last[event.step] = _in_order([other, event])[-1]
+        return last
 
     def is_given_up(self, step: int) -> bool:
         """Tell whether a step has ever been accepted as lost."""
@@ -223,21 +253,30 @@ class Journal:
 
     def last_lost_above(self, step: int) -> int | None:
         """Return the highest later step of the history that has been accepted as lost."""
-        for later in itertools.takewhile(lambda n: n > step, self.steps_newest_first()):
-            saves, lost = self.saves_of(later), [e for e in self.fate_of(later) if e.kind == "lost"]
-            if saves and lost and lost[-1].turn >= saves[-1].turn:
+        for later in self.steps_above(step):
+            saves = self.saves_of(later)
+            losses = [event for event in self.fate_of(later) if event.kind == "lost"]
+            if saves and losses and losses[-1].turn >= saves[-1].turn:
                 return later
         return None
 
     def deleter_of(self, step: int) -> Intent | None:
         """Return the intent that has announced a step's deletion, and has not been cleared up."""
-        last = self.last_event(step) if self.intents else None
-        return self.intents.get(last.by or "") if last and last.kind == "delete" else None
+        if not self.intents:
+            return None
+        last = self.last_event(step)
+        if last is None or last.kind != "delete":
+            return None
+        return self.intents.get(last.by or "")
 
     def steps_newest_first(self) -> Iterator[int]:
         """Yield each step that has ever been saved."""
         merged = heapq.merge(*(file.newest_first for file in self.files.values()), reverse=True)
         return (step for step, _ in itertools.groupby(merged))
+
+    def steps_above(self, step: int) -> Iterator[int]:
+        """Yield each higher step that has ever been saved, the newest first."""
+        return itertools.takewhile(lambda number: number > step, self.steps_newest_first())
 
     def reported_steps(self) -> set[int]:
         """Return each step that has ever had a report."""
@@ -248,9 +287,9 @@ class Journal:
         return itertools.chain.from_iterable(file.events for file in self.files.values())
 
     def with_metric(self, name: str) -> Iterator[Event]:
-        """Yield the events that tie a metric to weights and still count, the newest step first."""
-        found = (file.with_metric(name, self._rewinds)[0] for file in self.files.values())
-        return heapq.merge(*found, key=lambda event: event.step, reverse=True)
+        """Yield the events that give some weights a metric and still count, newest step first."""
+        by_file = (file.with_metric(name, self._rewinds)[0] for file in self.files.values())
+        return heapq.merge(*by_file, key=lambda event: event.step, reverse=True)
 
     def was_reported(self, name: str) -> bool:
         """Tell whether a metric has come with a report that still counts."""
@@ -268,37 +307,40 @@ class Journal:
 
     def with_events(self, events: Sequence[Event]) -> "Journal":
         """Store some events together with those of the smaller files, which then go."""
-        merged, total = [], len(events)
+        merged = []
+        total = len(events)
         for name in sorted(self.files, key=lambda name: len(self.files[name].events)):
-            if (more := len(self.files[name].events)) >= max(_FEW_EVENTS, _RATIO * total):
+            count = len(self.files[name].events)
+            if count >= max(_FEW_EVENTS, _MERGE_RATIO * total):
                 break
             merged.append(name)
-            total += more
+            total += count
         return self._with_file("history", events, merged)
 
     def with_report(self, event: Event) -> "Journal":
         """Store a report in a file of its own."""
         journal = self._with_file("report", [event], [])
         if sum(name.startswith(".report") for name in journal.files) > _MOST_REPORTS:
-            with contextlib.suppress(OSError):  # The report itself is durable.
+            with contextlib.suppress(OSError):  # The report is durable even if merging fails.
                 return journal.with_events([])
         return journal
 
     def _with_file(self, kind: str, new: Sequence[Event], merged: Sequence[str]) -> "Journal":
         events = [event for name in merged for event in self.files[name].events]
-        if len({event[:4] for event in events}) < len(events):
+        if len({event.key for event in events}) < len(events):
             # Two processes may each have merged the same file.
             events = list({pack(event): event for event in events}.values())
         events += new
         steps = [max(0, event.step) for event in events]
         turn = max(event.turn for event in events)
         name = f".{kind}-{turn}-{min(steps)}-{max(steps)}-{secrets.token_hex(6)}"
-        data = encode(events)
+        data = encode_events(events)
         self.publish(name, data)
-        with contextlib.suppress(OSError):  # Those that stay say nothing new, and are merged again.
+        # A file that cannot be deleted only repeats events, and a later write merges it again.
+        with contextlib.suppress(OSError):
             self.folder.delete(merged)
-        files = {one: file for one, file in self.files.items() if one not in merged}
-        return dataclasses.replace(self, files=files | {name: _File(events, len(data))})
+        files = {other: file for other, file in self.files.items() if other not in merged}
+        return dataclasses.replace(self, files=files | {name: _EventFile(events, len(data))})
 
     def publish(self, name: str, data: bytes) -> None:
         """Make a file appear in the journal's folder, whole and durable."""
@@ -308,15 +350,25 @@ class Journal:
             scratch = names.scratch_file(own, "history")
             self.folder.publish(name, data, replace=True, scratch=scratch)
 
+    def declare(self, intent: Intent) -> None:
+        """Make the file of an intent, durably. It shows in the next reading of the journal."""
+        with contextlib.closing(self.folder.create(intent.file, 0)) as file:
+            file.end()
+        self.folder.sync()
+
     def without_intent(self, intent: Intent) -> "Journal":
         """Remove the file of an intent."""
         self.folder.delete([intent.file])
-        others = {name: one for name, one in self.intents.items() if name != intent.name}
-        return dataclasses.replace(self, intents=others)
+        intents = dict(self.intents)
+        intents.pop(intent.name, None)
+        return dataclasses.replace(self, intents=intents)
 
 
 def _list_whole(folder: Store) -> Mapping[str, Entry] | None:
-    """List a folder, or return None if a file went meanwhile, whose heir may be missing too."""
+    """List a folder, or return None if a file went meanwhile.
+
+    Such a file has been merged into a new one, which the listing may have missed as well.
+    """
     if folder.path is None:
         return folder.list()
     listed = folder.names()
@@ -324,24 +376,27 @@ def _list_whole(folder: Store) -> Mapping[str, Entry] | None:
     return entries if len(entries) == len(listed) else None
 
 
-def _uncut(events: list[Event], rewinds: _Rewinds) -> list[Event]:
+def _not_rewound(events: list[Event], rewinds: _Rewinds) -> list[Event]:
+    """Leave out each event that a later rewind to a lower step has cut."""
     for step, turn in rewinds:
         events = [event for event in events if event.step <= step or event.turn > turn]
     return events
 
 
 def _in_order(events: Iterable[Event]) -> list[Event]:
-    # Every reader must break a tie in the same way, whatever files it has the events from.
-    found = sorted(events, key=lambda event: event.turn)
-    if any(one.turn == other.turn for one, other in itertools.pairwise(found)):
-        found.sort(key=lambda event: (event.turn, KINDS.index(event.kind), pack(event)))
-    return found
+    ordered = sorted(events, key=lambda event: event.turn)
+    if any(first.turn == second.turn for first, second in itertools.pairwise(ordered)):
+        # Every reader must break a tie in the same way, whatever files it has the events from.
+        ordered.sort(key=lambda event: (event.turn, EVENT_KINDS.index(event.kind), pack(event)))
+    return ordered
 
 
 def _is_same(event: Event, other: Event) -> bool:
-    return event[:4] == other[:4] and pack(event) == pack(other)  # NaN equals itself only so.
+    # The packed bytes are compared, since a metric that is NaN does not equal itself.
+    return event.key == other.key and pack(event) == pack(other)
 
 
 def _steps_in(name: str) -> range:
+    """Return the steps that a file of events may concern, by its name."""
     lowest, highest = map(int, name.split("-")[2:4])
     return range(lowest, max(lowest, highest) + 1)

@@ -20,19 +20,28 @@ from jaxckpt.text import printable, some
 
 _WORTH_LISTING_AHEAD = 8
 
+"""With more steps than this, a bucket is asked for the files of all of them in one request."""
+
 
 class Listing:
-    """The entries of a folder. Each is looked into only when it is asked about, and once."""
+    """One listing of a run's folder: which of its entries are steps, and whose.
+
+    It goes by the names of files, and opens no step. Each entry is looked into only when it is
+    asked about, and once.
+    """
 
     def __init__(self, store: Store, entries: dict[str, Entry]) -> None:
-        self.store, self.entries = store, entries
+        self.store = store
+        self.entries = entries
         self._folder = Folder(store, entries)
         self._looked: dict[str, Step] = {}
         self._listed_ahead: dict[str, dict[str, Entry]] = {}
 
     @functools.cached_property
     def _parsed(self) -> dict[str, StepName]:
-        return {name: one for name in self.entries if (one := step_names.parse_loosely(name))}
+        """The entries whose names have a step's number in them."""
+        parsed = {name: step_names.parse_loosely(name) for name in self.entries}
+        return {name: step_name for name, step_name in parsed.items() if step_name is not None}
 
     def has_other_steps_now(self) -> bool:
         """List the folder again, and tell whether a name with a step's number has come or gone."""
@@ -41,21 +50,27 @@ class Listing:
     def list_ahead(self) -> None:
         """Say that every step will be looked into. A bucket can list many in one request."""
         if len(self._parsed) > _WORTH_LISTING_AHEAD:
-            with contextlib.suppress(OSError):  # Then each step tells what is wrong with it.
+            with contextlib.suppress(
+                OSError
+            ):  # Each step is then listed alone, with its own error.
                 self._listed_ahead = self.store.list_subfolders(self._parsed)
 
-    def step_names(self, taken_over: Callable[[], str | None]) -> dict[str, StepName]:
+    def step_names(self, prefix_taken_over: Callable[[], str | None]) -> dict[str, StepName]:
         """Return the names under which a step may lie, newest first, and ours first among equals.
 
         A name with an unusual prefix, such as `model_7`, may as well be that of an export. It
-        counts if there is no other step, or if it has the prefix that the run has `taken_over`.
+        counts if there is no other step, or if the run has taken over steps with that prefix.
+
+        Args:
+            prefix_taken_over: Gives that prefix. It may read a step, so it is called on demand.
         """
-        chosen = [name for name, one in self._parsed.items() if one.is_usual]
-        unusual = [name for name, one in self._parsed.items() if not one.is_usual]
-        if unusual and not any(map(self._may_be_read, self._sorted(chosen))):
+        chosen = [name for name, parsed in self._parsed.items() if parsed.is_usual]
+        unusual = [name for name, parsed in self._parsed.items() if not parsed.is_usual]
+        if unusual:
+            if any(map(self._may_be_read, self._sorted(chosen))):
+                prefix = prefix_taken_over()
+                unusual = [name for name in unusual if self._parsed[name].prefix == prefix]
             chosen += self._steps_among(unusual)
-        elif unusual and (prefix := taken_over()) is not None:
-            chosen += self._steps_among(n for n in unusual if self._parsed[n].prefix == prefix)
         return {name: self._parsed[name] for name in self._sorted(chosen)}
 
     def _may_be_read(self, name: str) -> bool:
@@ -63,15 +78,19 @@ class Listing:
         return step.is_readable or step.kind is Kind.UNREACHABLE
 
     def _steps_among(self, unusual: Iterable[str]) -> list[str]:
-        looked = (self.look(name) for name in unusual)
-        found = [s for s in looked if s.kind is not Kind.NONE and orbax.EMBEDDED not in s.files]
-        prefixes = {self._parsed[step.name].prefix for step in found if step.is_readable}
+        """Return those of some unusual names that hold a checkpoint, and no export of ours."""
+        steps = [
+            step
+            for step in map(self.look, unusual)
+            if step.kind is not Kind.NONE and orbax.EMBEDDED not in step.files
+        ]
+        prefixes = {self._parsed[step.name].prefix for step in steps if step.is_readable}
         if len(prefixes) > 1:
             raise UnsupportedError(
                 f"{printable(self.store)} holds Orbax steps under several prefixes "
                 f"({some(sorted(prefixes))}). Give the path of one step."
             )
-        return [step.name for step in found]
+        return [step.name for step in steps]
 
     def _sorted(self, chosen: Iterable[str]) -> list[str]:
         def order(name: str) -> tuple[int, float, bool, str]:
@@ -93,26 +112,34 @@ class Listing:
     @functools.cached_property
     def newest_own(self) -> Step | None:
         """The newest step that has a manifest of ours."""
-        own = self._sorted(name for name, one in self._parsed.items() if one.is_ours)
+        own = self._sorted(name for name, parsed in self._parsed.items() if parsed.is_ours)
         return next((step for step in map(self.look, own) if step.kind is Kind.OWN), None)
 
     def look(self, name: str) -> Step:
         """Tell what an entry is by the names in it. One of our own names need not be listed."""
         if name not in self._looked:
-            parsed, folder = step_names.parse_loosely(name), self.store.child(name)
-            assert parsed is not None
-            try:
-                kind, files = self._kind(name, parsed, folder)
-                step = Step(parsed.number, name, kind, folder, files, fraction=parsed.fraction)
-                if kind is Kind.OWN and files[manifest.NAME].is_folder:
-                    error = CorruptError(f"{folder}/{manifest.NAME} is a folder. Use another copy.")
-                    step = dataclasses.replace(step, kind=Kind.DAMAGED, error=error)
-            except OSError as failure:
-                kind = Kind.FOREIGN if parsed.is_usual else Kind.NONE
-                kind = Kind.UNREACHABLE if parsed.may_be_read else kind
-                step = Step(parsed.number, name, kind, folder, error=failure)
-            self._looked[name] = step
+            self._looked[name] = self._classify(name)
         return self._looked[name]
+
+    def _classify(self, name: str) -> Step:
+        parsed = step_names.parse_loosely(name)
+        assert parsed is not None
+        folder = self.store.child(name)
+        try:
+            kind, files = self._kind(name, parsed, folder)
+        except OSError as failure:
+            if parsed.may_be_read:
+                kind = Kind.UNREACHABLE
+            elif parsed.is_usual:
+                kind = Kind.FOREIGN
+            else:
+                kind = Kind.NONE
+            return Step(parsed.number, name, kind, folder, error=failure)
+        step = Step(parsed.number, name, kind, folder, files, fraction=parsed.fraction)
+        if kind is Kind.OWN and files[manifest.NAME].is_folder:
+            error = CorruptError(f"{folder}/{manifest.NAME} is a folder. Use another copy.")
+            return dataclasses.replace(step, kind=Kind.DAMAGED, error=error)
+        return step
 
     def look_again(self, name: str) -> Step:
         """Do what `look` does, with nothing that has been seen of the entry before."""
@@ -133,7 +160,8 @@ class Listing:
         if not files:
             refuse_dead_link(folder.location)
         if parsed.is_ours and manifest.NAME in files:
-            if (error := files[manifest.NAME].error) is not None:
+            error = files[manifest.NAME].error
+            if error is not None:
                 raise error
             return Kind.OWN, files
         if parsed.is_ours and saves_among(files):
@@ -158,8 +186,10 @@ class Listing:
             is_item_of_a_step = step_names.is_usual(self._folder.name)
             if is_item_of_a_step or not parsed.may_be_read:
                 return Kind.FOREIGN
-        if parsed.may_be_read and (state := orbax.state_of_save(folder)):
-            return Kind.UNFINISHED if state == "unfinished" else Kind.ORBAX
+        if parsed.may_be_read:
+            state = orbax.state_of_save(folder)
+            if state:
+                return Kind.UNFINISHED if state == "unfinished" else Kind.ORBAX
         known = manifest.NAME, orbax.TREE, orbax.STEP
         is_foreign = parsed.is_usual and step_names.holds_checkpoint(parsed, _below(folder), known)
         return Kind.FOREIGN if is_foreign else Kind.NONE
@@ -181,5 +211,5 @@ def _is_flaxs(head: bytes) -> bool:
 
 def _below(folder: Folder) -> list[str]:
     """Return the names of the files in a folder and in those right below it."""
-    levels = (one.entries for one in (folder, *folder.subfolders()))
+    levels = (level.entries for level in (folder, *folder.subfolders()))
     return [name for level in levels for name in level if not level[name].is_folder]

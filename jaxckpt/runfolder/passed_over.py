@@ -19,55 +19,68 @@ _MOST_NAMED_ALONE = 3
 def warnings_for(state: RunState, newest: Newest, verb: str) -> list[str]:
     """Return a warning for all that lies above the step that is taken.
 
-    What a killed save has left, or one that is under way, goes without saying.
+    The files of a save that was killed, or is under way, earn none.
+
+    Args:
+        verb: The words before the taken step in each message, such as "the run resumes from".
     """
-    taken, passed, run = newest.step, newest.passed, state.store
+    taken, passed = newest
+    run = state.store
     assert taken is not None
     so = f"so {verb} step {taken.number}"
     damaged = [step for step in passed if step.kind is Kind.DAMAGED]
     lost = sorted(step.number for step in damaged if step.is_lost)
-    found = []
+    warnings = []
     if len(lost) > _MOST_NAMED_ALONE:
         damaged = [step for step in damaged if not step.is_lost]
-        found.append(
+        warnings.append(
             f"Steps {some(lost)} were saved whole and are gone, {so}. Put them back, or accept "
             f"their loss with run.rewind({taken.number}), which deletes every later step."
         )
-    found += [f"Step {step.number} is damaged, {so}. {step.error}" for step in damaged]
-    if unexplained := several_unexplained(state, passed):
-        found.append(f"{unexplained}, {so}. If it is a copy, check that the copy is complete.")
+    warnings += [f"Step {step.number} is damaged, {so}. {step.error}" for step in damaged]
+    unexplained = several_unexplained(state, passed)
+    if unexplained:
+        warnings.append(f"{unexplained}, {so}. If it is a copy, check that the copy is complete.")
     elif state.maybe_lost is not None:
-        found.append(
+        warnings.append(
             f"The history of {run} has step {state.maybe_lost}, which is not there whole, {so}. "
             f"Unless it was deleted on purpose, put it back. run.rewind({taken.number}) drops it "
             "from the history, and deletes every later step."
         )
     if any(steps[-1] > taken.number for name, steps in state.journal.damaged.items() if name):
-        found.append(
+        warnings.append(
             f"The history of {run} is damaged where it may speak of later steps, which are not "
             f"there, {so}. jaxckpt.verify names the file."
         )
-    foreign = [s for s in passed if s.kind is Kind.FOREIGN and s.order()[:2] > taken.order()[:2]]
+    foreign = [
+        step
+        for step in passed
+        if step.kind is Kind.FOREIGN
+        and (step.number, step.fraction) > (taken.number, taken.fraction)
+    ]
     if foreign:
         names = some([step.name for step in foreign])
-        found.append(f"{run} has {names}, which a run cannot read as steps, {so}. {TO_TAKE_OVER}")
-    return found
+        warnings.append(
+            f"{run} has {names}, which a run cannot read as steps, {so}. {TO_TAKE_OVER}"
+        )
+    return warnings
 
 
 def several_unexplained(state: RunState, steps: Sequence[Step]) -> str | None:
     """Say so if more than one step lacks its manifest, and no run is known to have left them."""
-    found = sorted(step.number for step in steps if step.is_unexplained)
-    if len(found) < 2:
+    numbers = sorted(step.number for step in steps if step.is_unexplained)
+    if len(numbers) < 2:
         return None
-    steps_with_data = f"{count(len(found), 'step')} with data"
-    return f"{state.store} has {steps_with_data} but no {manifest.NAME} ({some(found)})"
+    steps_with_data = f"{count(len(numbers), 'step')} with data"
+    return f"{state.store} has {steps_with_data} but no {manifest.NAME} ({some(numbers)})"
 
 
 def why_not_new(state: RunState, passed: Sequence[Step]) -> CorruptError | None:
     """Return the error for a folder that has no readable step, if it once had one."""
     run = state.store
     damaged = [step for step in passed if step.kind is Kind.DAMAGED]
-    if present := [step for step in damaged if not step.is_lost]:
+    present = [step for step in damaged if not step.is_lost]
+    if present:
         cure = "call run.rewind(-1) to delete them and start afresh"
         if any(step.is_touched_by_another for step in damaged):
             cure = "start afresh in another folder"
@@ -75,7 +88,8 @@ def why_not_new(state: RunState, passed: Sequence[Step]) -> CorruptError | None:
             f"Every step of {run} is damaged ({some([step.number for step in damaged])}). "
             f"{present[0].error} Put back a copy, or {cure}."
         )
-    if unexplained := several_unexplained(state, passed):
+    unexplained = several_unexplained(state, passed)
+    if unexplained:
         return CorruptError(
             f"{unexplained}, and no whole one. If it is a copy, finish the copy. Otherwise call "
             "run.rewind(-1) to delete them and start afresh."
@@ -95,8 +109,10 @@ def without_steps(state: RunState, last: int) -> CorruptError:
 
 def why_no_checkpoint(state: RunState) -> CheckpointError | None:
     """Return the error for restoring a folder that has no readable step, if it is a run."""
-    run, passed = state.store, state.newest().passed
-    if (error := why_not_new(state, passed)) is not None:
+    run = state.store
+    passed = state.newest().passed
+    error = why_not_new(state, passed)
+    if error is not None:
         return error
     if any(step.is_own for step in passed) or state.journal.intents:
         return NotFoundError(
@@ -118,12 +134,13 @@ def _last_accepted_as_lost(state: RunState) -> int | None:
 
 def damaged_records(state: RunState) -> dict[str, range]:
     """Return each file of the journal or of notes that cannot be read, with its steps."""
-    journal = state.journal
-    found = {journal.folder.child(n).location.rstrip("/"): s for n, s in journal.damaged.items()}
+    files = {}
+    for name, steps in state.journal.damaged.items():
+        files[state.journal.folder.child(name).location.rstrip("/")] = steps
     for step in state.steps.values():
         for name in step.notes.damaged:
-            found[step.folder.child(name).location] = range(step.number, step.number + 1)
-    return found
+            files[step.folder.child(name).location] = range(step.number, step.number + 1)
+    return files
 
 
 def damage_warnings(state: RunState) -> list[str]:

@@ -11,11 +11,11 @@ from jaxckpt.runfolder.journal import Journal
 from jaxckpt.tree.encoding import require
 from jaxckpt.tree.values import decode_value, encode_value, pack
 
-NAME = ".settings"
+SETTINGS_FILE = ".settings"
 
 
 class Best(NamedTuple):
-    """Which metric ranks the steps, in which direction, and how many of them stay."""
+    """A `keep_best`: the metric that ranks the steps, its direction, and how many steps stay."""
 
     metric: str
     mode: str
@@ -23,12 +23,13 @@ class Best(NamedTuple):
 
 
 class StoredRules(NamedTuple):
-    """What decides which steps count and stay. Each step carries a copy.
+    """The rules that outlast the job that was given them. Each step's manifest carries a copy.
 
     Attributes:
         best: The run's `keep_best`, or None until one has been given.
         every: Its `keep_every`, likewise.
-        prefix: That of another library's steps which the run has taken over, such as `model`.
+        prefix: If the run has taken over another library's steps with unusual names, such as
+            `model_7`, the word in front of their numbers.
     """
 
     best: Best | None = None
@@ -43,14 +44,18 @@ class StoredRules(NamedTuple):
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "StoredRules":
         """Return the rules of `as_fields`. Malformed data raises a builtin error."""
-        best, every, prefix = fields["keep_best"], fields.get("keep_every"), fields.get("prefix")
+        best = fields["keep_best"]
         if best is not None:
             best = Best(*best)
             require(type(best.metric) is str and best.mode in ("min", "max"), "keep_best")
             require(type(best.places) is int and best.places > 0, "keep_best")
+        every = fields.get("keep_every")
         require(every is None or (type(every) in (int, float) and every >= 1e-6), "keep_every")
+        prefix = fields.get("prefix")
         require(prefix is None or type(prefix) is str, "a prefix")
-        return cls(best, timedelta(seconds=every) if type(every) is float else every, prefix)
+        if type(every) is float:
+            every = timedelta(seconds=every)
+        return cls(best, every, prefix)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,9 @@ class RunSettings:
 
     Attributes:
         metadata: Its config, or None until one has been given.
-        pinned: The steps that an earlier rule was keeping, each with its first save.
+        pinned: The steps that stay until the user deletes them, because a rule that has since been
+            replaced was keeping them. Each has its first save, so that the pin does not pass to
+            other weights under the same number.
     """
 
     rules: StoredRules = field(default_factory=StoredRules)
@@ -67,25 +74,28 @@ class RunSettings:
     pinned: Mapping[int, str] = field(default_factory=dict)
 
 
-def read(journal: Journal) -> RunSettings | None:
+def read_settings(journal: Journal) -> RunSettings | None:
     """Return the settings that are listed beside a journal, or None if they are damaged."""
     try:
-        return manifest.decode_sealed(journal.folder.get(NAME), NAME, _checked)
+        return manifest.decode_sealed(
+            journal.folder.get(SETTINGS_FILE), SETTINGS_FILE, _decode_settings
+        )
     except (FileNotFoundError, PermissionError, CheckpointError):
         return None
 
 
-def write(journal: Journal, settings: RunSettings) -> None:
+def write_settings(journal: Journal, settings: RunSettings) -> None:
     """Replace the settings in one step."""
     fields = {
         **settings.rules.as_fields(),
         "metadata": encode_value(settings.metadata),
         "pinned": sorted(settings.pinned.items()),
     }
-    journal.publish(NAME, manifest.seal(pack(fields)))
+    journal.publish(SETTINGS_FILE, manifest.seal(pack(fields)))
 
 
-def _checked(fields: dict[str, Any]) -> RunSettings:
+def _decode_settings(fields: dict[str, Any]) -> RunSettings:
     pinned = dict(fields["pinned"])
-    require(all(type(k) is int and type(v) is str for k, v in pinned.items()), "a step")
+    for number, first_save in pinned.items():
+        require(type(number) is int and type(first_save) is str, "a step")
     return RunSettings(StoredRules.from_fields(fields), decode_value(fields["metadata"]), pinned)

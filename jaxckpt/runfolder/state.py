@@ -16,11 +16,18 @@ from typing import NamedTuple
 
 from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.shared.step_names import StepName
-from jaxckpt.runfolder import damage_marks, losses, settings
+from jaxckpt.runfolder.damage_marks import is_damage_noted
 from jaxckpt.runfolder.journal import FOLDER, Journal
 from jaxckpt.runfolder.listing import Listing
-from jaxckpt.runfolder.settings import RunSettings, StoredRules
-from jaxckpt.runfolder.steps import Kind, Step, opened
+from jaxckpt.runfolder.losses import (
+    WITHOUT_MANIFEST,
+    find_maybe_lost,
+    has_moved_on,
+    judge_step,
+    severity,
+)
+from jaxckpt.runfolder.settings import SETTINGS_FILE, RunSettings, StoredRules, read_settings
+from jaxckpt.runfolder.steps import Kind, Step, open_step
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
@@ -29,9 +36,11 @@ NAMES_FOR_EACH_SAVE = 500
 """A folder is listed so seldom that a save reads no more of its names than this, on average."""
 SETTLED_AFTER = 5.0
 """The seconds after which a folder's time is sure to differ from that of its next change."""
-_ATTEMPTS, _ATTEMPTS_FOR_OLDER_STEPS = 100, 4
+_ATTEMPTS = 100
+_ATTEMPTS_FOR_OLDER_STEPS = 4
+"""How often a folder is read again because a step other than the newest went meanwhile."""
 
-NO_KINDS = frozenset[Kind]()
+NO_KINDS: frozenset[Kind] = frozenset()
 OURS = frozenset({Kind.OWN})
 OURS_AND_ORBAXS = frozenset({Kind.OWN, Kind.ORBAX})
 
@@ -89,7 +98,7 @@ class RunState:
         reach: Reach = Reach.NEWEST,
         opens: Set[Kind] = OURS,
         *,
-        until: Callable[[Step], bool] = lambda _: True,
+        until: Callable[[Step], bool] | None = None,
         damaged: Mapping[str, CorruptError] = {},
     ) -> "RunState":
         """Return what the folder holds now. What has not changed is not read again.
@@ -97,7 +106,7 @@ class RunState:
         Args:
             reach: Which entries to look into. Others stay as they were last seen.
             opens: The kinds of steps whose metrics are read.
-            until: Go on below the newest step, until this holds for a readable one.
+            until: If given, go on below the newest readable step, down to one for which it holds.
             damaged: The steps that the caller has failed to read, by name.
 
         Raises:
@@ -108,26 +117,31 @@ class RunState:
             state = self.with_journal(self.journal.read_again())
             if reach is Reach.JOURNAL:
                 return state
-            if (unchanged := state._if_nothing_is_new()) is not None:
+            unchanged = state._if_nothing_is_new()
+            if unchanged is not None:
                 return unchanged
         for attempt in range(_ATTEMPTS):
             survey = _Survey(state, Listing(self.store, _list(self.store, reach)), opens, damaged)
-            found = survey.run(reach, until)
+            surveyed = survey.run(reach, until)
             has_stale_rest = survey.has_missed_older and attempt < _ATTEMPTS_FOR_OLDER_STEPS
             if not survey.may_lack_newest and not has_stale_rest:
-                return found
-            state = dataclasses.replace(found, names=self.names)
+                return surveyed
+            # With the old names, the next pass again takes the new entries for new.
+            state = dataclasses.replace(surveyed, names=self.names)
         raise ReplacedError(f"The steps of {self.store} changed each time that they were listed.")
 
     def look_into(self, names: Iterable[str], opens: Set[Kind] = OURS) -> "RunState":
-        """Return the state with some of our own step names looked into anew. Nothing is listed."""
+        """Return the state with some of our own steps read anew, without listing the run."""
         wanted = list(dict.fromkeys(names))
         if not wanted:
             return self
         return _Survey(self, Listing(self.store, {}), opens, {}).run_on(wanted)
 
     def _if_nothing_is_new(self) -> "RunState | None":
-        """Between the listings of a large folder, the journal shows what other jobs do."""
+        """Return the state if no other process has added or removed a step, and otherwise None.
+
+        A large folder is listed only now and then. In between, the journal has to show that.
+        """
         news = self.journal.news
         if news is None or any(event.kind != "report" for event in news):
             return None
@@ -142,11 +156,12 @@ class RunState:
 
     def with_journal(self, journal: Journal) -> "RunState":
         """Return it with another reading of the journal, and the settings that lie beside that."""
-        entry, stored = journal.others.get(settings.NAME), self.settings
+        entry = journal.others.get(SETTINGS_FILE)
+        stored = self.settings
         if entry is None:
             stored = RunSettings()
-        elif entry != self.journal.others.get(settings.NAME) or stored is None:
-            stored = settings.read(journal)
+        elif entry != self.journal.others.get(SETTINGS_FILE) or stored is None:
+            stored = read_settings(journal)
         return dataclasses.replace(self, journal=journal, settings=stored)
 
     def with_step(self, step: Step) -> "RunState":
@@ -166,13 +181,17 @@ class RunState:
 
     def entries(self) -> list[Step]:
         """Return the entries seen so far that are or may be steps, oldest first."""
-        found = (step for step in self.steps.values() if step.kind is not Kind.NONE)
-        return sorted(found, key=Step.order)
+        steps = (step for step in self.steps.values() if step.kind is not Kind.NONE)
+        return sorted(steps, key=Step.order)
 
     def numbered(self, number: int) -> list[Step]:
         """Return the entries seen so far that are or may be one step, ours first."""
-        found = (s for s in self.steps.values() if s.number == number and s.kind is not Kind.NONE)
-        return sorted(found, key=Step.order, reverse=True)
+        steps = (
+            step
+            for step in self.steps.values()
+            if step.number == number and step.kind is not Kind.NONE
+        )
+        return sorted(steps, key=Step.order, reverse=True)
 
     def newest(self, at_most: int | None = None, ignoring_below: int = 0) -> Newest:
         """Return the newest step that is not known to be damaged, whoever wrote it.
@@ -196,14 +215,15 @@ class RunState:
         return Newest(None, passed)
 
     def require_newest_within_reach(self) -> None:
-        """Raise the `OSError` of `newest`, for a call that lists steps and names the others."""
-        with contextlib.suppress(UnsupportedError):  # A step of a newer format is only named.
+        """Raise an `OSError` if the newest step cannot be looked at."""
+        # A step in a newer version of the format must not stop a call that only lists steps.
+        with contextlib.suppress(UnsupportedError):
             self.newest()
 
     @property
     def has_settings(self) -> bool:
         """Whether the settings' file is there, and can be read."""
-        return self.settings is not None and settings.NAME in self.journal.others
+        return self.settings is not None and SETTINGS_FILE in self.journal.others
 
     @property
     def rules(self) -> StoredRules:
@@ -224,6 +244,7 @@ def _list(store: Store, reach: Reach) -> dict[str, Entry]:
 
 
 def _carried_rules(step: Step) -> StoredRules | None:
+    """Return the rules that a step carries. Those behind a link are another run's."""
     rules = step.notes.rules or step.rules
     return None if rules is None or step.is_link else rules
 
@@ -232,8 +253,8 @@ class _Survey:
     """One pass over a folder.
 
     Attributes:
-        may_lack_newest: Whether another process has overtaken it. Its result is then of use only
-            to the next pass.
+        may_lack_newest: Whether another process has changed the newest steps during the pass. Its
+            result is then of use only as the start of the next pass.
         has_missed_older: Whether some older step was deleted between the listing and the look.
     """
 
@@ -244,94 +265,118 @@ class _Survey:
         opens: Set[Kind],
         damaged: Mapping[str, CorruptError],
     ) -> None:
-        self._state, self._listing, self._opens, self._damaged = earlier, listing, opens, damaged
+        self._state = earlier
+        self._listing = listing
+        self._opens = opens
+        self._damaged = damaged
         self._looked: dict[str, Step] = {}
         self._settled_before = time.time() - SETTLED_AFTER
-        self.may_lack_newest = self.has_missed_older = False
+        self.may_lack_newest = False
+        self.has_missed_older = False
 
-    def run(self, reach: Reach, until: Callable[[Step], bool]) -> RunState:
+    def run(self, reach: Reach, until: Callable[[Step], bool] | None) -> RunState:
         """Look into the entries within a reach."""
-        earlier, listing = self._state, self._listing
+        earlier = self._state
+        listing = self._listing
+        store = listing.store
         if FOLDER in listing.entries or earlier.journal.files:
             self._state = earlier.with_journal(earlier.journal.read_again())
         if reach is Reach.ALL:
             listing.list_ahead()
         names = listing.step_names(self._prefix_taken_over)
-        wanted, store = self._within(reach, names), listing.store
-        if store.path is None:  # Requests gain by waiting together. On a disk, the newest go first.
+        wanted = self._within(reach, names)
+        if store.path is None:
+            # In a bucket, it saves time to send all requests at once. `_look` keeps the answers.
             run_all(self._look, wanted, store.readers)
         top, above_present = self._walk_down(names, until)
         rest = [name for name in wanted if name not in top]
         older = dict(zip(rest, run_all(self._look, rest, store.readers), strict=True))
 
-        journal = self._state.journal
-        found, gone = self._compared(top | older, above_present)
-        self.may_lack_newest = not gone.isdisjoint(top) or self._is_listing_stale(top.values())
-        self.has_missed_older = not gone.isdisjoint(older)
-        kept = {n: step for n, step in earlier.steps.items() if n in names and not step.is_lost}
+        journal_before = self._state.journal
+        judged, changed = self._compare_with_journal(top | older, above_present)
+        self.may_lack_newest = not changed.isdisjoint(top) or self._is_listing_stale(top.values())
+        self.has_missed_older = not changed.isdisjoint(older)
+        still_listed = {
+            name: step for name, step in earlier.steps.items() if name in names and not step.is_lost
+        }
         return dataclasses.replace(
             self._state,
             names=frozenset(listing.entries),
-            highest=next((one.number for one in names.values()), -1),
+            highest=next((parsed.number for parsed in names.values()), -1),
             is_checkpoint=listing.is_checkpoint,
-            steps=_worth_keeping(kept | found),
-            maybe_lost=losses.maybe_lost(journal, [found[name] for name in above_present]),
+            steps=_worth_keeping(still_listed | judged),
+            maybe_lost=find_maybe_lost(journal_before, [judged[name] for name in above_present]),
             unlisted=0,
         )
 
     def run_on(self, names: list[str]) -> RunState:
         """Look into some entries alone. A step that was lost stays so while it is absent."""
-        store, known = self._listing.store, self._state.steps
-        at_once = 1 if store.path else store.readers  # Only requests gain by waiting together.
+        store = self._listing.store
+        known = self._state.steps
+        at_once = 1 if store.path else store.readers  # Threads pay off only for a bucket.
         looked = dict(zip(names, run_all(self._look, names, at_once), strict=True))
-        found, _ = self._compared(looked, {n for n in names if n in known and known[n].is_lost})
-        return dataclasses.replace(self._state, steps=_worth_keeping({**known, **found}))
+        lost = {name for name in names if name in known and known[name].is_lost}
+        judged, _ = self._compare_with_journal(looked, lost)
+        return dataclasses.replace(self._state, steps=_worth_keeping({**known, **judged}))
 
     def _prefix_taken_over(self) -> str | None:
+        """Return the stored `prefix`. A copy without its settings has it in its newest step."""
         newest = None if self._state.has_settings else self._listing.newest_own
         if newest is None:
             return self._state.rules.prefix
         return (_carried_rules(self._opened(newest)) or StoredRules()).prefix
 
     def _within(self, reach: Reach, names: Mapping[str, StepName]) -> list[str]:
+        """Return the entries that a reach asks for, beside the newest ones."""
         if reach is Reach.UNRECORDED:
             journal = self._state.journal
-            saving = {one.step for one in journal.intents.values() if one.action == "saving"}
+            intents = journal.intents.values()
+            saving = {intent.step for intent in intents if intent.action == "saving"}
             recorded = journal.all_expected().keys() - saving
-            return [n for n, one in names.items() if not (one.is_ours and one.number in recorded)]
+            return [
+                name
+                for name, parsed in names.items()
+                if not (parsed.is_ours and parsed.number in recorded)
+            ]
         if reach in (Reach.CHANGES, Reach.IF_CHANGED):
             return [name for name in names if name not in self._state.names]
         return list(names) if reach is Reach.ALL else []
 
     def _walk_down(
-        self, names: Mapping[str, StepName], until: Callable[[Step], bool]
+        self, names: Mapping[str, StepName], until: Callable[[Step], bool] | None
     ) -> tuple[dict[str, Step], set[str]]:
-        """Look into the newest entries, and for the steps among them that the journal expects.
+        """Go down to the newest readable step, through all that is listed or that is expected.
 
         Returns:
-            What it has found, and the names that lie above every step that is there.
+            The entries on the way, and the names of those that lie above every step that is there.
         """
-        journal, store = self._state.journal, self._listing.store
-        top, above_present = dict[str, Step](), set[str]()
-        has_met_step = has_met_absent = False
-        listed = ((one.number, name) for name, one in names.items())
+        journal = self._state.journal
+        top: dict[str, Step] = {}
+        above_present: set[str] = set()
+        has_met_step = False
+        has_met_absent = False
+        listed = ((parsed.number, name) for name, parsed in names.items())
         recorded = ((number, str(number)) for number in journal.steps_newest_first())
         for number, name in heapq.merge(listed, recorded, key=lambda pair: pair[0], reverse=True):
-            expected = journal.expected(number) if name == str(number) else None
-            if name in top or (name not in names and expected is None):
+            is_expected = name == str(number) and journal.expected(number) is not None
+            if name in top or (name not in names and not is_expected):
                 continue
-            if name in names or not has_met_absent:  # It may be newer than the listing.
+            # An expected step that is not listed may have been saved since the listing. Once one
+            # has turned out to be absent, the listing is believed for those below it.
+            if name in names or not has_met_absent:
                 step = self._look(name)
-                has_met_absent |= name not in names and not step.files
+                if name not in names and not step.files:
+                    has_met_absent = True
             else:
-                step = Step(number, name, Kind.NONE, store.child(name))
+                step = Step(number, name, Kind.NONE, self._listing.store.child(name))
             top[name] = step
-            # A damaged step that the run has left behind says nothing of those below it.
-            is_there = losses.judged(journal, step, may_be_lost=False).kind is Kind.DAMAGED
-            has_met_step |= step.is_readable or (is_there and expected is not None)
+            # A damaged step counts as there, unless the run has since gone on from an older one.
+            is_damaged = judge_step(journal, step, may_be_lost=False).kind is Kind.DAMAGED
+            if step.is_readable or (is_damaged and is_expected):
+                has_met_step = True
             if not has_met_step:
                 above_present.add(name)
-            if step.is_readable and until(step):
+            if step.is_readable and (until is None or until(step)):
                 break
         return top, above_present
 
@@ -341,7 +386,8 @@ class _Survey:
         return self._looked[name]
 
     def _look_anew(self, name: str) -> Step:
-        earlier, entry = self._state.steps.get(name), self._listing.entries.get(name)
+        earlier = self._state.steps.get(name)
+        entry = self._listing.entries.get(name)
         if name not in self._damaged and earlier and entry and self._is_unchanged(earlier, entry):
             return earlier
         step = self._listing.look(name)
@@ -359,40 +405,46 @@ class _Survey:
         return (
             earlier.entry == entry
             and (earlier.is_open or earlier.kind not in self._opens)
-            and not damage_marks.is_noted(earlier.folder, earlier.save)
+            and not is_damage_noted(earlier.folder, earlier.save)
         )
 
     def _opened(self, step: Step) -> Step:
+        """Open a step, and start again if another process replaces its files meanwhile."""
         for _ in range(_ATTEMPTS):
             try:
-                return opened(step, self._state.steps.get(step.name))
+                return open_step(step, self._state.steps.get(step.name))
             except FileNotFoundError:
                 step = self._listing.look_again(step.name)
                 if not step.is_readable:
                     return step
         raise ReplacedError(f"{step.folder} changed each time that it was read. Try again.")
 
-    def _compared(
+    def _compare_with_journal(
         self, looked: Mapping[str, Step], may_be_lost: Set[str]
     ) -> tuple[dict[str, Step], set[str]]:
-        """Compare the entries that have no manifest with the journal, before and after the look.
+        """Judge the entries that have no manifest by the journal, before and after the look.
+
+        The milder of the two verdicts holds, since a save or a deletion may have been under way.
 
         Returns:
-            The entries, and the names of those that another process has changed meanwhile.
+            All the entries, and the names of those that another process has changed meanwhile.
         """
         before = self._state.journal
-        bare = [s for s in looked.values() if s.kind in (Kind.NONE, Kind.UNFINISHED, Kind.FOREIGN)]
+        bare = [step for step in looked.values() if step.kind in WITHOUT_MANIFEST]
         if any(step.saves or before.last_event(step.number) for step in bare):
             self._state = self._state.with_journal(before.read_again())
-        after, found, changed = self._state.journal, dict(looked), set[str]()
+        after = self._state.journal
+        judged = dict(looked)
+        changed: set[str] = set()
         for step in bare:
-            verdicts = [losses.judged(j, step, step.name in may_be_lost) for j in (before, after)]
-            if losses.has_moved_on(before, after, step.number):
-                found[step.name] = dataclasses.replace(step, kind=Kind.NONE)
+            verdict_before = judge_step(before, step, step.name in may_be_lost)
+            verdict_after = judge_step(after, step, step.name in may_be_lost)
+            if has_moved_on(before, after, step.number):
+                judged[step.name] = dataclasses.replace(step, kind=Kind.NONE)
                 changed.add(step.name)
             else:
-                found[step.name] = min(verdicts, key=losses.severity)
-        return found, changed
+                judged[step.name] = min(verdict_before, verdict_after, key=severity)
+        return judged, changed
 
     def _is_listing_stale(self, top: Collection[Step]) -> bool:
         """Tell whether steps have come and gone under a writer that may keep no journal."""
@@ -403,4 +455,4 @@ class _Survey:
 
 def _worth_keeping(steps: Mapping[str, Step]) -> dict[str, Step]:
     """Leave out what is no step, unless it has files of ours to clear."""
-    return {n: step for n, step in steps.items() if step.kind is not Kind.NONE or step.litter}
+    return {name: step for name, step in steps.items() if step.kind is not Kind.NONE or step.litter}

@@ -13,10 +13,10 @@ from jaxckpt.formats.native.manifest import Manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.orbax import records
-from jaxckpt.runfolder import damage_marks, notes
-from jaxckpt.runfolder.intents import is_needed
+from jaxckpt.runfolder.damage_marks import DAMAGE_MARK, is_damage_noted, known_damage
+from jaxckpt.runfolder.intents import is_writer_alive
 from jaxckpt.runfolder.metric_names import metrics_by_name
-from jaxckpt.runfolder.notes import Notes
+from jaxckpt.runfolder.notes import Notes, read_notes
 from jaxckpt.runfolder.settings import StoredRules
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
@@ -39,21 +39,25 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """One entry that is named as a step, or one step that the journal expects.
+    """One entry of a run's folder that is named as a step, or one step that the journal expects.
+
+    A listing gives the first fields. The rest are known once `open_step` has read the manifest.
 
     Attributes:
         files: What its folder holds.
         error: Why it is damaged or out of reach.
         fraction: What follows the whole `number`, since Flax's steps may be floats.
-        is_lost: Whether it is damaged in that nothing is left of it.
-        is_debris: Whether a run is known to have begun all of its data, or to be deleting it.
-        entry: How the run's folder listed it, if its next change is sure to show there.
+        is_lost: Whether the journal expects it, and nothing of it is left.
+        is_debris: Whether all of its data is from a save or a deletion that has an intent.
+        entry: How the run's folder listed it. While a later listing shows the same, the step is
+            not read again. None if it could change without that showing in a listing.
         is_open: Whether the fields below are known. Orbax's steps have only metrics and a time.
-        save: What tells it from another checkpoint of the same step.
-        first_save: What its weights were first saved as. Trimming it changes only `save`.
+        save: The unique name of the save that wrote its manifest.
+        first_save: The name of the save that first stored these weights. Scores are tied to it,
+            since a trim, or saving the same arrays again, changes only `save`.
         time: When it was saved, in seconds since 1970, if the manifest says.
         rules: The run's rules at that time, if the manifest says.
-        reported_metric: That of their `keep_best`, if it had ever come by a report.
+        reported_metric: The metric of their `keep_best`, if by then it had come by `run.report`.
         data_sizes: The size of each file that the manifest refers to.
     """
 
@@ -92,9 +96,9 @@ class Step:
     @property
     def is_own(self) -> bool:
         """Whether it is a step of ours in any condition, or one that cannot be looked at."""
-        has_own_files = manifest.NAME in self.files or bool(self.saves)
-        is_spoilt = self.kind in (Kind.DAMAGED, Kind.UNFINISHED) and (has_own_files or self.is_lost)
-        return is_spoilt or self.kind in (Kind.OWN, Kind.UNREACHABLE)
+        if self.kind in (Kind.DAMAGED, Kind.UNFINISHED):
+            return manifest.NAME in self.files or bool(self.saves) or self.is_lost
+        return self.kind in (Kind.OWN, Kind.UNREACHABLE)
 
     @property
     def is_touched_by_another(self) -> bool:
@@ -131,9 +135,9 @@ class Step:
 
     @property
     def is_held(self) -> bool:
-        """Whether a follower has asked that it stay."""
+        """Whether it has a hold: a file by which `run.follow` asks that it not be deleted yet."""
         leases = (name for name in self.files if names.is_lease(name))
-        return any(is_needed(name, self.files[name]) for name in leases)
+        return any(is_writer_alive(name, self.files[name]) for name in leases)
 
     def order(self) -> tuple[int, float, bool, str]:
         """Return what entries are sorted by. Among equal numbers, ours counts as the newest."""
@@ -141,22 +145,24 @@ class Step:
 
     def __str__(self) -> str:
         name = f"Step {self.number}" if self.name == str(self.number) else printable(self.name)
-        return f"{name} is {self.kind.value}." + (f" {self.error}" if self.error else "")
+        sentence = f"{name} is {self.kind.value}."
+        return f"{sentence} {self.error}" if self.error else sentence
 
 
 def saves_among(files: Iterable[str]) -> set[str]:
     """Return the saves that have left data, or a draft of their manifest, among some files."""
-    found = (name for name in files if name.endswith((".data", "-manifest.tmp", "-start.tmp")))
-    return set(filter(None, map(names.save_of, found)))
+    written = (name for name in files if name.endswith((".data", "-manifest.tmp", "-start.tmp")))
+    return {save for save in map(names.save_of, written) if save}
 
 
 def by_number(steps: Iterable[Step]) -> dict[int, Step]:
     """Return the readable ones of some steps, in order. Of two with one number, ours counts."""
-    readable = (step for step in steps if step.is_readable)
-    return {s.number: s for s in sorted(readable, key=lambda s: (s.number, s.kind is Kind.OWN))}
+    readable = [step for step in steps if step.is_readable]
+    readable.sort(key=lambda step: (step.number, step.kind is Kind.OWN))
+    return {step.number: step for step in readable}
 
 
-def opened(step: Step, earlier: Step | None = None) -> Step:
+def open_step(step: Step, earlier: Step | None = None) -> Step:
     """Read what a step says of itself. It may turn out damaged or out of reach.
 
     Args:
@@ -167,7 +173,7 @@ def opened(step: Step, earlier: Step | None = None) -> Step:
     """
     try:
         if step.kind is Kind.OWN:
-            return _opened_own(step, earlier)
+            return _open_own_step(step, earlier)
         if step.kind is Kind.ORBAX:
             listed = Folder(step.folder, dict(step.files))
             metrics = metrics_by_name(records.metrics_of(listed), step.folder)
@@ -183,7 +189,7 @@ def opened(step: Step, earlier: Step | None = None) -> Step:
         return dataclasses.replace(step, kind=Kind.UNREACHABLE, error=error)
 
 
-def _opened_own(step: Step, earlier: Step | None) -> Step:
+def _open_own_step(step: Step, earlier: Step | None) -> Step:
     if earlier is not None and _is_same_save(step, earlier):
         has_same_notes = set(filter(names.is_notes, step.files)) == set(earlier.notes.files)
         if has_same_notes and step.files == earlier.files and not earlier.notes.damaged:
@@ -192,22 +198,24 @@ def _opened_own(step: Step, earlier: Step | None) -> Step:
     else:
         source = NativeSource(step.folder)
         step = as_saved(step, source.manifest, source.metadata)
-        if (damage := damage_marks.known_damage(source, step.files)) is not None:
+        damage = known_damage(source, step.files)
+        if damage is not None:
             return dataclasses.replace(step, kind=Kind.DAMAGED, error=damage)
     listed = [name for name, entry in step.files.items() if not (entry.error or entry.is_folder)]
     if not step.notes.files and not any(map(names.is_notes, listed)) and not step.notes.damaged:
         return step
-    return dataclasses.replace(step, notes=notes.read(step.folder, listed, step.first_save))
+    return dataclasses.replace(step, notes=read_notes(step.folder, listed, step.first_save))
 
 
 def _is_same_save(step: Step, earlier: Step) -> bool:
+    """Tell whether what an earlier look has read from a step's manifest still holds."""
     if earlier.kind is not Kind.OWN or not earlier.is_open:
         return False
-    if damage_marks.is_noted(step.folder, earlier.save):
+    if is_damage_noted(step.folder, earlier.save):
         return False
-    if damage_marks.MARK + earlier.save in step.files.keys() - earlier.files.keys():
+    if DAMAGE_MARK + earlier.save in step.files.keys() - earlier.files.keys():
         return False
-    # The names of a step's data files tell which save it is.
+    # Data files are named after their save, so the same files mean the same manifest.
     if earlier.data_sizes and step.files == earlier.files:
         return True
     return manifest.save_in(step.folder) == earlier.save
@@ -218,7 +226,9 @@ def as_saved(step: Step, stored: Manifest, metadata: Any) -> Step:
     # A step may come from a plain `save` or from `convert`, with any metadata.
     given = metadata.get("metrics") if isinstance(metadata, dict) else None
     rules = _rules_in(stored, step.folder)
-    is_reported = rules is not None and stored.run_rules.get("is_reported") is True
+    reported_metric = None
+    if rules is not None and rules.best is not None and stored.run_rules.get("is_reported") is True:
+        reported_metric = rules.best.metric
     return dataclasses.replace(
         step,
         is_open=True,
@@ -229,7 +239,7 @@ def as_saved(step: Step, stored: Manifest, metadata: Any) -> Step:
         time=stored.stamp.time if stored.stamp else None,
         rules=rules,
         is_trimmed=stored.is_trimmed,
-        reported_metric=rules.best.metric if is_reported and rules and rules.best else None,
+        reported_metric=reported_metric,
         data_sizes={file.name: file.size for file in stored.files},
     )
 

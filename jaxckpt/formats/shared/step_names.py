@@ -9,17 +9,22 @@ LAST_STEP = 10**19 - 1
 UNFINISHED = ".orbax-checkpoint-tmp"
 """What is in the name of an Orbax folder until its save has ended."""
 
+# A run's own steps: `100`, without leading zeros.
 _OURS = re.compile(r"0|[1-9][0-9]{0,18}")
+# An Orbax manager's: `00100`, `checkpoint_100` or `model_100`.
 _ORBAX = re.compile(r"(?:(.+)_)?([0-9]{1,19})")
 _WORD = "checkpoint|ckpt|chkpt|(?:global_?)?step|iter(?:ation)?|epoch"
 _SUFFIX = r"\.(?:msgpack|safetensors|pt|pth|ckpt|eqx|distcp)"
 _ANY_SUFFIX = rf"(?:{_SUFFIX}|\.(?:npz|pkl|pickle|h5|hdf5|bin|index))"
 _NUMBER = r"[0-9]{1,19}(?:\.[0-9]{1,19})?(?:e-[0-9]{2})?"
+# Those of Flax and of other programs: `checkpoint_1.5`, `step-100` or `100.msgpack`.
 _OTHER = re.compile(
     rf"(?:((?:model\.)?(?:{_WORD}))[-_=]?)?({_NUMBER})({_ANY_SUFFIX})?",
     re.I,
 )
+# Any word before a number: `model100`.
 _ANY_PREFIX = re.compile(rf"([^.](?:.*?[^0-9])??)({_NUMBER})")
+# Files inside a folder that are sure to hold weights, and those that are sure not to.
 _WEIGHTS = re.compile(
     rf".*{_SUFFIX}|(?:.*[-_])?(?:model|state|params|weights|checkpoint|ckpt){_ANY_SUFFIX}?", re.I
 )
@@ -53,32 +58,41 @@ def parse(name: str) -> StepName | None:
     if _OURS.fullmatch(name):
         return StepName(int(name), is_ours=True)
     stem, temporary, _ = name.partition(UNFINISHED)
-    if (match := _ORBAX.fullmatch(stem)) and not name.startswith("."):
+    match = _ORBAX.fullmatch(stem)
+    if match and not name.startswith("."):
         prefix = match[1] or ""
         usual = not prefix or re.fullmatch(_WORD, prefix, re.I) is not None
         return StepName(int(match[2]), prefix, is_usual=usual, is_temporary=bool(temporary))
-    if match := _OTHER.fullmatch(name):
-        number, prefix = Fraction(match[2]), match[1] or ""
-        by_flax = bool(prefix) and not match[3]
+    match = _OTHER.fullmatch(name)
+    if match:
+        prefix = match[1] or ""
+        number = Fraction(match[2])
+        by_flax = bool(prefix) and not match[3]  # Flax writes a prefix, and no suffix.
         return StepName(int(number), prefix, may_be_read=by_flax, fraction=float(number % 1))
     return None
 
 
 def parse_loosely(name: str) -> StepName | None:
     """Do what `parse` does, and also take any word before a number, as in Flax's `model100`."""
-    if (parsed := parse(name)) is not None or (match := _ANY_PREFIX.fullmatch(name)) is None:
+    parsed = parse(name)
+    if parsed is not None:
         return parsed
+    match = _ANY_PREFIX.fullmatch(name)
+    if match is None:
+        return None
     return StepName(int(Fraction(match[2])), match[1], may_be_read=False, is_usual=False)
 
 
 def is_usual(name: str) -> bool:
     """Tell whether a name is plainly that of a step."""
-    return (parsed := parse(name)) is not None and parsed.is_usual
+    parsed = parse(name)
+    return parsed is not None and parsed.is_usual
 
 
 def is_doubtful(name: str) -> bool:
     """Tell whether an Orbax folder under this name may as well be an export."""
-    return (parsed := parse(name)) is not None and parsed.prefix not in ("", "checkpoint", "step")
+    parsed = parse(name)
+    return parsed is not None and parsed.prefix not in ("", "checkpoint", "step")
 
 
 def is_checkpoint_file(name: str) -> bool:
