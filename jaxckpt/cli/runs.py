@@ -110,7 +110,7 @@ def _read(name: str, path: str) -> _Row:
     """To open every manifest of a sweep would take too long, so the journal speaks for most."""
     state = RunState.of(open_store(path)).refresh(Reach.ALL, NO_KINDS)
     state = state.refresh(Reach.UNRECORDED, OURS_AND_ORBAXS)
-    settings = remembering.stored(state)
+    settings = remembering.stored_settings(state)
     rule, steps, best = settings.rules.best, _as_recorded(state), None
     while rule and (best := history.best(state.journal, steps, rule)) is not None:
         if steps[best].kind is not Kind.OWN or steps[best].is_open:
@@ -135,7 +135,7 @@ def _read(name: str, path: str) -> _Row:
         with_reports(best),
         history.curves(state.without(unopened)),
         bytes_on_disk(state.entries()),
-        remembering.metadata_of(state, settings),
+        remembering.stored_metadata(state, settings),
         [*passed_over.damage_warnings(state), *(f"In {name}: {step}" for step in hurt)],
     )
 

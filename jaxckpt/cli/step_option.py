@@ -47,6 +47,6 @@ def _best(folder: RunState) -> int:
         return number
     run = printable(folder.store)
     cure = "Give the step's number; jaxckpt history lists the metrics."
-    if (rule := remembering.stored(folder).rules.best) is None:
+    if (rule := remembering.stored_settings(folder).rules.best) is None:
         raise NotFoundError(f"{run} has no stored keep_best, so no step is best. {cure}")
     raise NotFoundError(f"No step of {run} has a {printable(rule.metric)}. {cure}")

@@ -168,7 +168,7 @@ def _damaged_records(state: RunState) -> list[Damage]:
     run = f"{state.store.location}/"
     files = [file.removeprefix(run) for file in passed_over.damaged_records(state)]
     if state.settings is None:
-        files.append(f"{journal.FOLDER}/{settings.NAME}")
+        files.append(f"{journal.FOLDER}/{settings.SETTINGS_FILE}")
     return [Damage(None, file, "cannot be read") for file in files]
 
 

@@ -162,8 +162,8 @@ def test_a_hold_or_a_report_counts_also_in_the_middle_of_a_long_pruning(tmp_path
                 jaxckpt.Run(tmp_path).report(number, {"score": score})
 
     fill(tmp_path, range(5), keep_best=BEST)
-    remove = deleting.remove
-    monkeypatch.setattr(deleting, "remove", remove_and_cut_in)
+    remove = deleting.remove_step
+    monkeypatch.setattr(deleting, "remove_step", remove_and_cut_in)
     assert fill(tmp_path, [5], keep_last=1).steps == [2, 3, 5]
 
 
@@ -279,7 +279,7 @@ def test_weights_that_a_killed_job_has_replaced_leave_the_history(tmp_path, monk
         raise OSError("The process is gone.")
 
     fill(tmp_path, [1]).report(1, {"score": 9})
-    monkeypatch.setattr(StepSave, "_keep_house", killed)
+    monkeypatch.setattr(StepSave, "_record_and_prune", killed)
     for step in (1, 2):
         run = jaxckpt.Run(tmp_path)
         run.resume(state_of(0))

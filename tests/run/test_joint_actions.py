@@ -6,7 +6,9 @@ import pytest
 
 from jaxckpt.hosts.meeting import LeftError
 from jaxckpt.run import joint_actions
-from jaxckpt.run.joint_actions import SAVE, STOP
+from jaxckpt.run.schedule import Action
+
+NONE, SAVE, STOP = Action.NONE, Action.SAVE, Action.STOP
 
 
 class Others:
@@ -49,7 +51,8 @@ def job(monkeypatch):
 
 def test_wishes_fall_due_together_at_the_first_call_that_no_host_has_made(job):
     own, others = job
-    assert [own.call(actions) for actions in (SAVE, SAVE, STOP, 0, 0)] == [0, 0, 0, SAVE | STOP, 0]
+    due = [own.call(actions) for actions in (SAVE, SAVE, STOP, NONE, NONE)]
+    assert due == [NONE, NONE, NONE, SAVE | STOP, NONE]
     assert others.meetings == 2
 
 
@@ -64,13 +67,13 @@ def test_once_the_hosts_cannot_agree_no_call_passes_for_one_that_need_not_save(j
         others.is_down = True
     assert others.has_left.wait(10) and isinstance(others.told, ConnectionError)
     with pytest.raises(ConnectionError):
-        own.call(0)
+        own.call(NONE)
 
 
 def test_nothing_more_is_agreed_once_another_host_has_made_its_last_call(job):
     own, others = job
     others.failure = LeftError("It left the run.")
-    assert [own.call(SAVE) for _ in range(5)] == [0] * 5
+    assert [own.call(SAVE) for _ in range(5)] == [NONE] * 5
 
 
 @pytest.mark.parametrize("error", [None, ValueError("The loss is NaN.")])
