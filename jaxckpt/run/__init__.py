@@ -1,8 +1,15 @@
 """Training runs: numbered checkpoints, which of them to keep, and surviving preemption.
 
-`run.py` is the public class. Its `schedule.py` says when a step is due, and `saver.py` owns the one
-save that may be pending. On the caller's thread, `ordering.py` checks that the step may come next.
-In the background, `step_save.py` commits it, `remembering.py` stores the rules, and `pruning.py`
-carries out the plan of `retention.py`. All that goes is removed by `deleting.py`, and all that the
-journal learns passes through `recording.py`. What they know of the folder is a `RunState`.
+`run.py` is the public class. A call of `Run.save` has its numbers checked by `arguments.py`, and
+asks `schedule.py` whether it is due: by count, by the clock, or because SIGTERM has come. If so,
+`saver.py`, which owns the one save that may be pending, copies the state and queues the work of
+`step_save.py`. That checks the step's order while the caller waits, and writes and commits it in
+the background. Then `retention.py`, which has the `keep_` rules and says how to add one, plans
+which older steps go, and `pruning.py` records that and deletes them. All that these know of the
+folder is a `RunState`, from the package `runfolder`, whose docstring explains the words journal,
+intent, first save and hold. On many hosts every process makes the same calls, only process 0 reads
+or changes the run's records, and `joint_actions.py` makes all act at the same call.
+
+The other methods of `Run` have a file each: `resuming.py`, `reporting.py`, `following.py`,
+`trimming.py`, and `editing.py` for `delete` and `rewind`. They find a step with `opening.py`.
 """

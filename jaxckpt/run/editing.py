@@ -11,14 +11,19 @@ from jaxckpt.errors import (
     ReplacedError,
 )
 from jaxckpt.formats.native import manifest
-from jaxckpt.run import deleting, remembering
-from jaxckpt.run.deleting import Deletion
-from jaxckpt.run.opening import damage_in, no_such_step, open_run, own_step
-from jaxckpt.run.ordering import Position
-from jaxckpt.run.recording import missing_events, record_events, update_notes
-from jaxckpt.runfolder.events import Event
-from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.run import pruning, retention
+from jaxckpt.run.opening import damage_in, no_such_step, own_step
+from jaxckpt.run.retention import Deletion
+from jaxckpt.run.step_save import Position
+from jaxckpt.runfolder.journal import Event, Intent
+from jaxckpt.runfolder.state import (
+    Reach,
+    RunState,
+    missing_events,
+    open_run,
+    record_events,
+    update_notes,
+)
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store
 from jaxckpt.text import some
@@ -149,8 +154,8 @@ def _carry_out(state: RunState, deletions: Sequence[Deletion], events: list[Even
         return open_run(record_events(state, events))
     turn = state.journal.next_turn
     try:
-        with deleting.declared_intent(state, "deleting", deletions[-1].step.number) as intent:
-            state = remembering.adopt_carried_rules(state)
+        with pruning.declared_intent(state, "deleting", deletions[-1].step.number) as intent:
+            state = retention.adopt_carried_rules(state)
             recorded = events + [deletion.as_event(turn, intent) for deletion in deletions]
             _remove_each(record_events(state, recorded), deletions)
     except OSError as error:
@@ -191,6 +196,6 @@ def _remove_each(state: RunState, deletions: Sequence[Deletion]) -> None:
         else:
             # A trim since the first look has left files under a new save's name. Those go too.
             widened = deletion._replace(saves=deletion.saves | now.saves)
-            deleting.remove_step(state.refresh(Reach.JOURNAL), widened, now)
+            pruning.remove_step(state.refresh(Reach.JOURNAL), widened, now)
         context.pulse()
     state.store.sync()

@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from jaxckpt import context
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.log import LOGGER
-from jaxckpt.run.opening import open_run
-from jaxckpt.run.preemption import SigtermWatcher, exit_now, is_preempted, sleep_unless_preempted
-from jaxckpt.runfolder.state import Reach, RunState
+from jaxckpt.run.schedule import SigtermWatcher, exit_now, is_preempted, sleep_unless_preempted
+from jaxckpt.runfolder.state import Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.stores import Store, names
 

@@ -1,10 +1,9 @@
-"""Read a folder as a run and find its steps, or refuse what is something else."""
+"""Find one step of a run by its number, and read all of a step to see whether it is damaged."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Set
 
 from jaxckpt.errors import (
     CorruptError,
-    ExistsError,
     MismatchError,
     NotFoundError,
     ReplacedError,
@@ -12,38 +11,9 @@ from jaxckpt.errors import (
 )
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.operations.opening import open_source
-from jaxckpt.runfolder.damage_marks import find_damage
-from jaxckpt.runfolder.listing import refuse_dead_link
-from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState
-from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState, open_run
+from jaxckpt.runfolder.steps import Kind, Step, find_damage
 from jaxckpt.stores import Store
-
-
-def open_run(
-    state: RunState,
-    reach: Reach = Reach.NEWEST,
-    opens: Set[Kind] = OURS,
-    *,
-    until: Callable[[Step], bool] | None = None,
-    damaged: Mapping[str, CorruptError] = {},
-) -> RunState:
-    """Do what `RunState.refresh` does, for a path that must be a run's, or become one."""
-    run = state.store
-    try:
-        state = state.refresh(reach, opens, until=until, damaged=damaged)
-    except NotADirectoryError:
-        raise ExistsError(f"{run} is a file, and a run is a folder. Choose another path.") from None
-    if reach is Reach.JOURNAL:
-        return state
-    if not state.names and run.path is not None:  # A missing mount must not pass for a new run.
-        for folder in (run.path, *run.path.parents):
-            refuse_dead_link(str(folder))
-    if state.is_checkpoint and not any(step.is_readable for step in state.steps.values()):
-        raise ExistsError(
-            f"{run} is one checkpoint, and a run is a folder of them. Read it with "
-            "jaxckpt.restore, and give the run a folder of its own."
-        )
-    return state
 
 
 def entries_numbered(

@@ -1,34 +1,57 @@
-"""After a save: bring the state up to date, record the step, and delete what no rule keeps.
+"""Delete the steps that no rule keeps, and what killed jobs have left. Only process 0 does this.
 
-Only process 0 does this. A run's steps are read once, at its first save. From then on the state
-holds only those on which later choices depend, so that a save costs the same in a long run.
+Every deletion goes in the same order, and no file but our own is ever touched:
+
+1. An intent is declared. This empty file proves, should the job be killed, that whatever is left of
+   the step is debris.
+2. The deletion is recorded in the journal, so that no reader takes the step for lost.
+3. The step is read once more, and goes only if it is still the one that was meant.
+4. The intent is removed.
+
+`prune` does this after each save, and `editing.py` on the user's request. A run's steps are all
+read once, at the job's first save. From then on the state holds only those on which later plans
+depend, so that a save costs the same in a long run.
 """
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import logging
+import os
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from jaxckpt import context
-from jaxckpt.run import deleting, retention
-from jaxckpt.run.deleting import Deletion
-from jaxckpt.run.ordering import RivalDetector
-from jaxckpt.run.recording import missing_events, record_events, update_notes
-from jaxckpt.run.retention import KeepRules, Plan
+from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.formats.native import manifest
+from jaxckpt.log import LOGGER, log_done
+from jaxckpt.run import retention
+from jaxckpt.run.retention import Deletion, KeepRules, Plan
 from jaxckpt.runfolder import passed_over
-from jaxckpt.runfolder.events import Event
-from jaxckpt.runfolder.history import metrics_of
-from jaxckpt.runfolder.intents import Intent
-from jaxckpt.runfolder.passed_over import damaged_records
-from jaxckpt.runfolder.state import NO_KINDS, Reach, RunState
-from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runfolder.journal import Change, Event, Intent, Journal, is_writer_alive
+from jaxckpt.runfolder.state import (
+    NO_KINDS,
+    Reach,
+    RunState,
+    damaged_records,
+    missing_events,
+    record_events,
+    rival_step,
+    update_notes,
+)
+from jaxckpt.runfolder.steps import DAMAGE_MARK, Kind, Step, metrics_of, saves_among
+from jaxckpt.stores import Store, names
+from jaxckpt.stores.base import Entry
+from jaxckpt.text import printable, without_secrets
 from jaxckpt.threads import run_all
 
+UNSCORED_WORTH_A_WARNING = 10
+TRIM_DRAFT = "trim"
+"""The purpose in the name of a trim's new manifest. Deleting that file stops the trim."""
 _RECHECKED_WITNESSES = 32
 """How many of a plan's witnesses are read again before it is carried out. Of the rest, it is only
 known that the run's folder lists them."""
-UNSCORED_WORTH_A_WARNING = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +75,29 @@ class PruningReport:
     metric_names: list[str] = field(default_factory=list)
     out_of_reach: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
+
+
+class RivalDetector:
+    """Looks out for a second job that saves to the run, whose steps this one must not delete.
+
+    Attributes:
+        newest_step: The newest step that another job was seen to have saved.
+    """
+
+    def __init__(self, position: int, own_saves: Set[str]) -> None:
+        self._position = position
+        self._own_saves = own_saves
+        self.newest_step: int | None = None
+
+    def has_seen_one(self, state: RunState) -> bool:
+        """Tell whether another job has saved to the run, by this state or an earlier one."""
+        step = rival_step(state, self._position, self._own_saves)
+        if step is not None and (self.newest_step is None or step > self.newest_step):
+            self.newest_step = step
+        return self.newest_step is not None
+
+
+# Bringing the state up to date after a save.
 
 
 def survey(state: RunState, rules: KeepRules) -> RunState:
@@ -112,6 +158,9 @@ def _other_weights(state: RunState, saved: Step) -> set[str]:
     return {step.first_save for step in own if step.name != saved.name}
 
 
+# Carrying out the plan.
+
+
 def prune(
     state: RunState,
     earlier: RunState | None,
@@ -140,7 +189,7 @@ def prune(
     state = _record_save(state, saved, newly_read, deletions, intent)
 
     state, plan, deleted = _delete(state, rules, plan, deletions, rivals)
-    state = deleting.end_intent(state, intent, has_deleted=bool(deleted))
+    state = end_intent(state, intent, has_deleted=bool(deleted))
     # A step that was spared at the last moment is on record as deleted. Record it as found again.
     planned = [deletion.step.name for deletion in deletions]
     spared = [state.steps[name] for name in planned if name in state.steps]
@@ -149,9 +198,9 @@ def prune(
     for step in newly_read:
         if step.name in state.steps:
             _tidy(state, state.steps[step.name], is_newest=step.name == saved.name)
-    deleting.clear_journal_drafts(state)
+    clear_journal_drafts(state)
     if earlier is None:
-        deleting.clear_empty_folders(state)
+        clear_empty_folders(state)
     report = _pruning_report(state, rules, plan, deleted)
     return state.without(_of_no_further_use(state, plan, saved)), report
 
@@ -275,13 +324,13 @@ def _may_go(state: RunState, deletion: Deletion) -> bool:
 
 
 def _remove(state: RunState, deletion: Deletion) -> None:
-    deleting.remove_step(state, deletion, state.steps[deletion.step.name])
+    remove_step(state, deletion, state.steps[deletion.step.name])
 
 
 def _tidy(state: RunState, step: Step, *, is_newest: bool) -> None:
     """Clear a step's litter and bring its notes up to date, unless it is gone or read-only."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
-        deleting.clear_litter(state, step)
+        clear_litter(state, step)
         update_notes(state, step, is_newest=is_newest)
 
 
@@ -310,3 +359,212 @@ def _pruning_report(
     if report.unscored < UNSCORED_WORTH_A_WARNING:
         return report
     return dataclasses.replace(report, metric_names=sorted(state.journal.metric_names()))
+
+
+# Removing one step.
+
+
+def remove_step(state: RunState, deletion: Deletion, step: Step) -> None:
+    """Carry out a deletion that the journal has recorded.
+
+    Args:
+        state: Its journal was read after `step`, and so has the intent of any save in that folder.
+        step: The step as it was read again after the deletion had been recorded.
+    """
+    folder = step.folder
+    started = time.monotonic()
+    if LOGGER.isEnabledFor(logging.DEBUG):
+        LOGGER.debug("Deleting %s: %s", printable(without_secrets(folder)), deletion.proof)
+    if step.is_link:
+        os.unlink(folder.location)
+        log_done("Deleted the link", folder, 0, started)
+        return
+    stop_trims(folder, step.files)
+    folder.delete([manifest.NAME])
+    _remove_files(folder, deletion.saves - _under_way(state, ["saving"]))
+    log_done("Deleted", folder, step.nbytes, started)
+
+
+def _remove_files(folder: Store, saves: Set[str]) -> None:
+    """Remove the files of some saves from a folder whose manifest has gone.
+
+    Our drafts, holds, notes and marks go too, unless the step has been saved anew meanwhile.
+    """
+    files = folder.list()
+    doomed_saves = set(saves)
+    is_saved_anew = manifest.NAME in files
+    if is_saved_anew:
+        doomed_saves.discard(manifest.current_save(folder) or "")
+    doomed = [name for name in files if names.save_of(name) in doomed_saves]
+    if not is_saved_anew:
+        newer = saves_among(files) - doomed_saves
+        scratch = [
+            name for name in files if names.is_scratch(name) and names.save_of(name) not in newer
+        ]
+        doomed = list({*doomed, *scratch, *filter(names.is_notes, files), *_marks(files)})
+    doomed = [name for name in doomed if not files[name].is_folder]
+    if files:
+        folder.sync()  # A loss of power must not bring the manifest back without its data.
+    folder.delete(doomed)
+    if len(doomed) < len(files):  # The folder stays, so syncing its parent would not be enough.
+        folder.sync()
+    folder.remove_if_empty()
+
+
+def stop_trims(folder: Store, files: Mapping[str, Entry]) -> None:
+    """Make each trim of a step fail that is about to publish, by deleting its draft.
+
+    A trim that has no draft yet will see the caller's intent, and give up by itself.
+    """
+    suffix = names.scratch_file("", TRIM_DRAFT)
+    folder.delete([name for name in files if name.endswith(suffix)])
+
+
+def _under_way(state: RunState, actions: Container[Change]) -> set[str]:
+    """Return the names of the intents of some kinds whose processes may be alive."""
+    intents = state.journal.intents.values()
+    return {intent.name for intent in intents if intent.action in actions and intent.is_alive}
+
+
+def _marks(files: Mapping[str, Entry]) -> list[str]:
+    return [name for name in files if name.startswith(DAMAGE_MARK)]
+
+
+# Intents, and the debris that they account for.
+
+
+@contextlib.contextmanager
+def declared_intent(state: RunState, action: Change, step: int) -> Iterator[Intent]:
+    """Yield a durable intent, and clear up after it, however the block ends."""
+    intent = Intent(action, step, names.new_name())
+    try:
+        with names.new_save(intent.name):
+            state.journal.declare(intent)
+            yield intent
+    finally:
+        clear_up_quietly(state, intent)
+
+
+def end_intent(state: RunState, intent: Intent, *, has_deleted: bool) -> RunState:
+    """Remove an intent whose change is complete."""
+    if has_deleted:
+        # A loss of power must not bring deleted files back once the intent, which shows that they
+        # are debris, has gone.
+        state.store.sync()
+    return state.with_journal(state.journal.without_intent(intent))
+
+
+def clear_up_quietly(state: RunState, intent: Intent) -> None:
+    """Clear up after an intent of this process. What fails now is left to a later save."""
+    # After an upload that has timed out, the manifest may still arrive, and need the data files.
+    if names.has_ended(intent.name):
+        with contextlib.suppress(OSError, CheckpointError):
+            clear_up(state.refresh(Reach.JOURNAL), intent)
+            state.journal.folder.remove_if_empty()
+
+
+def clear_up(state: RunState, intent: Intent) -> RunState:
+    """Remove what an intent that has ended was still to remove, and then the intent."""
+    journal = state.journal
+    if intent.action != "deleting":
+        clear_save(state, intent)
+    for event in journal.events():
+        if event.by == intent.name and journal.last_event(event.step) == event:
+            _finish_deletion(state, event)
+    return end_intent(state, intent, has_deleted=True)
+
+
+def _finish_deletion(state: RunState, event: Event) -> None:
+    """Remove what is left of a step whose deletion was cut short after its manifest had gone."""
+    name = str(event.step)
+    step = state.look_into([name], NO_KINDS).steps.get(name)
+    if step is None:
+        state.store.child(name).remove_if_empty()
+    elif step.kind in (Kind.UNFINISHED, Kind.NONE) and not step.is_link:
+        _remove_files(step.folder, set(event.first_save.split()))
+
+
+def clear_save(state: RunState, intent: Intent, *, replaces_step: bool = False) -> None:
+    """Remove the files of a save or a trim that has failed, or those that it has replaced.
+
+    Args:
+        replaces_step: Whether the caller knows that the folder held a step before. Without such
+            proof, the data files of other saves stay, since they may be part of an unfinished copy.
+    """
+    name = str(intent.step)
+    step = state.look_into([name], NO_KINDS).steps.get(name)
+    if step is None:
+        state.store.child(name).remove_if_empty()
+        return
+    if not step.is_own or step.kind is Kind.UNREACHABLE or step.is_link:
+        return
+    folder = step.folder
+    own_files = [file for file in step.files if names.save_of(file) == intent.name]
+    # The drafts go first. Should the intent's process be alive after all, it cannot publish now.
+    folder.delete([file for file in own_files if names.is_scratch(file)])
+    # The files were listed first, now come the intents, and then the manifest. So the writer of
+    # each listed file still has its intent, or has published by now, or never will.
+    spared = {intent.name, *_under_way(state.refresh(Reach.JOURNAL), ("saving", "trimming"))}
+    try:
+        current = manifest.current_save(folder)
+    except CorruptError:  # It may be this very save's manifest, so its data must stay.
+        return
+    if current == intent.name:
+        replaced = []
+        if replaces_step or _has_replaced_a_step(state.journal, intent):
+            old_saves = step.saves - spared
+            replaced = [file for file in step.files if names.save_of(file) in old_saves]
+        folder.delete([*replaced, *_marks(step.files)])
+    elif current is not None or step.kind is Kind.UNFINISHED:
+        folder.delete(own_files)
+    folder.sync()
+    folder.remove_if_empty()
+
+
+def _has_replaced_a_step(journal: Journal, intent: Intent) -> bool:
+    """Tell whether a step is known to have been in the folder to which an intent has published."""
+    if intent.action == "trimming":
+        return True
+    earlier = [event for event in journal.fate_of(intent.step) if event.first_save != intent.name]
+    return bool(earlier) and earlier[-1].is_durable
+
+
+# Litter: small files of ours that need no intent to go.
+
+
+def clear_litter(state: RunState, step: Step) -> None:
+    """Remove the holds and drafts of dead processes, and the marks of a step that is repaired."""
+    if step.kind not in (Kind.OWN, Kind.NONE):
+        return
+    litter = [name for name in step.litter if _is_abandoned(state, step, name)]
+    if step.kind is Kind.OWN and step.is_open:
+        litter += _marks(step.files)
+    if litter and not step.is_link:
+        step.folder.delete(litter)
+        step.folder.remove_if_empty()
+
+
+def _is_abandoned(state: RunState, step: Step, name: str) -> bool:
+    """Tell whether a file is the notes of a deleted step, or a temporary one of a dead process."""
+    if names.is_notes(name):
+        last = state.journal.last_event(step.number)
+        return step.kind is Kind.NONE and last is not None and not last.is_durable
+    return not is_writer_alive(name, step.files[name])
+
+
+def clear_empty_folders(state: RunState) -> None:
+    """Remove the folders of deleted steps that have stayed behind, among those that are listed."""
+    for name in state.names - state.steps.keys():
+        last = state.journal.last_event(int(name)) if name.isdecimal() else None
+        if last is not None and last.kind == "delete":
+            state.store.child(name).remove_if_empty()
+
+
+def clear_journal_drafts(state: RunState) -> None:
+    """Remove what killed writers have left in the journal's folder."""
+    abandoned = [
+        name
+        for name, entry in state.journal.others.items()
+        if names.is_scratch(name) and not is_writer_alive(name, entry)
+    ]
+    state.journal.folder.delete(abandoned)

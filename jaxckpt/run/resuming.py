@@ -17,12 +17,10 @@ from jaxckpt.errors import (
 from jaxckpt.formats.shared import step_names
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.restoring import RestoreOptions, restore_and_warn
-from jaxckpt.run.opening import open_run
-from jaxckpt.run.ordering import NO_STEP, Position
+from jaxckpt.run.step_save import NO_STEP, Position
 from jaxckpt.runfolder import passed_over
-from jaxckpt.runfolder.damage_marks import note_damage
-from jaxckpt.runfolder.state import Newest, RunState
-from jaxckpt.runfolder.steps import Kind
+from jaxckpt.runfolder.state import Newest, RunState, open_run
+from jaxckpt.runfolder.steps import Kind, note_damage
 from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
 

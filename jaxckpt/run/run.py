@@ -18,19 +18,16 @@ from jaxckpt.hosts.meeting import this_process
 from jaxckpt.operations.habits import RUN_ATTRIBUTES
 from jaxckpt.operations.restoring import RestoreOptions
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.run import editing, following, remembering, trimming
-from jaxckpt.run.announcing import Saved
+from jaxckpt.run import editing, following, retention, trimming
+from jaxckpt.run.arguments import as_floats, as_step
 from jaxckpt.run.joint_actions import JointActions
-from jaxckpt.run.metrics import as_floats
-from jaxckpt.run.opening import entries_numbered, open_run
-from jaxckpt.run.preemption import EXIT_STATUS, SigtermWatcher
+from jaxckpt.run.opening import entries_numbered
 from jaxckpt.run.retention import parse_rules
-from jaxckpt.run.saver import Saver
-from jaxckpt.run.schedule import Action, Schedule
-from jaxckpt.run.step_numbers import as_step
+from jaxckpt.run.saver import Saved, Saver
+from jaxckpt.run.schedule import EXIT_STATUS, Action, Schedule, SigtermWatcher
 from jaxckpt.runfolder import history, passed_over
-from jaxckpt.runfolder.settings import Best
-from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState
+from jaxckpt.runfolder.journal import Best
+from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import NO_LISTING, Location, Store, open_store
 from jaxckpt.stores.locations import HasFolder, check_location
@@ -605,7 +602,7 @@ class Run(HasFolder):
         state = self._read(Reach.JOURNAL)
         if not state.has_settings:  # A copy without hidden files has its rules in the newest step.
             state = self._read(Reach.NEWEST)
-        return remembering.stored_settings(state).rules.best
+        return retention.stored_settings(state).rules.best
 
     @property
     def history(self) -> dict[str, dict[str, np.ndarray]]:
@@ -628,7 +625,7 @@ class Run(HasFolder):
         if self._metadata is not None:
             return decode_value(self._metadata)
         state = self._read(Reach.JOURNAL)
-        return remembering.stored_metadata(state, remembering.stored_settings(state))
+        return retention.stored_metadata(state, retention.stored_settings(state))
 
     def _read(self, reach: Reach, opens: Set[Kind] = OURS) -> RunState:
         """Read the folder again for a call that only asks, once any background save has ended."""

@@ -1,12 +1,32 @@
-"""When a run saves: every so many steps, or every so often."""
+"""When a call of `run.save` saves: by the count of steps, by the clock, or at SIGTERM.
 
+`Schedule` knows the first two. For the third, the signal's handler only sets a flag, since the
+state is whole only between two steps. Each run's `SigtermWatcher` reads that flag at every call,
+and the process exits once all open runs have stored their step.
+"""
+
+import contextlib
 import enum
 import math
+import os
+import signal
+import sys
 import time
+from dataclasses import dataclass, field
 from datetime import timedelta
+from types import FrameType
+from typing import NoReturn
+
+import jax
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.run.step_numbers import as_count
+from jaxckpt.hosts.coordination import Board
+from jaxckpt.run.arguments import as_count
+from jaxckpt.signals import get_c_handler, on_main_thread, set_c_handler
+
+EXIT_STATUS = 128 + signal.SIGTERM
+_ASK_EVERY = 0.25
+"""The seconds between two questions to JAX's preemption service, or two checks in a sleep."""
 
 
 class Action(enum.Flag):
@@ -75,3 +95,187 @@ class Schedule:
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""
         return time.monotonic() >= self._deadline
+
+
+# SIGTERM.
+
+
+class _SigtermHandler:
+    """Our handler for SIGTERM. Making one installs it."""
+
+    def __init__(self) -> None:
+        # JAX installs a handler in C, which Python's `signal` module can neither see nor put back.
+        self._old_in_c = get_c_handler(signal.SIGTERM)
+        self._pid = os.getpid()
+        self._old_in_python = signal.signal(signal.SIGTERM, self._on_signal)
+
+    def uninstall(self) -> None:
+        """Put back the handler that was there before."""
+        old = self._old_in_python
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if old is None else old)
+        if self._old_in_c is not None:
+            set_c_handler(signal.SIGTERM, self._old_in_c)
+
+    def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A forked child has got it before `_forget_after_fork` ran.
+            self.uninstall()
+            signal.raise_signal(signal.SIGTERM)
+        elif _preemption.runs:
+            _receive()
+            if jax.distributed.is_initialized():
+                with contextlib.suppress(ConnectionError):
+                    Board().announce_preemption()
+
+
+@dataclass
+class _Preemption:
+    """What the runs of this process know of SIGTERM. The process exits once all have saved.
+
+    Attributes:
+        runs: The runs that are inside a `with` block.
+        received: Whether SIGTERM has come.
+        step: The step at which the first run has acted on it. That is the same on every host.
+        stored: The runs that have stored their step since.
+        next_question: When to ask JAX's preemption service again, by `time.monotonic`.
+    """
+
+    runs: list["SigtermWatcher"] = field(default_factory=list)
+    handler: _SigtermHandler | None = None
+    received: bool = False
+    step: int | None = None
+    stored: set["SigtermWatcher"] = field(default_factory=set)
+    next_question: float = 0.0
+
+
+_preemption = _Preemption()
+
+
+class SigtermWatcher:
+    """Watches for SIGTERM for one run. Several can do so at once, and stop in any order."""
+
+    def start(self) -> None:
+        """Catch SIGTERM. Python lets only the main thread do so; elsewhere this does nothing."""
+        if on_main_thread():
+            _preemption.runs.append(self)
+            if _preemption.handler is None:
+                _preemption.handler = _SigtermHandler()
+
+    def has_come(self, *, ask_jax: bool) -> bool:
+        """Tell whether this run is to act on a SIGTERM."""
+        return self in _preemption.runs and is_preempted(ask_jax=ask_jax)
+
+    def is_stopping(self) -> bool:
+        """Tell whether another run, or this one, has begun to act on it."""
+        return _preemption.step is not None and self in _preemption.runs
+
+    def is_the_only_one(self) -> bool:
+        """Tell whether this run is open, and no other is."""
+        return _preemption.runs == [self]
+
+    def before_storing(self, step: int) -> None:
+        """Exit if this run has saved since SIGTERM, and the loop has gone on to a later step.
+
+        Another open run has then let a whole step pass without a call, and is not waited for.
+        """
+        if self in _preemption.stored and not _all_have_stored() and _is_later(step):
+            exit_now()
+
+    def after_storing(self, step: int) -> None:
+        """Exit, unless another run has still to store this step."""
+        if self in _preemption.runs:
+            _preemption.received = True
+            if _preemption.step is None:
+                _preemption.step = step
+            _preemption.stored.add(self)
+            if not _all_have_stored() and not _is_later(step):
+                return
+        exit_now()
+
+    def stop(self, *, promised: bool) -> bool:
+        """Stop watching, and return whether the process is to exit now.
+
+        Args:
+            promised: Whether the hosts had agreed to stop at a call that has not come.
+        """
+        if self not in _preemption.runs:
+            return promised
+        if _preemption.next_question < math.inf:
+            _preemption.next_question = 0.0  # This is the last chance to ask JAX.
+        received = is_preempted() or promised
+        _preemption.received = received
+        _preemption.runs.remove(self)
+        must_exit = received and _all_have_stored()
+        if not _preemption.runs:
+            _preemption.received = False
+            _preemption.step = None
+            _preemption.stored = set()
+            if received:
+                # JAX goes on reporting this preemption. A later run must not act on it again.
+                _preemption.next_question = math.inf
+            if _preemption.handler is not None and on_main_thread():
+                _preemption.handler.uninstall()
+                _preemption.handler = None
+        return must_exit
+
+
+def _all_have_stored() -> bool:
+    return _preemption.stored.issuperset(_preemption.runs)
+
+
+def _is_later(step: int) -> bool:
+    return _preemption.step is not None and step > _preemption.step
+
+
+def is_preempted(*, ask_jax: bool = True) -> bool:
+    """Tell whether SIGTERM has come.
+
+    Args:
+        ask_jax: Also ask JAX's preemption service, which hears of one that came before any run
+            was open.
+    """
+    is_open_question = bool(_preemption.runs) and not _preemption.received
+    if ask_jax and is_open_question and jax.distributed.is_initialized():
+        now = time.monotonic()
+        if now >= _preemption.next_question:
+            _preemption.next_question = now + _ASK_EVERY
+            with contextlib.suppress(ConnectionError):  # The next meeting of the hosts raises it.
+                if Board().is_preempted():
+                    _receive()
+    return _preemption.received
+
+
+def sleep_unless_preempted(seconds: float) -> None:
+    """Sleep for some time, or until SIGTERM comes."""
+    deadline = time.monotonic() + seconds
+    while not is_preempted() and (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, _ASK_EVERY))
+
+
+def exit_now() -> NoReturn:
+    """Raise the exit with which a scheduler expects a preempted job to end."""
+    # The `with` blocks that are still open must see the preemption as the exit passes them.
+    _preemption.received = bool(_preemption.runs)
+    raise SystemExit(EXIT_STATUS)
+
+
+def _receive() -> None:
+    if not _preemption.received and sys.stderr is not None:
+        # The signal may have landed inside another write, which Python refuses to enter again.
+        with contextlib.suppress(RuntimeError, OSError, ValueError):
+            sys.stderr.write(
+                "jaxckpt: SIGTERM has come. Waiting for the next run.save to store its step, or "
+                f"for the with block to end. The process then exits with status {EXIT_STATUS}.\n"
+            )
+    _preemption.received = True
+
+
+def _forget_after_fork() -> None:
+    """The open blocks are the parent's. A forked data loader must still end when it is told to."""
+    global _preemption
+    if _preemption.handler is not None:
+        _preemption.handler.uninstall()
+    _preemption = _Preemption()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

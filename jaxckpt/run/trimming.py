@@ -17,7 +17,7 @@ from jaxckpt.formats.native import manifest, trimming
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.log import log_done
-from jaxckpt.run import deleting
+from jaxckpt.run import pruning
 from jaxckpt.run.opening import no_such_step, own_step
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Step
@@ -79,7 +79,7 @@ def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
         kept = TransformedSource(source, Choices(select=select))
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
-    with deleting.declared_intent(state, "trimming", step.number) as intent:
+    with pruning.declared_intent(state, "trimming", step.number) as intent:
         started = time.monotonic()
         commit = Commit(Destination(step.folder, beside_others=True), intent.name, sweeps=False)
         try:
@@ -117,7 +117,7 @@ def _publish(state: RunState, step: Step, commit: Commit, new: manifest.Manifest
     # The store asks this between writing the draft and giving it the manifest's name.
     may_replace = functools.partial(_is_undisturbed, state, step)
     try:
-        commit.publish(new, occupants, may_replace, deleting.TRIM_DRAFT)
+        commit.publish(new, occupants, may_replace, pruning.TRIM_DRAFT)
     except ExistsError:
         raise _overtaken(step) from None
 

@@ -10,36 +10,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxckpt.runfolder.journal import Journal
-from jaxckpt.runfolder.notes import Scores, latest_scores
-from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.journal import Best, Journal
 from jaxckpt.runfolder.state import RunState
-from jaxckpt.runfolder.steps import Kind, Step, by_number
+from jaxckpt.runfolder.steps import (
+    Kind,
+    Metrics,
+    Step,
+    by_number,
+    metrics_of,
+    recorded_scores,
+    score_values,
+)
 from jaxckpt.text import printable
 
-Metrics = Mapping[str, float]
 Curves = dict[str, dict[str, np.ndarray]]
-
-
-def recorded_scores(journal: Journal, number: int, first_save: str) -> Scores:
-    """Return the journal's reports on some weights. Another library's step has no first save."""
-    reports = (event for event in journal.reports_of(number) if event.first_save == first_save)
-    return {name: (event.turn, value) for event in reports for name, value in event.metrics.items()}
-
-
-def scores_of(journal: Journal, step: Step) -> Scores:
-    """Return all that has been reported on an open step."""
-    return latest_scores(recorded_scores(journal, step.number, step.first_save), step.notes.scores)
-
-
-def score_values(scores: Scores) -> dict[str, float]:
-    """Return some scores without their turns."""
-    return {name: value for name, (_, value) in scores.items()}
-
-
-def metrics_of(journal: Journal, step: Step) -> Metrics:
-    """Return the metrics that an open step was saved with, and over them those reported since."""
-    return {**step.metrics, **score_values(scores_of(journal, step))}
 
 
 def comes_by_report(state: RunState, name: str) -> bool:

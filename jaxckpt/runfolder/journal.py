@@ -1,7 +1,9 @@
-"""The files in which a run remembers what was saved, reported and deleted.
+"""A run's hidden folder `.history`: its journal of events, its intents and its settings.
 
-A file never changes, and the journal is the union of all. So any process may add one, and may
-replace several by their union, without a lock. A rewind is one more event, and removes none.
+The journal says what was saved, reported and deleted. A file of it never changes, and the journal
+is the union of all. So any process may add one, and may replace several by their union, without a
+lock. Beside those files lie an empty one for each change that is under way (an `Intent`), and one
+with the arguments that the run remembers (`RunSettings`).
 """
 
 import contextlib
@@ -11,20 +13,30 @@ import heapq
 import itertools
 import re
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, cast
 
 from jaxckpt.errors import CheckpointError, ReplacedError
+from jaxckpt.formats.native import manifest
+from jaxckpt.formats.native.commit import ABANDONED_AFTER
 from jaxckpt.formats.shared.step_names import LAST_STEP
-from jaxckpt.runfolder.events import EVENT_KINDS, Event, decode_events, encode_events
-from jaxckpt.runfolder.intents import Intent, parse_intent
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
-from jaxckpt.tree.values import pack
+from jaxckpt.tree.encoding import require
+from jaxckpt.tree.values import decode_value, encode_value, pack
 
 FOLDER = ".history"
-
+SETTINGS_FILE = ".settings"
+_JOURNAL_VERSION = 2
+LAST_TURN = 10**18 - 2
+"""The highest turn that is read. The one after it still fits the 18 digits in a file's name."""
+_EVENT_KINDS = ("found", "save", "report", "lost", "delete", "rewind")
+"""Events of one turn follow each other in this order."""
+_INTENT_FILE = re.compile(rf"\.(saving|trimming|deleting)-([0-9]{{1,19}})-({names.SAVE.pattern})")
 _EVENT_FILE = re.compile(
     r"\.(history|report)-([0-9]{1,18})-([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{12}"
 )
@@ -37,9 +49,124 @@ _MERGE_RATIO = 8
 _MOST_REPORTS = 6
 """Where no trainer merges them, a reporter does once there are more files than this."""
 _ATTEMPTS = 100
-
+Change = Literal["saving", "trimming", "deleting"]
 _Rewinds = tuple[tuple[int, int], ...]
 """The step and the turn of each rewind."""
+
+
+# Events: what has happened.
+
+
+class Event(NamedTuple):
+    """One thing that has happened in a run.
+
+    Attributes:
+        turn: Its place in the order of events. Writers share no clock, so each takes one more than
+            the highest turn that it has seen. Two writers may take the same turn.
+        kind: A job has made a step durable (`save`), or has come across one that the journal lacks
+            (`found`). A score has come (`report`). A step is about to go (`delete`), or the user
+            has accepted that it is `lost`. The history of all later steps ends (`rewind`).
+        first_save: Which weights it concerns, or empty if none. Every save has a unique name, and
+            weights are known by that of the save which first stored them. So a step that is saved
+            again with other weights can be told from one that has only been trimmed. For a
+            `delete`, this holds the names of the saves whose files go, with spaces between them.
+        by: For a `delete`, the name of the intent that carries it out. None in an event of
+            version 1, whose writer recorded no deletions.
+    """
+
+    turn: int
+    kind: Literal["found", "save", "report", "lost", "delete", "rewind"]
+    step: int
+    first_save: str = ""
+    metrics: Mapping[str, float] = {}
+    by: str | None = ""
+
+    @property
+    def is_durable(self) -> bool:
+        """Whether it says that its step was whole in the folder."""
+        return self.kind in ("found", "save")
+
+    @property
+    def key(self) -> tuple[int, str, int, str]:
+        """The fields that tell nearly all events apart, and are cheap to compare."""
+        return self[:4]
+
+
+def _encode_events(events: Sequence[Event]) -> bytes:
+    """Return the content of a file of the journal."""
+    return manifest.seal(pack(events), _JOURNAL_VERSION)
+
+
+def _decode_events(data: bytes, where: str) -> list[Event]:
+    """Return the events in a file of any version, or raise a `CheckpointError`."""
+    return manifest.decode_sealed(data, where, _events_from_rows, _JOURNAL_VERSION)
+
+
+def _events_from_rows(rows: Iterable[Any]) -> list[Event]:
+    # A row of version 1 lacks the last field, `by`.
+    events = [Event._make(row if len(row) == 6 else (*row, None)) for row in rows]
+    for turn, kind, step, first_save, metrics, by in events:
+        has_turn = type(turn) is int and 0 < turn <= LAST_TURN
+        has_step = type(step) is int and -1 <= step <= LAST_STEP
+        has_names = type(first_save) is str and (by is None or type(by) is str)
+        require(has_turn and has_step and has_names and kind in _EVENT_KINDS, "an event")
+        for name, value in metrics.items():
+            if type(name) is not str or type(value) is not float:
+                require(False, "a metric")
+    return events
+
+
+# Intents: what is under way.
+
+
+class Intent(NamedTuple):
+    """A save, a trim or a deletion that is under way, as an empty file in the journal's folder.
+
+    The file is made before the change begins, and goes once nothing of it is left to clear up. So
+    it tells other processes to keep off a step. After a kill, it proves that the half-written or
+    half-deleted files in that step's folder are the run's own debris, which may be removed.
+
+    Attributes:
+        name: A unique name that includes the machine and the process, as a save's name does. The
+            files that a save or a trim writes start with it.
+        since: When it began, by the store's clock.
+    """
+
+    action: Change
+    step: int
+    name: str
+    since: float = 0.0
+
+    @property
+    def file(self) -> str:
+        """The name of its file."""
+        return f".{self.action}-{self.step}-{self.name}"
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether the process that declared it may still be making the change."""
+        return _may_be_alive(self.name, self.since)
+
+
+def is_writer_alive(file: str, entry: Entry) -> bool:
+    """Tell whether the process that wrote a temporary file, such as a hold, may still need it."""
+    return _may_be_alive(names.save_of(file) or "", entry.modified)
+
+
+def _may_be_alive(name: str, since: float) -> bool:
+    """Tell whether some work may still run. On another machine, it counts as running for a day."""
+    return not names.has_ended(name) and time.time() - since < ABANDONED_AFTER
+
+
+def _parse_intent(file: str, entry: Entry) -> Intent | None:
+    """Return the intent that a file stands for, if it stands for one."""
+    match = _INTENT_FILE.fullmatch(file)
+    if match is None or entry.is_folder:
+        return None
+    return Intent(cast(Change, match[1]), int(match[2]), match[3], entry.modified)
+
+
+# The journal, which reads and writes both.
 
 
 class _EventFile:
@@ -154,7 +281,7 @@ class Journal:
         name, entry = listed
         try:
             return _EventFile(
-                decode_events(self.folder.get(name), name), entry.size, entry.modified
+                _decode_events(self.folder.get(name), name), entry.size, entry.modified
             )
         except (FileNotFoundError, PermissionError, CheckpointError) as error:
             return error
@@ -165,7 +292,7 @@ class Journal:
         intents = {}
         others = {}
         for name in listed.keys() - files.keys():
-            intent = parse_intent(name, listed[name])
+            intent = _parse_intent(name, listed[name])
             if intent is not None:
                 intents[intent.name] = intent
             elif _EVENT_FILE.fullmatch(name):
@@ -334,7 +461,7 @@ class Journal:
         steps = [max(0, event.step) for event in events]
         turn = max(event.turn for event in events)
         name = f".{kind}-{turn}-{min(steps)}-{max(steps)}-{secrets.token_hex(6)}"
-        data = encode_events(events)
+        data = _encode_events(events)
         self.publish(name, data)
         # A file that cannot be deleted only repeats events, and a later write merges it again.
         with contextlib.suppress(OSError):
@@ -387,7 +514,7 @@ def _in_order(events: Iterable[Event]) -> list[Event]:
     ordered = sorted(events, key=lambda event: event.turn)
     if any(first.turn == second.turn for first, second in itertools.pairwise(ordered)):
         # Every reader must break a tie in the same way, whatever files it has the events from.
-        ordered.sort(key=lambda event: (event.turn, EVENT_KINDS.index(event.kind), pack(event)))
+        ordered.sort(key=lambda event: (event.turn, _EVENT_KINDS.index(event.kind), pack(event)))
     return ordered
 
 
@@ -400,3 +527,93 @@ def _steps_in(name: str) -> range:
     """Return the steps that a file of events may concern, by its name."""
     lowest, highest = map(int, name.split("-")[2:4])
     return range(lowest, max(lowest, highest) + 1)
+
+
+# Settings: what the run remembers of its arguments.
+
+
+class Best(NamedTuple):
+    """A `keep_best`: the metric that ranks the steps, its direction, and how many steps stay."""
+
+    metric: str
+    mode: str
+    places: int = 1
+
+
+class StoredRules(NamedTuple):
+    """The rules that outlast the job that was given them. Each step's manifest carries a copy.
+
+    Attributes:
+        best: The run's `keep_best`, or None until one has been given.
+        every: Its `keep_every`, likewise.
+        prefix: If the run has taken over another library's steps with unusual names, such as
+            `model_7`, the word in front of their numbers.
+    """
+
+    best: Best | None = None
+    every: int | timedelta | None = None
+    prefix: str | None = None
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return them as plain data. A time is its seconds, as a float."""
+        every = self.every.total_seconds() if isinstance(self.every, timedelta) else self.every
+        return {"keep_best": self.best, "keep_every": every, "prefix": self.prefix}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "StoredRules":
+        """Return the rules of `as_fields`. Malformed data raises a builtin error."""
+        best = fields["keep_best"]
+        if best is not None:
+            best = Best(*best)
+            require(type(best.metric) is str and best.mode in ("min", "max"), "keep_best")
+            require(type(best.places) is int and best.places > 0, "keep_best")
+        every = fields.get("keep_every")
+        require(every is None or (type(every) in (int, float) and every >= 1e-6), "keep_every")
+        prefix = fields.get("prefix")
+        require(prefix is None or type(prefix) is str, "a prefix")
+        if type(every) is float:
+            every = timedelta(seconds=every)
+        return cls(best, every, prefix)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that a run has stored.
+
+    Attributes:
+        metadata: Its config, or None until one has been given.
+        pinned: The steps that stay until the user deletes them, because a rule that has since been
+            replaced was keeping them. Each has its first save, so that the pin does not pass to
+            other weights under the same number.
+    """
+
+    rules: StoredRules = field(default_factory=StoredRules)
+    metadata: Any = None
+    pinned: Mapping[int, str] = field(default_factory=dict)
+
+
+def read_settings(journal: Journal) -> RunSettings | None:
+    """Return the settings that are listed beside a journal, or None if they are damaged."""
+    try:
+        return manifest.decode_sealed(
+            journal.folder.get(SETTINGS_FILE), SETTINGS_FILE, _decode_settings
+        )
+    except (FileNotFoundError, PermissionError, CheckpointError):
+        return None
+
+
+def write_settings(journal: Journal, settings: RunSettings) -> None:
+    """Replace the settings in one step."""
+    fields = {
+        **settings.rules.as_fields(),
+        "metadata": encode_value(settings.metadata),
+        "pinned": sorted(settings.pinned.items()),
+    }
+    journal.publish(SETTINGS_FILE, manifest.seal(pack(fields)))
+
+
+def _decode_settings(fields: dict[str, Any]) -> RunSettings:
+    pinned = dict(fields["pinned"])
+    for number, first_save in pinned.items():
+        require(type(number) is int and type(first_save) is str, "a step")
+    return RunSettings(StoredRules.from_fields(fields), decode_value(fields["metadata"]), pinned)

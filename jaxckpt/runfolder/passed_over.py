@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxckpt.errors import CheckpointError, CorruptError, NotFoundError
 from jaxckpt.formats.native import manifest
 from jaxckpt.runfolder.journal import FOLDER
-from jaxckpt.runfolder.state import Newest, RunState
+from jaxckpt.runfolder.state import Newest, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.text import count, printable, some
 
@@ -130,17 +130,6 @@ def _last_accepted_as_lost(state: RunState) -> int | None:
     last = state.journal.last_step()
     event = None if last is None else state.journal.last_event(last)
     return last if event is not None and event.kind == "lost" else state.maybe_lost
-
-
-def damaged_records(state: RunState) -> dict[str, range]:
-    """Return each file of the journal or of notes that cannot be read, with its steps."""
-    files = {}
-    for name, steps in state.journal.damaged.items():
-        files[state.journal.folder.child(name).location.rstrip("/")] = steps
-    for step in state.steps.values():
-        for name in step.notes.damaged:
-            files[step.folder.child(name).location] = range(step.number, step.number + 1)
-    return files
 
 
 def damage_warnings(state: RunState) -> list[str]:

@@ -3,6 +3,9 @@
 Other processes change the folder while it is read, and nothing is locked. Two orders make that
 safe. A step is in the journal only once it is durable, and its deletion is there before it starts.
 So a step is called lost only if the journal expects it both before and after it was looked for.
+
+Reading a state changes nothing. Where a kill or a copy has left the journal or a step's notes
+behind the other, a writer makes that good with the functions at the end of this file.
 """
 
 import contextlib
@@ -10,27 +13,39 @@ import dataclasses
 import enum
 import heapq
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
+from jaxckpt.errors import CorruptError, ExistsError, ReplacedError, UnsupportedError
+from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared.step_names import StepName
-from jaxckpt.runfolder.damage_marks import is_damage_noted
-from jaxckpt.runfolder.journal import FOLDER, Journal
-from jaxckpt.runfolder.listing import Listing
-from jaxckpt.runfolder.losses import (
-    WITHOUT_MANIFEST,
-    find_maybe_lost,
-    has_moved_on,
-    judge_step,
-    severity,
+from jaxckpt.runfolder.journal import (
+    FOLDER,
+    SETTINGS_FILE,
+    Event,
+    Journal,
+    RunSettings,
+    StoredRules,
+    read_settings,
 )
-from jaxckpt.runfolder.settings import SETTINGS_FILE, RunSettings, StoredRules, read_settings
-from jaxckpt.runfolder.steps import Kind, Step, open_step
+from jaxckpt.runfolder.steps import (
+    Kind,
+    Listing,
+    Step,
+    is_damage_noted,
+    latest_scores,
+    open_step,
+    recorded_scores,
+    refuse_dead_link,
+    score_values,
+    scores_of,
+    write_notes,
+)
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
+from jaxckpt.tree.values import pack
 
 NAMES_FOR_EACH_SAVE = 500
 """A folder is listed so seldom that a save reads no more of its names than this, on average."""
@@ -39,10 +54,10 @@ SETTLED_AFTER = 5.0
 _ATTEMPTS = 100
 _ATTEMPTS_FOR_OLDER_STEPS = 4
 """How often a folder is read again because a step other than the newest went meanwhile."""
-
 NO_KINDS: frozenset[Kind] = frozenset()
 OURS = frozenset({Kind.OWN})
 OURS_AND_ORBAXS = frozenset({Kind.OWN, Kind.ORBAX})
+_WITHOUT_MANIFEST = (Kind.NONE, Kind.UNFINISHED, Kind.FOREIGN)
 
 
 class Reach(enum.Enum):
@@ -234,6 +249,70 @@ class RunState:
         return next((rules for rules in carried if rules is not None), StoredRules())
 
 
+def open_run(
+    state: RunState,
+    reach: Reach = Reach.NEWEST,
+    opens: Set[Kind] = OURS,
+    *,
+    until: Callable[[Step], bool] | None = None,
+    damaged: Mapping[str, CorruptError] = {},
+) -> RunState:
+    """Do what `RunState.refresh` does, for a path that must be a run's, or become one."""
+    run = state.store
+    try:
+        state = state.refresh(reach, opens, until=until, damaged=damaged)
+    except NotADirectoryError:
+        raise ExistsError(f"{run} is a file, and a run is a folder. Choose another path.") from None
+    if reach is Reach.JOURNAL:
+        return state
+    if not state.names and run.path is not None:  # A missing mount must not pass for a new run.
+        for folder in (run.path, *run.path.parents):
+            refuse_dead_link(str(folder))
+    if state.is_checkpoint and not any(step.is_readable for step in state.steps.values()):
+        raise ExistsError(
+            f"{run} is one checkpoint, and a run is a folder of them. Read it with "
+            "jaxckpt.restore, and give the run a folder of its own."
+        )
+    return state
+
+
+def rival_step(state: RunState, position: int, own_saves: Set[str]) -> int | None:
+    """Return the newest step that another job has saved since the journal was last `watched`.
+
+    Args:
+        position: The step that this job last saved, resumed or rewound to.
+        own_saves: The first saves that are this job's.
+    """
+    journal = state.journal
+    numbers = []
+    for event in journal.news or ():
+        if event.kind == "save" and event.first_save not in own_saves:
+            expected = journal.expected(event.step)
+            if expected is not None and expected.first_save == event.first_save:
+                numbers.append(event.step)
+    # A job records its step only after the commit, and may be killed in between.
+    for intent in journal.intents.values():
+        if intent.action == "saving" and intent.step >= position and intent.name not in own_saves:
+            step = state.look_into([str(intent.step)]).steps.get(str(intent.step))
+            if step and step.kind is Kind.OWN and step.first_save == intent.name:
+                numbers.append(intent.step)
+    return max(numbers, default=None)
+
+
+def damaged_records(state: RunState) -> dict[str, range]:
+    """Return each file of the journal or of notes that cannot be read, with its steps."""
+    files = {}
+    for name, steps in state.journal.damaged.items():
+        files[state.journal.folder.child(name).location.rstrip("/")] = steps
+    for step in state.steps.values():
+        for name in step.notes.damaged:
+            files[step.folder.child(name).location] = range(step.number, step.number + 1)
+    return files
+
+
+# Reading the folder.
+
+
 def _list(store: Store, reach: Reach) -> dict[str, Entry]:
     if reach is not Reach.UNRECORDED or store.path is None:
         return store.list()
@@ -305,7 +384,7 @@ class _Survey:
             highest=next((parsed.number for parsed in names.values()), -1),
             is_checkpoint=listing.is_checkpoint,
             steps=_worth_keeping(still_listed | judged),
-            maybe_lost=find_maybe_lost(journal_before, [judged[name] for name in above_present]),
+            maybe_lost=_find_maybe_lost(journal_before, [judged[name] for name in above_present]),
             unlisted=0,
         )
 
@@ -371,7 +450,7 @@ class _Survey:
                 step = Step(number, name, Kind.NONE, self._listing.store.child(name))
             top[name] = step
             # A damaged step counts as there, unless the run has since gone on from an older one.
-            is_damaged = judge_step(journal, step, may_be_lost=False).kind is Kind.DAMAGED
+            is_damaged = _judge_step(journal, step, may_be_lost=False).kind is Kind.DAMAGED
             if step.is_readable or (is_damaged and is_expected):
                 has_met_step = True
             if not has_met_step:
@@ -430,20 +509,20 @@ class _Survey:
             All the entries, and the names of those that another process has changed meanwhile.
         """
         before = self._state.journal
-        bare = [step for step in looked.values() if step.kind in WITHOUT_MANIFEST]
+        bare = [step for step in looked.values() if step.kind in _WITHOUT_MANIFEST]
         if any(step.saves or before.last_event(step.number) for step in bare):
             self._state = self._state.with_journal(before.read_again())
         after = self._state.journal
         judged = dict(looked)
         changed: set[str] = set()
         for step in bare:
-            verdict_before = judge_step(before, step, step.name in may_be_lost)
-            verdict_after = judge_step(after, step, step.name in may_be_lost)
-            if has_moved_on(before, after, step.number):
+            verdict_before = _judge_step(before, step, step.name in may_be_lost)
+            verdict_after = _judge_step(after, step, step.name in may_be_lost)
+            if _has_moved_on(before, after, step.number):
                 judged[step.name] = dataclasses.replace(step, kind=Kind.NONE)
                 changed.add(step.name)
             else:
-                judged[step.name] = min(verdict_before, verdict_after, key=severity)
+                judged[step.name] = min(verdict_before, verdict_after, key=_severity)
         return judged, changed
 
     def _is_listing_stale(self, top: Collection[Step]) -> bool:
@@ -456,3 +535,157 @@ class _Survey:
 def _worth_keeping(steps: Mapping[str, Step]) -> dict[str, Step]:
     """Leave out what is no step, unless it has files of ours to clear."""
     return {name: step for name, step in steps.items() if step.kind is not Kind.NONE or step.litter}
+
+
+# What it means that a step has no manifest. These are pure functions of it and the journal.
+
+
+def _judge_step(journal: Journal, step: Step, may_be_lost: bool) -> Step:
+    """Return an entry without a manifest as what the journal shows it to be.
+
+    It is damaged if the run had saved it whole, and debris if an intent accounts for its files.
+    Any other entry is returned as it is.
+
+    Args:
+        may_be_lost: Whether it lies above every step that is there. Only then is its absence a
+            loss, since users may remove an older step by hand.
+    """
+    if step.kind not in _WITHOUT_MANIFEST or step.name != str(step.number):
+        return step
+    saves = step.saves
+    last = journal.last_event(step.number)
+    accounted_for = {name for name, intent in journal.intents.items() if intent.step == step.number}
+    if last is not None and journal.deleter_of(step.number) is not None:
+        accounted_for.update(last.first_save.split())
+    is_debris = saves <= accounted_for
+    is_expected = journal.expected(step.number) is not None
+    # A journal of version 1 recorded no deletions, so its events prove no loss.
+    if last is not None and last.is_durable and last.by is not None:
+        if saves and (is_expected or last.first_save in saves or not is_debris):
+            return _as_damaged(
+                step,
+                f"{step.folder} has lost its {manifest.NAME}: the run had saved it whole. If the "
+                "run is a copy, finish the copy. Otherwise put that file back.",
+            )
+        if may_be_lost and is_expected:
+            lost = _as_damaged(
+                step,
+                f"{step.folder} is gone: the run had saved it whole, and never deleted it. Put it "
+                f"back, or accept its loss with run.delete({step.number}).",
+            )
+            return dataclasses.replace(lost, is_lost=True)
+    return dataclasses.replace(step, is_debris=is_debris) if saves else step
+
+
+def _as_damaged(step: Step, why: str) -> Step:
+    return dataclasses.replace(step, kind=Kind.DAMAGED, error=CorruptError(why))
+
+
+def _severity(step: Step) -> tuple[bool, bool]:
+    """Return what sorts the verdicts of `_judge_step`, the most harmless first."""
+    return step.kind is Kind.DAMAGED, not step.is_debris
+
+
+def _has_moved_on(before: Journal, after: Journal, number: int) -> bool:
+    """Tell whether a step was deleted, cut or saved anew between two readings of the journal."""
+    was = before.last_event(number)
+    now = after.last_event(number)
+    if was is None or now is None:
+        return False
+    is_cut = before.expected(number) is not None and after.expected(number) is None
+    return is_cut or was.key != now.key
+
+
+def _find_maybe_lost(journal: Journal, above_present: Iterable[Step]) -> int | None:
+    """Return `RunState.maybe_lost`, given the entries above every step that is there."""
+    expected = []
+    for step in above_present:
+        if step.name == str(step.number) and manifest.NAME not in step.files:
+            event = journal.expected(step.number)
+            if event is not None:
+                expected.append(event)
+    last = max(expected, key=lambda event: event.step, default=None)
+    return last.step if last is not None and last.by is None else None
+
+
+# Bringing the journal and the steps' notes in line with each other.
+
+
+def record_events(state: RunState, events: Sequence[Event]) -> RunState:
+    """Make some events durable in the journal."""
+    if not events:
+        return state
+    return dataclasses.replace(state, journal=state.journal.with_events(events))
+
+
+def missing_events(state: RunState, steps: Iterable[Step]) -> list[Event]:
+    """Return what the journal lacks of some steps: those of a copy, or of a job that was killed."""
+    journal = state.journal
+    turn = journal.next_turn
+    events = []
+    for step in steps:
+        if step.kind is not Kind.OWN or not step.is_open:
+            continue
+        deleter = journal.deleter_of(step.number)
+        if deleter is not None and deleter.is_alive:
+            continue
+        known = journal.expected(step.number)
+        is_known = known is not None and known.by is not None and _describes(known, step)
+        if not is_known:
+            events.append(Event(turn, "found", step.number, step.first_save, dict(step.metrics)))
+        events += _reports_in_notes_alone(state, step)
+    return events
+
+
+def _describes(event: Event, step: Step) -> bool:
+    return event.first_save == step.first_save and _are_equal(event.metrics, step.metrics)
+
+
+def _reports_in_notes_alone(state: RunState, step: Step) -> list[Event]:
+    """Return a report of a step's scores, if its notes have some that the journal lacks."""
+    if not step.notes.scores:
+        return []
+    recorded = recorded_scores(state.journal, step.number, step.first_save)
+    scores = score_values(latest_scores(recorded, step.notes.scores))
+    if _are_equal(scores, score_values(recorded)):
+        return []
+    return [Event(next_turn_for(state, step), "report", step.number, step.first_save, scores)]
+
+
+def _are_equal(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+    # The packed bytes are compared, since a metric that is NaN does not equal itself.
+    return pack(sorted(first.items())) == pack(sorted(second.items()))
+
+
+def next_turn_for(state: RunState, step: Step) -> int:
+    """Return the turn for a new report on a step.
+
+    The journal of a copy may have started anew, so the step's notes can have higher turns.
+    """
+    return max([state.journal.next_turn, *(turn + 1 for turn, _ in step.notes.scores.values())])
+
+
+def update_notes(state: RunState, step: Step, *, is_newest: bool = False) -> None:
+    """Write into a step's notes what a copy of the run without hidden files would lack of it.
+
+    Args:
+        is_newest: Whether such a copy would take the run's rules from this step.
+    """
+    if step.kind is not Kind.OWN or not step.is_open:
+        return
+    old = step.notes
+    pinned = state.settings.pinned if state.settings else {}
+    new = dataclasses.replace(
+        old,
+        scores=scores_of(state.journal, step),
+        is_pinned=old.is_pinned or pinned.get(step.number) == step.first_save,
+    )
+    if is_newest and state.has_settings and (old.rules or step.rules) != state.rules:
+        new = dataclasses.replace(new, rules=state.rules)
+    has_same_scores = _are_equal(score_values(new.scores), score_values(old.scores))
+    is_unchanged = has_same_scores and new.is_pinned == old.is_pinned and new.rules == old.rules
+    if is_unchanged or step.is_link:
+        return
+    # A step that is read-only cannot be deleted either, so it needs no notes to protect it.
+    with contextlib.suppress(PermissionError):
+        write_notes(step.folder, step.first_save, new)
