@@ -15,11 +15,11 @@ from jaxckpt.cli.steps import bytes_on_disk
 from jaxckpt.cli.sweeps import Sweep, short_names
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.reports.leaves import brief, natural_order
-from jaxckpt.run import remembering
+from jaxckpt.run import retention
 from jaxckpt.runfolder import history, passed_over
-from jaxckpt.runfolder.settings import Best
+from jaxckpt.runfolder.journal import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS_AND_ORBAXS, Reach, RunState
-from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runfolder.steps import Kind, Step, metrics_of
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, some
 from jaxckpt.threads import run_all
@@ -110,7 +110,7 @@ def _read(name: str, path: str) -> _Row:
     """To open every manifest of a sweep would take too long, so the journal speaks for most."""
     state = RunState.of(open_store(path)).refresh(Reach.ALL, NO_KINDS)
     state = state.refresh(Reach.UNRECORDED, OURS_AND_ORBAXS)
-    settings = remembering.stored_settings(state)
+    settings = retention.stored_settings(state)
     rule, steps, best = settings.rules.best, _as_recorded(state), None
     while rule and (best := history.best(state.journal, steps, rule)) is not None:
         if steps[best].kind is not Kind.OWN or steps[best].is_open:
@@ -121,7 +121,7 @@ def _read(name: str, path: str) -> _Row:
     def with_reports(at: int | None) -> Step | None:
         if at is None:
             return None
-        metrics = history.metrics_of(state.journal, steps[at])
+        metrics = metrics_of(state.journal, steps[at])
         return dataclasses.replace(steps[at], metrics=metrics)
 
     hurt = (step for step in state.entries() if step.kind in (Kind.DAMAGED, Kind.UNREACHABLE))
@@ -135,7 +135,7 @@ def _read(name: str, path: str) -> _Row:
         with_reports(best),
         history.curves(state.without(unopened)),
         bytes_on_disk(state.entries()),
-        remembering.stored_metadata(state, settings),
+        retention.stored_metadata(state, settings),
         [*passed_over.damage_warnings(state), *(f"In {name}: {step}" for step in hurt)],
     )
 

@@ -5,7 +5,7 @@ import re
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.operations.opening import run_state
-from jaxckpt.run import remembering
+from jaxckpt.run import retention
 from jaxckpt.run.run import Run
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind
@@ -47,6 +47,6 @@ def _best(folder: RunState) -> int:
         return number
     run = printable(folder.store)
     cure = "Give the step's number; jaxckpt history lists the metrics."
-    if (rule := remembering.stored_settings(folder).rules.best) is None:
+    if (rule := retention.stored_settings(folder).rules.best) is None:
         raise NotFoundError(f"{run} has no stored keep_best, so no step is best. {cure}")
     raise NotFoundError(f"No step of {run} has a {printable(rule.metric)}. {cure}")

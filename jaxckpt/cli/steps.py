@@ -13,9 +13,9 @@ from jaxckpt.errors import CorruptError
 from jaxckpt.formats.native import manifest
 from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.operations.opening import run_state
-from jaxckpt.runfolder import history, passed_over
+from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import OURS_AND_ORBAXS, Reach, RunState
-from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runfolder.steps import Kind, Step, metrics_of
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder
@@ -60,7 +60,7 @@ def show(path: str, *, json: bool) -> bool:
         for step in state.entries()
     ]
     steps = [
-        dataclasses.replace(step, metrics=history.metrics_of(state.journal, step))
+        dataclasses.replace(step, metrics=metrics_of(state.journal, step))
         for step in found
         if step.is_readable
     ]

@@ -18,9 +18,9 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.visibility import becomes_visible
 from jaxckpt.operations.background import QUEUE
-from jaxckpt.runfolder import damage_marks, passed_over
+from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState
-from jaxckpt.runfolder.steps import Kind
+from jaxckpt.runfolder.steps import Kind, known_damage
 from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.text import printable, some
@@ -194,7 +194,7 @@ def _newest_step(store: Store) -> tuple[RunState, Newest, NativeSource | None]:
             return state, newest, None
         try:
             source = NativeSource(step.folder)
-            if (damage := damage_marks.known_damage(source, step.files)) is not None:
+            if (damage := known_damage(source, step.files)) is not None:
                 raise damage
             return state, newest, source
         except CorruptError as error:

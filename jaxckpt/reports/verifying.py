@@ -10,8 +10,8 @@ from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.operations.registry import OWN
 from jaxckpt.operations.slips import explains_slips
 from jaxckpt.reports.rescue import Rescue, rescue_of
-from jaxckpt.runfolder import journal, passed_over, settings
-from jaxckpt.runfolder.state import OURS, Reach, RunState
+from jaxckpt.runfolder import journal, passed_over
+from jaxckpt.runfolder.state import OURS, Reach, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.sources.base import Damage, Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
@@ -166,9 +166,9 @@ def _is_still_there(state: RunState, step: Step) -> bool:
 
 def _damaged_records(state: RunState) -> list[Damage]:
     run = f"{state.store.location}/"
-    files = [file.removeprefix(run) for file in passed_over.damaged_records(state)]
+    files = [file.removeprefix(run) for file in damaged_records(state)]
     if state.settings is None:
-        files.append(f"{journal.FOLDER}/{settings.SETTINGS_FILE}")
+        files.append(f"{journal.FOLDER}/{journal.SETTINGS_FILE}")
     return [Damage(None, file, "cannot be read") for file in files]
 
 

@@ -108,7 +108,7 @@ def write(folder):
     clock = types.SimpleNamespace(time=lambda: SAVED_AT, monotonic=time.monotonic)
     with (
         warnings.catch_warnings(action="ignore"),
-        mock.patch("jaxckpt.run.step_commit.time", clock),
+        mock.patch("jaxckpt.run.saver.time", clock),
     ):
         write_run(folder / "run")
     write_managed(folder / "managed")

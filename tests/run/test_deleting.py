@@ -8,7 +8,7 @@ import time
 import pytest
 
 import jaxckpt
-from jaxckpt.runfolder import damage_marks
+from jaxckpt.runfolder import steps
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,
@@ -75,7 +75,7 @@ def test_a_damaged_step_keeps_its_mark_through_any_number_of_restarts(tmp_path, 
         assert_resumes(jaxckpt.Run(tmp_path), 0)
     for step in (2, 3):
         fill(tmp_path, [step], keep_last=9)
-        monkeypatch.setattr(damage_marks, "_damaged", {})
+        monkeypatch.setattr(steps, "_damaged", {})
     assert jaxckpt.Run(tmp_path).steps == [0, 2, 3]
 
 

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt.cli import main
 from jaxckpt.formats.native import manifest, plan
-from jaxckpt.run import deleting, trimming
+from jaxckpt.run import pruning, trimming
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
@@ -218,7 +218,7 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
         return publish(*arguments)
 
     def clear_beside_a_trim(state, intent, **options):
-        monkeypatch.setattr(deleting, "clear_save", clear_save)
+        monkeypatch.setattr(pruning, "clear_save", clear_save)
         trim.start()
         assert has_written.wait(60)
         clear_save(state, intent, **options)
@@ -229,10 +229,10 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
         trimming.trim(folder, 0, "w")
 
     run, has_written, has_cleared = fill(tmp_path, [0]), threading.Event(), threading.Event()
-    publish, clear_save = trimming._publish, deleting.clear_save
+    publish, clear_save = trimming._publish, pruning.clear_save
     trim = threading.Thread(target=trim_as_another_process)
     monkeypatch.setattr(trimming, "_publish", pause_the_trim)
-    monkeypatch.setattr(deleting, "clear_save", clear_beside_a_trim)
+    monkeypatch.setattr(pruning, "clear_save", clear_beside_a_trim)
     save(run, 0, weights=5)
     trim.join()
     assert_identical(jaxckpt.restore(tmp_path), {"w": state_of(5)["w"]})

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import jaxckpt
-from jaxckpt.run import deleting
+from jaxckpt.run import pruning
 from tests import processes
 from tests.run.states import content, damage, fill, folders, state_of
 from tests.stores.kinds import in_memory
@@ -127,9 +127,9 @@ def test_a_step_whose_deletion_was_decided_before_the_hold_is_skipped(tmp_path, 
         assert is_waiting.wait(60)
         remove(*arguments)
 
-    has_decided, is_waiting, remove = threading.Event(), threading.Event(), deleting.remove_step
+    has_decided, is_waiting, remove = threading.Event(), threading.Event(), pruning.remove_step
     writer = fill(tmp_path, [0], keep_last=1)
-    monkeypatch.setattr(deleting, "remove_step", remove_once_it_is_held)
+    monkeypatch.setattr(pruning, "remove_step", remove_once_it_is_held)
     monkeypatch.setattr(time, "sleep", lambda _: is_waiting.set())
     writer.save(1, state_of(1))
     assert has_decided.wait(60)

@@ -9,10 +9,9 @@ import pytest
 
 import jaxckpt
 from jaxckpt.cli import main
-from jaxckpt.run import deleting
+from jaxckpt.run import pruning
 from jaxckpt.run.step_save import StepSave
-from jaxckpt.runfolder.events import Event
-from jaxckpt.runfolder.journal import Journal
+from jaxckpt.runfolder.journal import Event, Journal
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
@@ -162,8 +161,8 @@ def test_a_hold_or_a_report_counts_also_in_the_middle_of_a_long_pruning(tmp_path
                 jaxckpt.Run(tmp_path).report(number, {"score": score})
 
     fill(tmp_path, range(5), keep_best=BEST)
-    remove = deleting.remove_step
-    monkeypatch.setattr(deleting, "remove_step", remove_and_cut_in)
+    remove = pruning.remove_step
+    monkeypatch.setattr(pruning, "remove_step", remove_and_cut_in)
     assert fill(tmp_path, [5], keep_last=1).steps == [2, 3, 5]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt.reports import verifying
-from jaxckpt.run import deleting
+from jaxckpt.run import pruning
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,
@@ -303,7 +303,7 @@ def test_steps_whose_loss_was_accepted_leave_the_history_at_the_next_save(tmp_pa
 def test_the_data_of_a_killed_trim_stays_if_the_manifest_is_lost_too(tmp_path, monkeypatch):
     run = fill(tmp_path, [1, 2])
     with monkeypatch.context() as patch:
-        patch.setattr(deleting, "clear_up_quietly", lambda *_: None)
+        patch.setattr(pruning, "clear_up_quietly", lambda *_: None)
         run.trim(1, "w")
     lose(tmp_path / "1", "manifest")
     before = content(tmp_path / "1")
@@ -314,7 +314,7 @@ def test_the_data_of_a_killed_trim_stays_if_the_manifest_is_lost_too(tmp_path, m
 def test_a_killed_deletion_does_not_cost_a_later_copy_its_data(tmp_path, monkeypatch):
     run = fill(tmp_path, [1, 2])
     with monkeypatch.context() as patch:
-        patch.setattr(deleting, "clear_up_quietly", lambda *_: None)
+        patch.setattr(pruning, "clear_up_quietly", lambda *_: None)
         run.delete(1)
     half_copy(tmp_path / "1")
     before = content(tmp_path / "1")

@@ -262,7 +262,7 @@ def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_
         assert run.steps == []
     assert (run.best, run.steps, run.best) == (1, [], 1)
     with monkeypatch.context() as patch:
-        patch.setattr("jaxckpt.runfolder.listing.Listing.look", lambda *_: pytest.fail("looked"))
+        patch.setattr("jaxckpt.runfolder.steps.Listing.look", lambda *_: pytest.fail("looked"))
         assert (run.steps, run.best, run.steps) == ([], 1, [])
 
 

@@ -141,7 +141,7 @@ def test_a_later_step_of_a_newer_format_is_not_saved_below(tmp_path, monkeypatch
     def unsupported(*_, **__):
         raise jaxckpt.UnsupportedError("It needs a package that is not installed.")
 
-    monkeypatch.setattr("jaxckpt.runfolder.damage_marks.find_damage", unsupported)
+    monkeypatch.setattr("jaxckpt.run.opening.find_damage", unsupported)
     with pytest.raises(jaxckpt.MismatchError, match="already has step 5"):
         jaxckpt.Run(tmp_path).save(1, state_of(1))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.run import recording
+from jaxckpt.run import reporting
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import before_each_commit, content, curve, damage, fill, save, state_of
@@ -267,7 +267,7 @@ def test_a_late_report_on_a_damaged_step_does_not_pass_to_its_successor(tmp_path
 def test_a_report_that_overlaps_its_steps_save_finds_it(tmp_path, by):
     def report(_=None):
         if by == "another process":  # It cannot wait for this one's queue.
-            recording.store_report(RunState.of(LocalStore(tmp_path)), 1, {"acc": 1.0})
+            reporting.store_report(RunState.of(LocalStore(tmp_path)), 1, {"acc": 1.0})
         else:
             (run if by == "a thread" else jaxckpt.Run(tmp_path)).report(1, {"acc": 1})
 
