@@ -40,7 +40,7 @@ from jaxckpt.runfolder.state import (
     rival_step,
     update_notes,
 )
-from jaxckpt.runfolder.steps import DAMAGE_MARK, Kind, Step, metrics_of, saves_among
+from jaxckpt.runfolder.steps import DAMAGE_MARK, Kind, Metrics, Step, metrics_of, saves_among
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.text import printable, without_secrets
@@ -143,12 +143,14 @@ def _may_lack_steps(state: RunState, earlier: RunState, saved: Step) -> bool:
     if state.journal.damaged != earlier.journal.damaged or state.rules != earlier.rules:
         return True
     # If a report has changed a step's score, a settled step may now be better than that one.
+    # NaN differs even from itself, so any news with a NaN counts as a change.
     for event in state.journal.news or ():
         step = earlier.steps.get(str(event.step))
+        known: Metrics = {}
         if event.kind == "report" and step is not None:
             known = metrics_of(earlier.journal, step)
-            if any(known.get(name, value) != value for name, value in event.metrics.items()):
-                return True
+        if any(known.get(name, value) != value for name, value in event.metrics.items()):
+            return True
     return False
 
 
@@ -456,7 +458,7 @@ def end_intent(state: RunState, intent: Intent, *, has_deleted: bool) -> RunStat
 
 def clear_up_quietly(state: RunState, intent: Intent) -> None:
     """Clear up after an intent of this process. What fails now is left to a later save."""
-    # After an upload that has timed out, the manifest may still arrive, and need the data files.
+    # If publishing has failed midway, the manifest may yet arrive, and will need the data files.
     if names.has_ended(intent.name):
         with contextlib.suppress(OSError, CheckpointError):
             clear_up(state.refresh(Reach.JOURNAL), intent)

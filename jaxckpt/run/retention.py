@@ -159,7 +159,7 @@ witnesses are read again, so a rule that may have very many comes last."""
 
 
 def _period(step: Step, every: int | timedelta | None) -> tuple[str, float] | None:
-    """Return what the steps have in common of which `keep_every` keeps the first."""
+    """Return the period of `keep_every` in which a step lies, or None if it lies in none."""
     if every is None:
         return None
     if not isinstance(every, timedelta):

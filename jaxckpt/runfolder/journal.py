@@ -40,7 +40,6 @@ _INTENT_FILE = re.compile(rf"\.(saving|trimming|deleting)-([0-9]{{1,19}})-({name
 _EVENT_FILE = re.compile(
     r"\.(history|report)-([0-9]{1,18})-([0-9]{1,19})-([0-9]{1,19})-[0-9a-f]{12}"
 )
-
 """The name holds the file's last turn, and its lowest and highest step. So even of a file that
 cannot be read, it is known which steps it may concern."""
 _FEW_EVENTS = 64

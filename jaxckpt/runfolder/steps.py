@@ -38,7 +38,6 @@ from jaxckpt.tree.values import pack
 DAMAGE_MARK = ".damaged-"
 """Followed by a save's name, the file that tells later processes which piece of a step failed."""
 _WORTH_LISTING_AHEAD = 8
-
 """With more steps than this, a bucket is asked for the files of all of them in one request."""
 _LONGEST_LIST_OF_METRICS = 100
 """A longer list is data, such as a histogram, and its items are not taken for metrics."""
