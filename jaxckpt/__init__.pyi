@@ -27,8 +27,8 @@ from .reports.inspecting import inspect as inspect
 from .reports.statistics import Statistics as Statistics
 from .reports.verifying import Verification as Verification
 from .reports.verifying import verify as verify
-from .run.announcing import Saved as Saved
 from .run.run import Run as Run
+from .run.saver import Saved as Saved
 from .sources.omissions import LeftOut as LeftOut
 from .tree.classes import register as register
 from .tree.opaque import Opaque as Opaque
