@@ -1,8 +1,14 @@
-"""Take a live pytree apart into a tree of nodes and a list of its arrays."""
+"""Take a live pytree apart into a tree of nodes and a list of its arrays.
+
+A "live" tree is one of real Python objects: the state that is being saved, or the template of a
+restore. The result is in the form that `outline.py` defines, where an array is only its position in
+the list. `jax.tree.flatten` would not do, since it sorts the keys of dicts, does not show which
+leaves are one object, and gives a structure that cannot be stored.
+"""
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -30,18 +36,27 @@ _STATEFUL_CURE = "To store the object's state, wrap it in jaxckpt.Stateful."
 
 @dataclass
 class Described:
-    """A live tree. In a template, each `Value` holds the leaf itself, not its encoded form."""
+    """A live tree, taken apart.
+
+    Attributes:
+        root: The tree. In a template, each `Value` holds the leaf itself, not its encoded form.
+        arrays: The arrays to which the tree refers by number.
+        shared: How many arrays, from the start of the list, stand outside every `PerProcess`.
+        has_per_process: Whether the tree holds a `PerProcess`.
+        has_stateful_leaves: Whether it is a template that holds a `Stateful`.
+    """
 
     root: Child
     arrays: list[Any] = field(default_factory=list)
     shared: int = 0
-    """How many arrays, from the start of the list, stand outside every `PerProcess`."""
     has_per_process: bool = False
+    has_stateful_leaves: bool = False
 
 
 def is_array(leaf: Any) -> bool:
     """Tell whether a leaf is an array, a reference to one, or the abstract form of one."""
     if isinstance(leaf, np.ndarray):
+        # The strings of a `StringDType` array lie outside its buffer, so it is stored as a value.
         return leaf.dtype.kind != "T"
     return isinstance(leaf, jax.Array | np.generic | jax.ShapeDtypeStruct | jax.Ref)
 
@@ -62,17 +77,30 @@ def describe(
             numbers whatever their order of insertion.
         is_array: Which leaves to list as arrays.
     """
-    walker = _Walker(purpose == "save", sort_keys, is_array)
-    top = Node("tuple", (0,), [])
-    walker.fill(top, [tree], None, False)
+    walker = _Walker(saving=purpose == "save", sort_keys=sort_keys, is_array=is_array)
+    # The tree may be a single leaf, so it is described as the only child of a tuple.
+    holder = Node("tuple", (0,), [])
+    walker.fill(holder, [tree], prefix=None, in_class=False)
+    root = holder.children[0]
+
+    # The content of a `PerProcess` may differ from host to host. It is described last, so that all
+    # the other arrays have the same numbers on every host.
     shared = len(walker.arrays)
     walker.inside_per_process = True
     for node, value, path, in_class in walker.postponed:
-        walker.fill(node, [value], path, in_class)
+        walker.fill(node, [value], prefix=path, in_class=in_class)
+
     if walker.has_opaque and walker.saving:
-        _refuse_code_in_opaque(top.children[0])
-    root = fold(top.children[0], lambda leaf: leaf, _unsorted) if sort_keys else top.children[0]
-    return Described(root, walker.arrays, shared, bool(walker.postponed))
+        _refuse_code_in_opaque(root)
+    if sort_keys:
+        root = fold(root, lambda leaf: leaf, _in_insertion_order)
+    return Described(
+        root,
+        walker.arrays,
+        shared,
+        has_per_process=bool(walker.postponed),
+        has_stateful_leaves=walker.has_stateful_leaves,
+    )
 
 
 def is_opaque(child: Child) -> bool:
@@ -81,23 +109,30 @@ def is_opaque(child: Child) -> bool:
 
 
 def _refuse_code_in_opaque(root: Child) -> None:
-    """No template supplies what lies there, so it would not come back."""
-    for top, node in walk(root):
-        for path, child in walk(node) if is_opaque(node) else ():
-            if isinstance(child, Node):
-                lacks_static = child.kind in ("custom", "defaultdict") and child.static is None
-                needs_template = child.kind == "nnx" or lacks_static
-            else:
-                needs_template = isinstance(child, Value) and child.is_function
-            if needs_template:
+    """Refuse code inside an `Opaque`, whose content is restored with no template to supply it."""
+    for opaque_path, node in walk(root):
+        if not is_opaque(node):
+            continue
+        for inner_path, child in walk(node):
+            if _needs_template(child):
+                path = (*opaque_path, *inner_path)
                 raise UnsupportedError(
-                    f"{label((*top, *path))} cannot be stored: an Opaque or a Stateful holds only "
+                    f"{label(path)} cannot be stored: an Opaque or a Stateful holds only "
                     "plain data and arrays, and this is or holds code. Move it out of there.",
-                    leaves=(format_path((*top, *path)),),
+                    leaves=(format_path(path),),
                 )
 
 
-def _unsorted(node: Node, children: list[Child]) -> Node:
+def _needs_template(child: Child) -> bool:
+    """Tell whether what is stored of a node or leaf is too little to build it again."""
+    if isinstance(child, Node):
+        lacks_static = child.kind in ("custom", "defaultdict") and child.static is None
+        return child.kind == "nnx" or lacks_static
+    return isinstance(child, Value) and child.is_function
+
+
+def _in_insertion_order(node: Node, children: list[Child]) -> Node:
+    """Give a dict whose keys were sorted to number its arrays the order that the user's has."""
     if type(node.live) not in (dict, defaultdict) or node.name:
         return with_children(node, children)
     by_key = dict(zip(node.keys, children, strict=True))
@@ -105,87 +140,124 @@ def _unsorted(node: Node, children: list[Child]) -> Node:
     return dataclasses.replace(node, keys=keys, children=[by_key[key] for key in keys])
 
 
+_Opened = tuple[Node, Iterable[Any]]
+"""The node for a container, still without children, and the live objects that will become those."""
+
+
 class _Walker:
+    """The state of one call of `describe`.
+
+    `in_class` says throughout that an item lies somewhere inside an instance of a class, such as an
+    Equinox module. More types of leaf are accepted there, since the class, and not the user, has
+    chosen them.
+
+    Attributes:
+        arrays: The arrays met so far.
+        postponed: Each `PerProcess` met so far, as its empty node, value, path and `in_class`.
+    """
+
     def __init__(self, saving: bool, sort_keys: bool, is_array: Callable[[Any], bool]) -> None:
-        self.saving, self.sort_keys = saving, sort_keys
+        self.saving = saving
+        self.sort_keys = sort_keys
         self.is_array = is_array
         self.arrays: list[Any] = []
-        self.numbers: dict[int, int] = {}
-        self.array_types: set[type] = set()
-        self.variables: dict[int, tuple[Node, Iterable[Any]]] = {}
-        self.identities: dict[int, int] = {}
         self.postponed: list[tuple[Node, Any, KeyPath, bool]] = []
-        self.inside_per_process = self.has_opaque = False
+        self.inside_per_process = False
+        self.has_opaque = False
+        self.has_stateful_leaves = False
+        # The types that are known to be arrays, which spares most leaves the full check.
+        self._array_types: set[type] = set()
+        # These three are keyed by the `id` of a live object.
+        self._array_numbers: dict[int, int] = {}
+        self._variables: dict[int, _Opened] = {}
+        self._identities: dict[int, int] = {}
+        # The nodes being filled, outermost first, each with its remaining items and `in_class`.
+        self._stack: list[tuple[Node, Iterator[Any], bool]] = []
 
     def fill(self, top: Node, items: Iterable[Any], prefix: KeyPath | None, in_class: bool) -> None:
-        """Add `items` and all below them to `top`, which stands at `prefix` or above the root."""
-        arrays, numbers, array_types = self.arrays, self.numbers, self.array_types
-        stack: list[tuple[Node, Iterator[Any], bool]] = [(top, iter(items), in_class)]
-        open_ids: set[int] = set()
+        """Add `items`, and all that they hold, to the node `top`.
 
-        def path() -> KeyPath:
-            keys = [node.keys[len(node.children) - 1] for node, _, _ in stack[:-1]]
-            keys.append(stack[-1][0].keys[len(stack[-1][0].children)])
-            return tuple(keys[1:]) if prefix is None else (*prefix, *keys)
+        `prefix` is the path of `top`, or None if `top` is only a holder for the root.
+        """
+        # The inner loop runs for every leaf, and local names are faster than attributes.
+        arrays = self.arrays
+        array_numbers = self._array_numbers
+        array_types = self._array_types
+        stack = self._stack
 
-        def in_opaque() -> bool:
-            return any(is_opaque(node) for node, _, _ in stack)
-
+        stack.append((top, iter(items), in_class))
+        ancestor_ids: set[int] = set()
         while stack:
             parent, remaining, in_class = stack[-1]
-            add = parent.children.append
+            add_child = parent.children.append
             for item in remaining:
                 if type(item) in array_types or self._is_array(item):
-                    number = numbers.setdefault(id(item), len(arrays))
+                    number = array_numbers.setdefault(id(item), len(arrays))
                     if number == len(arrays):
                         arrays.append(item)
-                    add(number)
+                    add_child(number)
                     continue
                 try:
-                    if id(item) in open_ids:
+                    if id(item) in ancestor_ids:
                         raise UnsupportedError("it contains itself")
-                    opened = self._open(item, in_opaque)
+                    opened = self._open(item)
                     if opened is None:
-                        add(self._value(item, in_class))
+                        add_child(self._value(item, in_class))
                         continue
                 except UnsupportedError as error:
-                    cure = _STATEFUL_CURE if opaque.has_state(item) else _CURE
-                    message = f"{label(path())} cannot be stored: {error}. {cure}"
-                    raise UnsupportedError(message, leaves=(format_path(path()),)) from None
+                    raise _cannot_store(item, self._current_path(prefix), error) from None
                 node, children = opened
                 if node.kind == "per_process":
-                    self.postponed.append((node, item.value, path(), in_class))
-                    add(node)
+                    self.postponed.append((node, item.value, self._current_path(prefix), in_class))
+                    add_child(node)
                     continue
-                add(node)
-                open_ids.add(id(node.live))
+                add_child(node)
+                # Go down into the container. `remaining` is an iterator, so this loop later resumes
+                # where it was.
+                ancestor_ids.add(id(node.live))
                 stack.append((node, iter(children), in_class or bool(node.name)))
                 break
             else:
-                open_ids.discard(id(stack.pop()[0].live))
+                stack.pop()
+                ancestor_ids.discard(id(parent.live))
+
+    def _current_path(self, prefix: KeyPath | None) -> KeyPath:
+        """Return the path of the item that `fill` is about to add."""
+        *outer_nodes, parent = [node for node, _, _ in self._stack]
+        # An outer node already has the child that is being filled. The parent still lacks the item.
+        keys = [node.keys[len(node.children) - 1] for node in outer_nodes]
+        keys.append(parent.keys[len(parent.children)])
+        if prefix is None:
+            return tuple(keys[1:])
+        return (*prefix, *keys)
+
+    def _is_inside_opaque(self) -> bool:
+        return any(is_opaque(node) for node, _, _ in self._stack)
 
     def _is_array(self, item: Any) -> bool:
         if type(item) in CODEC_BY_TYPE or not self.is_array(item):
             return False
-        if not isinstance(item, np.ndarray):  # Those are arrays or not by their dtype.
-            self.array_types.add(type(item))
+        # Whether a NumPy array counts depends on its dtype, so its type alone cannot be remembered.
+        if not isinstance(item, np.ndarray):
+            self._array_types.add(type(item))
         return True
 
     def _value(self, leaf: Any, in_class: bool) -> Value:
+        """Describe a leaf that is no array, or raise if it is to be saved and cannot be."""
         if not self.saving:
             return Value(leaf)
         cls = type(leaf)
         if cls in _SCALARS or cls in CODEC_BY_TYPE or cls in (Placeholder, Record, np.ndarray):
             return Value(encode_value(leaf))
         if is_function(leaf):
-            if in_class or _has_a_name(leaf):
+            if in_class or _can_be_found_by_name(leaf):
                 return Value(["function", name_of(leaf)])
             raise UnsupportedError("it is a function outside any module or class")
         if in_class:
             return Value(encode_value(leaf))
         raise UnsupportedError(f"it is of type {qualified_name(cls).replace(':', '.')}")
 
-    def _open(self, item: Any, in_opaque: Callable[[], bool]) -> tuple[Node, Iterable[Any]] | None:
+    def _open(self, item: Any) -> _Opened | None:
         """Return an empty node for a container, with its children. A leaf gives None."""
         cls = type(item)
         if cls in _SCALARS or cls is Placeholder:
@@ -196,111 +268,178 @@ class _Walker:
             items = tuple(item)  # Another thread may be appending to it.
             return Node("list" if cls is list else "tuple", range(len(items)), [], live=item), items
         if cls in (dict, OrderedDict, defaultdict):
-            return self._mapping(item)
+            return self._open_dict(item)
         if cls is PerProcess:
             if self.inside_per_process:
                 raise UnsupportedError("it is a PerProcess inside another")
-            return Node("per_process", (0 if self.saving else "value",), [], live=item), ()
+            # A saved one has a numbered child for each process, and a template's has only `value`.
+            key = 0 if self.saving else "value"
+            return Node("per_process", (key,), [], live=item), ()
         if cls is Opaque or (cls is Stateful and self.saving):
             self.has_opaque = True
             value = item.value if cls is Opaque else opaque.get_state(item)
-            return Node("registered", ("value",), [], opaque.OPAQUE, live=item), [value]
-        if cls is Stateful:
+            return _open_wrapper(opaque.OPAQUE, item, value)
+        if cls is Stateful:  # In a template it is a leaf, and is not asked for its state.
+            self.has_stateful_leaves = True
             return None
         if cls is Record:
-            return self._record(item)
-        if codec := CODEC_BY_TYPE.get(cls):
+            return _open_record(item)
+        if cls in CODEC_BY_TYPE:
+            codec = CODEC_BY_TYPE[cls]
             encoded = codec.encode(item)
+            # Without JAX arrays it is a single value, which is stored in the tree itself.
             if not _holds_jax_arrays(encoded):
                 return None
-            return Node("registered", ("value",), [], codec.name, live=item), [encoded]
-        if self.saving and self.has_opaque and opaque.is_tensor(item) and in_opaque():
-            values = opaque.tensor_values(item)
-            return Node("registered", ("value",), [], opaque.TENSOR, live=item), [values]
-        if cls is nnx.GraphState:
-            return self._part(item, "dict")
+            return _open_wrapper(codec.name, item, encoded)
+        if self.saving and self.has_opaque and opaque.is_tensor(item) and self._is_inside_opaque():
+            return _open_wrapper(opaque.TENSOR, item, opaque.tensor_values(item))
+        if cls is nnx.GraphState:  # A module or a container inside an NNX module.
+            return self._open_graph_state(item, "dict")
         if nnx.is_graph(item):
-            return self._part(nnx.state_of(item), "nnx")
-        return self._variable(item) if nnx.is_variable(item) else self._custom(item)
+            return self._open_graph_state(nnx.state_of(item), "nnx")
+        if nnx.is_variable(item):
+            return self._open_variable(item)
+        if jax.tree_util.is_tree_node(cls):
+            return self._open_custom(item)
+        return None
 
-    def _record(self, item: Record) -> tuple[Node, Iterable[Any]] | None:
-        origin = origin_of(item)
-        is_leaf = origin.kind == "registered" and origin.name != opaque.TENSOR
-        if is_leaf and not _holds_jax_arrays(item["value"]):
-            return None
-        kind: Any = origin.kind
-        traits = None, origin.settings, origin.attributes
-        return Node(kind, tuple(item), [], origin.name, origin.static, item, *traits), item.values()
+    def _open_dict(self, item: dict[Any, Any]) -> _Opened:
+        items = item.copy()  # Another thread may be adding to it.
+        keys = tuple(items)
+        self._check_keys(keys)
+        values: Iterable[Any] = items.values()
+        if self.sort_keys and type(item) is not OrderedDict:
+            # Keys of different types cannot be compared, but their encoded forms can.
+            keys = tuple(sorted(keys, key=lambda key: pack(encode_value(key))))
+            values = [items[key] for key in keys]
+        if type(item) is defaultdict:
+            factory = self._pack_static(item.default_factory)
+            return Node("defaultdict", keys, [], static=factory, live=item), values
+        kind: NodeKind = "dict" if type(item) is dict else "OrderedDict"
+        return Node(kind, keys, [], live=item), values
 
-    def _part(self, part: nnx.GraphState, kind: NodeKind) -> tuple[Node, Iterable[Any]]:
-        live = part.live
-        noted = settings.note(live, static_is_stored=False) if self.saving else None
+    def _open_graph_state(self, state: nnx.GraphState, kind: NodeKind) -> _Opened:
+        """Open an NNX module, or a container inside one."""
+        live = state.live
+        packed_settings = settings.note(live, static_is_stored=False) if self.saving else None
         identity = self._identity(live) if nnx.is_graph(live) else None
-        keys, name = self._checked(tuple(part)), qualified_name(type(live))
+        keys = tuple(state)
+        self._check_keys(keys)
         attributes = None
         if self.saving and identity is None and type(live) not in (dict, list, tuple):
             attributes = attributes_of(live)
-        return Node(kind, keys, [], name, None, live, identity, noted, attributes), part.values()
+        node = Node(
+            kind,
+            keys,
+            [],
+            name=qualified_name(type(live)),
+            live=live,
+            identity=identity,
+            settings=packed_settings,
+            attributes=attributes,
+        )
+        return node, state.values()
 
-    def _variable(self, item: Any) -> tuple[Node, Iterable[Any]]:
-        # A mutable Variable may give a new array each time that it is asked.
-        if id(item) not in self.variables:
-            ordinary = nnx.as_ordinary(item) if nnx.is_mutable(item) else item
-            self.variables[id(item)] = self._registered(ordinary)
-        node, children = self.variables[id(item)]
-        identity = self._identity(item)
-        return Node(node.kind, node.keys, [], node.name, node.static, item, identity), children
+    def _open_variable(self, variable: Any) -> _Opened:
+        # A mutable Variable may give a new array each time that it is asked. It is flattened only
+        # once, so that all of its paths lead to the same array.
+        if id(variable) not in self._variables:
+            ordinary = nnx.as_ordinary(variable) if nnx.is_mutable(variable) else variable
+            self._variables[id(variable)] = self._open_custom(ordinary)
+        flattened, children = self._variables[id(variable)]
+        node = Node(
+            flattened.kind,
+            flattened.keys,
+            [],
+            name=flattened.name,
+            static=flattened.static,
+            live=variable,
+            identity=self._identity(variable),
+        )
+        return node, children
 
-    def _identity(self, live: Any) -> int:
-        return self.identities.setdefault(id(live), len(self.identities))
-
-    def _mapping(self, item: dict[Any, Any]) -> tuple[Node, Iterable[Any]]:
-        items = item.copy()  # Another thread may be adding to it.
-        keys = self._checked(tuple(items))
-        values: Iterable[Any] = items.values()
-        if self.sort_keys and type(item) is not OrderedDict:
-            keys = tuple(sorted(keys, key=lambda key: pack(encode_value(key))))
-            values = [items[key] for key in keys]
-        if type(item) is not defaultdict:
-            return Node(
-                "dict" if type(item) is dict else "OrderedDict", keys, [], live=item
-            ), values
-        return Node("defaultdict", keys, [], "", self._static(item.default_factory), item), values
-
-    def _custom(self, item: Any) -> tuple[Node, Iterable[Any]] | None:
-        return self._registered(item) if jax.tree_util.is_tree_node(type(item)) else None
-
-    def _registered(self, item: Any) -> tuple[Node, Iterable[Any]]:
+    def _open_custom(self, item: Any) -> _Opened:
+        """Open a namedtuple, or an instance of a class that is registered with JAX."""
         name = qualified_name(type(item))
         keys, children, static = keyed_children(item)
         if isinstance(item, tuple) and hasattr(item, "_fields") and static is None:
-            return Node("namedtuple", item._fields, [], name, live=item), children
-        packed = self._static((static, field_names(type(item))))
-        noted = settings.note(item, static_is_stored=packed is not None) if self.saving else None
-        attributes = find_attributes(item, keys, children, static) if self.saving else None
-        keys = self._checked(tuple(keys))
-        return Node("custom", keys, [], name, packed, item, None, noted, attributes), children
+            return Node("namedtuple", item._fields, [], name=name, live=item), children
+        if not self.saving:
+            return Node("custom", tuple(keys), [], name=name, live=item), children
+        packed_static = self._pack_static((static, field_names(type(item))))
+        node = Node(
+            "custom",
+            tuple(keys),
+            [],
+            name=name,
+            static=packed_static,
+            live=item,
+            settings=settings.note(item, static_is_stored=packed_static is not None),
+            attributes=find_attributes(item, keys, children, static),
+        )
+        self._check_keys(node.keys)
+        return node, children
 
-    def _checked(self, keys: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
-        if self.saving and not {str, int}.issuperset(map(type, keys)):
-            for key in keys:
-                try:
-                    encode_value(key)
-                except UnsupportedError as error:
-                    raise UnsupportedError(f"for its key {key!r}, {error}") from None
-        return keys
+    def _identity(self, live: Any) -> int:
+        """Return the number of an NNX module or Variable, which is the same at all of its paths."""
+        return self._identities.setdefault(id(live), len(self._identities))
 
-    def _static(self, static: Any) -> bytes | None:
+    def _check_keys(self, keys: Sequence[Hashable]) -> None:
+        """In a tree to save, refuse a key that cannot be stored."""
+        if not self.saving or {str, int}.issuperset(map(type, keys)):
+            return
+        for key in keys:
+            try:
+                encode_value(key)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"for its key {key!r}, {error}") from None
+
+    def _pack_static(self, static: Any) -> bytes | None:
+        """Return static data as it is stored. None leaves it to a template to supply it."""
+        if not self.saving:
+            return None
         try:
-            return pack(encode_value(static)) if self.saving else None
+            return pack(encode_value(static))
         except UnsupportedError:
             return None
 
 
-def _has_a_name(function: Any) -> bool:
-    return isinstance(function, np.ufunc | jax.numpy.ufunc) or (
-        find(qualified_name(function)) is function
+def _open_wrapper(name: str, item: Any, value: Any) -> _Opened:
+    """Open an object that is stored as one value, under the name of its type."""
+    return Node("registered", ("value",), [], name=name, live=item), [value]
+
+
+def _open_record(record: Record) -> _Opened | None:
+    """Open a `Record` as the node that it stands in for, so that it is saved as that was."""
+    origin = origin_of(record)
+    is_registered_type = origin.kind == "registered" and origin.name != opaque.TENSOR
+    if is_registered_type and not _holds_jax_arrays(record["value"]):
+        return None
+    kind: Any = origin.kind
+    node = Node(
+        kind,
+        tuple(record),
+        [],
+        name=origin.name,
+        static=origin.static,
+        live=record,
+        settings=origin.settings,
+        attributes=origin.attributes,
     )
+    return node, record.values()
+
+
+def _cannot_store(item: Any, path: KeyPath, reason: UnsupportedError) -> UnsupportedError:
+    cure = _STATEFUL_CURE if opaque.has_state(item) else _CURE
+    message = f"{label(path)} cannot be stored: {reason}. {cure}"
+    return UnsupportedError(message, leaves=(format_path(path),))
+
+
+def _can_be_found_by_name(function: Any) -> bool:
+    """Tell whether a function's name leads back to it. That of a lambda or a closure does not."""
+    if isinstance(function, np.ufunc | jax.numpy.ufunc):
+        return True
+    return find(qualified_name(function)) is function
 
 
 def _holds_jax_arrays(tree: Any) -> bool:

@@ -1,4 +1,8 @@
-"""Dtypes: how they are written down, which ones JAX holds, and casts that lose nothing unseen."""
+"""Dtypes: how they are written down, which ones JAX holds, and casts that lose nothing unseen.
+
+An "extension" dtype is one that ml_dtypes adds to NumPy, such as bfloat16, int4 or an 8-bit float.
+NumPy treats those as raw bytes in several places, so they are often a special case here.
+"""
 
 import re
 from functools import lru_cache
@@ -14,7 +18,8 @@ DType = np.dtype[Any]
 
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
 _EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
-_USER_DEFINED = 2
+_EXTENSION = 2
+"""What `dtype.isbuiltin` is for an extension dtype."""
 
 
 def encode_dtype(dtype: DType) -> Any:
@@ -30,7 +35,8 @@ def encode_dtype(dtype: DType) -> Any:
             "itemsize": dtype.itemsize,
             "aligned": dtype.isalignedstruct,
         }
-    text = dtype.name if dtype.isbuiltin == _USER_DEFINED else dtype.str
+    # The `str` of an extension dtype gives only its size, as in "<V2", so its name is stored.
+    text = dtype.name if dtype.isbuiltin == _EXTENSION else dtype.str
     if decode_dtype(text) != dtype:
         raise UnsupportedError(f"the dtype {dtype} has no name that would bring it back")
     return text
@@ -51,6 +57,7 @@ def decode_dtype(data: Any) -> DType:
         }
         return np.dtype(description, align=bool(data["aligned"]))
     try:
+        # The text comes from a file, and NumPy would accept much more than we ever write.
         if _TYPE_STRING.fullmatch(data) or _EXTENSION_NAME.fullmatch(data):
             return np.dtype(data)
     except TypeError:
@@ -61,7 +68,7 @@ def decode_dtype(data: Any) -> DType:
 @lru_cache(maxsize=256)
 def little_endian(dtype: DType) -> DType:
     """Return the dtype in the byte order of our files."""
-    return dtype if dtype.isbuiltin == _USER_DEFINED else dtype.newbyteorder("<")
+    return dtype if dtype.isbuiltin == _EXTENSION else dtype.newbyteorder("<")
 
 
 def native(dtype: DType) -> DType:
@@ -77,9 +84,12 @@ def is_floating(dtype: DType) -> bool:
 @lru_cache(maxsize=256)
 def is_numeric(dtype: DType) -> bool:
     """Tell whether a device can hold the dtype, at least with x64 on."""
-    if dtype.isbuiltin == _USER_DEFINED:
+    if dtype.isbuiltin == _EXTENSION:
         return jnp.issubdtype(dtype, jnp.number)
-    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+    # These limits leave out NumPy's long doubles.
+    if dtype.kind == "c":
+        return dtype.itemsize <= 16
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
 def on_device(dtype: DType) -> DType:
@@ -88,22 +98,29 @@ def on_device(dtype: DType) -> DType:
 
 
 def named_dtype(dtype: DType, asked: DType) -> DType:
-    """Return what the anonymous bytes stand for as which NumPy writes the small types of JAX.
+    """Return the extension dtype that a dtype of raw bytes stands for, or else `dtype` itself.
 
-    Two bytes are bfloat16, if floats are asked for. One can be several types, so it must be named.
+    `np.save` writes an extension dtype as raw bytes, such as "V2", and so loses its name. Two bytes
+    can only be bfloat16, if the caller has `asked` for any floating type. One byte can be several
+    types, so there `asked` must be the very one.
     """
-    if dtype.kind != "V" or dtype.isbuiltin == _USER_DEFINED or dtype.names is not None:
+    if dtype.kind != "V" or dtype.isbuiltin == _EXTENSION or dtype.names is not None:
         return dtype
     if dtype.itemsize == 2 and is_floating(asked):
         return np.dtype(jnp.bfloat16)
-    return asked if asked.isbuiltin == _USER_DEFINED and asked.itemsize == dtype.itemsize else dtype
+    if asked.isbuiltin == _EXTENSION and asked.itemsize == dtype.itemsize:
+        return asked
+    return dtype
 
 
 def cast(
     values: np.ndarray, dtype: DType, where: str = "", cure: str = "Turn on jax_enable_x64."
 ) -> np.ndarray:
-    """Convert values. Floats round, but a value that an integer type cannot hold is an error."""
-    values = _named(values, dtype)
+    """Convert values. Floats round, but a value that an integer type cannot hold is an error.
+
+    That error begins with `where`, which names the array, and ends with the advice in `cure`.
+    """
+    values = _view_as_named_dtype(values, dtype)
     if values.dtype == dtype:
         return values
     if native(values.dtype) == native(dtype):
@@ -112,37 +129,42 @@ def cast(
         result = values.astype(dtype)
         if jnp.issubdtype(native(dtype), jnp.inexact):
             return result
-        exact = np.array_equal(result.astype(values.dtype), values)
-        if exact and np.array_equal(result < 0, values < 0):
+        survives_round_trip = np.array_equal(result.astype(values.dtype), values)
+        # A round trip alone misses wrapping: -1 becomes 255 as a uint8, and -1 again as an int8.
+        if survives_round_trip and np.array_equal(result < 0, values < 0):
             return result
     raise MismatchError(
         f"{where} holds {values.dtype.name} values that do not fit {dtype.name}. {cure}"
     )
 
 
-def _named(values: np.ndarray, asked: DType) -> np.ndarray:
+def _view_as_named_dtype(values: np.ndarray, asked: DType) -> np.ndarray:
     dtype = named_dtype(values.dtype, asked)
     return values if dtype is values.dtype else values.view(dtype)
 
 
 def overflows(values: np.ndarray, result: np.ndarray) -> bool:
-    """Tell whether a cast to floats has met a value that lies outside their range."""
-    dtype, values = native(result.dtype), _named(values, result.dtype)
+    """Tell whether a cast of `values` to the floats in `result` met one outside their range."""
+    dtype = native(result.dtype)
+    values = _view_as_named_dtype(values, result.dtype)
     if not values.size or dtype == native(values.dtype) or not jnp.issubdtype(dtype, jnp.inexact):
         return False
     with np.errstate(all="ignore"):
         if is_floating(dtype):
-            low, high = float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+            low = float(jnp.finfo(dtype).min)
+            high = float(jnp.finfo(dtype).max)
             if low <= float(values.min()) and float(values.max()) <= high:
                 return False
-            infinity = np.array(np.inf).astype(dtype)
-            if np.isfinite(infinity):  # The smallest types clip, and have no NaN.
+            # What an overflow becomes depends on the dtype. The smallest types clip it to their
+            # range, some 8-bit floats make it NaN, and all others make it infinite.
+            overflowed = np.array(np.inf).astype(dtype)
+            if np.isfinite(overflowed):
                 return not ((values >= low) & (values <= high)).all()
-            if np.isnan(infinity):
+            if np.isnan(overflowed):
                 return bool((np.isnan(result) & ~np.isnan(values)).any())
         return bool((np.isfinite(values) & ~np.isfinite(result)).any())
 
 
 def cast_dtype(dtype: DType, floating: DType | None) -> DType:
-    """Return the dtype of an array after a cast of the floating leaves."""
+    """Return the dtype of an array once all floating leaves are cast to `floating`, if given."""
     return floating if floating is not None and is_floating(dtype) else dtype

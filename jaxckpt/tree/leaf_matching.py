@@ -1,4 +1,9 @@
-"""Whether one saved leaf fits one leaf of a template, and in what form it comes back."""
+"""Whether one saved leaf fits one leaf of a template, and in what form it comes back.
+
+Here `leaf` is always the template's: an array, a `ShapeDtypeStruct` or a Python value. The saved
+leaf is an `ArraySpec` or a `Value`. An array that fits becomes a `Wanted`, which is an order to
+read it later. A leaf that does not fit raises `MisfitError`.
+"""
 
 import functools
 from dataclasses import replace
@@ -30,7 +35,10 @@ from jaxckpt.tree.wanted import Wanted
 
 NUMBERS = (bool, int, float, complex)
 TEMPLATES_OWN = Value(["function", ""])
-"""Stands in an outline where a format, by its own rules, leaves a leaf to the template."""
+"""A saved leaf that fits any leaf of a template, and leaves it as it is.
+
+A format uses it where it never stores a value, as Equinox's does not for a string.
+"""
 
 
 class MisfitError(Exception):
@@ -42,22 +50,35 @@ class MisfitError(Exception):
 
 
 def meant_dtype(spec: ArraySpec, asked: Any) -> DType:
-    """Return an array's dtype. Anonymous bytes from another format are what the user asks for."""
-    is_open = spec.kind == "any" and isinstance(asked, np.dtype)
-    return named_dtype(spec.dtype, asked) if is_open else spec.dtype
+    """Return a saved array's dtype, or the `asked` one if another format stored it as raw bytes."""
+    if spec.kind == "any" and isinstance(asked, np.dtype):
+        return named_dtype(spec.dtype, asked)
+    return spec.dtype
 
 
 def fit_array(
     path: KeyPath, number: int, spec: ArraySpec, leaf: Any, floating: DType | None, follows: bool
 ) -> Wanted:
-    """Fit a saved array to a leaf. With `follows`, it is cast to the leaf's dtype."""
+    """Fit a saved array to a leaf of the template, or raise `MisfitError`.
+
+    Args:
+        path: The leaf's path.
+        number: The saved array's number.
+        spec: The saved array's shape and dtype.
+        leaf: The template's leaf.
+        floating: The dtype to which all floating arrays are cast, if the caller named one.
+        follows: Whether the array is cast to the leaf's dtype, as `dtype="like"` asks.
+    """
     asked = floating or getattr(leaf, "dtype", None)
-    dtype, castable = cast_dtype(meant_dtype(spec, asked), floating), False
+    dtype = cast_dtype(meant_dtype(spec, asked), floating)
     if type(leaf) in NUMBERS and not spec.shape and is_numeric(spec.dtype):
         return Wanted(path, number, spec, spec.dtype, leaf)  # It returns as a Python number.
-    if not _is_array(leaf):
+    if not _is_array_leaf(leaf):
         raise MisfitError(f"saved {kind_of(spec.abstract())}, wanted {kind_of(leaf)}")
+
+    castable = False
     if spec.prng is not None or not isinstance(leaf.dtype, np.dtype):
+        # One of the two is a typed PRNG key, whose dtype is not one of NumPy's.
         key_spec = _as_templates_key(spec, leaf)
         key = key_spec.abstract()
         if (key.shape, key.dtype) == (leaf.shape, leaf.dtype):
@@ -66,15 +87,21 @@ def fit_array(
         if dtype == leaf.dtype or native(dtype) == native(leaf.dtype):
             return Wanted(path, number, spec, leaf.dtype, leaf)
         if is_numeric(dtype) and is_numeric(leaf.dtype):
+            # A cast from complex to real numbers would drop the imaginary parts.
             castable = dtype.kind != "c" or leaf.dtype.kind == "c"
             if follows and castable:
                 return Wanted(path, number, spec, leaf.dtype, leaf)
             if on_device(dtype) == leaf.dtype and _stands_for_64_bits(leaf, spec, dtype):
                 return Wanted(path, number, spec, dtype, leaf)
-        elif dtype.kind == leaf.dtype.kind and dtype.kind in "SU":  # Their width follows the text.
+        elif dtype.kind == leaf.dtype.kind and dtype.kind in "SU":
+            # The width of a string dtype is only that of the longest text, so it may differ.
             return Wanted(path, number, spec, dtype, leaf)
-    after = "" if dtype == spec.dtype else f" and cast to {dtype}"
-    raise MisfitError(f"saved {kind_of(spec.abstract())}{after}, wanted {kind_of(leaf)}", castable)
+
+    cast_note = "" if dtype == spec.dtype else f" and cast to {dtype}"
+    raise MisfitError(
+        f"saved {kind_of(spec.abstract())}{cast_note}, wanted {kind_of(leaf)}",
+        cured_by_cast=castable,
+    )
 
 
 def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:
@@ -85,21 +112,29 @@ def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:
         return True
     if not isinstance(leaf, jax.ShapeDtypeStruct) or spec.kind == "jax":
         return False
-    # `jax.eval_shape` has narrowed the NumPy leaf that the state had here. If the format does not
-    # say that it was one, a sharding says that it was not.
+    # `jax.eval_shape` turns a 64-bit NumPy leaf into a 32-bit shape, which must still fit it. Where
+    # the format does not record whether the array was NumPy's, we assume so, unless the template
+    # gives it a sharding.
     return spec.kind != "any" or leaf.sharding is None
 
 
 def _as_templates_key(spec: ArraySpec, leaf: Any) -> ArraySpec:
-    """Return the data of a PRNG key as a typed key, or the reverse, if a leaf has that form."""
+    """Return the spec of a saved PRNG key in the form that a leaf has: typed, or bare uint32 data.
+
+    A spec that cannot take that form is returned as it is.
+    """
     if spec.prng is None:
-        name, shape = _generator_of(leaf.dtype)
-        is_data = native(spec.dtype) == np.uint32 and spec.shape == (*leaf.shape, *shape)
-        return replace(spec, kind="jax", prng=name, weak=False) if name and is_data else spec
-    # JAX takes bare data for a key of its default generator.
-    is_default = spec.abstract().dtype == jax.random.key_dtype()
-    is_data = isinstance(leaf.dtype, np.dtype) and leaf.dtype == spec.dtype
-    return replace(spec, prng=None) if is_default and is_data and leaf.shape == spec.shape else spec
+        generator, data_shape = _generator_of(leaf.dtype)
+        is_key_data = native(spec.dtype) == np.uint32 and spec.shape == (*leaf.shape, *data_shape)
+        if generator and is_key_data:
+            return replace(spec, kind="jax", prng=generator, weak=False)
+        return spec
+    # JAX takes bare data for a key of its default generator, so any other key must stay typed.
+    has_default_generator = spec.abstract().dtype == jax.random.key_dtype()
+    wants_key_data = isinstance(leaf.dtype, np.dtype) and leaf.dtype == spec.dtype
+    if has_default_generator and wants_key_data and leaf.shape == spec.shape:
+        return replace(spec, prng=None)
+    return spec
 
 
 @functools.cache
@@ -107,6 +142,7 @@ def _generator_of(dtype: Any) -> tuple[str | None, Shape]:
     """Return the name of the generator behind a dtype of keys, and the shape of a key's data."""
     if not jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return None, ()
+    # JAX tells these only of a key, and not of its dtype. Tracing gives us one without a device.
     names = []
 
     def data_of(key: jax.Array) -> jax.Array:
@@ -114,14 +150,20 @@ def _generator_of(dtype: Any) -> tuple[str | None, Shape]:
         return jax.random.key_data(key)
 
     shape = jax.eval_shape(data_of, jax.ShapeDtypeStruct((), dtype)).shape
-    return names[0] if isinstance(names[0], str) else None, shape
+    name = names[0] if isinstance(names[0], str) else None
+    return name, shape
 
 
 def fit_value(path: KeyPath, stored: Value | None, leaf: Any) -> Any:
-    """Fit a saved Python value, or the lack of one, to a leaf."""
+    """Fit a saved Python value to a leaf of the template, or raise `MisfitError`.
+
+    `stored` is None if nothing was saved at this path. The result is the finished value, or a
+    `Wanted` if a saved number is to become an array.
+    """
     if stored is TEMPLATES_OWN:
         return leaf
     if stored is None or stored.is_function:
+        # Code always comes from the template, so it need not have been saved.
         if is_function(leaf) or (stored is None and isinstance(leaf, type | np.dtype)):
             return leaf
         raise MisfitError(f"not saved, wanted {kind_of(leaf)}")
@@ -130,12 +172,14 @@ def fit_value(path: KeyPath, stored: Value | None, leaf: Any) -> Any:
         return leaf
     if type(value) is type(leaf) or (type(value) in NUMBERS and type(leaf) in NUMBERS):
         return value
-    if type(value) in NUMBERS and _is_array(leaf) and not leaf.shape:
+    if type(value) in NUMBERS and _is_array_leaf(leaf) and not leaf.shape:
         if _would_lose_digits(value, leaf):
             return value
         return _scalar_as_array(path, value, leaf)
-    codecs = [CODEC_BY_TYPE.get(type(one)) for one in (leaf, value)]
-    if codecs[0] and codecs[1] and codecs[0].name == codecs[1].name:  # The class was redefined.
+    # A class that is defined again, as in a notebook, is another type that has the same name.
+    leaf_codec = CODEC_BY_TYPE.get(type(leaf))
+    value_codec = CODEC_BY_TYPE.get(type(value))
+    if leaf_codec and value_codec and leaf_codec.name == value_codec.name:
         return value
     raise MisfitError(f"saved {kind_of(value)}, wanted {kind_of(leaf)}")
 
@@ -152,6 +196,7 @@ def _would_lose_digits(value: Any, leaf: Any) -> bool:
 
 
 def _scalar_as_array(path: KeyPath, value: Any, leaf: Any) -> Wanted:
+    """Return a saved Python number as an array of the leaf's dtype, if that can hold it."""
     given = np.asarray(value)
     numeric = isinstance(leaf.dtype, np.dtype) and is_numeric(leaf.dtype)
     if numeric and is_numeric(given.dtype) and (given.dtype.kind != "c" or leaf.dtype.kind == "c"):
@@ -164,7 +209,7 @@ def _scalar_as_array(path: KeyPath, value: Any, leaf: Any) -> Wanted:
     raise MisfitError(f"saved {value!r:.40}, which does not fit {kind_of(leaf)}")
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array_leaf(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
 
 
@@ -172,4 +217,4 @@ def kind_of(leaf: Any) -> str:
     """Return what a leaf is, for a message."""
     if isinstance(leaf, Record):
         return "a type that is not registered here"
-    return signature(leaf) if _is_array(leaf) else type(leaf).__name__
+    return signature(leaf) if _is_array_leaf(leaf) else type(leaf).__name__

@@ -1,4 +1,18 @@
-"""A pytree without its array data: the one description that every format shares."""
+"""A pytree without its array data: the one description that every format shares.
+
+An outline is a tree and a list of `ArraySpec`s. Each place in the tree holds a `Child`, which is
+one of three things:
+
+- a `Node`, for a container such as a dict, a list or a registered class;
+- a `Value`, for a leaf that is no array, such as a step count or a string;
+- an `int`, for an array. This "number" of the array is its position in the list of specs.
+
+An array that stands at several paths is "tied", and has the same number at each. A "template" is
+the pytree that a caller passes as `like`, to say what form a restored tree should have.
+
+The functions that traverse a tree keep a stack of their own, so that a deep tree does not meet
+Python's limit on recursion.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,14 +28,24 @@ from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.regions import Shape
 
 ArrayKind = Literal["jax", "numpy", "scalar", "any"]
-"""What a leaf was. "scalar" is a NumPy scalar; "any" comes from a format that does not say."""
+"""The type that an array had when it was saved.
+
+"scalar" is a NumPy scalar, and "any" comes from a format that does not record the type.
+"""
 
 AxisSpec = tuple[str, ...] | str | None
+"""One entry of a `PartitionSpec`: the mesh axes over which one axis of an array is split."""
 
 
 @dataclass(frozen=True)
 class MeshLayout:
-    """A mesh by name and position, so that it can be written down and looked for elsewhere."""
+    """A device mesh as plain data, so that it can be stored, and built again in another job.
+
+    Attributes:
+        names: The name of each axis.
+        shape: The number of devices along each axis.
+        types: The name of each axis's `AxisType`.
+    """
 
     names: tuple[str, ...]
     shape: Shape
@@ -51,7 +75,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """An array as it is stored. For a typed PRNG key, `shape` and `dtype` are those of its data."""
+    """An array as it is stored, without its data.
+
+    Attributes:
+        shape: Its shape. For a typed PRNG key, this is the shape of `jax.random.key_data(key)`.
+        dtype: Its dtype. For a typed PRNG key, this too is that of the key's data.
+        kind: Whether it was a JAX array, a NumPy array or a NumPy scalar.
+        weak: Whether it was weakly typed, as `jnp.asarray(1.0)` is.
+        prng: For a typed PRNG key, the name of its generator.
+        layout: The devices that it was committed to, if that is known.
+    """
 
     shape: Shape
     dtype: DType
@@ -87,7 +120,11 @@ def signature(array: Any) -> str:
 
 @dataclass(frozen=True, eq=False)
 class SavedWhole:
-    """While a template is matched, the data of a saved leaf that stands for a subtree."""
+    """A saved subtree that is restored as one unit, into an `Opaque` or a `Stateful`.
+
+    While a template is matched, `Value(SavedWhole(root))` takes the subtree's place, so that it
+    counts as a single leaf. It is never stored.
+    """
 
     root: "Child"
 
@@ -100,12 +137,12 @@ class Value:
 
     @property
     def is_function(self) -> bool:
-        """Whether only a template can supply it."""
+        """Whether it is a function. Only the name is stored, so a template must supply the code."""
         return type(self.data) is list and self.data[:1] == ["function"]
 
     @property
     def is_whole(self) -> bool:
-        """Whether it stands for a subtree."""
+        """Whether it stands for a whole subtree, as `SavedWhole` explains."""
         return type(self.data) is SavedWhole
 
 
@@ -113,13 +150,26 @@ NodeKind = Literal[
     "none", "dict", "list", "tuple", "OrderedDict", "defaultdict", "namedtuple",
     "custom", "nnx", "registered", "per_process",
 ]  # fmt: skip
+"""The type of a container. Most are named after a Python type, and the others are:
 
+- "none": `None`, which JAX treats as a container without children;
+- "custom": an instance of a class that is registered with JAX, an NNX Variable included;
+- "nnx": an NNX module that is not inside another;
+- "registered": an object that is stored as one child, `value`, such as an `Opaque`, or an instance
+  of a type given to `jaxckpt.register`;
+- "per_process": a `PerProcess`.
+"""
 
 Names = tuple[str | None, ...]
+"""A name of an attribute for each position, or None where it is not known."""
 
 
 class Attributes(NamedTuple):
-    """In a node without keys, the attribute that holds each part, or None if that is not known."""
+    """The attributes in which an object keeps its children and its static data.
+
+    They are recorded for a class that gives JAX no keys for its children, in case the class lists
+    them in another order when it is restored.
+    """
 
     children: Names
     static: Names
@@ -132,19 +182,20 @@ class Node:
 
     kind: NodeKind
     keys: Sequence[Hashable]
+    """The key of each child: a dict key, an index, or the name of a field."""
     children: list["Child"]
     name: str = ""
-    """The class, as `module:name`."""
+    """The class, as `module:name`. It is empty for Python's own containers."""
     static: bytes | None = None
-    """The packed static data. None when only a template can supply it."""
+    """The class's static (auxiliary) data as MessagePack. None if there is none to be stored."""
     live: Any = None
-    """The object that this node describes, when it is at hand."""
+    """The Python object that this node describes. None if the node was read from a file."""
     identity: int | None = None
     """For an NNX Variable or module, a number that is the same at each of its paths."""
     settings: bytes | None = None
-    """The plain part of its static data, packed, to be compared with a template's."""
+    """The numbers and text in its static data as MessagePack, to be compared with a template's."""
     attributes: Attributes | None = None
-    """What tells its children apart where its keys only number them."""
+    """The attributes that hold its children, if its keys are only their positions."""
 
 
 Child: TypeAlias = Node | Value | int
@@ -164,19 +215,23 @@ class Outline:
 
     def array_paths(self) -> dict[int, KeyPath]:
         """Return the first path of each array."""
+        # In reverse order, the first path of a tied array is written last, and so is kept.
         return {leaf: path for path, leaf in reversed(leaves(self.root)) if type(leaf) is int}
 
 
 def walk(root: Child) -> Iterator[tuple[KeyPath, Child]]:
     """Yield every node and leaf with its path, parents first."""
     yield (), root
-    stack = [((), zip(root.keys, root.children, strict=True))] if type(root) is Node else []
+    if type(root) is not Node:
+        return
+    stack = [((), zip(root.keys, root.children, strict=True))]
     while stack:
         prefix, items = stack[-1]
         for key, child in items:
             path: Any = (*prefix, key)
             yield path, child
             if type(child) is Node:
+                # Go down first. `items` is an iterator, so this loop later resumes where it was.
                 stack.append((path, zip(child.keys, child.children, strict=True)))
                 break
         else:
@@ -191,7 +246,13 @@ def leaves(root: Child) -> list[tuple[KeyPath, Value | int]]:
 def fold(
     root: Child, on_leaf: Callable[[Any], Any], on_node: Callable[[Node, list[Any]], Any]
 ) -> Any:
-    """Combine a tree from the leaves up, in the order of `leaves`, at any depth."""
+    """Combine a tree into one result, from the leaves up.
+
+    Args:
+        root: The tree.
+        on_leaf: Returns the result for a leaf. It is called in the order of `leaves(root)`.
+        on_node: Returns the result for a node, given the node and its children's results.
+    """
     if type(root) is not Node:
         return on_leaf(root)
     stack: list[tuple[Node, Iterator[Child], list[Any]]] = [(root, iter(root.children), [])]
@@ -207,16 +268,26 @@ def fold(
             result = on_node(node, results)
             if not stack:
                 return result
-            stack[-1][2].append(result)
+            _, _, parent_results = stack[-1]
+            parent_results.append(result)
 
 
 def with_children(node: Node, children: list[Child], keep_object: bool = True) -> Node:
     """Return a node like this one with other children under the same keys."""
-    live = node.live if keep_object else None
-    traits = node.identity, node.settings, node.attributes
-    return Node(node.kind, node.keys, children, node.name, node.static, live, *traits)
+    # `dataclasses.replace` would be much slower, and this runs for every node of a tree.
+    return Node(
+        node.kind,
+        node.keys,
+        children,
+        name=node.name,
+        static=node.static,
+        live=node.live if keep_object else None,
+        identity=node.identity,
+        settings=node.settings,
+        attributes=node.attributes,
+    )
 
 
 def without_objects(node: Node, children: list[Child]) -> Node:
-    """Return a node that no longer keeps the user's object, and so its arrays, alive."""
+    """Like `with_children`, but drop `live`, which would keep the user's arrays in memory."""
     return with_children(node, children, keep_object=False)

@@ -1,6 +1,12 @@
-"""Put a pytree together again: from saved nodes, or in the shape of a template."""
+"""Put a pytree together again: from saved nodes, or in the shape of a template.
+
+This is the reverse of `describe.py`. `rebuild` serves a restore without a template, and must find
+each class by its saved name. Where it cannot, a `Record` stands in. `rebuild_like` serves a restore
+with a template, whose own objects supply the classes and their static data.
+"""
 
 import contextlib
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -20,8 +26,8 @@ from jaxckpt.tree.values import (
     unpack,
 )
 
-# A file does not get to choose what is called when a key is missing, beyond these.
-_FACTORIES = (None, bool, bytes, complex, dict, float, int, list, set, str, tuple, OrderedDict)
+# A `defaultdict` calls its factory for a missing key, so a file must not be free to name any class.
+_SAFE_FACTORIES = (None, bool, bytes, complex, dict, float, int, list, set, str, tuple, OrderedDict)
 
 
 def rebuild(root: Child, values: Sequence[Any]) -> Any:
@@ -30,16 +36,17 @@ def rebuild(root: Child, values: Sequence[Any]) -> Any:
     variables: dict[Hashable, Any] = {}
 
     def on_node(node: Node, children: list[Any]) -> Any:
-        built = _saved(node, children)
+        built = _build_saved(node, children)
         if node.identity is None or node.kind != "custom":
             return built
-        # Another path of this Variable may have lost leaves to `select`, or got others by `rename`.
+        # An NNX Variable that was saved at several paths becomes one object again. Its leaves are
+        # part of the key, since `select` or `rename` may have changed them at only some paths.
         return variables.setdefault((node.identity, repr(leaves(node))), built)
 
     return fold(root, lambda _: next(remaining), on_node)
 
 
-def _plain(node: Node, children: list[Any]) -> Any:
+def _build_plain(node: Node, children: list[Any]) -> Any:
     """Build a node that needs no class and no static data. Others give NotImplemented."""
     match node.kind:
         case "dict":
@@ -53,14 +60,16 @@ def _plain(node: Node, children: list[Any]) -> Any:
         case "OrderedDict":
             return OrderedDict(zip(node.keys, children, strict=True))
         case "per_process":
+            # It has a child for each process, unless this process's value has been chosen.
             return PerProcess(children[0] if len(children) == 1 else children)
         case "registered":
             return decode_registered(node.name, children[0])
     return NotImplemented
 
 
-def _saved(node: Node, children: list[Any]) -> Any:
-    built = _plain(node, children)
+def _build_saved(node: Node, children: list[Any]) -> Any:
+    """Build a node from what was saved of it, or a `Record` if that is too little."""
+    built = _build_plain(node, children)
     if built is not NotImplemented:
         return built
     if node.kind == "namedtuple":
@@ -71,23 +80,27 @@ def _saved(node: Node, children: list[Any]) -> Any:
             static = decode_value(unpack(node.static), exact=True)
             if node.kind == "custom":
                 return _unflatten(node, static, children)
-            if node.kind == "defaultdict" and any(static is known for known in _FACTORIES):
+            if node.kind == "defaultdict" and any(static is known for known in _SAFE_FACTORIES):
                 return defaultdict(static, items)
     name = node.name or "collections:defaultdict"
     return Record(Origin(node.kind, name, node.static, node.settings, node.attributes), items)
 
 
-def _unflatten(node: Node, saved: Any, children: list[Any]) -> Any:
+def _unflatten(node: Node, saved_static: Any, children: list[Any]) -> Any:
+    """Build an instance of a class that is registered with JAX, or raise `AbsentError`."""
     cls = find_class(node.name)
+    # A file must not hand static data of its own choice to Python's containers, or to ours.
     if cls is None or cls.__module__ in ("builtins", "collections", Record.__module__):
         raise AbsentError(node.name)
-    if not jax.tree_util.is_tree_node(cls) or any(type(c) is Placeholder for c in children):
+    lacks_functions = any(type(child) is Placeholder for child in children)
+    if not jax.tree_util.is_tree_node(cls) or lacks_functions:
         raise AbsentError(node.name)
     try:
-        static, fields = saved
+        static, fields = saved_static
         if fields == field_names(cls) and _same_fields(cls, static, len(children)):
             return build_in_order(cls, node, static, children)
-    except Exception as error:  # The class has changed, refuses them, or has no known order.
+    except Exception as error:
+        # The class has changed, refuses these children, or lists them in an unknown order.
         raise AbsentError(node.name) from error
     raise AbsentError(node.name)
 
@@ -116,35 +129,60 @@ def rebuild_like(
     variants: Mapping[Node, Hashable] | None = None,
     in_place: Mapping[int, Hashable] | None = None,
 ) -> Any:
-    """Return a copy of a described template with other leaves, given in order.
+    """Return a copy of a template with other leaves.
 
-    A Variable or module that stands at several paths is copied once for each of its `variants`.
-    For the variant that `in_place` has under its `id`, it is updated instead.
+    Args:
+        root: The template, as `describe` gives it.
+        values: The new leaves, in order.
+        variants: The result of `ties.variants_of`. An NNX Variable or module that stands at several
+            paths is copied once for each of its variants.
+        in_place: By the `id` of a Variable or module, the variant for which the template's own
+            object is updated, and not copied.
     """
-    remaining, copier = iter(values), nnx.Copier(in_place or {})
-    variables: dict[Hashable, Any] = {}
+    remaining = iter(values)
+    copier = _TemplateCopier(variants or {}, in_place or {})
+    return fold(root, lambda _: next(remaining), copier.build_node)
 
-    def on_node(node: Node, children: list[Any]) -> Any:
+
+class _TemplateCopier:
+    """Builds the nodes of one call of `rebuild_like`, and keeps shared NNX objects shared."""
+
+    def __init__(self, variants: Mapping[Node, Hashable], in_place: Mapping[int, Hashable]) -> None:
+        self._variants = variants
+        self._in_place = in_place
+        self._variables: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def _graph_copier(self) -> nnx.Copier:
+        return nnx.Copier(self._in_place)
+
+    def build_node(self, node: Node, children: list[Any]) -> Any:
         if not node.name or type(node.live) is Record:
-            return _like(node, children)
-        variant = variants.get(node) if variants else None
+            return _build_like(node, children)
         if node.kind in ("nnx", "dict"):
-            part = nnx.GraphState(node.live, zip(node.keys, children, strict=True), variant)
-            return copier.copy(node.live, part) if node.kind == "nnx" else part
-        if node.identity is None:
-            return _like(node, children)
-        if (key := (node.identity, variant)) not in variables:
-            if copier.is_in_place(node.live, variant):
-                variables[key] = nnx.set_value(node.live, children[0])
+            # A "dict" with a class is a module or a container inside an NNX module. Those only
+            # collect their new state, and the outermost module is then copied as one graph.
+            items = zip(node.keys, children, strict=True)
+            state = nnx.GraphState(node.live, items, self._variants.get(node))
+            return self._graph_copier.copy(node.live, state) if node.kind == "nnx" else state
+        if node.identity is not None:
+            return self._build_variable(node, children)
+        return _build_like(node, children)
+
+    def _build_variable(self, node: Node, children: list[Any]) -> Any:
+        variant = self._variants.get(node)
+        key = (node.identity, variant)
+        if key not in self._variables:
+            if self._graph_copier.is_in_place(node.live, variant):
+                self._variables[key] = nnx.set_value(node.live, children[0])
             else:
-                variables[key] = _like(node, children)
-        return variables[key]
-
-    return fold(root, lambda _: next(remaining), on_node)
+                self._variables[key] = _build_like(node, children)
+        return self._variables[key]
 
 
-def _like(node: Node, children: list[Any]) -> Any:
-    built = _plain(node, children)
+def _build_like(node: Node, children: list[Any]) -> Any:
+    """Build a copy of the template's object at a node, with other children."""
+    built = _build_plain(node, children)
     if built is not NotImplemented:
         return built
     items = zip(node.keys, children, strict=True)
@@ -154,4 +192,5 @@ def _like(node: Node, children: list[Any]) -> Any:
         return defaultdict(node.live.default_factory, items)
     if nnx.is_variable(node.live) and nnx.is_mutable(node.live):
         return nnx.with_value(node.live, children[0])
-    return one_level(node.live)[1].unflatten(children)
+    _, structure = one_level(node.live)
+    return structure.unflatten(children)

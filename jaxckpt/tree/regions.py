@@ -1,4 +1,9 @@
-"""Boxes inside an array, and grids that cut an array into boxes."""
+"""Boxes inside an array, and grids that cut an array into boxes.
+
+A "region" is a box, given as a start and a stop on each axis: `x[0:4, 2:6]` is `((0, 4), (2, 6))`.
+Shards, and the parts of an array that are read or written at once, are all regions. A `Grid` cuts a
+whole array into regions, which are called its "cells".
+"""
 
 import itertools
 import math
@@ -14,7 +19,7 @@ Shape = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
 
-_PAGE = 4096
+_PAGE_BYTES = 4096
 
 
 def whole(shape: Shape) -> Region:
@@ -35,36 +40,69 @@ def extent(region: Region) -> Shape:
 
 def overlap(a: Region, b: Region) -> Region | None:
     """Return what two regions share, or None."""
-    shared = tuple((max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b, strict=True))
+    shared = tuple(
+        (max(a_start, b_start), min(a_stop, b_stop))
+        for (a_start, a_stop), (b_start, b_stop) in zip(a, b, strict=True)
+    )
     return shared if all(start < stop for start, stop in shared) else None
 
 
 def relative(region: Region, outer: Region) -> Region:
-    """Return a region as seen from the corner of `outer`."""
-    return tuple((a - base, b - base) for (a, b), (base, _) in zip(region, outer, strict=True))
+    """Return a region in coordinates that start at the first corner of `outer`."""
+    return tuple(
+        (start - origin, stop - origin)
+        for (start, stop), (origin, _) in zip(region, outer, strict=True)
+    )
 
 
 def slices(region: Region, outer: Region | None = None) -> tuple[Any, ...]:
-    """Return the index of a region in an array that holds `outer`. It gives a view, even in 0-d."""
+    """Return the index that selects a region, in an array that holds only the region `outer`."""
     inner = region if outer is None else relative(region, outer)
+    # The ellipsis makes NumPy return a view of a 0-d array too, and not a scalar.
     return (*itertools.starmap(slice, inner), ...)
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
-    """Yield the few regions that make up the C-order elements `start` to `stop`, in order."""
+    """Yield, in order, the few regions that hold the elements `array.ravel()[start:stop]`."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     while start < stop:
         corner = [start // stride % length for stride, length in zip(strides, shape, strict=True)]
-        axis = next(a for a, s in enumerate(strides) if start % s == 0 and start + s <= stop)
+        # The largest box lies along the outermost axis of which a whole row starts here and fits.
+        axis = next(
+            axis
+            for axis, stride in enumerate(strides)
+            if start % stride == 0 and start + stride <= stop
+        )
         rows = min(shape[axis] - corner[axis], (stop - start) // strides[axis])
-        fixed = tuple((i, i + 1) for i in corner[:axis])
-        yield (*fixed, (corner[axis], corner[axis] + rows), *whole(shape[axis + 1 :]))
+        outer_axes = tuple((index, index + 1) for index in corner[:axis])
+        yield (*outer_axes, (corner[axis], corner[axis] + rows), *whole(shape[axis + 1 :]))
         start += rows * strides[axis]
+
+
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def _rows_per_slab(length: int, row_bytes: int, limit: int) -> int:
+    """Return how many rows go into each cell, to cut an axis evenly into cells within `limit`."""
+    most_rows = max(1, limit // row_bytes)
+    slab_count = _divide_rounding_up(length, most_rows)
+    rows = _divide_rounding_up(length, slab_count)
+    # A multiple of this many rows ends at the end of a page. Rounding to one is worth it only if
+    # that changes the size of a cell by an eighth at most.
+    unit = _PAGE_BYTES // math.gcd(row_bytes, _PAGE_BYTES)
+    if 8 * unit <= rows:
+        return min(_divide_rounding_up(rows, unit), most_rows // unit) * unit
+    return rows
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Cuts along each axis, from 0 to its length. The cells are numbered in C order."""
+    """A division of an array into cells, which are numbered in C order.
+
+    Attributes:
+        cuts: For each axis, the boundaries of the cells, from 0 to the length of the axis.
+    """
 
     cuts: tuple[tuple[int, ...], ...]
 
@@ -74,30 +112,26 @@ class Grid:
 
         A cell is a whole number of memory pages where it can be, which suits direct I/O.
         """
-        cuts = [(0, length) for length in shape]
+        cuts: list[tuple[int, ...]] = [(0, length) for length in shape]
         if math.prod(shape) * itemsize <= limit:
             return cls(tuple(cuts))
-        found: list[tuple[int, ...]] = list(cuts)
         for axis, length in enumerate(shape):
-            row = math.prod(shape[axis + 1 :]) * itemsize
-            most = max(1, limit // row)
-            rows = -(-length // -(-length // most))
-            unit = _PAGE // math.gcd(row, _PAGE)
-            if 8 * unit <= rows:
-                rows = min(-(-rows // unit), most // unit) * unit
-            found[axis] = (*range(0, length, rows), length)
-            if row <= limit:
+            row_bytes = math.prod(shape[axis + 1 :]) * itemsize
+            rows = _rows_per_slab(length, row_bytes, limit)
+            cuts[axis] = (*range(0, length, rows), length)
+            # The next axis is cut too only if a single row of this one is above the limit.
+            if row_bytes <= limit:
                 break
-        return cls(tuple(found))
+        return cls(tuple(cuts))
 
     def tiled(self, shape: Shape) -> "Grid":
         """Repeat this grid until it covers `shape`."""
-        return Grid(
-            tuple(
-                (*(base + cut for base in range(0, length, cuts[-1]) for cut in cuts[:-1]), length)
-                for cuts, length in zip(self.cuts, shape, strict=True)
-            )
-        )
+        tiled_cuts = []
+        for cuts, length in zip(self.cuts, shape, strict=True):
+            tile_starts = range(0, length, cuts[-1])
+            cell_starts = [start + cut for start in tile_starts for cut in cuts[:-1]]
+            tiled_cuts.append((*cell_starts, length))
+        return Grid(tuple(tiled_cuts))
 
     @cached_property
     def counts(self) -> Shape:
@@ -114,12 +148,13 @@ class Grid:
         """Return the region of one cell."""
         spans = []
         for cuts in reversed(self.cuts):
-            cell, i = divmod(cell, len(cuts) - 1)
-            spans.append((cuts[i], cuts[i + 1]))
+            cell, index = divmod(cell, len(cuts) - 1)
+            spans.append((cuts[index], cuts[index + 1]))
         return tuple(reversed(spans))
 
     def volumes(self) -> np.ndarray:
         """Return the number of elements in each cell."""
+        # Most grids have a single cell, and for those the NumPy calls below are needlessly slow.
         if all(len(cuts) == 2 for cuts in self.cuts):
             return np.array([math.prod(cuts[1] - cuts[0] for cuts in self.cuts)], np.int64)
         volumes = np.ones(1, np.int64)
@@ -131,6 +166,6 @@ class Grid:
         """Return the cells that overlap a region."""
         cells = [0]
         for cuts, (start, stop) in zip(self.cuts, region, strict=True):
-            along = range(bisect_right(cuts, start) - 1, bisect_left(cuts, stop))
-            cells = [cell * (len(cuts) - 1) + i for cell in cells for i in along]
+            indices = range(bisect_right(cuts, start) - 1, bisect_left(cuts, stop))
+            cells = [cell * (len(cuts) - 1) + index for cell in cells for index in indices]
         return cells

@@ -1,6 +1,13 @@
 """What a template shares among several paths, and whether a checkpoint lets it stay shared.
 
-An NNX Variable or module, or a `jax.Ref`, is one object however many paths lead to it.
+An NNX Variable or module, or a `jax.Ref`, is one object however many paths lead to it. Those paths
+are "tied", as an embedding often is to the output layer. They stay tied in the result if they were
+saved as one. If they were saved with different values, the object has to come apart.
+
+- An "owner" is an NNX Variable or module above a leaf. A "graph" is a module with all it holds.
+- A leaf is "loose" if it lies in a module but in none of its Variables, as a plain number does.
+- A "slot" is a leaf's place in its innermost owner. Tied paths have the same slot.
+- A "variant" is one of the copies that an object becomes when it comes apart.
 """
 
 from collections import defaultdict
@@ -9,12 +16,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt.tree.outline import Child, Node, Value, walk
+from jaxckpt.tree.outline import Child, Node, NodeKind, Value, walk
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.values import pack
 
 SameValues = Callable[[int, int], bool]
 """Tells whether two arrays of a checkpoint count as one, though they are stored apart."""
+
+_VARIABLE_KIND = "custom"
+"""The kind of node that an NNX Variable has. An owner of any other kind is a module."""
 
 
 def _is_owner(node: Node) -> bool:
@@ -22,18 +32,31 @@ def _is_owner(node: Node) -> bool:
 
 
 class Paths:
-    """The nodes and leaves of a tree, each in order and by path."""
+    """The nodes and leaves of a tree, each in order and by path.
+
+    Attributes:
+        kinds: The kinds of node that the tree has.
+        has_classes: Whether any node is an instance of a class other than Python's containers.
+        has_owners: Whether any node is an NNX Variable or module.
+    """
 
     def __init__(self, root: Child) -> None:
         self.root = root
         self.nodes: dict[KeyPath, Node] = {}
         self.leaves: dict[KeyPath, Any] = {}
+        self.kinds: set[NodeKind] = set()
+        self.has_classes = False
+        self.has_owners = False
         for path, child in walk(root):
-            if type(child) is Node:
-                self.nodes[path] = child
-            else:
+            if type(child) is not Node:
                 self.leaves[path] = child
-        self.has_owners = any(map(_is_owner, self.nodes.values()))
+                continue
+            self.nodes[path] = child
+            self.kinds.add(child.kind)
+            if child.name:
+                self.has_classes = True
+            if _is_owner(child):
+                self.has_owners = True
 
     def owners(self, path: KeyPath) -> list[tuple[int, Node]]:
         """Return the Variables and modules above a leaf, outermost first, each with its depth."""
@@ -44,28 +67,44 @@ class Paths:
 
     def graph_of(self, path: KeyPath) -> KeyPath | None:
         """Return the path of the outermost module above a leaf, if there is one."""
-        return next((path[:n] for n, node in self.owners(path) if node.kind != "custom"), None)
+        for depth, owner in self.owners(path):
+            if owner.kind != _VARIABLE_KIND:
+                return path[:depth]
+        return None
 
     def is_loose_in_graph(self, path: KeyPath) -> bool:
         """Tell whether a leaf lies in a module, and in none of its Variables."""
-        return any(node.kind != "custom" for _, node in self.owners(path)[-1:])
+        owners = self.owners(path)
+        if not owners:
+            return False
+        _, innermost = owners[-1]
+        return innermost.kind != _VARIABLE_KIND
 
     def slot(self, path: KeyPath) -> Hashable:
-        """Return what the paths of a leaf in one shared object have in common, or None."""
-        for depth, node in self.owners(path)[-1:]:
-            return None if node.identity is None else (node.identity, path[depth:])
-        return None
+        """Return a leaf's place in its innermost owner. None means that this is not known."""
+        owners = self.owners(path)
+        if not owners:
+            return None
+        depth, innermost = owners[-1]
+        if innermost.identity is None:
+            return None
+        return innermost.identity, path[depth:]
 
 
 class Choice(NamedTuple):
     """What one leaf of a template gets."""
 
     saved_at: KeyPath | None
-    """The saved leaf, if there is one."""
+    """The path of the saved leaf, if there is one."""
     taken: bool
-    """False if it keeps the template's value."""
+    """False if `select` leaves it out, so that it keeps the template's value."""
     variant: int = 0
-    """Leaves that were one in the template stay one where this is equal."""
+    """Leaves that are tied in the template stay tied where this is equal."""
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether it gets a saved value."""
+        return self.taken and self.saved_at is not None
 
 
 def follow(
@@ -75,20 +114,43 @@ def follow(
     extra: list[KeyPath],
     same_values: SameValues,
 ) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
-    """Return the choices and the extra saved leaves once every tie is accounted for.
+    """Return the choices, and the saved leaves that no leaf gets, once every tie is accounted for.
 
-    NNX's own state lists a shared Variable once, and a module has it under every path. Either may
-    be the checkpoint of the other.
+    `nnx.state` lists a shared Variable under one path, and a module has it under all of them. A
+    checkpoint of either must fit the other as a template.
     """
-    if repeated := {saved.slot(p) for p in extra if saved.graph_of(p) is not None} - {None}:
-        slots = {p: saved.slot(c.saved_at) for p, c in choices.items() if c.saved_at is not None}
-        reached = {path: slot for path, slot in slots.items() if slot in repeated}
-        choices = choices | {path: choices[path]._replace(taken=True) for path in reached}
-        placed = set(reached.values())
-        extra = [p for p in extra if saved.graph_of(p) is None or saved.slot(p) not in placed]
+    choices, extra = _merge_saved_ties(saved, choices, extra)
     if template.has_owners:
         choices = choices | _references_in_modules(template, choices)
-    return choices | _shared(template, saved, choices, same_values), extra
+    choices = choices | _choices_for_tied_leaves(template, saved, choices, same_values)
+    return choices, extra
+
+
+def _merge_saved_ties(
+    saved: Paths, choices: dict[KeyPath, Choice], extra: list[KeyPath]
+) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
+    """Deal with a saved module's ties, of whose paths the template has only some.
+
+    The other paths are not extra, since their value is restored. `extra` holds only selected
+    leaves, so a leaf that is tied to one of them is selected too.
+    """
+    extra_slots = {saved.slot(path) for path in extra if saved.graph_of(path) is not None}
+    extra_slots.discard(None)
+    if not extra_slots:
+        return choices, extra
+    choices = dict(choices)
+    restored_slots = set()
+    for path, choice in choices.items():
+        slot = None if choice.saved_at is None else saved.slot(choice.saved_at)
+        if slot in extra_slots:
+            choices[path] = choice._replace(taken=True)
+            restored_slots.add(slot)
+    still_extra = [
+        path
+        for path in extra
+        if saved.graph_of(path) is None or saved.slot(path) not in restored_slots
+    ]
+    return choices, still_extra
 
 
 def _references_in_modules(
@@ -101,14 +163,16 @@ def _references_in_modules(
             groups[id(leaf)].append(path)
     changed = {}
     for paths in groups.values():
-        for path in (path for path in paths if choices[path].saved_at is None):
+        for path in paths:
+            if choices[path].saved_at is not None:
+                continue
             saved_at = _saved_path(template, path, paths, choices)
-            taken = any(choices[one].taken for one in paths if choices[one].saved_at == saved_at)
+            taken = any(choices[tied].taken for tied in paths if choices[tied].saved_at == saved_at)
             changed[path] = Choice(saved_at, taken)
     return changed
 
 
-def _shared(
+def _choices_for_tied_leaves(
     template: Paths, saved: Paths, choices: Mapping[KeyPath, Choice], same_values: SameValues
 ) -> dict[KeyPath, Choice]:
     """Return new choices for the leaves that a template has under several paths.
@@ -118,67 +182,99 @@ def _shared(
     """
     groups: dict[Hashable, list[KeyPath]] = defaultdict(list)
     for path, leaf in template.leaves.items():
-        slot = template.slot(path) or (id(leaf) if type(leaf) is jax.Ref else None)
+        slot = template.slot(path)
         if slot is not None:
             groups[slot].append(path)
+        elif type(leaf) is jax.Ref:
+            groups[id(leaf)].append(path)
     changed: dict[KeyPath, Choice] = {}
-    for paths in (paths for paths in groups.values() if len(paths) > 1):
+    for paths in groups.values():
+        if len(paths) == 1:
+            continue
         saved_paths = {path: _saved_path(template, path, paths, choices) for path in paths}
-        variants: list[list[KeyPath]] = []
-        for path, saved_at in saved_paths.items():
-            alike = (
-                v for v in variants if _were_one(saved, saved_paths[v[0]], saved_at, same_values)
-            )
-            if (variant := next(alike, None)) is None:
-                variants.append([path])
-            else:
-                variant.append(path)
-        for number, members in enumerate(variants):
+        for variant, members in enumerate(_split_into_variants(saved, saved_paths, same_values)):
             taken = any(choices[path].taken for path in members)
-            changed |= dict.fromkeys(members, Choice(saved_paths[members[0]], taken, number))
+            for path in members:
+                changed[path] = Choice(saved_paths[members[0]], taken, variant)
     return changed
 
 
+def _split_into_variants(
+    saved: Paths, saved_paths: Mapping[KeyPath, KeyPath | None], same_values: SameValues
+) -> list[list[KeyPath]]:
+    """Split tied paths into those that were saved as one, given the saved path of each."""
+    variants: list[list[KeyPath]] = []
+    for path, saved_at in saved_paths.items():
+        for members in variants:
+            if _were_one(saved, saved_paths[members[0]], saved_at, same_values):
+                members.append(path)
+                break
+        else:
+            variants.append([path])
+    return variants
+
+
 def _saved_path(
-    template: Paths, path: KeyPath, group: list[KeyPath], choices: Mapping[KeyPath, Choice]
+    template: Paths, path: KeyPath, tied: list[KeyPath], choices: Mapping[KeyPath, Choice]
 ) -> KeyPath | None:
-    """Return the saved leaf for one path of a shared object, or else that of its nearest."""
-    if choices[path].saved_at is None and (graph := template.graph_of(path)) is not None:
-        saved = (other for other in group if choices[other].saved_at is not None)
-        found = [other for other in saved if _may_follow(template, graph, other)]
-        for depth in reversed(range(len(path))):
-            for other in found:
-                if other[:depth] == path[:depth]:
-                    return choices[other].saved_at
-    return choices[path].saved_at
+    """Return the saved leaf for one of some tied paths. Failing that, use the nearest other's."""
+    if choices[path].saved_at is not None:
+        return choices[path].saved_at
+    graph = template.graph_of(path)
+    if graph is None:
+        return None
+    candidates = [
+        other
+        for other in tied
+        if choices[other].saved_at is not None and _may_follow(template, graph, other)
+    ]
+    # The nearest is the one with the longest common prefix.
+    for depth in reversed(range(len(path))):
+        for other in candidates:
+            if other[:depth] == path[:depth]:
+                return choices[other].saved_at
+    return None
 
 
 def _may_follow(template: Paths, graph: KeyPath, other: KeyPath) -> bool:
-    """Tell whether the module at `graph` is meant to stay tied to another path.
+    """Tell whether a leaf of the module at `graph` may take the value saved for the path `other`.
 
-    An EMA that starts as the model itself, or as its `nnx.state`, shares Variables only at first.
+    It may not if the two are tied only by the way that the template was made. A moving average of a
+    model often starts as the model itself, or as its `nnx.state`, but is meant to differ from it.
     """
-    if (theirs := template.graph_of(other)) is None:
+    other_graph = template.graph_of(other)
+    if other_graph is None:
         return False
-    return theirs == graph or template.nodes[theirs].live is not template.nodes[graph].live
+    if other_graph == graph:
+        return True
+    return template.nodes[other_graph].live is not template.nodes[graph].live
 
 
 def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: SameValues) -> bool:
+    """Tell whether two saved leaves were tied. If the checkpoint does not say, equal ones count."""
     if a is None or b is None:
         return a is b
-    slots, first, second = (saved.slot(a), saved.slot(b)), saved.leaves[a], saved.leaves[b]
-    if None not in slots and slots[0] != slots[1]:
+    first_slot = saved.slot(a)
+    second_slot = saved.slot(b)
+    if first_slot is not None and second_slot is not None and first_slot != second_slot:
         return False
+    first = saved.leaves[a]
+    second = saved.leaves[b]
     if isinstance(first, Value) and isinstance(second, Value):
-        is_subtree = first.is_whole or second.is_whole
-        return slots[0] == slots[1] if is_subtree else pack(first.data) == pack(second.data)
+        if first.is_whole or second.is_whole:
+            return first_slot == second_slot
+        return pack(first.data) == pack(second.data)
     return type(first) is type(second) and (first == second or same_values(first, second))
 
 
 def variants_of(template: Paths, choices: Mapping[KeyPath, Choice]) -> dict[Node, Hashable]:
-    """Return, for each Variable and module that comes apart, what tells its copies apart."""
-    found: dict[Node, set[Hashable]] = defaultdict(set)
+    """Return a key for each Variable and module that comes apart. Equal keys mean the same copy.
+
+    A node that is not in the result belongs to the first copy.
+    """
+    variants: dict[Node, set[Hashable]] = defaultdict(set)
     for path, choice in choices.items():
-        for _, node in template.owners(path) if choice.variant else ():
-            found[node].add((template.slot(path), choice.variant))
-    return {node: frozenset(marks) for node, marks in found.items()}
+        if choice.variant:
+            for _, owner in template.owners(path):
+                variants[owner].add((template.slot(path), choice.variant))
+    return {owner: frozenset(slots) for owner, slots in variants.items()}

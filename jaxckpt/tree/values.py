@@ -1,11 +1,20 @@
-"""Python values as MessagePack, with their exact types: scalars, keys, static data, metadata."""
+"""Python values as MessagePack, with their exact types: scalars, keys, static data, metadata.
+
+MessagePack holds only "plain data": None, booleans, 64-bit integers, floats, text, bytes, lists and
+dicts. `encode_value` leaves a scalar of those types as it is, and turns any other value into a list
+whose first item is a "tag" that names its type. So `(1, 2j)` becomes `["tuple", 1, ["complex", 0.0,
+2.0]]`. `pack` then makes bytes of that, and `unpack` and `decode_value` go the other way.
+
+Decoding never imports a module. If a value needs a class that is not imported, it comes back as a
+"stand-in": a `Record` of its fields, or a `Placeholder` with its name.
+"""
 
 import datetime
 import enum
 import pathlib
 import struct
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -20,8 +29,8 @@ from jaxckpt.tree.opaque import OPAQUE, TENSOR, Opaque, as_tensor
 from jaxckpt.tree.record import Origin, Placeholder, Record, origin_of
 
 MAX_DEPTH = 100
-_HARMLESS = 1 << 10
-_AS_THEY_ARE = (type(None), bool, float, str, bytes)
+_UNCHECKED_BYTES = 1 << 10
+_PLAIN_TYPES = (type(None), bool, float, str, bytes)
 _SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 PATH_TYPES: dict[Any, str] = {
     type(pathlib.Path()): "jaxckpt:Path",
@@ -41,7 +50,11 @@ _OWN_DECODERS: dict[str, Callable[[Any], Any]] = {
     OPAQUE: Opaque,
     TENSOR: as_tensor,
 }
-"""Our own types are stored as registered ones, since an older reader refuses a new tag."""
+"""The types that are stored as if a user had registered them, under names that we reserve.
+
+They have no tags of their own, since an older jaxckpt refuses a tag that it does not know, but
+gives a stand-in for an unknown name.
+"""
 
 
 class AbsentError(UnsupportedError):
@@ -55,8 +68,9 @@ def pack(data: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     """Return the plain data in MessagePack bytes."""
-    if len(data) > _HARMLESS:
-        # unpackb allocates each list as declared, before it sees whether the items are there.
+    if len(data) > _UNCHECKED_BYTES:
+        # `unpackb` allocates each list at its declared length before it sees whether the items are
+        # there, so damaged data could exhaust the memory. Skipping over it first allocates nothing.
         walker = msgpack.Unpacker(max_buffer_size=len(data))
         walker.feed(data)
         try:
@@ -67,39 +81,49 @@ def unpack(data: bytes) -> Any:
 
 
 def encode_value(value: Any, depth: int = 0) -> Any:
-    """Return a value as plain data: itself, or a list that starts with a tag."""
+    """Return a value as plain data: itself, or a list that starts with a tag.
+
+    `depth` is the number of containers around the value.
+    """
     cls = type(value)
-    if cls in _AS_THEY_ARE or (cls is int and -(2**63) <= value < 2**64):
+    if cls in _PLAIN_TYPES or (cls is int and -(2**63) <= value < 2**64):
         return value
     if depth > MAX_DEPTH:
         raise UnsupportedError(f"it contains itself, or is over {MAX_DEPTH} levels deep")
-
-    def each(items: Any) -> list[Any]:
-        return [encode_value(item, depth + 1) for item in items]
-
-    if codec := CODEC_BY_TYPE.get(cls):
-        return ["registered", codec.name, *each([codec.encode(value)])]
+    if cls in CODEC_BY_TYPE:
+        codec = CODEC_BY_TYPE[cls]
+        return ["registered", codec.name, encode_value(codec.encode(value), depth + 1)]
     if cls in (tuple, list):
-        return [cls.__name__, *each(value)]
+        return [cls.__name__, *_encode_items(value, depth)]
     if cls in (set, frozenset):
-        return [cls.__name__, *sorted(each(value), key=pack)]
+        # The order of a set differs between processes, and equal sets must give equal bytes.
+        return [cls.__name__, *sorted(_encode_items(value, depth), key=pack)]
     if cls in (dict, OrderedDict):
-        return [cls.__name__, *each(part for item in value.items() for part in item)]
+        keys_and_values = (part for item in value.items() for part in item)
+        return [cls.__name__, *_encode_items(keys_and_values, depth)]
     if cls is PartitionSpec and not (value.unreduced or value.reduced):
-        return ["PartitionSpec", *each(value)]
+        return ["PartitionSpec", *_encode_items(value, depth)]
     if cls is slice:
-        return ["slice", *each([value.start, value.stop, value.step])]
+        return ["slice", *_encode_items([value.start, value.stop, value.step], depth)]
     if cls is Record and origin_of(value).kind == "registered":
-        return ["registered", origin_of(value).name, *each([value["value"]])]
-    if cls is np.ndarray and value.dtype.kind == "T":
-        missing = [value.dtype.na_object] if hasattr(value.dtype, "na_object") else []
-        return ["strings", list(value.shape), each(value.ravel().tolist()), *each(missing)]
+        return ["registered", origin_of(value).name, encode_value(value["value"], depth + 1)]
+    if cls is np.ndarray and value.dtype.kind == "T":  # NumPy's `StringDType`.
+        encoded = ["strings", list(value.shape), _encode_items(value.ravel().tolist(), depth)]
+        if hasattr(value.dtype, "na_object"):
+            encoded.append(encode_value(value.dtype.na_object, depth + 1))
+        return encoded
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return ["namedtuple", qualified_name(cls), list(value._fields), *each(value)]  # type: ignore[attr-defined]
+        fields = list(value._fields)  # type: ignore[attr-defined]
+        return ["namedtuple", qualified_name(cls), fields, *_encode_items(value, depth)]
     return _encode_atom(value)
 
 
+def _encode_items(items: Iterable[Any], container_depth: int) -> list[Any]:
+    return [encode_value(item, container_depth + 1) for item in items]
+
+
 def _encode_atom(value: Any) -> list[Any]:
+    """Encode a value that holds no other values, or raise if its type cannot be stored."""
     cls = type(value)
     if cls is int:
         return ["int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
@@ -129,6 +153,7 @@ def _encode_atom(value: Any) -> list[Any]:
 
 
 def _is_plain_jax_array(value: Any) -> bool:
+    """Tell whether NumPy can hold a JAX array. It cannot hold a tracer or a typed PRNG key."""
     concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
     return concrete and isinstance(value.dtype, np.dtype)
 
@@ -141,7 +166,7 @@ def decode_value(data: Any, *, exact: bool = False) -> Any:
     if type(data) is not list:
         return data
     try:
-        return _decode(data, exact, 0)
+        return _decode_nested(data, exact, 0)
     except CheckpointError:
         raise
     except (TypeError, ValueError, LookupError, OverflowError, struct.error) as error:
@@ -150,45 +175,54 @@ def decode_value(data: Any, *, exact: bool = False) -> Any:
         ) from error
 
 
-def _decode(data: Any, exact: bool, depth: int) -> Any:
+def _decode_nested(data: Any, exact: bool, depth: int) -> Any:
+    """Decode a value that lies inside `depth` containers. Malformed data raises a builtin error."""
     if type(data) is not list:
         return data
     if depth > MAX_DEPTH + 1:
         raise ValueError("it is nested too deeply")
-    tag, *rest = data
+    tag, *fields = data
 
-    def each(items: list[Any]) -> list[Any]:
-        return [_decode(item, exact, depth + 1) for item in items]
+    def decode_items(items: list[Any]) -> list[Any]:
+        return [_decode_nested(item, exact, depth + 1) for item in items]
 
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](each(rest))
+        return _SEQUENCES[tag](decode_items(fields))
     if tag in ("dict", "OrderedDict"):
-        items = zip(each(rest[::2]), each(rest[1::2]), strict=True)
+        items = zip(decode_items(fields[::2]), decode_items(fields[1::2]), strict=True)
         return dict(items) if tag == "dict" else OrderedDict(items)
     if tag == "PartitionSpec":
-        return PartitionSpec(*each(rest))
+        return PartitionSpec(*decode_items(fields))
     if tag == "slice":
-        return slice(*each(rest))
+        return slice(*decode_items(fields))
     if tag == "strings":
-        options = {"na_object": each(rest[2:])[0]} if rest[2:] else {}
-        return np.array(each(rest[1]), np.dtypes.StringDType(**options)).reshape(rest[0])
-    if tag in _ATOMS:
-        return _ATOMS[tag](*rest)
-    if tag not in ("registered", "namedtuple", "class", "enum", "function"):
-        raise ValueError(f"unknown tag {tag!r}")
-    name = str(rest[0])
+        # The fields are the shape, the strings, and the dtype's marker for a missing one, if any.
+        options = {"na_object": decode_items(fields[2:])[0]} if len(fields) > 2 else {}
+        strings = np.array(decode_items(fields[1]), np.dtypes.StringDType(**options))
+        return strings.reshape(fields[0])
+    if tag in _ATOM_DECODERS:
+        return _ATOM_DECODERS[tag](*fields)
     if tag == "registered":
-        return decode_registered(name, each(rest[1:])[0], exact=exact)
-    cls: Any = find_class(name)
+        return decode_registered(str(fields[0]), decode_items(fields[1:])[0], exact=exact)
     if tag == "namedtuple":
-        return rebuild_namedtuple(name, tuple(rest[1]), each(rest[2:]), exact=exact)
+        name = str(fields[0])
+        return rebuild_namedtuple(name, tuple(fields[1]), decode_items(fields[2:]), exact=exact)
+    if tag in ("class", "enum", "function"):
+        return _decode_code(tag, fields, exact)
+    raise ValueError(f"unknown tag {tag!r}")
+
+
+def _decode_code(tag: str, fields: list[Any], exact: bool) -> Any:
+    """Look up a class or a member of an enum by its name. A function is never looked up."""
+    name = str(fields[0])
+    cls: Any = find_class(name)
     if tag == "class" and cls is not None:
         return cls
-    if tag == "enum" and isinstance(cls, enum.EnumType) and rest[1] in cls.__members__:
-        return cls.__members__[rest[1]]
+    if tag == "enum" and isinstance(cls, enum.EnumType) and fields[1] in cls.__members__:
+        return cls.__members__[fields[1]]
     if exact:
         raise AbsentError(name)
-    return Placeholder(".".join(map(str, rest)))
+    return Placeholder(".".join(map(str, fields)))
 
 
 def decode_registered(name: str, value: Any, *, exact: bool = False) -> Any:
@@ -196,8 +230,10 @@ def decode_registered(name: str, value: Any, *, exact: bool = False) -> Any:
     try:
         if name in CODEC_BY_NAME:
             return CODEC_BY_NAME[name].decode(value)
-        if name in _OWN_DECODERS and (decoded := _OWN_DECODERS[name](value)) is not None:
-            return decoded
+        if name in _OWN_DECODERS:
+            decoded = _OWN_DECODERS[name](value)
+            if decoded is not None:  # A tensor gives None while PyTorch is not imported.
+                return decoded
     except Exception as error:
         raise UnsupportedError(f"The decode function of {name!r} failed: {error!r}") from error
     if exact:
@@ -218,18 +254,18 @@ def rebuild_namedtuple(
     return Record(Origin("namedtuple", name, None), items)
 
 
-def _array(dtype: Any, shape: list[int], data: bytes) -> np.ndarray:
+def _decode_array(dtype: Any, shape: list[int], data: bytes) -> np.ndarray:
     array = np.ndarray(shape, decode_dtype(dtype), bytearray(memoryview(data)))
     if array.nbytes != len(data):
         raise ValueError("an array's bytes do not fit its shape")
     return array
 
 
-_ATOMS: dict[str, Callable[..., Any]] = {
+_ATOM_DECODERS: dict[str, Callable[..., Any]] = {
     "int": lambda data: int.from_bytes(data, "little", signed=True),
     "complex": complex,
     "bytearray": lambda data: bytearray(memoryview(data)),
     "dtype": decode_dtype,
-    "array": _array,
-    "scalar": lambda *parts: _array(*parts)[()],
+    "array": _decode_array,
+    "scalar": lambda *parts: _decode_array(*parts)[()],
 }

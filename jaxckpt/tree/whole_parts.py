@@ -1,4 +1,8 @@
-"""Fit what an `Opaque` or a `Stateful` stands for. To matching, each is a single leaf."""
+"""Fit what an `Opaque` or a `Stateful` stands for.
+
+Such a "whole part" comes back exactly as it was saved, whatever the template holds there. So for
+matching it is made a single leaf in both trees, and its own leaves are never compared.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,38 +26,46 @@ from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Wanted
 
 
-def as_leaves(template: Paths, saved: Paths) -> tuple[Paths, Paths]:
+def with_whole_parts_as_leaves(template: Paths, saved: Paths) -> tuple[Paths, Paths]:
     """Return both trees with each whole part as one leaf.
 
     What was saved without a wrapper counts too, where the template now has one.
     """
-    own = {path: node for path, node in template.nodes.items() if is_opaque(node)}
-    stateful = [
+    opaque_nodes = {path: node for path, node in template.nodes.items() if is_opaque(node)}
+    stateful_paths = [
         path
         for path, leaf in template.leaves.items()
         if type(leaf) is Value and type(leaf.data) is Stateful
     ]
-    theirs: dict[KeyPath, Child] = {
-        path: saved.nodes[path] if path in saved.nodes else saved.leaves[path]
-        for path in (*own, *stateful)
-        if path in saved.nodes or path in saved.leaves
-    }
-    theirs |= {path: node.children[0] for path, node in saved.nodes.items() if is_opaque(node)}
-    return (
-        _replaced(template, {path: Value(node.live) for path, node in own.items()}),
-        _replaced(saved, {path: Value(SavedWhole(root)) for path, root in theirs.items()}),
-    )
+    saved_parts: dict[KeyPath, Child] = {}
+    for path in (*opaque_nodes, *stateful_paths):
+        if path in saved.nodes:
+            saved_parts[path] = saved.nodes[path]
+        elif path in saved.leaves:
+            saved_parts[path] = saved.leaves[path]
+    for path, node in saved.nodes.items():
+        if is_opaque(node):
+            saved_parts[path] = node.children[0]
+    template_leaves = {path: Value(node.live) for path, node in opaque_nodes.items()}
+    saved_leaves = {path: Value(SavedWhole(root)) for path, root in saved_parts.items()}
+    return _with_leaves_at(template, template_leaves), _with_leaves_at(saved, saved_leaves)
 
 
-def _replaced(tree: Paths, new: dict[KeyPath, Value]) -> Paths:
-    if not new:
+def _with_leaves_at(tree: Paths, new_leaves: dict[KeyPath, Value]) -> Paths:
+    """Return a tree in which the nodes or leaves at some paths are replaced by new leaves."""
+    if not new_leaves:
         return tree
-    paths, by_node = iter(tree.leaves), {tree.nodes[p]: new[p] for p in new if p in tree.nodes}
+    # `fold` gives no paths, but it meets the leaves in the order in which `tree` lists them.
+    leaf_paths = iter(tree.leaves)
+    by_node = {tree.nodes[path]: leaf for path, leaf in new_leaves.items() if path in tree.nodes}
+
+    def on_leaf(leaf: Child) -> Child:
+        return new_leaves.get(next(leaf_paths), leaf)
 
     def on_node(node: Node, children: list[Child]) -> Child:
-        return by_node.get(node) or with_children(node, children)
+        return by_node[node] if node in by_node else with_children(node, children)
 
-    return Paths(fold(tree.root, lambda leaf: new.get(next(paths), leaf), on_node))
+    return Paths(fold(tree.root, on_leaf, on_node))
 
 
 class WholePart:
@@ -64,23 +76,29 @@ class WholePart:
     """
 
     def __init__(
-        self, path: KeyPath, saved: SavedWhole, own: Any, specs: Sequence[ArraySpec]
+        self, path: KeyPath, saved: SavedWhole, wrapper: Any, specs: Sequence[ArraySpec]
     ) -> None:
-        self._path, self._root, self._own = path, saved.root, own
-        within: Any = "stateful" if type(own) is Stateful else "opaque"
-        self.leaves = [
-            decode_value(leaf.data)
-            if isinstance(leaf, Value)
-            else Wanted(
-                (*path, "value", *below), leaf, specs[leaf], specs[leaf].dtype, None, within
-            )
-            for below, leaf in leaves(saved.root)
-        ]
+        self._path = path
+        self._root = saved.root
+        self._wrapper = wrapper
+        within: Any = "stateful" if type(wrapper) is Stateful else "opaque"
+        self.leaves: list[Any] = []
+        for inner_path, leaf in leaves(saved.root):
+            if isinstance(leaf, Value):
+                self.leaves.append(decode_value(leaf.data))
+            else:
+                spec = specs[leaf]
+                leaf_path = (*path, "value", *inner_path)
+                self.leaves.append(Wanted(leaf_path, leaf, spec, spec.dtype, None, within))
 
     def build(self, values: Iterator[Any], states: list[tuple[KeyPath, Any, Any]]) -> Any:
-        """Take its own from `values`. A `Stateful` stays, and what it is to get joins `states`."""
+        """Take a value for each of `leaves` from `values`, and return what stands in the result.
+
+        That is a new `Opaque`, or the template's own `Stateful`. The state of the latter is only
+        added to `states`, since it must not be set until the whole restore has succeeded.
+        """
         value = rebuild(self._root, [next(values) for _ in self.leaves])
-        if type(self._own) is not Stateful:
+        if type(self._wrapper) is not Stateful:
             return Opaque(value)
-        states.append((self._path, self._own, value))
-        return self._own
+        states.append((self._path, self._wrapper, value))
+        return self._wrapper
