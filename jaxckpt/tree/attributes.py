@@ -1,7 +1,11 @@
 """Which attribute holds each child of a node without keys, and each item of its static data.
 
+A class may be registered with JAX without keys, so that its children are known only by position.
 Such a class may list them in another order in another process, as when it takes their names from a
-set. Their positions then mean nothing, and the attributes tell which is which.
+set. Their positions then mean nothing, and only the attributes tell which is which.
+
+The children and the items of the static data are together called "parts". A part's attribute is
+found by identity: it is the one that holds the very object which flattening gave.
 """
 
 import contextlib
@@ -46,17 +50,24 @@ def find_attributes(
     items = static_items(static)
     if not are_positions(keys) or max(len(children), len(items)) < 2:
         return None
-    held, parts = _held(node), [*children, *items]
-    names = _holders(held, parts)
-    # One object may stand in several places, as in `Normal(zeros, zeros)`.
-    held_ids = set(map(id, held.values()))
-    unclear = [n for n, part in enumerate(parts) if names[n] is None and id(part) in held_ids]
-    if unclear:
-        probed = probe(type(node), static, len(children), for_children=unclear[0] < len(children))
+    values = _attribute_values(node)
+    parts = [*children, *items]
+    names = _holder_names(values, parts)
+
+    # Identity says nothing where one object stands in several places, as in `Normal(zeros, zeros)`.
+    # For those, a second instance is built from parts that are all distinct.
+    value_ids = set(map(id, values.values()))
+    ambiguous = [
+        position
+        for position, part in enumerate(parts)
+        if names[position] is None and id(part) in value_ids
+    ]
+    if ambiguous:
+        probed = probe(type(node), static, len(children), for_children=ambiguous[0] < len(children))
         candidates = (*probed.children, *probed.static)
-        for position in unclear:
+        for position in ambiguous:
             name = candidates[position]
-            if name in held and held[name] is parts[position]:
+            if name in values and values[name] is parts[position]:
                 names[position] = name
     if not any(names):
         return None
@@ -64,26 +75,34 @@ def find_attributes(
 
 
 def probe(cls: type, static: Any, count: int, *, for_children: bool = True) -> Attributes:
-    """Build a node from markers, and return the attributes in which they end up.
+    """Build an instance from markers, and return the attributes in which they end up.
 
-    Many classes refuse markers for static data. `for_children` then tries again with the real.
+    Args:
+        cls: A class that is registered with JAX.
+        static: The real static data of an instance.
+        count: The number of its children.
+        for_children: Many classes refuse markers as static data. This says whether to try again
+            then with the real static data, to learn at least where the children go.
     """
-    children = [object() for _ in range(count)]
-    items = [object() for _ in static_items(static)]
-    names: Names = (None,) * (count + len(items))
-    if items:
-        names = _where_they_go(cls, type(static)(items), children, [*children, *items])
-    if for_children and not any(names[:count]):
-        return Attributes(_where_they_go(cls, static, children, children), names[count:])
-    return Attributes(names[:count], names[count:])
+    child_markers = [object() for _ in range(count)]
+    static_markers = [object() for _ in static_items(static)]
+    markers = [*child_markers, *static_markers]
+    names: Names = (None,) * len(markers)
+    if static_markers:
+        names = _where_they_go(cls, type(static)(static_markers), child_markers, markers)
+    child_names = names[:count]
+    if for_children and not any(child_names):
+        child_names = _where_they_go(cls, static, child_markers, child_markers)
+    return Attributes(child_names, names[count:])
 
 
 def _where_they_go(cls: type, static: Any, children: list[Any], markers: list[Any]) -> Names:
+    """Build an instance, and return the attribute that holds each marker."""
     try:
-        held = _held(unflatten(cls, static, children))
-    except Exception:  # The class checks what it is given.
-        held = {}
-    return tuple(_holders(held, markers))
+        values = _attribute_values(unflatten(cls, static, children))
+    except Exception:  # The class checks what it is given, and may raise anything.
+        values = {}
+    return tuple(_holder_names(values, markers))
 
 
 def unflatten(cls: type, static: Any, children: Sequence[Any]) -> Any:
@@ -94,36 +113,38 @@ def unflatten(cls: type, static: Any, children: Sequence[Any]) -> Any:
     return structure.unflatten(children)
 
 
-def places(saved: Names, own: Names) -> list[int]:
-    """Return, for each of `own`, its position in `saved`, which is as long.
+def places(saved: Names, current: Names) -> list[int]:
+    """Return, for each name in `current`, its position in `saved`, which is as long.
 
     Names that only one side has, and those that are unknown, keep their order.
     """
     positions = {name: position for position, name in enumerate(saved) if name is not None}
-    found = [None if name is None else positions.pop(name, None) for name in own]
-    rest = iter(sorted(set(range(len(saved))).difference(found)))
-    return [next(rest) if position is None else position for position in found]
+    matched = [None if name is None else positions.pop(name, None) for name in current]
+    unmatched = iter(sorted(set(range(len(saved))).difference(matched)))
+    return [next(unmatched) if position is None else position for position in matched]
 
 
-def _holders(held: dict[str, Any], parts: Sequence[Any]) -> list[str | None]:
-    """Return the attribute that holds each part, if the part stands in one place only."""
-    by_identity = defaultdict(list)
-    for name, value in held.items():
-        by_identity[id(value)].append(name)
+def _holder_names(values: dict[str, Any], parts: Sequence[Any]) -> list[str | None]:
+    """Return the attribute that holds each part. An object that is several parts gives None."""
+    names_by_id = defaultdict(list)
+    for name, value in values.items():
+        names_by_id[id(value)].append(name)
     counts = Counter(map(id, parts))
+    # Of several attributes that hold one part, `min` picks the same in every process.
     return [
-        min(by_identity[id(part)], default=None) if counts[id(part)] == 1 else None
+        min(names_by_id[id(part)], default=None) if counts[id(part)] == 1 else None
         for part in parts
     ]
 
 
-def _held(node: Any) -> dict[str, Any]:
-    """Return an object's attributes, without running its properties."""
-    found = {name: one for name, one in getattr(node, "__dict__", {}).items() if type(name) is str}
+def _attribute_values(node: Any) -> dict[str, Any]:
+    """Return an object's attributes by name, without running its properties."""
+    in_dict = getattr(node, "__dict__", {})
+    values = {name: value for name, value in in_dict.items() if type(name) is str}
     for slot in _slots(node.__class__):
-        with contextlib.suppress(AttributeError):
-            found[slot.__name__] = slot.__get__(node)
-    return found
+        with contextlib.suppress(AttributeError):  # The slot is not set.
+            values[slot.__name__] = slot.__get__(node)
+    return values
 
 
 @functools.lru_cache(maxsize=1024)

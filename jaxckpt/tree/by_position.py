@@ -1,4 +1,8 @@
-"""Give a row of arrays without names, as Equinox saves them, the paths of a template's leaves."""
+"""Give a row of arrays without names the paths of a template's leaves.
+
+Equinox saves a tree as its leaves alone, one after another in the order in which JAX flattens it.
+Only a template of the same structure can tell where each belongs.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,38 +17,48 @@ from jaxckpt.tree.wanted import Choices
 
 
 def as_template(row: Sequence[Child], like: Any, choices: Choices) -> Child | None:
-    """Return the template's tree with the row at its leaves, unless a path is given."""
+    """Return a tree of the template's structure, with the saved `row` at its leaves.
+
+    This gives None without a template, and with `at` or `rename`, which refer to the row itself.
+    """
     if like is None or choices.at is not None or choices.rename is not None:
         return None
     root = describe(like, "template").root
-    if (paths := paths_of(root, len(row))) is None:
+    paths = paths_of(root, len(row))
+    if paths is None:
         raise MismatchError(
             f"it holds {count(len(row), 'array')} with no names, and the template has "
-            f"{len(_paths(root, NUMBERS)):,} "
+            f"{len(_stored_paths(root, NUMBERS)):,} "
             "arrays and Python numbers. Build the template as the saved model was built, with "
             "what inspect(path).metadata says of it. Without a template, restore gives a list."
         )
     by_path = dict(zip(paths, row, strict=True))
-    found = (by_path.get(path, TEMPLATES_OWN) for path, _ in leaves(root))
-    return fold(root, lambda _: next(found), with_children)
+    new_leaves = (by_path.get(path, TEMPLATES_OWN) for path, _ in leaves(root))
+    return fold(root, lambda _: next(new_leaves), with_children)
 
 
 def paths_of(template: Child, total: int) -> list[KeyPath] | None:
-    """Return the leaves of a template that so many records fill, if their number fits."""
-    # Many filter by `eqx.is_array` before they save, which drops the Python numbers.
-    for values in (NUMBERS, ()):
-        if len(paths := _paths(template, values)) == total:
+    """Return the leaves of a template that a row of `total` arrays fills, or None if it cannot."""
+    # Equinox stores Python numbers too, but many users drop them with `eqx.is_array` first.
+    for value_types in (NUMBERS, ()):
+        paths = _stored_paths(template, value_types)
+        if len(paths) == total:
             return paths
     return None
 
 
-def _paths(template: Child, values: tuple[type, ...]) -> list[KeyPath]:
+def _stored_paths(template: Child, value_types: tuple[type, ...]) -> list[KeyPath]:
     """Return the paths of the arrays, and of the values of some types, in JAX's order."""
-    ordered = leaves(fold(template, lambda leaf: leaf, _in_order_of_jax))
-    return [p for p, leaf in ordered if not isinstance(leaf, Value) or type(leaf.data) in values]
+    ordered = fold(template, lambda leaf: leaf, _in_order_of_jax)
+    return [
+        path
+        for path, leaf in leaves(ordered)
+        if not isinstance(leaf, Value) or type(leaf.data) in value_types
+    ]
 
 
 def _in_order_of_jax(node: Node, children: list[Child]) -> Node:
+    """Sort the keys of a dict, as JAX does when it flattens one."""
     if node.kind not in ("dict", "defaultdict") or node.name:
         return with_children(node, children)
     items: list[Any] = list(zip(node.keys, children, strict=True))

@@ -1,6 +1,10 @@
 """The classes in a tree: their names, their children, and the types that users register.
 
-A class is only ever looked up, and never imported.
+A checkpoint names a class as `module:name`. That name is only ever looked up among the modules that
+are already imported, since importing one would let a file choose what code runs.
+
+A "registered node" is an instance of a class that is registered with JAX as a pytree. That is not
+the same as a type given to `jaxckpt.register`, which has a `Codec`.
 """
 
 import dataclasses
@@ -25,7 +29,7 @@ def find(name: str) -> Any:
     module, _, qualname = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
-        # getattr could run a module's __getattr__, and those import things.
+        # `getattr` could run a module's own `__getattr__`, which often imports submodules.
         try:
             found = object.__getattribute__(found, "__dict__").get(part)
         except AttributeError:
@@ -36,6 +40,7 @@ def find(name: str) -> Any:
 def find_class(name: str) -> type | None:
     """Return the class of that name, if its module is already imported."""
     found = find(name)
+    # `isinstance` would read the object's `__class__`, and for a lazy proxy that runs code.
     return found if issubclass(type(found), type) else None
 
 
@@ -81,30 +86,39 @@ def register(
     if cls in (type(None), bool, int, float, complex, str, bytes, tuple, list, dict):
         raise ValueError(f"{cls.__name__} is stored as it is, and cannot be registered")
     codec = Codec(name or qualified_name(cls), encode, decode)
-    CODEC_BY_TYPE[cls] = CODEC_BY_NAME[codec.name] = codec
+    CODEC_BY_TYPE[cls] = codec
+    CODEC_BY_NAME[codec.name] = codec
 
 
 def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """Return a registered node's children with their keys, and the structure that holds them."""
-    first = iter([False])
-    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(first, True))
+    # JAX asks about the node itself first. All that it asks about later is to count as a leaf.
+    answers = iter([False])
+    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(answers, True))
 
 
 def keyed_children(node: Any) -> tuple[Sequence[Hashable], list[Any], Any]:
     """Return a registered node's distinct keys, its children, and its static data."""
     entries, structure = one_level(node)
     keys: Sequence[Hashable] = tuple(_plain_key(path[0]) for path, _ in entries)
-    if len(set(keys)) < len(keys):
+    if len(set(keys)) < len(keys):  # Keys that repeat cannot name the children, so positions do.
         keys = tuple(range(len(keys)))
-    return keys, [child for _, child in entries], structure.node_data()[1]
+    _, static = structure.node_data()
+    return keys, [child for _, child in entries], static
 
 
 def field_names(cls: type) -> tuple[str, ...]:
-    """Return the fields of a dataclass. Its static data means nothing once they have changed."""
-    return tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+    """Return the names of a dataclass's fields. Any other class has none.
+
+    They are saved beside a node's static data, which means nothing once they have changed.
+    """
+    if not dataclasses.is_dataclass(cls):
+        return ()
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def _plain_key(entry: Any) -> Hashable:
+    """Return the key inside one of JAX's path entries, such as `DictKey` or `GetAttrKey`."""
     for attribute in ("key", "name", "idx"):
         if hasattr(entry, attribute):
             return getattr(entry, attribute)

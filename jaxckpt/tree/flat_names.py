@@ -1,4 +1,9 @@
-"""Flat names, such as `h.0.weight`. An argument may mean them as they are, or as `h/0/weight`."""
+"""Let the arguments of a restore refer to flat names in either of two forms.
+
+Formats such as safetensors have no tree, but "flat" names such as `h.0.weight`. A template, `at`,
+`rename` or `select` may be written for those names as they are, or for their "nested" form,
+`h/0/weight`. Nothing says which is meant, so the likelier form is tried first, and then the other.
+"""
 
 import dataclasses
 import functools
@@ -14,19 +19,30 @@ from jaxckpt.tree.wanted import Choices
 
 T = TypeVar("T")
 
-_FLAT, _NESTED = "flat", "nested"
+_FLAT = "flat"
+_NESTED = "nested"
 
 
 def with_either_naming(
     root: Child, separator: str | None, choices: Choices, attempt: Callable[[Child, Choices], T]
 ) -> T:
-    """Try something on a source's names in the form that is meant, and then in the other."""
+    """Call `attempt` on a saved tree in the likelier form, and in the other if that does not fit.
+
+    Args:
+        root: The saved tree, with its names as the file has them.
+        separator: What joins the levels of a flat name. None if the format has no such names.
+        choices: The arguments of the restore.
+        attempt: Applies the arguments to a tree, and raises `MismatchError` if they do not fit.
+    """
     if separator is None:
         return attempt(root, choices)
-    order = [_FLAT, _NESTED]
-    if by_function := callable(choices.rename):
+    forms = [_FLAT, _NESTED]
+    renames_by_function = False
+    if callable(choices.rename):
+        renames_by_function = True
+        # The cache makes sure that the user's function is asked about each name only once.
         choices = dataclasses.replace(choices, rename=functools.cache(choices.rename))
-        order = _forms_for_function(root, separator, choices)
+        forms = _forms_for_function(root, separator, choices)
 
     def attempt_as(form: str) -> T:
         if form == _FLAT:
@@ -34,29 +50,32 @@ def with_either_naming(
         return attempt(rearrange.nested(root, separator, choices.at), choices)
 
     try:
-        return attempt_as(order[0])
-    except MismatchError as error:
-        by_leaf = isinstance(error, TemplateMismatchError)
-        if len(order) == 1 or not getattr(error, "_paths_differ", True):
+        return attempt_as(forms[0])
+    except MismatchError as first_error:
+        # If all the paths matched, and only shapes or dtypes did not, the form was the right one.
+        if len(forms) == 1 or not getattr(first_error, "_paths_differ", True):
             raise
+        first_lists_leaves = isinstance(first_error, TemplateMismatchError)
         try:
-            return attempt_as(order[1])
-        except TemplateMismatchError as other:
+            return attempt_as(forms[1])
+        except TemplateMismatchError as second_error:
             # A list of leaves says more than the complaint that a path was not found.
-            raise (error if by_leaf else other) from None
+            raise (first_error if first_lists_leaves else second_error) from None
         except MismatchError:
-            raise error from None
+            raise first_error from None
         except Exception:
-            if not (by_function and by_leaf):
-                raise
-            raise error from None  # The function knows only the first form.
+            # The user's function may know only the first form, and fail in any way on the second.
+            if renames_by_function and first_lists_leaves:
+                raise first_error from None
+            raise
 
 
 def _forms_for_function(root: Child, separator: str, choices: Choices) -> list[str]:
     """Return the forms of the names that a `rename` function may be written for, likeliest first.
 
-    It is asked about the file's own names first. Only if it does not look inside them is it asked
-    about their nested form, so that one that is written for that form does not idle in silence.
+    The function is asked about the file's own names first. If it leaves each of them in one piece,
+    it is asked about their nested form too. Otherwise a function that was written for that form
+    would change nothing, and nobody would be told.
     """
     rename: Any = choices.rename
 
@@ -64,23 +83,30 @@ def _forms_for_function(root: Child, separator: str, choices: Choices) -> list[s
         return any(separator in key_text(key) for key in path)
 
     try:
-        below = root if choices.at is None else rearrange.subtree(root, choices.at)
-    except MismatchError:
+        subtree = root if choices.at is None else rearrange.subtree(root, choices.at)
+    except MismatchError:  # `at` leads into a flat name.
         return [_NESTED]
-    paths = [path for path, _ in leaves(below) if is_flat(path)]
-    split = [split_names(path, [separator]) for path in paths]
+    flat_paths = [path for path, _ in leaves(subtree) if is_flat(path)]
+    nested_paths = [split_names(path, [separator]) for path in flat_paths]
     try:
-        given = [rename(format_path(path)) for path in paths]
-    except LookupError:
-        return [_FLAT] if _answers(rename, split) is None else [_NESTED]
-    if not any(is_flat(parse_path(new)) for new in given):
-        return [_FLAT]
-    untouched = all(format_path(old) in str(new) for old, new in zip(paths, given, strict=True))
+        flat_answers = [rename(format_path(path)) for path in flat_paths]
+    except LookupError:  # The function looks names up in a table, which may have the other form.
+        return [_FLAT] if _answers(rename, nested_paths) is None else [_NESTED]
+    if not any(is_flat(parse_path(answer)) for answer in flat_answers):
+        return [_FLAT]  # It has taken every flat name apart itself.
+
+    keeps_names_whole = all(
+        format_path(path) in str(answer)
+        for path, answer in zip(flat_paths, flat_answers, strict=True)
+    )
     # Where the separator is a slash, the nested form is what the file itself has.
-    if (untouched or separator == "/") and (nested := _answers(rename, split)):
-        same = [split_names(parse_path(new), [separator]) for new in given]
-        if nested not in (same, split) and not any(map(is_flat, nested)):
-            return [_NESTED]
+    if keeps_names_whole or separator == "/":
+        nested_answers = _answers(rename, nested_paths)
+        if nested_answers:
+            split_flat_answers = [split_names(parse_path(new), [separator]) for new in flat_answers]
+            does_more_when_nested = nested_answers not in (split_flat_answers, nested_paths)
+            if does_more_when_nested and not any(map(is_flat, nested_answers)):
+                return [_NESTED]
     return [_FLAT, _NESTED]
 
 

@@ -1,4 +1,9 @@
-"""Functions and classes in a tree. Only their names are stored, and compared with a template's."""
+"""Functions and classes in a tree, which are together called "code".
+
+A checkpoint holds only the name of such a leaf, and a restore takes the code itself from the
+template. The names are compared, to warn of a model that was saved with `gelu` and is restored with
+`relu`.
+"""
 
 import functools
 import inspect
@@ -17,7 +22,10 @@ MODES = frozenset(
     {"deterministic", "use_running_average", "decode", "inference", "train", "training"}
     | {"is_training"}
 )
-"""A model that was saved while it trained is often restored for inference."""
+"""The names of flags that switch a model between training and inference.
+
+They are never compared, since a model that was saved while it trained is often restored to infer.
+"""
 
 _FUNCTION_TYPES = (
     functools.partial, np.ufunc, jax.numpy.ufunc, jax.custom_jvp, jax.custom_vjp, Placeholder,
@@ -30,19 +38,23 @@ def is_function(leaf: Any) -> bool:
     """Tell whether a leaf is code. An object that is merely callable may hold weights."""
     if inspect.isroutine(leaf) or isinstance(leaf, _FUNCTION_TYPES):
         return True
+    # This finds what `jax.jit` and other decorators return.
     return callable(leaf) and not isinstance(leaf, type) and hasattr(leaf, "__wrapped__")
 
 
 def name_of(code: Any) -> str:
-    """Return `module:name` for anything callable, or "" for a class that stands for a dtype."""
+    """Return `module:name` for anything callable, or "" for a class that stands for a dtype.
+
+    A partial is named after its function, with its keyword arguments that are booleans or floats.
+    """
     if isinstance(code, Placeholder):
         return code.name
     if isinstance(code, type):
-        is_dtype = issubclass(code, np.generic) or isinstance(getattr(code, "dtype", 0), np.dtype)
-        return "" if is_dtype or code in (bool, int, float, complex) else qualified_name(code)
+        return "" if _stands_for_dtype(code) else qualified_name(code)
     if not isinstance(code, functools.partial):
         return qualified_name(code)
-    # An integer or a text may be a rank or a path, which differs between the hosts of one job.
+    # Integers and texts are left out. One may be a process's index or a path, and the hosts of a
+    # job would then disagree on the tree.
     options = [
         f"{name}={value}"
         for name, value in sorted(code.keywords.items())
@@ -51,28 +63,37 @@ def name_of(code: Any) -> str:
     return f"{name_of(code.func)}({', '.join(options)})" if options else name_of(code.func)
 
 
-def is_other_code(saved: str, own: str, held_as: Hashable) -> bool:
+def _stands_for_dtype(cls: type) -> bool:
+    """Tell whether a class is one such as `np.float32`, `jnp.float32` or `float`."""
+    if issubclass(cls, np.generic) or isinstance(getattr(cls, "dtype", None), np.dtype):
+        return True
+    return cls in (bool, int, float, complex)
+
+
+def is_other_code(saved: str, template: str, held_as: Hashable) -> bool:
     """Tell whether two names stand for code that makes a model behave in another way.
 
-    A name that has only moved does not, and neither does an initialiser, whose work is replaced.
-    `held_as` is the attribute or key under which they stand.
+    Code that has only moved to another module does not. Neither does an initialiser, since the
+    restored values replace what it made. `held_as` is the attribute or key that holds the code.
     """
-    if saved == own:
+    if saved == template:
         return False
-    first, second = _bare(saved), _bare(own)
-    if first == second or first in _NAMELESS or second in _NAMELESS:
+    saved_name = _bare_name(saved)
+    template_name = _bare_name(template)
+    if saved_name == template_name or saved_name in _NAMELESS or template_name in _NAMELESS:
         return False
-    modules = [name.partition(":")[0].rpartition(".")[2] for name in (saved, own)]
-    return not any(map(_INITIALISER.search, [str(held_as), first, second, *modules]))
+    modules = [name.partition(":")[0].rpartition(".")[2] for name in (saved, template)]
+    return not any(map(_INITIALISER.search, [str(held_as), saved_name, template_name, *modules]))
 
 
 def may_be_one_partial(first: Value, second: Value) -> bool:
-    """Tell whether two leaves are functions, and one was stored only as some partial."""
-    both = first.is_function and second.is_function
-    return both and ["function", "functools:partial"] in (first.data, second.data)
+    """Tell whether two leaves are functions, of which one is known only to be some partial."""
+    if not (first.is_function and second.is_function):
+        return False
+    return ["function", "functools:partial"] in (first.data, second.data)
 
 
-def _bare(name: str) -> str:
+def _bare_name(name: str) -> str:
     """Return a name without its module, and without the class or function that defines it."""
     qualified, bracket, options = name.partition("(")
     return qualified.rpartition(":")[2].rpartition(".")[2] + bracket + options

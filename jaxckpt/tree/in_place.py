@@ -1,7 +1,8 @@
 """Put restored values into a template's own NNX modules, Variables and `jax.Ref`s.
 
-One of those may stand at several paths that were saved apart. It can take only one path's values,
-and the other paths get new objects.
+One of those objects may stand at several paths whose saved values differ. It can take the values of
+only one path, which is said to "keep" it. The other paths get copies. `ties.py` explains the
+"variants" into which such an object comes apart.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -40,16 +41,23 @@ class _Keepers:
     def __init__(
         self, template: Paths, chosen: Mapping[KeyPath, Choice], variants: Mapping[Node, Hashable]
     ) -> None:
-        self._template, self._variant_of = template, variants.get
-        restored = [path for path, one in chosen.items() if one.taken and one.saved_at is not None]
+        self._template = template
+        self._node_variants = variants
+        restored = [path for path, choice in chosen.items() if choice.is_restored]
         self._restored = ancestors(restored).union(restored)
         self.variants: dict[int, Hashable] = {}
+
         objects = {path: node for path, node in template.nodes.items() if node.identity is not None}
         modules = [path for path, node in objects.items() if nnx.is_graph(node.live)]
         variables = [path for path, node in objects.items() if nnx.is_variable(node.live)]
-        for paths, rank in (modules, self._module_rank), (variables, self.rank):
-            for path in sorted(paths, key=rank):
-                self.variants.setdefault(id(objects[path].live), variants.get(objects[path]))
+        # Modules come first, since the rank of a Variable depends on which of them are copied.
+        for path in sorted(modules, key=self._module_rank):
+            self._keep_if_first(objects[path])
+        for path in sorted(variables, key=self.rank):
+            self._keep_if_first(objects[path])
+
+    def _keep_if_first(self, node: Node) -> None:
+        self.variants.setdefault(id(node.live), self._node_variants.get(node))
 
     def _module_rank(self, path: KeyPath) -> tuple[bool, int]:
         """Prefer a path with saved values, and then the outermost, which a script would hold."""
@@ -63,7 +71,8 @@ class _Keepers:
         return is_in_copy, is_outside_modules, path not in self._restored
 
     def _is_copied(self, node: Node) -> bool:
-        variant = self._variant_of(node)
+        """Tell whether another path has already been chosen to keep the object at a node."""
+        variant = self._node_variants.get(node)
         return self.variants.get(id(node.live), variant) != variant
 
 
@@ -75,29 +84,34 @@ def _update_references(
 ) -> dict[KeyPath, Any]:
     """Write to the template's `jax.Ref`s, and return what is to stand at each of their paths."""
     paths = [path for path, leaf in template.leaves.items() if isinstance(leaf, jax.Ref)]
-    kept: dict[int, tuple[Any, Any]] = {}
-    made: dict[Hashable, Any] = {}
-    found = {}
+    writes: dict[int, tuple[Any, Any]] = {}  # A reference and its new value, by its `id`.
+    # Paths that share a reference, and get the same value, share the result too.
+    results: dict[Hashable, Any] = {}
+    by_path = {}
     for path in sorted(paths, key=keepers.rank):
-        ref, value = template.leaves[path], values[path]
-        key = id(ref), id(value), chosen[path].variant
-        if key not in made:
-            if id(ref) not in kept and _can_hold(ref, value):
-                kept[id(ref)], made[key] = (ref, value), ref
-            elif value is ref:
-                made[key] = jax.new_ref(ref[...])
+        ref = template.leaves[path]
+        value = values[path]
+        key = (id(ref), id(value), chosen[path].variant)
+        if key not in results:
+            if id(ref) not in writes and _can_hold(ref, value):
+                writes[id(ref)] = (ref, value)
+                results[key] = ref
+            elif value is ref:  # Nothing is restored at this path, and another keeps the reference.
+                results[key] = jax.new_ref(ref[...])
+            elif isinstance(value, jax.Array):
+                results[key] = jax.new_ref(value)
             else:
-                made[key] = jax.new_ref(value) if isinstance(value, jax.Array) else value
-        found[path] = made[key]
-    # Only now, since a path that was not saved has just copied the value from before.
-    for ref, value in kept.values():
+                results[key] = value
+        by_path[path] = results[key]
+    # The writes come last, since the loop above may need to copy a reference's old value.
+    for ref, value in writes.values():
         if value is not ref:
             ref[...] = value
-    return found
+    return by_path
 
 
 def _can_hold(ref: Any, value: Any) -> bool:
-    """A reference cannot move to where `to` has sent its value."""
+    """Tell whether a reference can take a value. It cannot if `to` has put that elsewhere."""
     if value is ref:
         return True
     return isinstance(value, jax.Array) and value.sharding.is_equivalent_to(ref.sharding, ref.ndim)

@@ -1,4 +1,9 @@
-"""The error for a template that does not fit: every leaf that differs, and what cures them all."""
+"""The error for a template that does not fit: every leaf that differs, and what cures them all.
+
+A "misfit" is one difference between a template and a checkpoint. The error lists them, and then
+advises arguments with which the restore would succeed. It also holds those as `error.arguments`.
+Advice must never cost a leaf that does fit, so most functions here are given those, as `fitting`.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
@@ -21,7 +26,16 @@ class Misfit(NamedTuple):
     path: KeyPath
     text: str
     kind: Literal["missing", "extra", "form", "dtype", "unselected", "static", "order"]
-    """`dtype` means that a cast to the template's cures it."""
+    """What is wrong:
+
+    - "missing": only the template has the leaf;
+    - "extra": only the checkpoint has it;
+    - "form": its shape or type differs;
+    - "dtype": only its dtype differs, and a cast would cure that;
+    - "unselected": `select` leaves it out, and the template has no value to keep;
+    - "static": a node's static data would give its arrays another meaning;
+    - "order": a node's children cannot be told apart.
+    """
     abstract: bool = False
     """Whether the template has no value to keep there."""
     form: str = ""
@@ -37,13 +51,14 @@ class TemplateMismatchError(MismatchError):
     """The start of the message, which lists the leaves and gives no advice."""
 
 
-def nothing_matches(own: Sequence[KeyPath], saved: Sequence[KeyPath]) -> TemplateMismatchError:
+def nothing_matches(template: Sequence[KeyPath], saved: Sequence[KeyPath]) -> TemplateMismatchError:
     """Return the error for a restore whose `allow_` patterns would let it return nothing saved."""
-    ours, theirs = (some(list(map(label, paths)), 3) or "no leaf" for paths in (own, saved))
+    in_template = some(list(map(label, template)), 3) or "no leaf"
+    in_checkpoint = some(list(map(label, saved)), 3) or "no leaf"
     return TemplateMismatchError(
-        f"no leaf matches the template, so nothing would be restored. The template has {ours}, and "
-        f"the checkpoint has {theirs}. Check the path, or move the saved leaves with at= or "
-        "rename=.",
+        "no leaf matches the template, so nothing would be restored. The template has "
+        f"{in_template}, and the checkpoint has {in_checkpoint}. Check the path, or move the saved "
+        "leaves with at= or rename=.",
         _paths_differ=True,
     )
 
@@ -51,55 +66,69 @@ def nothing_matches(own: Sequence[KeyPath], saved: Sequence[KeyPath]) -> Templat
 def refusal(
     misfits: Sequence[Misfit], fitting: Collection[KeyPath], total: int, choices: Choices
 ) -> TemplateMismatchError:
-    """Return the error for some misfits. `fitting` has the paths of the leaves that do fit."""
-    paths = dict.fromkeys(one.path for one in misfits)
+    """Return the error for some misfits among `total` leaves. Those in `fitting` do fit."""
+    paths = dict.fromkeys(misfit.path for misfit in misfits)
     title = f"it does not fit the template ({len(paths):,} of {total:,} leaves)"
-    lines = [titled_text(title, [(label(one.path), one.text) for one in misfits], 200)]
+    listing = titled_text(title, [(label(misfit.path), misfit.text) for misfit in misfits], 200)
+    lines = [listing]
     arguments: dict[str, Any] = {}
-    kinds = {one.kind for one in misfits}
-    cast = [one.path for one in misfits if one.kind == "dtype"]
-    reshaped = [one for one in misfits if one.kind == "form"]
-    unpaired = [one for one in misfits if one.kind in ("missing", "extra")]
-    if cast:
+
+    kinds = {misfit.kind for misfit in misfits}
+    if "dtype" in kinds:
         lines.append('A dtype that differs is cast by dtype="like".')
         arguments["dtype"] = "like"
     if "unselected" in kinds:
         lines.append("Give the template arrays for the leaves that are left out, or select them.")
     if "static" in kinds:
         lines.append("Build the template with the saved names, order and shapes.")
-    if unordered := [one.path for one in misfits if one.kind == "order"]:
-        example = {format_path((*unordered[0], 0)): format_path((*unordered[0], "NAME"))}
+    if "order" in kinds:
+        node = next(misfit.path for misfit in misfits if misfit.kind == "order")
+        example = {format_path((*node, 0)): format_path((*node, "NAME"))}
         lines.append(
             "A restore without a template shows the saved children by number. Give each of them "
             f"its name, as in {argument('rename', example)}."
         )
-    if len(set(map(format_path, paths))) < len(paths):
+    leaves = tuple(map(format_path, paths))
+    if len(set(leaves)) < len(leaves):
         lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
-    # These come last, since they may give up saved values.
-    losses = [
-        advise(some_misfits, [*fitting, *cast], choices)
-        for advise, some_misfits in [(_for_paths, unpaired), (_for_forms, reshaped)]
-        if some_misfits
-    ]
-    for text, cure in sorted(losses, key=lambda advice: bool(advice[1])):
+
+    # Advice that may give up saved values comes last, so that nobody follows it too early.
+    for text, cure in _advice_with_losses(misfits, fitting, choices):
         lines.append(text)
         arguments |= cure
-    leaves = tuple(map(format_path, paths))
     return TemplateMismatchError(
         "\n".join(lines),
         leaves=leaves,
         arguments=arguments,
-        _paths_differ=bool(unpaired),
-        _listing=lines[0],
+        _paths_differ="missing" in kinds or "extra" in kinds,
+        _listing=listing,
     )
 
 
-def _for_forms(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices) -> _Advice:
+def _advice_with_losses(
+    misfits: Sequence[Misfit], fitting: Collection[KeyPath], choices: Choices
+) -> list[_Advice]:
+    """Advise on the leaves that no cast can cure. Advice without arguments comes first."""
+    fitting_once_cast = [*fitting, *(misfit.path for misfit in misfits if misfit.kind == "dtype")]
+    unpaired = [misfit for misfit in misfits if misfit.kind in ("missing", "extra")]
+    reshaped = [misfit for misfit in misfits if misfit.kind == "form"]
+    advice = []
+    if unpaired:
+        advice.append(_advice_on_paths(unpaired, fitting_once_cast, choices))
+    if reshaped:
+        advice.append(_advice_on_forms(reshaped, fitting_once_cast, choices))
+    return sorted(advice, key=lambda text_and_arguments: bool(text_and_arguments[1]))
+
+
+def _advice_on_forms(
+    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices
+) -> _Advice:
     """Advise on leaves that both sides have, in another shape or type."""
-    groups = _groups([one.path for one in misfits], fitting)
+    groups = _covering_subtrees([misfit.path for misfit in misfits], fitting)
     if not fitting or len(groups) > _MOST_PATTERNS:
-        return f"Change the template{' or the mapping' * bool(choices.mapping)} to fit.", {}
-    if any(one.abstract for one in misfits):
+        or_mapping = " or the mapping" if choices.mapping else ""
+        return f"Change the template{or_mapping} to fit.", {}
+    if any(misfit.abstract for misfit in misfits):
         reason = "An abstract leaf has no value to keep, so it cannot be left out."
         return f"Change the template to fit. {reason}", {}
     select = choices.select_without(
@@ -111,29 +140,30 @@ def _for_forms(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: C
     return text, {"select": select}
 
 
-def _for_paths(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices) -> _Advice:
+def _advice_on_paths(
+    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices
+) -> _Advice:
     """Advise on leaves that only one side has."""
-    missing = {one.path: one.form for one in misfits if one.kind == "missing"}
-    extra = {one.path: one.form for one in misfits if one.kind == "extra"}
-    allow = _allowing(list(missing), list(extra), fitting, choices)
-    effects = ["keep the template's values for those that are not saved"] * bool(missing)
-    effects += ["pass over those that the template lacks"] * bool(extra)
-    spelled = ", ".join(argument(name, value) for name, value in allow.items())
-    text = f"To {' and '.join(effects)}, pass {spelled}." * bool(allow)
+    missing = {misfit.path: misfit.form for misfit in misfits if misfit.kind == "missing"}
+    extra = {misfit.path: misfit.form for misfit in misfits if misfit.kind == "extra"}
+    allow = _allow_arguments(list(missing), list(extra), fitting, choices)
+    text = ""
+    if allow:
+        effects = []
+        if missing:
+            effects.append("keep the template's values for those that are not saved")
+        if extra:
+            effects.append("pass over those that the template lacks")
+        spelled = ", ".join(argument(name, value) for name, value in allow.items())
+        text = f"To {' and '.join(effects)}, pass {spelled}."
+
     if choices.mapping is not None:
         cure = "The saved paths are shown as the mapping gives them. It may lack an entry."
         return f"{cure} {text}".rstrip(), allow
-    moves = find_moves(extra, missing, fitting) if choices.rename is None else {}
-    if 0 < len(moves) <= _MOST_PATTERNS:
-        rename = {format_path(old): format_path(new) for old, new in moves.items()}
-        tops = set(moves.values())
-        arrived = {path for path in missing if path in tops or is_below(path, tops)}
-        rest = [path for path in missing if path not in arrived]
-        also = _allowing(rest, [], [*fitting, *arrived], choices) if rest else {}
-        if also or not rest:
-            given = "".join(f", {argument(name, value)}" for name, value in also.items())
-            moved = f"If they have only moved, pass {argument('rename', rename)}{given}. {text}"
-            return moved.rstrip(), {"rename": rename} | also
+    if choices.rename is None:
+        by_renaming = _advice_to_rename(missing, extra, fitting, choices, alternative=text)
+        if by_renaming is not None:
+            return by_renaming
     if allow:
         return text, allow
     if choices.at is not None or choices.rename is not None:
@@ -141,31 +171,68 @@ def _for_paths(misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: C
     return "Change the template to fit, or move the saved leaves with at= or rename=.", {}
 
 
-def _allowing(
+def _advice_to_rename(
+    missing: dict[KeyPath, str],
+    extra: dict[KeyPath, str],
+    fitting: Sequence[KeyPath],
+    choices: Choices,
+    alternative: str,
+) -> _Advice | None:
+    """Advise a `rename`, followed by the `alternative`, if the extra leaves seem to have moved."""
+    moves = find_moves(extra, missing, fitting)
+    if not moves or len(moves) > _MOST_PATTERNS:
+        return None
+    rename = {format_path(old): format_path(new) for old, new in moves.items()}
+    targets = set(moves.values())
+    arrived = {path for path in missing if path in targets or is_below(path, targets)}
+    still_missing = [path for path in missing if path not in arrived]
+    allow = {}
+    if still_missing:
+        allow = _allow_arguments(still_missing, [], [*fitting, *arrived], choices)
+        if not allow:
+            return None
+    given = "".join(f", {argument(name, value)}" for name, value in allow.items())
+    text = f"If they have only moved, pass {argument('rename', rename)}{given}. {alternative}"
+    return text.rstrip(), {"rename": rename} | allow
+
+
+def _allow_arguments(
     missing: list[KeyPath], extra: list[KeyPath], fitting: Sequence[KeyPath], choices: Choices
 ) -> dict[str, Any]:
     """Return the `allow_` arguments that let some leaves pass, if a few patterns do."""
-    found: dict[str, Any] = {}
-    sides: dict[Any, list[KeyPath]] = {"allow_missing": missing, "allow_extra": extra}
-    for name, paths in sides.items():
-        tops = list(_groups(paths, fitting))
-        patterns = list(map(format_path, tops))
-        by_name = list(dict.fromkeys(f"**/{format_path(top[-1:])}" for top in tops))
-        if len(patterns) > max(_FEW_PATTERNS, len(by_name)):
-            selection = Selection(by_name)
-            patterns = patterns if any(path in selection for path in fitting) else by_name
-        if not fitting or len(patterns) > _MOST_PATTERNS:
+    if not fitting:
+        return {}
+    arguments: dict[str, Any] = {}
+    paths_by_argument: dict[Any, list[KeyPath]] = {"allow_missing": missing, "allow_extra": extra}
+    for name, paths in paths_by_argument.items():
+        patterns = _patterns_for(paths, fitting)
+        if len(patterns) > _MOST_PATTERNS:
             return {}
         if patterns:
-            found[name] = choices.also_allowing(name, patterns)
-    return found if all(found.values()) else {}
+            arguments[name] = choices.also_allowing(name, patterns)
+    return arguments if all(arguments.values()) else {}
 
 
-def _groups(paths: Sequence[KeyPath], spared: Sequence[KeyPath]) -> dict[KeyPath, list[KeyPath]]:
-    """Return the fewest subtrees that hold some leaves and none of the spared, each with those."""
-    needed = ancestors(spared).union(spared)
-    under: dict[KeyPath, list[KeyPath]] = {}
+def _patterns_for(paths: Sequence[KeyPath], fitting: Sequence[KeyPath]) -> list[str]:
+    """Return few patterns that match some leaves, and none of those that fit."""
+    tops = list(_covering_subtrees(paths, fitting))
+    # One pattern such as `**/lora_a` may do in place of one for each layer.
+    by_last_key = list(dict.fromkeys(f"**/{format_path(top[-1:])}" for top in tops))
+    if len(tops) > max(_FEW_PATTERNS, len(by_last_key)):
+        selection = Selection(by_last_key)
+        if not any(path in selection for path in fitting):
+            return by_last_key
+    return list(map(format_path, tops))
+
+
+def _covering_subtrees(
+    paths: Sequence[KeyPath], spared: Sequence[KeyPath]
+) -> dict[KeyPath, list[KeyPath]]:
+    """Group leaves by the largest subtree above each that holds none of the `spared` leaves."""
+    holding_spared = ancestors(spared).union(spared)
+    groups: dict[KeyPath, list[KeyPath]] = {}
     for path in paths:
-        tops = (path[:depth] for depth in range(1, len(path)) if path[:depth] not in needed)
-        under.setdefault(next(tops, path), []).append(path)
-    return under
+        above = (path[:depth] for depth in range(1, len(path)))
+        top = next((ancestor for ancestor in above if ancestor not in holding_spared), path)
+        groups.setdefault(top, []).append(path)
+    return groups

@@ -1,10 +1,13 @@
-"""`Opaque` and `Stateful`: parts of a state that are restored whole, and not leaf by leaf."""
+"""`Opaque` and `Stateful`: parts of a state that are restored whole, and not leaf by leaf.
+
+The state of one of PyTorch's objects may hold tensors, so their conversion is here too.
+"""
 
 import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +19,12 @@ from jaxckpt.tree import numpy_random
 T = TypeVar("T")
 
 OPAQUE = "jaxckpt:Opaque"
-"""The name of the node that either is stored as."""
+"""The name of the node that an `Opaque`, or the state of a `Stateful`, is stored as."""
 TENSOR = "jaxckpt:torch.Tensor"
+"""The name of the node that a tensor of PyTorch inside one of those is stored as."""
 
-_METHODS = ("get_state", "set_state"), ("state_dict", "load_state_dict"), ("getstate", "setstate")
+_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"), ("getstate", "setstate"))
+"""The pairs of methods through which an object may give and take its state."""
 
 
 @jax.tree_util.register_dataclass
@@ -78,16 +83,28 @@ class Stateful(Generic[T]):
         return id(self.obj)
 
 
-def _accessors(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+class _Accessors(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _accessors(obj: Any) -> _Accessors | None:
+    """Return the functions that get and set an object's state, if it has such a pair."""
     if isinstance(obj, np.random.Generator | np.random.BitGenerator | np.random.SeedSequence):
-        return lambda: numpy_random.state_of(obj), functools.partial(numpy_random.put_state, obj)
-    for names in () if isinstance(obj, type) else _METHODS:
+        return _Accessors(
+            get=functools.partial(numpy_random.state_of, obj),
+            set=functools.partial(numpy_random.put_state, obj),
+        )
+    if isinstance(obj, type):  # A class has the methods too, but no state to give.
+        return None
+    for getter_name, setter_name in _METHODS:
         try:
-            getter, setter = (getattr(obj, name, None) for name in names)
+            getter = getattr(obj, getter_name, None)
+            setter = getattr(obj, setter_name, None)
         except KeyError:  # Some mappings look their attributes up among their keys.
             return None
         if callable(getter) and callable(setter):
-            return getter, setter
+            return _Accessors(getter, setter)
     return None
 
 
@@ -100,14 +117,14 @@ def get_state(stateful: Stateful[Any]) -> Any:
     """Ask the live object for its state."""
     accessors = _accessors(stateful.obj)
     assert accessors is not None
-    return accessors[0]()
+    return accessors.get()
 
 
 def set_state(stateful: Stateful[Any], state: Any) -> None:
     """Give the live object a state."""
     accessors = _accessors(stateful.obj)
     assert accessors is not None
-    accessors[1](state)
+    accessors.set(state)
 
 
 def is_tensor(thing: Any) -> bool:
@@ -116,9 +133,10 @@ def is_tensor(thing: Any) -> bool:
 
 
 def tensor_values(tensor: Any) -> np.ndarray:
-    """Return a view of a tensor on the CPU."""
+    """Return a NumPy view of a tensor, which must be on the CPU."""
     torch = sys.modules["torch"]
     try:
+        # PyTorch does not exchange bfloat16 with NumPy, so the bits travel as integers.
         if tensor.dtype is torch.bfloat16:
             return tensor.detach().view(torch.int16).numpy().view(jnp.bfloat16)
         return tensor.detach().numpy()
@@ -128,8 +146,10 @@ def tensor_values(tensor: Any) -> np.ndarray:
 
 def as_tensor(values: Any) -> Any:
     """Return the tensor of `tensor_values`, or None if PyTorch is not imported."""
-    if (torch := sys.modules.get("torch")) is None:
+    torch = sys.modules.get("torch")
+    if torch is None:
         return None
-    if (array := np.array(values)).dtype == jnp.bfloat16:
+    array = np.array(values)
+    if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

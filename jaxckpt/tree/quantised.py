@@ -1,4 +1,10 @@
-"""Find the codes and scales of a quantised model, which mean nothing apart or in another dtype."""
+"""Find the codes and scales of a quantised model, which mean nothing apart or in another dtype.
+
+A quantised layer stores its matrix as "codes", which are small integers or 8-bit floats, and as
+"scales", which turn the codes back into weights. Zero points and the like count as scales here. No
+format marks these arrays, so they are recognised by their dtypes and by the names that the common
+libraries give them. A restore uses this to refuse a cast that would ruin them.
+"""
 
 import re
 from collections import defaultdict
@@ -14,6 +20,7 @@ from jaxckpt.tree.outline import Outline, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, label
 
 _CODES = re.compile(r"q?weight|kernel|embedding|w|w_q|qvalue|_data|weight_packed")
+"""The usual names of a layer's matrix."""
 _SCALE_WORD = r"(global_)?scaler?s?(_inv|_2)?|q?zeros?|zero_points?"
 _SCALE = re.compile(
     rf"(weight_|_)?({_SCALE_WORD})(/\d+)?|scale_weight|(nested_)?(absmax|quant_map)|scb|biases"
@@ -29,6 +36,7 @@ _SCHEMES = {
 }
 """A name that shows the scheme of a model that has no config to name it."""
 _BOXES = ("value", "raw_value")
+"""The keys under which an NNX Variable or a linen box holds its array."""
 _WHY = "A code is no weight until it is multiplied by its exact scale."
 _OR_PLAIN = "or use a copy of the model that is not quantised."
 
@@ -58,39 +66,58 @@ def may_be_quantised(outline: Outline) -> bool:
 
 
 def find_quantisation(outline: Outline, declared: str | None) -> Quantisation | None:
-    """Return the codes that have scales beside them. `declared` is the scheme in a config."""
-    modules: dict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
-    for path, leaf in leaves(outline.root):
-        if type(leaf) is int and path:
-            *module_name, name = levels(path)
-            if name.isdecimal() and module_name:  # AQT keeps its scales in a list.
-                name = f"{module_name.pop()}/{name}"
-            modules[tuple(module_name)][name] = leaf
-    codes, scales, names = set[int](), set[int](), set[str]()
-    for module, arrays in modules.items():
+    """Return the codes that have scales beside them, or None if there are none.
+
+    `declared` is the scheme that the model's config names, if any. With one, a matrix of a usual
+    name counts as codes even if no scales are found.
+    """
+    layers = _arrays_by_layer(outline)
+    codes: set[int] = set()
+    scales: set[int] = set()
+    nearby_names: set[str] = set()
+    for layer, arrays in layers.items():
         for name, array in arrays.items():
             spec = outline.arrays[array]
             if len(spec.shape) < 2 or not _can_hold_codes(spec.dtype) or _SCALE.fullmatch(name):
                 continue
             # bitsandbytes keeps the scales of `weight` below that name, and all others beside it.
-            near = arrays | modules.get((*module, name), {})
-            own = [other for other in near if _is_scale_of(other, name, spec.dtype)]
-            if is_floating(spec.dtype):  # A plain layer that was cast as a whole has no codes.
-                own = [other for other in own if outline.arrays[near[other]].dtype != spec.dtype]
-            if own or (declared and _CODES.fullmatch(name)):
+            nearby = arrays | layers.get((*layer, name), {})
+            its_scales = [
+                nearby[other] for other in nearby if _is_scale_of(other, name, spec.dtype)
+            ]
+            if is_floating(spec.dtype):
+                # A "scale" in the same 8-bit dtype belongs to a plain layer that was cast whole.
+                its_scales = [
+                    scale for scale in its_scales if outline.arrays[scale].dtype != spec.dtype
+                ]
+            if its_scales or (declared and _CODES.fullmatch(name)):
                 codes.add(array)
-                scales.update(near[other] for other in own)
-                names.update(near)
+                scales.update(its_scales)
+                nearby_names.update(nearby)
     if not codes:
         return None
-    scheme = declared or _scheme(names, outline.arrays[min(codes)].dtype)
+    scheme = declared or _scheme(nearby_names, outline.arrays[min(codes)].dtype)
     return Quantisation(scheme, frozenset(codes), frozenset(scales))
 
 
+def _arrays_by_layer(outline: Outline) -> dict[tuple[str, ...], dict[str, int]]:
+    """Return the number of each array, by the `levels` above it and then by its own name."""
+    layers: dict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
+    for path, leaf in leaves(outline.root):
+        if type(leaf) is int and path:
+            *layer, name = levels(path)
+            if name.isdecimal() and layer:  # AQT keeps its scales in a list.
+                name = f"{layer.pop()}/{name}"
+            layers[tuple(layer)][name] = leaf
+    return layers
+
+
 def levels(path: KeyPath) -> tuple[str, ...]:
-    """Return a path as it is whether its names are flat or nested, and boxed or bare."""
+    """Return a path in one form, whether it is flat or nested, and its array boxed or bare."""
     names = re.split(r"[./]", ".".join(map(key_text, path)).lower())
-    return tuple(names[:-1] if names[-1] in _BOXES and len(names) > 1 else names)
+    if len(names) > 1 and names[-1] in _BOXES:
+        names.pop()
+    return tuple(names)
 
 
 def _can_hold_codes(dtype: DType) -> bool:
@@ -98,11 +125,13 @@ def _can_hold_codes(dtype: DType) -> bool:
         return False
     if is_floating(dtype):
         return dtype.itemsize == 1
+    # GPTQ and AWQ pack several codes into each 32-bit integer.
     return jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize in (1, 4)
 
 
 def _is_scale_of(other: str, name: str, dtype: DType) -> bool:
-    if name.endswith("_blocks"):
+    """Tell whether the array called `other` holds scales for the matrix `name` of some dtype."""
+    if name.endswith("_blocks"):  # This is how MXFP4 names its codes.
         return dtype == "uint8" and other == f"{name.removesuffix('_blocks')}_scales"
     is_usual = _CODES.fullmatch(name) is not None
     if is_usual and _SCALE.fullmatch(other):
@@ -113,6 +142,7 @@ def _is_scale_of(other: str, name: str, dtype: DType) -> bool:
 
 
 def _scheme(names: set[str], dtype: DType) -> str:
+    """Guess the name of a scheme from the names of the arrays, and the dtype of the codes."""
     for name, scheme in _SCHEMES.items():
         if name in names:
             return scheme
@@ -121,25 +151,28 @@ def _scheme(names: set[str], dtype: DType) -> str:
     return "fp8" if dtype.name.startswith("float8") else dtype.name
 
 
-def summary(found: Quantisation) -> str:
+def summary(quantisation: Quantisation) -> str:
     """Return what a listing says of a quantised model."""
-    codes = count(len(found.codes), "array holds", "arrays hold")
-    return f"{printable(found.scheme)}; {codes} codes, which are no weights without their scales"
+    codes = count(len(quantisation.codes), "array holds", "arrays hold")
+    scheme = printable(quantisation.scheme)
+    return f"{scheme}; {codes} codes, which are no weights without their scales"
 
 
-def cast_refusal(found: Quantisation, paths: Sequence[KeyPath]) -> MismatchError:
+def cast_refusal(quantisation: Quantisation, paths: Sequence[KeyPath]) -> MismatchError:
     """Return the error for a cast of some codes or scales."""
+    scheme = printable(quantisation.scheme)
     return MismatchError(
-        f"it is quantised ({printable(found.scheme)}), and dtype would cast codes or scales: "
+        f"it is quantised ({scheme}), and dtype would cast codes or scales: "
         f"{some(list(map(label, paths)), 3)}. {_WHY} Leave out dtype to get both as they are "
         f"stored, {_OR_PLAIN}",
         leaves=tuple(map(format_path, paths)),
     )
 
 
-def template_advice(found: Quantisation) -> str:
+def template_advice(quantisation: Quantisation) -> str:
     """Return the advice for a template that does not fit some codes or scales."""
+    scheme = printable(quantisation.scheme)
     return (
-        f"It is quantised ({printable(found.scheme)}). {_WHY} Give the template both, in the "
+        f"It is quantised ({scheme}). {_WHY} Give the template both, in the "
         f"shapes and dtypes of jaxckpt.inspect(path).tree, {_OR_PLAIN}"
     )

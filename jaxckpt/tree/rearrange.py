@@ -1,10 +1,15 @@
-"""`at`, `rename` and `select`: each takes a tree of nodes and returns another."""
+"""`at`, `rename` and `select`: each takes a tree of nodes and returns another.
 
-import contextlib
+`subtree` applies `at`, `renamed` applies `rename`, and `pruned` applies `select`. `nested` turns
+flat names into a tree. A "tip" is where a path ends: a leaf, or an empty container such as `None`.
+Tips are what is selected and moved, so that empty containers are not lost on the way. A "typed"
+path is one that a user wrote, whose keys may be text where the tree's are numbers.
+"""
+
 import dataclasses
 import difflib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import MismatchError
@@ -29,14 +34,17 @@ from jaxckpt.tree.settings import NO_SETTINGS
 _MAPPINGS = ("dict", "OrderedDict", "defaultdict")
 _SEQUENCES = ("list", "tuple")
 
+_Move = tuple[KeyPath, KeyPath, Child]
+"""The new path of a tip, its old path, and the tip itself."""
+
 
 def subtree(root: Child, at: TypedPath) -> Child:
     """Return the subtree at a typed path."""
     typed = parse_path(at)
-    keys, found = _Finder(root).follow(typed)
+    keys, reached = _Finder(root).follow(typed)
     if len(keys) == len(typed):
-        return found
-    there = f"holds {listing(found.keys)}" if isinstance(found, Node) else "is a leaf"
+        return reached
+    there = f"holds {listing(reached.keys)}" if isinstance(reached, Node) else "is a leaf"
     raise MismatchError(f"there is nothing at {format_path(typed)!r}: {label(keys)} {there}.")
 
 
@@ -45,33 +53,51 @@ class _Finder:
 
     def __init__(self, root: Child) -> None:
         self.root = root
-        self._of = functools.cache(_positions)
-        self._is_numbered = functools.cache(lambda node: set(map(type, node.keys)) == {int})
+        # A `rename` looks up a path for every leaf, so each node's keys are examined only once.
+        self._positions = functools.cache(_positions)
+        self._has_integer_keys = functools.cache(_has_integer_keys)
 
     def follow(self, typed: KeyPath) -> tuple[KeyPath, Child]:
         """Go down a typed path as far as it exists. Return the real keys, and where they lead."""
-        keys, child = [], self.root
-        for step in typed:
-            if not isinstance(child, Node) or (position := self._of(child).get(step)) is None:
+        keys = []
+        child = self.root
+        for typed_key in typed:
+            if not isinstance(child, Node):
+                break
+            position = self._positions(child).get(typed_key)
+            if position is None:
                 break
             keys.append(child.keys[position])
             child = child.children[position]
         return tuple(keys), child
 
     def with_real_keys(self, typed: KeyPath) -> KeyPath:
-        """Return a typed path with the tree's own keys as far as it exists, or beside them."""
+        """Return a typed path with the tree's own keys, as far as it exists in the tree.
+
+        The first new key becomes an integer if it reads as one, and all its siblings are integers.
+        """
         keys, reached = self.follow(typed)
-        rest = list(typed[len(keys) :])
-        is_number = rest and isinstance(rest[0], str) and rest[0].isdecimal()
-        if is_number and isinstance(reached, Node) and self._is_numbered(reached):
-            rest[0] = int(str(rest[0]))
-        return (*keys, *rest)
+        new_keys = list(typed[len(keys) :])
+        if new_keys and isinstance(reached, Node):
+            first = new_keys[0]
+            if isinstance(first, str) and first.isdecimal() and self._has_integer_keys(reached):
+                new_keys[0] = int(first)
+        return (*keys, *new_keys)
 
 
 def _positions(node: Node) -> dict[Hashable, int]:
-    numbered = list(enumerate(node.keys))
-    by_text: dict[Hashable, int] = {key_text(key): n for n, key in reversed(numbered)}
-    return by_text | {key: n for n, key in numbered}
+    """Return the position of each child, both by its key and by the text of its key."""
+    positions: dict[Hashable, int] = {}
+    for position, key in enumerate(node.keys):
+        positions.setdefault(key_text(key), position)
+    # A real key wins over the text of another, as in a dict that has both 0 and "0".
+    for position, key in enumerate(node.keys):
+        positions[key] = position
+    return positions
+
+
+def _has_integer_keys(node: Node) -> bool:
+    return set(map(type, node.keys)) == {int}
 
 
 def listing(keys: Sequence[Hashable]) -> str:
@@ -81,16 +107,23 @@ def listing(keys: Sequence[Hashable]) -> str:
 
 def check_patterns(selection: Selection, paths: Sequence[KeyPath]) -> None:
     """Refuse a pattern that matches nothing, since it is most likely mistyped."""
-    if unused := selection.unused(paths):
-        texts = list(dict.fromkeys(format_path(path) for path in paths[:5000] if path))
-        near = difflib.get_close_matches(unused[0], texts, n=3, cutoff=0.3) or texts[:3]
-        hint = f" Paths here look like {printable(', '.join(near))}." if near else ""
-        raise MismatchError(f"select matches nothing with {', '.join(map(repr, unused))}.{hint}")
+    unused = selection.unused(paths)
+    if not unused:
+        return
+    # difflib is slow, so it sees only the first paths of a huge tree.
+    texts = list(dict.fromkeys(format_path(path) for path in paths[:5000] if path))
+    examples = difflib.get_close_matches(unused[0], texts, n=3, cutoff=0.3) or texts[:3]
+    hint = f" Paths here look like {printable(', '.join(examples))}." if examples else ""
+    raise MismatchError(f"select matches nothing with {', '.join(map(repr, unused))}.{hint}")
 
 
 def _tips(root: Child) -> list[tuple[KeyPath, Child]]:
     """Return the leaves and the empty containers."""
-    return [(p, c) for p, c in walk(root) if not (isinstance(c, Node) and c.children)]
+    return [
+        (path, child)
+        for path, child in walk(root)
+        if not (isinstance(child, Node) and child.children)
+    ]
 
 
 def pruned(root: Child, selection: Selection, separator: str | None = None) -> Child:
@@ -102,62 +135,94 @@ def pruned(root: Child, selection: Selection, separator: str | None = None) -> C
     if separator is not None:
         paths += [split_names(path, [separator]) for path in paths if len(path) > 1]
     check_patterns(selection, paths)
-    kept = (path in selection for path, _ in _tips(root))
+    # `fold` gives no paths, but it meets the tips in this order. None stands for what is dropped.
+    is_selected = (path in selection for path, _ in _tips(root))
+
+    def on_tip(tip: Child) -> Child | None:
+        return tip if next(is_selected) else None
 
     def on_node(node: Node, children: list[Child | None]) -> Child | None:
         if not children:
-            return node if next(kept) else None
-        items = {k: c for k, c in zip(node.keys, children, strict=True) if c is not None}
+            return on_tip(node)
+        items = {
+            key: child for key, child in zip(node.keys, children, strict=True) if child is not None
+        }
         return with_items(node, items) if items else None
 
-    result = fold(root, lambda leaf: leaf if next(kept) else None, on_node)
+    result = fold(root, on_tip, on_node)
     if result is None:
         raise MismatchError("select leaves nothing: its ! patterns drop all that the rest take.")
     return result
 
 
 def with_items(node: Node | None, items: dict[Hashable, Child]) -> Node:
-    """Return the nearest thing to `node` that can hold `items`."""
-    if node is not None and len(items) == len(node.keys) and all(k in items for k in node.keys):
+    """Return a node that holds `items`, and is as much like `node` as it can be.
+
+    A list with gaps becomes a dict. An instance of a class whose keys have changed keeps the name
+    of its class but loses its static data, and so is restored as a `Record`.
+    """
+    keys = tuple(items)
+    children = list(items.values())
+    if node is None:
+        return Node("dict", keys, children)
+    if len(items) == len(node.keys) and all(key in items for key in node.keys):
         return without_objects(node, [items[key] for key in node.keys])
-    keys, children = tuple(items), list(items.values())
-    if node is not None and node.kind in _MAPPINGS:
-        return Node(node.kind, keys, children, node.name, node.static, identity=node.identity)
-    if node is not None and node.kind in _SEQUENCES and set(keys) == set(range(len(keys))):
-        return Node(node.kind, range(len(keys)), [items[i] for i in range(len(keys))])
-    if node is not None and node.name:
-        traits = node.settings, node.attributes
-        return Node("custom", keys, children, node.name, None, None, None, *traits)
+    if node.kind in _MAPPINGS:
+        return Node(
+            node.kind, keys, children, name=node.name, static=node.static, identity=node.identity
+        )
+    indices = range(len(keys))
+    if node.kind in _SEQUENCES and set(keys) == set(indices):
+        return Node(node.kind, indices, [items[index] for index in indices])
+    if node.name:
+        return Node(
+            "custom",
+            keys,
+            children,
+            name=node.name,
+            settings=node.settings,
+            attributes=node.attributes,
+        )
     return Node("dict", keys, children)
 
 
 def renamed(root: Child, rename: Rename) -> Child:
     """Move leaves to new paths, all at once. Containers keep their class where they can."""
-    tips, finder = _tips(root), _Finder(root)
+    tips = _tips(root)
+    finder = _Finder(root)
     if isinstance(rename, Mapping):
-        moves = _by_prefix(finder, rename, [path for path, _ in tips])
+        new_paths = _by_prefix(finder, rename, [path for path, _ in tips])
     elif callable(rename):
-        moves = [_by_function(finder, rename, path, tip) for path, tip in tips]
+        new_paths = [_by_function(finder, rename, path, tip) for path, tip in tips]
     else:
         raise TypeError("rename takes {old_prefix: new_prefix}, or a function of the path")
-    nodes = {path: child for path, child in walk(root) if isinstance(child, Node)}
-    return _assemble(((new, old, tip) for new, (old, tip) in zip(moves, tips, strict=True)), nodes)
+    moves = [(new, old, tip) for new, (old, tip) in zip(new_paths, tips, strict=True)]
+    old_nodes = {path: child for path, child in walk(root) if isinstance(child, Node)}
+    return _assemble(moves, old_nodes)
 
 
 def _by_prefix(
     finder: _Finder, rename: Mapping[Any, TypedPath], paths: list[KeyPath]
 ) -> list[KeyPath]:
+    """Return the new form of each path. Of the old prefixes that it has, the longest counts."""
     rules = {parse_path(old): finder.with_real_keys(parse_path(new)) for old, new in rename.items()}
-    real = {keys: old for old in rules if len(keys := finder.follow(old)[0]) == len(old)}
-    used, root = set(real.values()), finder.root
-    if unused := [repr(format_path(old)) for old in rules if old not in used]:
+    typed_prefixes: dict[KeyPath, KeyPath] = {}  # By their real keys, for those that exist.
+    for old in rules:
+        keys, _ = finder.follow(old)
+        if len(keys) == len(old):
+            typed_prefixes[keys] = old
+    used = set(typed_prefixes.values())
+    unused = [repr(format_path(old)) for old in rules if old not in used]
+    if unused:
+        root = finder.root
         top = f" The top level holds {listing(root.keys)}." if isinstance(root, Node) else ""
         raise MismatchError(f"rename finds nothing at {', '.join(unused)}.{top}")
-    lengths = sorted(set(map(len, real)), reverse=True)
+    lengths = sorted(set(map(len, typed_prefixes)), reverse=True)
 
     def move(path: KeyPath) -> KeyPath:
         for length in lengths:
-            if (old := real.get(path[:length])) is not None:
+            old = typed_prefixes.get(path[:length])
+            if old is not None:
                 return (*rules[old], *path[len(old) :])
         return path
 
@@ -167,10 +232,15 @@ def _by_prefix(
 def _by_function(
     finder: _Finder, rename: Callable[[str], TypedPath], path: KeyPath, tip: Child
 ) -> KeyPath:
-    text = new = format_path(path)
-    # A function that looks names up in a table knows the leaves, but not the empty containers.
-    with contextlib.suppress(*([LookupError] if isinstance(tip, Node) else [])):
-        new = rename(text)  # type: ignore[assignment]
+    """Return the new path that a user's function gives to one tip."""
+    text = format_path(path)
+    try:
+        new = rename(text)
+    except LookupError:
+        # A function that looks names up in a table knows the leaves, but not the empty containers.
+        if isinstance(tip, Node):
+            return path
+        raise
     if not isinstance(new, str | tuple):
         raise TypeError(f"rename returned {new!r} for {text!r}. To leave leaves out, use select.")
     if new == text:
@@ -179,8 +249,8 @@ def _by_function(
     if not isinstance(new, str):
         return typed
     # Text does not show that 0 is an int, so keys that kept their text keep their type.
-    own = {key_text(key): key for key in path}
-    return finder.with_real_keys(tuple(own.get(str(key), key) for key in typed))
+    old_keys = {key_text(key): key for key in path}
+    return finder.with_real_keys(tuple(old_keys.get(str(key), key) for key in typed))
 
 
 def nested(root: Child, separator: str, at: TypedPath | None = None) -> Child:
@@ -189,75 +259,106 @@ def nested(root: Child, separator: str, at: TypedPath | None = None) -> Child:
     A leaf cannot be a level too. So beside `x.weight`, the name `x.weight.absmax` becomes
     `x/weight.absmax`, unless `at` leads below `x/weight`, and so has no use for that leaf.
     """
-    found = [(split_names(path, [separator]), path, leaf) for path, leaf in leaves(root)]
-    NESTING.check(max((len(levels) for levels, _, _ in found), default=0), "A name in the file")
+    moves: list[_Move] = [
+        (split_names(path, [separator]), path, leaf) for path, leaf in leaves(root)
+    ]
+    NESTING.check(max((len(new) for new, _, _ in moves), default=0), "A name in the file")
     if at is not None:
-        above = ancestors([tuple(map(key_text, parse_path(at)))])
-        found = [one for one in found if one[0] not in above] or found
-    clashing = {levels for levels, _, _ in found} & ancestors(levels for levels, _, _ in found)
-
-    def beside_leaf(levels: KeyPath) -> KeyPath:
-        for depth in range(1, len(levels) if clashing else 0):
-            if levels[:depth] in clashing:
-                return (*levels[: depth - 1], separator.join(map(key_text, levels[depth - 1 :])))
-        return levels
-
-    return _assemble(((beside_leaf(levels), path, leaf) for levels, path, leaf in found), {})
+        above_at = ancestors([tuple(map(key_text, parse_path(at)))])
+        remaining = [(new, old, leaf) for new, old, leaf in moves if new not in above_at]
+        if remaining:
+            moves = remaining
+    new_paths = {new for new, _, _ in moves}
+    clashing = new_paths & ancestors(new_paths)
+    if clashing:
+        moves = [(_beside_leaf(new, clashing, separator), old, leaf) for new, old, leaf in moves]
+    return _assemble(moves, old_nodes={})
 
 
-def _assemble(
-    moves: Iterable[tuple[KeyPath, KeyPath, Child]], nodes: Mapping[KeyPath, Node]
-) -> Child:
-    """Build a tree from (new path, old path, tip), modelled on the old `nodes`."""
-    moves = _without_displaced_empties(list(moves))
+def _beside_leaf(path: KeyPath, leaf_paths: set[KeyPath], separator: str) -> KeyPath:
+    """If a path leads through a leaf, join its keys from that leaf's on into one name again."""
+    for depth in range(1, len(path)):
+        if path[:depth] in leaf_paths:
+            return (*path[: depth - 1], separator.join(map(key_text, path[depth - 1 :])))
+    return path
+
+
+def _assemble(moves: list[_Move], old_nodes: Mapping[KeyPath, Node]) -> Child:
+    """Build a tree with each tip at its new path, and containers modelled on `old_nodes`."""
+    moves = _without_displaced_empties(moves)
     _refuse_collisions(moves)
-    contents: dict[KeyPath, dict[Hashable, Any]] = {}
+    if not moves:
+        return Node("dict", (), [])
+    # What each new container holds: by key, a child's old path and the child. For a child that is
+    # itself a container, the entry only reserves its place in the order until it has been built.
+    contents: dict[KeyPath, dict[Hashable, tuple[KeyPath, Child]]] = {}
     for new, old, tip in moves:
         if not new:
             return tip
         for depth, key in enumerate(new):
             contents.setdefault(new[:depth], {})[key] = (old, tip)
+    # The deepest containers are built first, and the root last.
     for path in sorted(contents, key=len, reverse=True):
-        origins = {old[:-1] for old, _ in contents[path].values()}
-        origin = origins.pop() if len(origins) == 1 else path
-        items = {key: child for key, (_, child) in contents[path].items()}
-        model = nodes.get(origin)
-        if origin != path and model is not None and set(items).isdisjoint(model.keys):
-            model = model if model.kind in _MAPPINGS else None
-        node = with_items(model, items)
-        if node.name and any(old[-1:] != (key,) for key, (old, _) in contents[path].items()):
-            # These describe the old order.
-            node = dataclasses.replace(node, settings=NO_SETTINGS, attributes=None)
-        if not path:
-            break
-        contents[path[:-1]][path[-1]] = (origin or path, node)
-    return node if contents else Node("dict", (), [])
+        origin, node = _new_container(path, contents[path], old_nodes)
+        if path:
+            contents[path[:-1]][path[-1]] = (origin or path, node)
+    return node
 
 
-def _without_displaced_empties(
-    moves: list[tuple[KeyPath, KeyPath, Child]],
-) -> list[tuple[KeyPath, KeyPath, Child]]:
-    """Drop each empty container whose place something else takes, as an Optax chain has many."""
-    empties = [move for move in moves if isinstance(move[2], Node)]
-    if not empties:
+def _new_container(
+    path: KeyPath,
+    content: dict[Hashable, tuple[KeyPath, Child]],
+    old_nodes: Mapping[KeyPath, Node],
+) -> tuple[KeyPath, Node]:
+    """Build the container at a new path. Return the old path of its model, and the container.
+
+    Its model is the old parent of its children if they had the same one, and else whatever stood
+    at its own path.
+    """
+    old_parents = {old[:-1] for old, _ in content.values()}
+    origin = old_parents.pop() if len(old_parents) == 1 else path
+    items = {key: child for key, (_, child) in content.items()}
+    model = old_nodes.get(origin)
+    if origin != path and model is not None and model.kind not in _MAPPINGS:
+        # With another path and none of the same keys, it is no longer that list or class.
+        has_common_keys = not set(items).isdisjoint(model.keys)
+        if not has_common_keys:
+            model = None
+    node = with_items(model, items)
+    if node.name and any(old[-1:] != (key,) for key, (old, _) in content.items()):
+        # The settings and attributes describe the children under their old keys.
+        node = dataclasses.replace(node, settings=NO_SETTINGS, attributes=None)
+    return origin, node
+
+
+def _without_displaced_empties(moves: list[_Move]) -> list[_Move]:
+    """Drop each empty container whose new path something else needs.
+
+    The state of an Optax chain has many of them, and the user should not have to move each one out
+    of the way.
+    """
+    if not any(isinstance(tip, Node) for _, _, tip in moves):
         return moves
     taken = {new for new, _, tip in moves if not isinstance(tip, Node)}
-    holders = ancestors(new for new, _, _ in moves)
-    displaced = set()
-    for move in empties:
-        new = move[0]
-        if new in holders or new in taken or is_below(new, taken):
-            displaced.add(id(move))
-        else:
+    containers = ancestors(new for new, _, _ in moves)
+    kept = []
+    for move in moves:
+        new, _, tip = move
+        if isinstance(tip, Node):
+            if new in containers or new in taken or is_below(new, taken):
+                continue
             taken.add(new)
-    return [move for move in moves if id(move) not in displaced]
+        kept.append(move)
+    return kept
 
 
-def _refuse_collisions(moves: list[tuple[KeyPath, KeyPath, Child]]) -> None:
-    taken: dict[KeyPath, KeyPath] = {}
+def _refuse_collisions(moves: list[_Move]) -> None:
+    """Refuse to put two tips at one path, or one below another."""
+    taken: dict[KeyPath, KeyPath] = {}  # The old path of each tip so far, by its new one.
     for new, old, _ in sorted(moves, key=lambda move: len(move[0])):
         for depth in range(len(new) + 1):
-            if (other := taken.get(new[:depth])) is not None:
+            other = taken.get(new[:depth])
+            if other is not None:
                 raise MismatchError(
                     f"rename puts both {printable(label(other))} and {printable(label(old))} at "
                     f"{printable(label(new[:depth]))}. Rename one of them to another path."

@@ -1,4 +1,9 @@
-"""The nodes that jaxckpt adds to a pytree: `Record`, `Placeholder` and `PerProcess`."""
+"""The nodes that jaxckpt adds to a pytree: `Record`, `Placeholder` and `PerProcess`.
+
+The first two are "stand-ins". A restore without a template returns them for an object whose class
+is not at hand, and for a function. A user puts the third into a state, to mark what differs by
+host.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,12 +19,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Origin:
-    """What a `Record` was, so that saving it again loses nothing."""
+    """What a `Record` was, so that saving it again loses nothing. The fields are a `Node`'s."""
 
     kind: str
     name: str
     static: bytes | None
-    # Two checkpoints that differ only in a dropout rate can still be averaged by `jax.tree.map`.
+    # JAX compares origins when it compares the structures of two trees. Settings are left out, so
+    # that `jax.tree.map` can average two checkpoints that differ only in, say, a dropout rate.
     settings: bytes | None = field(default=None, compare=False)
     attributes: Attributes | None = None
 
@@ -47,6 +53,7 @@ class Record(Mapping[Hashable, Any]):
         return len(self._children)
 
     def __getattr__(self, name: str) -> Any:
+        # While a copy is made, the slots are not yet set, and looking in them would never end.
         if name in Record.__slots__:
             raise AttributeError(name)
         if name in self._children:
@@ -74,7 +81,8 @@ def _flatten(record: Record) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def _unflatten(static: Any, children: Iterable[Any]) -> Record:
-    return Record(static[0], zip(static[1], children, strict=True))
+    origin, keys = static
+    return Record(origin, zip(keys, children, strict=True))
 
 
 jax.tree_util.register_pytree_with_keys(Record, _flatten, _unflatten)
