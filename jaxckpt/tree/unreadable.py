@@ -1,7 +1,7 @@
 """Add to a mismatch the reason why one of its leaves cannot be read.
 
 A checkpoint may list an array that we cannot read, such as one of an unknown dtype. Its outline
-then has a spec that only stands in for the real one. A template will not fit that, and a message
+may then have a spec that only stands in for the real one. No template fits that, and a message
 about shapes and dtypes alone would send the user the wrong way.
 """
 
