@@ -17,6 +17,7 @@ from jaxckpt.operations import registry
 from jaxckpt.operations.opening import open_source
 from jaxckpt.stores import system
 from tests.formats import writers
+from tests.trees import assert_identical
 
 W = np.arange(24, dtype="f4").reshape(4, 6)
 ARRAYS = {"b": W[0], "w": W}
@@ -37,12 +38,15 @@ def npy(arrays, path):
 
 
 @pytest.fixture(params=[*WRITERS, npy, *KEPT], ids=lambda one: getattr(one, "__name__", one))
-def twins(request, tmp_path, peer_files):
+def sample(request):
+    """A writer, or the name of a kept checkpoint."""
+    return request.param
+
+
+@pytest.fixture
+def twins(sample, tmp_path, peer_files):
     """Two copies of one checkpoint."""
-    if callable(request.param):
-        first = request.param(ARRAYS, tmp_path / "first")
-    else:
-        first = peer_files / request.param
+    first = sample(ARRAYS, tmp_path / "first") if callable(sample) else peer_files / sample
     copy = shutil.copytree if first.is_dir() else shutil.copy
     return first, copy(first, tmp_path / "second")
 
@@ -69,16 +73,39 @@ def test_a_clean_checkpoint_leaves_nothing_out(twins):
     assert not jaxckpt.diff(*twins)
 
 
-def test_appended_bytes_are_named_or_refused(twins, capsys):
+REFUSE_APPENDED_BYTES = {
+    writers.safetensors_file: "what follows its last array",
+    writers.hub_folder: "what follows its last array",
+    writers.flax: "what follows its tree",
+    writers.t5x: "what follows its tree",
+    writers.pickled: "is no opcode",
+    writers.own: "is too long",
+    writers.orbax: "Extra data",
+    writers.bare_orbax: "manifest.ocdbt cannot be decoded",
+    writers.zarr: "Extra data",
+    "others/zarr3": "Extra data",
+}
+"""The checkpoints in which nothing may follow the content, with the words of the refusal."""
+
+
+def test_appended_bytes_are_named_or_refused(sample, twins, capsys):
     clean, path = twins
+    jaxckpt.verify(path)
     inner = ("*.distcp", "*.safetensors", "*.h5", "*.data", "checkpoint", "_METADATA")
     inner += ("w/.zarray", "layer/w/zarr.json", "manifest.ocdbt")
     file = next(f for name in inner for f in path.glob(name)) if path.is_dir() else path
     with open(file, "ab") as stream:
         stream.write(b"more weights" * 9)
-    try:
-        jaxckpt.verify(path)
-    except jaxckpt.CorruptError:
+    if sample in REFUSE_APPENDED_BYTES:
+        with pytest.raises(jaxckpt.CorruptError, match=REFUSE_APPENDED_BYTES[sample]) as caught:
+            jaxckpt.verify(path)
+        assert file.name in str(caught.value)
+        if sample is writers.own:
+            # Its manifest locates and checks each array, so the arrays are known to be sound.
+            assert_identical(jaxckpt.restore(path), ARRAYS)
+        else:
+            with pytest.raises(jaxckpt.CorruptError, match=REFUSE_APPENDED_BYTES[sample]):
+                jaxckpt.restore(path)
         return
     assert_all_tell_of("bytes ", path, capsys)
     with pytest.warns(jaxckpt.CheckpointWarning, match="108 B"):

@@ -1,6 +1,6 @@
 """Whatever happens to a file, it is read or one of our own errors comes out."""
 
-import contextlib
+import json
 import random
 import shutil
 
@@ -43,6 +43,23 @@ def write_sample(kind, folder, peer_files):
     return path, path
 
 
+def sound_content(kind, peer_files):
+    """Return what a sample holds before it is damaged."""
+    if kind == "npy":
+        return TREE["a"]["w"]
+    if kind == "hdf5":
+        return {"a": TREE["a"]}
+    if kind.endswith(".pt"):
+        reported = json.loads((peer_files / "torch/expected.json").read_text())
+        names = reported["model"] if kind == "module.pt" else reported["tensors"]
+        return {name: as_array(*reported["tensors"][name]) for name in names}
+    return TREE
+
+
+def as_array(dtype, shape, digits):
+    return np.frombuffer(bytes.fromhex(digits), dtype).reshape(shape)
+
+
 KINDS = ["safetensors", "flax", "npz", "npy", "hdf5", "module.pt", "before_zip.pt"]
 KINDS += ["_METADATA", "_JAXCKPT", "_CHECKPOINT_METADATA", "manifest.ocdbt"]
 
@@ -50,21 +67,36 @@ KINDS += ["_METADATA", "_JAXCKPT", "_CHECKPOINT_METADATA", "manifest.ocdbt"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_our_own_errors_come_out(kind, tmp_path, peer_files):
     path, file = write_sample(kind, tmp_path, peer_files)
-    refused = 0
-    for data in damaged(file.read_bytes(), TRIALS):
+    sound, refused = file.read_bytes(), 0
+    for data in damaged(sound, TRIALS):
         file.write_bytes(data)
         try:
             jaxckpt.restore(path, to="numpy")
         except jaxckpt.CheckpointError:
             refused += 1
     assert refused >= TRIALS // 4
+    file.write_bytes(sound)
+    restored, expected = jaxckpt.restore(path, to="numpy"), sound_content(kind, peer_files)
+    if kind.endswith(".pt"):
+        # PyTorch's report does not keep the order of the names.
+        restored = {name: restored[name] for name in sorted(restored)}
+        expected = {name: expected[name] for name in sorted(expected)}
+    assert_identical(restored, expected)
 
 
 def test_an_npz_file_never_gives_wrong_numbers(tmp_path):
     path, arrays = tmp_path / "sample.npz", {"w": TREE["a"]["w"], "b": np.arange(3)}
     np.savez_compressed(path, **arrays)
     sound = path.read_bytes()
+    outcomes = set()
     for at in range(len(sound)):
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 64]) + sound[at + 1 :])
-        with contextlib.suppress(jaxckpt.CheckpointError):
-            assert_identical(jaxckpt.restore(path, to="numpy"), arrays)
+        try:
+            restored = jaxckpt.restore(path, to="numpy")
+        except jaxckpt.CheckpointError:
+            outcomes.add("refused")
+        else:
+            assert_identical(restored, arrays)
+            outcomes.add("read")
+    # Some bytes, such as those of a date, say nothing about the arrays.
+    assert outcomes == {"refused", "read"}

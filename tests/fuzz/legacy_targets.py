@@ -54,7 +54,10 @@ def tarred(data, name="_pkl"):
 
 
 def read_pickle(data):
-    """Read, decode and write pickles. What was written must read again."""
+    """Read, decode and write pickles, and return whether they were accepted.
+
+    What was written must read again.
+    """
     written = io.BytesIO()
     try:
         for one in pickles.read_all(io.BytesIO(data)):
@@ -63,8 +66,9 @@ def read_pickle(data):
                     view(node)
             pickles.write(one, written)
     except CheckpointError:
-        return
+        return False
     list(pickles.read_all(io.BytesIO(written.getvalue())))
+    return True
 
 
 def load_file(data, folder):

@@ -15,10 +15,11 @@ from tests.fuzz.legacy_targets import damaged, miswired
 )
 def test_a_damaged_file_is_opened_or_refused(tmp_path, kind, harm):
     target = TARGETS[kind](tmp_path)
-    assert target.open(target.seeds[0])
     seeds = target.seeds
+    assert target.open(seeds[0])
     opened = [target.open(harm(seeds[n % len(seeds)], n)) for n in range(150)]
     assert not all(opened)
+    assert target.open(seeds[0])
 
 
 def test_a_dict_with_an_object_as_a_key_does_not_stop_the_rest(tmp_path):

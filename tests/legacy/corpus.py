@@ -29,7 +29,9 @@ def description(case):
 
 def model_files(case):
     names = description(case)["files"]
-    return [case / n for n in names if n not in _NOT_MODELS and not n.endswith(".pbtxt")]
+    files = [case / n for n in names if n not in _NOT_MODELS and not n.endswith(".pbtxt")]
+    assert files, f"{case} has no model, so a loop over its models would check nothing."
+    return files
 
 
 def expected_parameters(case):
