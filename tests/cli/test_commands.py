@@ -50,7 +50,9 @@ def test_the_examples_in_the_help_run(cli, command, case, tmp_path):
     (tmp_path / "table.toml").write_text('bias = "h.bias"')
     if command == "diff":
         jaxckpt.convert(case / "model.pkl", tmp_path / "converted")
-    for example in examples_in(cli(*filter(None, [command, "-h"])).out):
+    examples = list(examples_in(cli(*filter(None, [command, "-h"])).out))
+    assert examples
+    for example in examples:
         cli(*shlex.split(example.split(" > ")[0].split(" && ")[0])[1:])
 
 

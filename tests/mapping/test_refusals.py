@@ -7,7 +7,6 @@ import pytest
 
 import jaxckpt
 from jaxckpt import From
-from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.mapping.axes import ANY, parse_axes
 from tests.mapping.tables import LLAMA, assert_same, llama, numbered, random
 
@@ -35,8 +34,9 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture
-def no_reading(monkeypatch):
-    monkeypatch.setattr(NativeSource, "read", lambda *_: pytest.fail("An array was read."))
+def no_reading(reads):
+    yield
+    assert not reads, "An array was read."
 
 
 BAD = [

@@ -3,7 +3,7 @@ import concurrent.futures
 import errno
 import gc
 import threading
-import weakref
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt.operations import background
-from jaxckpt.sources import snapshot
 from tests import processes
 from tests.run.states import before_each_commit, full_disk, slow_disk, state_of
 from tests.trees import assert_identical
@@ -85,25 +84,27 @@ def test_saves_that_come_faster_than_the_disk_wait_for_room(tmp_path, monkeypatc
     assert max(waiting) <= copies
 
 
-def test_futures_that_are_kept_hold_no_state_no_copy_and_no_thread(tmp_path, monkeypatch):
-    arrays, aligned = [], snapshot.aligned
-
-    def watched(array):
-        arrays.append(weakref.ref(array))
-        return array
-
-    monkeypatch.setattr(snapshot, "aligned", lambda size: watched(aligned(size)))
-    kept = [jaxckpt.save_async(watched(np.ones(1000)), tmp_path)]
-    assert kept[0].exception() is None
-    with full_disk():
-        kept.append(jaxckpt.save_async(watched(np.ones(1000)), tmp_path))
-        assert kept[1].exception() is not None
-    for thread in threading.enumerate():
-        if thread.name.startswith("jaxckpt"):
-            thread.join(60)
-            assert not thread.is_alive()
-    gc.collect()
-    assert [array() is None for array in arrays] == [True] * 4
+def test_futures_that_are_kept_hold_no_state_no_copy_and_no_thread(tmp_path):
+    size = 900_000  # A larger file is written through a buffer, which is no copy of the state.
+    jaxckpt.save_async(np.ones(size, "u1"), tmp_path).result()  # Import first.
+    tracemalloc.start()
+    try:
+        with slow_disk():
+            kept = [jaxckpt.save_async(np.ones(size, "u1"), tmp_path)]
+            while_saving, _ = tracemalloc.get_traced_memory()
+        assert kept[0].exception() is None
+        with full_disk():
+            kept.append(jaxckpt.save_async(np.ones(size, "u1"), tmp_path))
+            assert kept[1].exception() is not None
+        for thread in threading.enumerate():
+            if thread.name.startswith("jaxckpt"):
+                thread.join(60)
+                assert not thread.is_alive()
+        gc.collect()
+        afterwards, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert while_saving >= size > afterwards
 
 
 def test_a_failure_is_in_the_future_and_later_saves_go_on(tmp_path):

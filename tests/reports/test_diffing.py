@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
-from jaxckpt.reports import diffing
 from tests import processes
+from tests.run.states import before_data_is_first_opened
 
 
 def kinds(a, b):
@@ -189,18 +189,12 @@ def test_checkpoints_of_a_gigabyte_are_compared_in_bounded_memory(tmp_path):
 
 
 @pytest.mark.parametrize("replaced", ["a", "b"])
-def test_a_side_that_is_replaced_meanwhile_is_opened_again(tmp_path, monkeypatch, replaced):
+def test_a_side_that_is_replaced_meanwhile_is_opened_again(tmp_path, replaced):
     for name in "ab":
         jaxckpt.save(np.full(3, float(name == replaced)), tmp_path / name)
-    pair = diffing.paired
-
-    def replace_once(*arguments, **options):
-        monkeypatch.undo()
-        jaxckpt.save(np.zeros(3), tmp_path / replaced)
-        return pair(*arguments, **options)
-
-    monkeypatch.setattr(diffing, "paired", replace_once)
-    assert not jaxckpt.diff(tmp_path / "a", tmp_path / "b")
+    path = tmp_path / replaced
+    with before_data_is_first_opened(lambda: jaxckpt.save(np.zeros(3), path), path):
+        assert not jaxckpt.diff(tmp_path / "a", tmp_path / "b")
 
 
 def test_damage_or_absence_is_an_error_and_not_a_difference(tmp_path):

@@ -155,6 +155,23 @@ def before_each_commit(action):
         yield
 
 
+@contextlib.contextmanager
+def before_data_is_first_opened(action, folder):
+    """Run `action()` once, when a reader that has a manifest turns to the data under a folder."""
+    real_open, first = os.open, threading.Lock()
+
+    def act_and_open(path, *arguments, **options):
+        is_data = str(path).endswith(".data") and Path(path).is_relative_to(folder)
+        if is_data and first.acquire(blocking=False):
+            action()
+        return real_open(path, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "open", act_and_open)
+        yield
+    assert first.locked(), f"No data was opened under {folder}."
+
+
 def full_disk():
     def refuse(folder):
         raise OSError(errno.ENOSPC, "No space left on device", folder)

@@ -24,6 +24,7 @@ from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     MANIFEST,
     assert_resumes,
+    before_each_commit,
     content,
     damage,
     fill,
@@ -212,10 +213,10 @@ def test_a_full_disk_does_not_stand_in_the_way_of_making_room(tmp_path, monkeypa
 
 
 def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, monkeypatch):
-    def pause_the_trim(*arguments):
-        has_written.set()
-        assert has_cleared.wait(60)
-        return publish(*arguments)
+    def pause_the_trim(_):
+        if threading.current_thread() is trim:
+            has_written.set()
+            assert has_cleared.wait(60)
 
     def clear_beside_a_trim(state, intent, **options):
         monkeypatch.setattr(deleting, "clear_save", clear_save)
@@ -229,12 +230,12 @@ def test_a_trim_that_begins_just_after_a_second_save_keeps_its_data(tmp_path, mo
         trimming.trim(folder, 0, "w")
 
     run, has_written, has_cleared = fill(tmp_path, [0]), threading.Event(), threading.Event()
-    publish, clear_save = trimming._publish, deleting.clear_save
+    clear_save = deleting.clear_save
     trim = threading.Thread(target=trim_as_another_process)
-    monkeypatch.setattr(trimming, "_publish", pause_the_trim)
     monkeypatch.setattr(deleting, "clear_save", clear_beside_a_trim)
-    save(run, 0, weights=5)
-    trim.join()
+    with before_each_commit(pause_the_trim):
+        save(run, 0, weights=5)
+        trim.join()
     assert_identical(jaxckpt.restore(tmp_path), {"w": state_of(5)["w"]})
 
 

@@ -10,13 +10,22 @@ import pytest
 import jaxckpt
 from jaxckpt.cli import main
 from jaxckpt.run import deleting
-from jaxckpt.run.step_save import StepSave
 from jaxckpt.runfolder.events import Event
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores import names
 from jaxckpt.stores.local import LocalStore
-from tests.run.states import ELSEWHERE, assert_resumes, curve, damage, fill, folders, save, state_of
+from tests.run.states import (
+    ELSEWHERE,
+    MANIFEST,
+    assert_resumes,
+    curve,
+    damage,
+    fill,
+    folders,
+    save,
+    state_of,
+)
 from tests.stores.conftest import store  # noqa: F401
 
 BEST = ("score", "max")
@@ -275,12 +284,18 @@ def test_a_name_in_the_history_that_is_no_file_counts_as_damaged(tmp_path, patte
 
 
 def test_weights_that_a_killed_job_has_replaced_leave_the_history(tmp_path, monkeypatch):
-    def killed(*_):
-        raise OSError("The process is gone.")
+    def publish_until_the_commit(folder, name, *arguments, **options):
+        if committed:
+            raise OSError("The process is gone.")
+        publish(folder, name, *arguments, **options)
+        if name == MANIFEST:
+            committed.append(folder)
 
     fill(tmp_path, [1]).report(1, {"score": 9})
-    monkeypatch.setattr(StepSave, "_keep_house", killed)
+    publish, committed = LocalStore.publish, []
+    monkeypatch.setattr(LocalStore, "publish", publish_until_the_commit)
     for step in (1, 2):
+        committed.clear()
         run = jaxckpt.Run(tmp_path)
         run.resume(state_of(0))
         with pytest.warns(UserWarning, match="is gone"):

@@ -5,13 +5,13 @@ import shutil
 import pytest
 
 import jaxckpt
-from jaxckpt.reports import verifying
 from jaxckpt.run import deleting
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import (
     ELSEWHERE,
     MANIFEST,
     assert_resumes,
+    before_data_is_first_opened,
     before_each_commit,
     content,
     curve,
@@ -276,15 +276,10 @@ def test_before_the_first_step_ends_a_reader_is_told_so(tmp_path):
     assert asked == [None]
 
 
-def test_verify_does_not_vouch_for_old_steps_alone_when_the_trainer_moves_on(tmp_path, monkeypatch):
-    def move_on_and_read(*arguments):
-        monkeypatch.undo()
-        save(run, 2)
-        return verifying.reading(*arguments)
-
+def test_verify_does_not_vouch_for_old_steps_alone_when_the_trainer_moves_on(tmp_path):
     run = fill(tmp_path, [0, 1], keep_every=100)
-    monkeypatch.setattr(verifying, "reading", move_on_and_read)
-    assert jaxckpt.verify(tmp_path).steps == (0, 2)
+    with before_data_is_first_opened(lambda: save(run, 2), tmp_path):
+        assert jaxckpt.verify(tmp_path).steps == (0, 2)
 
 
 @pytest.mark.parametrize("what", ["manifest", "folder"])

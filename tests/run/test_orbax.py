@@ -2,7 +2,9 @@
 
 import errno
 import json
+import os
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -250,6 +252,16 @@ def test_a_folder_of_orbaxs_newer_api_is_taken_over_too(tmp_path):
     assert_resumes(run, 2)
 
 
+def noting_paths(call, paths):
+    """Wrap a function of `os`, so that it adds the path that it is given to a list."""
+
+    def note_and_call(path, *arguments, **options):
+        paths.append(Path(path))
+        return call(path, *arguments, **options)
+
+    return note_and_call
+
+
 def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_path, monkeypatch):
     options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
     with ocp.CheckpointManager(tmp_path, options=options) as manager:
@@ -257,13 +269,17 @@ def test_listing_the_steps_opens_none_of_orbaxs_and_the_best_is_still_found(tmp_
             manager.save(step, args=ocp.args.StandardSave(state_of(step)), metrics={"loss": loss})
     monkeypatch.setattr("jaxckpt.runfolder.state.SETTLED_AFTER", -60)
     run = jaxckpt.Run(tmp_path, keep_best=("loss", "min"))
-    with monkeypatch.context() as patch:
-        patch.setattr("jaxckpt.formats.orbax.records.metrics_of", lambda _: pytest.fail("opened"))
-        assert run.steps == []
+    touched = []
+    for call in ("open", "scandir", "listdir"):
+        monkeypatch.setattr(os, call, noting_paths(getattr(os, call), touched))
+    assert run.steps == []
+    assert touched and not list(filter(Path.is_file, touched))
     assert (run.best, run.steps, run.best) == (1, [], 1)
-    with monkeypatch.context() as patch:
-        patch.setattr("jaxckpt.runfolder.listing.Listing.look", lambda *_: pytest.fail("looked"))
-        assert (run.steps, run.best, run.steps) == ([], 1, [])
+    assert tmp_path / "1/metrics/metrics" in touched
+    touched.clear()
+    assert (run.steps, run.best, run.steps) == ([], 1, [])
+    steps = [tmp_path / str(step) for step in range(3)]
+    assert not [path for path in touched if any(map(path.is_relative_to, steps))]
 
 
 @pytest.mark.parametrize("how", ["damaged", "unfinished", "begun by v1"])

@@ -80,10 +80,18 @@ HANDLER = """
         save()
         handled.append(os.path.exists(f"{sys.argv[1]}/{step}/manifest.msgpack"))
 
+    def may_hold_a_lock(frame):
+        # A signal on every line of the package would take minutes.
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("jaxckpt", "concurrent.futures")):
+            return False
+        if frame.f_code.co_qualname.startswith("Run."):
+            return True
+        return any(name in frame.f_globals for name in ("threading", "signal", "signals"))
+
     def trace(frame, event, _):
         global lines
-        name = frame.f_code.co_filename
-        if not name.endswith(("saver.py", "background.py", "signals.py", "run.py", "_base.py")):
+        if not may_hold_a_lock(frame):
             return None
         if event == "line" and (lines := lines - 1) == 0:
             signal.raise_signal(signal.SIGUSR1)
@@ -96,7 +104,7 @@ HANDLER = """
     while len(handled) == step:
         faulthandler.dump_traceback_later(60, exit=True)
         step += 1
-        lines = step * int(sys.argv[3])
+        lines = step
         sys.settrace(trace)
         save()
         sys.settrace(None)
@@ -105,11 +113,10 @@ HANDLER = """
 """
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.system)])
 @pytest.mark.parametrize("save", ["with_run", "without_run"])
 @pytest.mark.system
-def test_a_signal_handler_may_save_wherever_the_signal_lands(tmp_path, save, stride):
-    assert int(processes.run(HANDLER, tmp_path, save, stride)) > 30 / stride
+def test_a_signal_handler_may_save_wherever_the_signal_lands(tmp_path, save):
+    assert int(processes.run(HANDLER, tmp_path, save)) > 100
 
 
 def test_a_handler_that_c_code_has_installed_over_pythons_stays(tmp_path):

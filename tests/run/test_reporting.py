@@ -7,11 +7,12 @@ import threading
 import pytest
 
 import jaxckpt
-from jaxckpt.run import resuming
+from jaxckpt.stores.files import LocalReader
 from tests.run.states import (
     ELSEWHERE,
     MANIFEST,
     assert_resumes,
+    before_data_is_first_opened,
     damage,
     fill,
     half_copy,
@@ -141,7 +142,7 @@ def test_a_later_step_of_a_newer_format_is_not_saved_below(tmp_path, monkeypatch
     def unsupported(*_, **__):
         raise jaxckpt.UnsupportedError("It needs a package that is not installed.")
 
-    monkeypatch.setattr("jaxckpt.runfolder.damage_marks.find_damage", unsupported)
+    monkeypatch.setattr(LocalReader, "read", unsupported)
     with pytest.raises(jaxckpt.MismatchError, match="already has step 5"):
         jaxckpt.Run(tmp_path).save(1, state_of(1))
 
@@ -154,34 +155,26 @@ def test_an_older_step_that_cannot_be_looked_at_stops_neither_a_save_nor_a_follo
     assert list(fill(tmp_path, [1]).follow(0)) == [1]
 
 
-def test_resume_starts_again_if_the_writer_moves_on_meanwhile(tmp_path, monkeypatch):
+def test_resume_starts_again_if_the_writer_moves_on_meanwhile(tmp_path):
     fill(tmp_path, range(2))
-    restore = resuming.restore_and_warn
-
-    def move_on_and_restore(*arguments):
-        monkeypatch.undo()
-        fill(tmp_path, [2], keep_last=1)
-        return restore(*arguments)
-
-    monkeypatch.setattr(resuming, "restore_and_warn", move_on_and_restore)
-    assert_resumes(jaxckpt.Run(tmp_path), 2)
+    with before_data_is_first_opened(lambda: fill(tmp_path, [2], keep_last=1), tmp_path / "1"):
+        assert_resumes(jaxckpt.Run(tmp_path), 2)
 
 
-def test_resume_does_not_fall_back_from_a_step_that_is_there_and_needs_something_absent(
-    tmp_path, monkeypatch
-):
-    fill(tmp_path, range(2))
+def test_resume_does_not_fall_back_from_a_step_that_is_there_and_needs_something_absent(tmp_path):
+    with jaxckpt.Run(tmp_path) as run:
+        run.save(0, {"older": 0})
+        run.save(1, {"newest": 1})
     tried = []
 
-    def absent(folder, *_):
-        tried.append(os.path.basename(folder.location))
+    def absent(name):
+        tried.append(name)
         assert len(tried) < 5
         raise jaxckpt.NotFoundError("There is no such device.")
 
-    monkeypatch.setattr(resuming, "restore_and_warn", absent)
     with pytest.raises(jaxckpt.NotFoundError, match="no such device"):
-        jaxckpt.Run(tmp_path).resume(state_of(0))
-    assert set(tried) == {"1"}
+        jaxckpt.Run(tmp_path).resume({"newest": 0}, rename=absent)
+    assert set(tried) == {"newest"}
 
 
 def test_after_a_mismatch_resume_names_the_step_to_go_on_from(tmp_path):

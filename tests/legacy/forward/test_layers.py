@@ -74,7 +74,7 @@ def test_an_unknown_layer_is_named_and_can_be_added(case):
 
     assert_close(model.apply(model.params, expected["x"]), expected["y"])
     gradients = jax.grad(lambda params: model.apply(params, expected["x"])[0, 0])(model.params)
-    assert all(np.any(leaf) for leaf in jax.tree.leaves(gradients))
+    assert {bool(np.any(leaf)) for leaf in jax.tree.leaves(gradients)} == {True}
 
 
 def test_a_subclass_is_not_taken_for_its_base_until_the_user_says_so(case):
