@@ -14,7 +14,14 @@ import time
 from pathlib import Path
 
 _DESCRIBE = "import jax; print('JAX', jax.__version__, [d.device_kind for d in jax.devices()])"
-_TESTS = ["-q", "-p", "no:cacheprovider", "tests/devices/test_transfers.py"]
+_TESTS = [
+    "-q",
+    "-p",
+    "no:cacheprovider",
+    "-m",
+    "slow or not slow",
+    "tests/devices/test_transfers.py",
+]
 _CASES = ["transfers", "background", "--rounds", "3", "--peers", "jaxckpt", "orbax", "orbax-plain"]
 
 
