@@ -1,4 +1,7 @@
+import collections
+import gc
 import os
+import random
 from pathlib import Path
 
 import jax
@@ -14,14 +17,39 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 settings.register_profile(
-    "seeded",
+    "full",
     derandomize=True,
     database=None,
     deadline=None,
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.register_profile("sample", settings.get_profile("full"), max_examples=12)
+settings.load_profile("sample")
+
+NOT_QUICK = {"shared", "old_libraries", "server", "download", "system", "slow"}
+
+# Each full collection of garbage walks all that the tests have imported, which takes a second.
+gc.set_threshold(50_000, 10, 10)
+
+
+@pytest.hookimpl(tryfirst=True)  # It must run before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Leave a seeded sample of the cases of each `sampled(count)` test, and mark the rest slow."""
+    cases_by_test = collections.defaultdict(list)
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "sampled" in marks and marks.isdisjoint(NOT_QUICK):
+            cases_by_test[item.path, item.originalname].append(item)
+    for (_, name), cases in cases_by_test.items():
+        (count,) = cases[0].get_closest_marker("sampled").args
+        random.Random(name).shuffle(cases)
+        for case in cases[count:]:
+            case.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so the collector need not look at it again.
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from tests.processes import REPOSITORY, run
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-QUICK = ("README.md", "training.md")
+QUICK = ("README.md",)
 """Each page takes a process of its own, so the others run with the marked tests."""
 RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')"
 
@@ -34,11 +34,13 @@ def test_code_blocks_run(page, tmp_path):
             assert {main(command.split()) for command in commands} == {0}
 
 
+@pytest.mark.slow
 def test_each_public_call_has_an_example_that_runs(tmp_path):
     output = run("from tests.docstrings import main; main()", cwd=tmp_path)
     assert re.fullmatch(r"\d\d calls\n", output), output
 
 
+@pytest.mark.slow
 def test_quickstart_learns_restores_and_converts(tmp_path):
     output = run(RUN_FILE, REPOSITORY / "examples" / "quickstart.py", cwd=tmp_path)
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))

@@ -61,6 +61,7 @@ def test_version_is_that_of_the_project(cli, repository):
     assert cli("--version").out == f"jaxckpt {project['version']}\n"
 
 
+@pytest.mark.slow
 def test_help_needs_no_jax_and_looking_starts_no_backend(ckpt, case, tmp_path):
     processes.run(
         """
@@ -78,6 +79,7 @@ def test_help_needs_no_jax_and_looking_starts_no_backend(ckpt, case, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_on_a_real_terminal_progress_goes_to_stderr(ckpt):
     reader, terminal = pty.openpty()
     with subprocess.Popen(

@@ -155,6 +155,7 @@ def test_without_matplotlib_plot_gives_the_install_command(cli, ckpt, monkeypatc
     assert "pip install 'jaxckpt[plot]'" in refused(cli, "plot", ckpt, "-o", "out.png")
 
 
+@pytest.mark.slow
 def test_a_write_that_the_disk_refuses_keeps_the_old_output(ckpt, tmp_path):
     jaxckpt.save({"w": np.ones(1 << 18)}, tmp_path / "large")
     jaxckpt.save({"w": np.ones(2)}, tmp_path / "old.npz")

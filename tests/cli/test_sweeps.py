@@ -80,6 +80,7 @@ def test_step_finds_orbaxs_steps_under_their_own_names(cli, tmp_path):
         ("history runs --select nothing", "nothing"),
     ],
 )
+@pytest.mark.sampled(5)
 def test_a_choice_that_cannot_be_met_says_why(cli, runs, run, arguments, message):
     assert message in cli(*arguments.split(), status=2).err
 

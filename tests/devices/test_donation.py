@@ -54,6 +54,7 @@ def peaks(monkeypatch):
     ("options", "leaves"),
     [({}, 8), ({"donate": True}, 4), ({"donate": True, "allow_missing": "a"}, 5)],
 )
+@pytest.mark.sampled(1)
 def test_the_state_is_on_the_devices_once_also_past_a_damaged_step(
     tmp_path, peaks, options, leaves
 ):

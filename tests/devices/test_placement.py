@@ -45,6 +45,7 @@ def test_saved_layout_and_kinds_return_when_nothing_is_asked(saved):
     assert not restored["n"].committed
 
 
+@pytest.mark.slow
 def test_many_devices_open_on_a_laptop_with_or_without_a_template(saved):
     code = """
         import sys, jax, jaxckpt, numpy as np
@@ -70,6 +71,7 @@ def test_state_saved_on_a_gpu_opens_without_one(tmp_path, monkeypatch):
     assert_identical(restore(tmp_path, jax.eval_shape(lambda: state)), state)
 
 
+@pytest.mark.slow
 def test_numpy_starts_no_backend(saved):
     code = """
         import sys, jax, jaxckpt, numpy as np
@@ -172,6 +174,7 @@ def test_pmap_state_restores_and_enters_pmap(tmp_path):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("template", ["none", "concrete", "abstract"])
+@pytest.mark.sampled(2)
 def test_restored_state_enters_the_same_donating_jit(axis_type, steps, template, tmp_path):
     devices = np.array(jax.devices("cpu")[::-1]).reshape(2, 4)
     mesh, optimizer = Mesh(devices, ("x", "y"), axis_types=(axis_type,) * 2), optax.adam(0.1)

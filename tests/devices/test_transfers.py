@@ -93,6 +93,7 @@ def test_mixed_state_comes_back(save, tmp_path):
 
 @pytest.mark.parametrize("save", SAVES)
 @pytest.mark.parametrize("spec", [P("x"), P(None, "y"), P("y", "x")])
+@pytest.mark.sampled(1)
 def test_a_save_makes_one_transfer_for_each_shard_and_runs_no_program(
     save, spec, tmp_path, monkeypatch, downloaded
 ):
@@ -146,6 +147,7 @@ def test_without_pinned_memory_the_transfer_is_a_pageable_one(tmp_path, monkeypa
         ("jax_debug_infs", True, False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_settings_for_debugging_do_not_stop_a_save_or_a_restore(
     tmp_path, rows, flag, value, usual
 ):
@@ -164,6 +166,7 @@ def test_the_settings_for_debugging_do_not_stop_a_save_or_a_restore(
 
 @pytest.mark.parametrize("spec", [P(), P("x"), P("y", "x")])
 @pytest.mark.parametrize("dtype", ["f4", jnp.bfloat16])
+@pytest.mark.sampled(1)
 def test_array_above_the_budget_is_filled_in_parts(spec, dtype, tmp_path, batch_sizes):
     jaxckpt.save(VALUES, tmp_path)
     sharding = NamedSharding(grid(), spec)
@@ -174,6 +177,7 @@ def test_array_above_the_budget_is_filled_in_parts(spec, dtype, tmp_path, batch_
 
 
 @pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.sampled(1)
 def test_parts_keep_every_bit_in_both_directions(dtype, tmp_path):
     values = every_pattern(dtype)
     jaxckpt.save(put(values, grid(), None, "x"), tmp_path)
@@ -221,6 +225,7 @@ def test_an_array_in_host_memory_stays_off_the_device(save, tmp_path):
 
 
 @pytest.mark.parametrize("rows", [16, 1024])
+@pytest.mark.sampled(1)
 def test_a_device_layout_is_kept(tmp_path, rows):
     values = every_pattern(jnp.bfloat16)[:rows]
     array = jax.device_put(values, Format(Layout((1, 0)), NamedSharding(grid(), P("x"))))
@@ -254,6 +259,7 @@ def test_a_reduced_spec_is_kept(tmp_path):
                 assert_bits(restored, VALUES[:8])
 
 
+@pytest.mark.slow
 def test_a_backend_may_have_another_name_than_its_platform(tmp_path):
     code = """
         import sys, jax, numpy as np, jaxckpt
@@ -304,6 +310,7 @@ def test_many_arrays_go_in_batches(tmp_path, batch_sizes):
     assert state[0].nbytes < max(batch_sizes) <= BUDGET // 2
 
 
+@pytest.mark.slow
 def test_restore_lets_go_of_the_host_copies(tmp_path):
     jaxckpt.save(np.tile(VALUES, (8, 1)), tmp_path)
     jaxckpt.restore(tmp_path, to=jax.devices()[0])  # Compile first.

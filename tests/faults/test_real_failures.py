@@ -59,6 +59,7 @@ for _ in sys.stdin:
 
 
 @pytest.mark.parametrize("count", [5, pytest.param(100, marks=pytest.mark.system)])
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_signal_at_a_random_moment_loses_no_save(
     tmp_path, record_property, number, status, count
@@ -112,12 +113,14 @@ assert version_in(LocalStore(folder)) == 1
 LARGE = "np.ones(1 << 20)"
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_size_of_files_keeps_the_old_checkpoint(tmp_path):
     harm = "resource.setrlimit(resource.RLIMIT_FSIZE, (1_234_567, 1_234_567))"
     code = FAILING_OVERWRITE.format(before="", harm=harm, state=LARGE, cure="")
     assert run_under([], code, tmp_path).split() == ["EFBIG"] * 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_may_have_more_files_than_can_be_open(tmp_path):
     code = """if True:
         import os, resource, sys, numpy as np, jaxckpt

@@ -12,7 +12,6 @@ import jaxckpt
 from tests.trees import assert_identical
 
 TREE = {"a": {"w": np.arange(12, dtype=np.float32).reshape(3, 4)}, "b": [np.arange(3), 7]}
-TRIALS = 120
 
 
 def damaged(data, trials, seed=0):
@@ -64,17 +63,18 @@ KINDS = ["safetensors", "flax", "npz", "npy", "hdf5", "module.pt", "before_zip.p
 KINDS += ["_METADATA", "_JAXCKPT", "_CHECKPOINT_METADATA", "manifest.ocdbt"]
 
 
+@pytest.mark.parametrize("trials", [20, pytest.param(120, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_only_our_own_errors_come_out(kind, tmp_path, peer_files):
+def test_only_our_own_errors_come_out(kind, trials, tmp_path, peer_files):
     path, file = write_sample(kind, tmp_path, peer_files)
     sound, refused = file.read_bytes(), 0
-    for data in damaged(sound, TRIALS):
+    for data in damaged(sound, trials):
         file.write_bytes(data)
         try:
             jaxckpt.restore(path, to="numpy")
         except jaxckpt.CheckpointError:
             refused += 1
-    assert refused >= TRIALS // 4
+    assert refused >= trials // 4
     file.write_bytes(sound)
     restored, expected = jaxckpt.restore(path, to="numpy"), sound_content(kind, peer_files)
     if kind.endswith(".pt"):
@@ -84,12 +84,13 @@ def test_only_our_own_errors_come_out(kind, tmp_path, peer_files):
     assert_identical(restored, expected)
 
 
-def test_an_npz_file_never_gives_wrong_numbers(tmp_path):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_npz_file_never_gives_wrong_numbers(tmp_path, stride):
     path, arrays = tmp_path / "sample.npz", {"w": TREE["a"]["w"], "b": np.arange(3)}
     np.savez_compressed(path, **arrays)
     sound = path.read_bytes()
     outcomes = set()
-    for at in range(len(sound)):
+    for at in range(0, len(sound), stride):
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 64]) + sound[at + 1 :])
         try:
             restored = jaxckpt.restore(path, to="numpy")

@@ -112,6 +112,7 @@ def test_an_nnx_state_fits_its_template(tmp_path):
     assert_identical(jax.tree.leaves(found), jax.tree.leaves(saved))
 
 
+@pytest.mark.slow
 def test_one_device_opens_what_eight_saved_and_logging_is_left_alone(state, tmp_path):
     code = """
         import logging, sys, jaxckpt

@@ -13,11 +13,12 @@ from tests.fuzz.legacy_targets import damaged, miswired
     ("kind", "harm"),
     [*((kind, damaged) for kind in TARGETS), ("distributed", miswired), ("states", miswired)],
 )
-def test_a_damaged_file_is_opened_or_refused(tmp_path, kind, harm):
+@pytest.mark.parametrize("trials", [15, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_damaged_file_is_opened_or_refused(tmp_path, kind, harm, trials):
     target = TARGETS[kind](tmp_path)
     seeds = target.seeds
     assert target.open(seeds[0])
-    opened = [target.open(harm(seeds[n % len(seeds)], n)) for n in range(150)]
+    opened = [target.open(harm(seeds[n % len(seeds)], n)) for n in range(trials)]
     assert not all(opened)
     assert target.open(seeds[0])
 

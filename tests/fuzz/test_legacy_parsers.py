@@ -21,9 +21,9 @@ def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
-def test_damaged_pickle_is_read_or_refused():
+@pytest.mark.parametrize("trials", [400, pytest.param(3000, marks=pytest.mark.slow)])
+def test_damaged_pickle_is_read_or_refused(trials):
     assert all(targets.read_pickle(data) for data in PICKLES)
-    trials = 3000
     accepted = sum(
         targets.read_pickle(targets.damaged(PICKLES[seed % len(PICKLES)], seed))
         for seed in range(trials)
@@ -32,20 +32,22 @@ def test_damaged_pickle_is_read_or_refused():
     assert trials / 20 < accepted < trials / 4
 
 
-def test_damaged_file_is_opened_or_refused(tmp_path):
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_damaged_file_is_opened_or_refused(tmp_path, rounds):
     opened = [
         targets.load_file(targets.damaged(data, 3 * i + seed), tmp_path)
         for i, data in enumerate(FILES)
-        for seed in range(3)
+        for seed in range(rounds)
     ]
     assert set(opened) == {True, False}
 
 
-def test_miswired_model_is_opened_or_refused(tmp_path):
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_miswired_model_is_opened_or_refused(tmp_path, rounds):
     opened = [
         targets.load_file(targets.miswired(data, 3 * i + seed), tmp_path)
         for i, data in enumerate(MODELS)
-        for seed in range(3)
+        for seed in range(rounds)
     ]
     assert set(opened) == {True, False}
 

@@ -14,11 +14,12 @@ from tests import processes
 from tests.fuzz import manifest_targets as targets
 
 
-def test_a_changed_manifest_is_opened_or_refused(tmp_path):
+@pytest.mark.parametrize("trials", [80, pytest.param(600, marks=pytest.mark.slow)])
+def test_a_changed_manifest_is_opened_or_refused(tmp_path, trials):
     """A quick, seeded round of what `fuzz_manifest.py` does at length."""
     bodies = targets.prepare(tmp_path)
     assert {targets.open_every_way(tmp_path, body) for body in bodies} == {4}
-    changed = [targets.mutate(bodies[n % len(bodies)], random.Random(n)) for n in range(600)]
+    changed = [targets.mutate(bodies[n % len(bodies)], random.Random(n)) for n in range(trials)]
     assert {targets.open_every_way(tmp_path, body) for body in changed} >= {0, 4}
 
 

@@ -119,6 +119,7 @@ def test_each_test_that_is_referred_to_exists_once():
 def test_each_test_that_is_referred_to_meets_its_hint_and_passes(tmp_path):
     tests = sorted({f"{files_with(test)[0]}::{test}" for test in accounts.FOLLOWED_BY.values()})
     options = ["-q", "-p", "tests.hints.listening", f"--messages={tmp_path / 'said.json'}"]
+    options += ["-m", "not (shared or old_libraries or server or download or system)"]
     command = [sys.executable, "-m", "pytest", *options, f"--basetemp={tmp_path / 'tests'}", *tests]
     result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

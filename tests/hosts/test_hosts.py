@@ -36,6 +36,7 @@ def assert_evenly_written(folder, count):
     assert list(written.values()) == pytest.approx([3 * jobs.MATRIX.nbytes / count] * count, 0.01)
 
 
+@pytest.mark.slow
 def test_saved_by_1_restored_by_2_and_the_reverse(tmp_path):
     jobs.save_large(tmp_path / "1")
     run(2, jobs.resize, tmp_path / "2", tmp_path / "1")

@@ -14,6 +14,8 @@ from tests import processes
 from tests.run.states import Counter
 from tests.trees import assert_identical
 
+pytestmark = pytest.mark.slow  # They read what a job of two processes has saved.
+
 
 class Reading(nnx.Module):
     def __init__(self, position):

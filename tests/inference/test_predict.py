@@ -80,6 +80,7 @@ def test_the_output_keeps_its_structure():
     ],
     ids=["two arguments", "one argument", "any number"],
 )
+@pytest.mark.sampled(6)
 def test_every_kind_of_data_gives_the_same(data, fn):
     assert_array_equal(predict(fn, data(), batch_size=4), X[:, 0] + Y)
 
@@ -130,6 +131,7 @@ def plain_loop(fn, data, size):
 
 @pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("size", [6, 8])
+@pytest.mark.sampled(2)
 def test_batch_statistics_are_those_of_the_plain_loop(kind, size):
     mesh = kind and jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind, kind))
     result = predict(centred, X**2, batch_size=size, to=mesh)
@@ -185,6 +187,7 @@ def test_weights_are_not_compiled_into_the_program(monkeypatch):
 
 @pytest.mark.parametrize("target", [None, "cpu:2", "mesh"])
 @pytest.mark.parametrize("home", ["host", "cpu:1", "mesh"])
+@pytest.mark.sampled(3)
 def test_weights_follow_the_batches(home, target):
     mesh = jax.make_mesh((2,), ("a",), axis_types=(AxisType.Auto,))
     places = {"cpu:1": jax.devices("cpu")[1], "mesh": NamedSharding(mesh, P(None, "a"))}

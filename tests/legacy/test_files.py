@@ -97,6 +97,7 @@ def test_bytes_after_a_pickle_are_refused_with_the_length_to_keep(written):
 
 @pytest.mark.parametrize("padding", [b"", bytes(40_000), b"\r\n"])
 @pytest.mark.parametrize("wrapper", ["bz2", "xz", "zlib"])
+@pytest.mark.sampled(2)
 def test_compressed_streams_in_a_row_are_all_read(written, wrapper, padding):
     noise = np.random.default_rng(0).random(50_000)
     saves = [TREE["w"], noise, np.zeros(500_000)]

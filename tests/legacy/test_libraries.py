@@ -125,6 +125,7 @@ def test_nolearn_gives_its_history_and_keeps_momentum_out_of_the_parameters():
     }
 
 
+@pytest.mark.slow
 def test_blocks_gives_its_log_and_the_same_paths_from_every_archive():
     names = ("main_loop.tar.xz", "brick.tar.xz", "parameters.tar")
     loop, *others = (legacy.load(DATA / "blocks" / name) for name in names)

@@ -105,6 +105,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.parametrize("name", GREEDY_FILES)
+@pytest.mark.sampled(4)
 def test_greedy_file_is_refused(written, monkeypatch, name):
     monkeypatch.setenv("JAXCKPT_MAX_EXPANDED_BYTES", "1e7")
     monkeypatch.setenv("JAXCKPT_MAX_EXPANDED_OPCODES", "1000")

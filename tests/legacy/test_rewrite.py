@@ -36,6 +36,7 @@ def classes(path):
 @pytest.mark.parametrize(
     "file", [*GPU_FILES, DATA / "lasagne-cudnn/model.pkl"], ids=lambda f: f.parent.name
 )
+@pytest.mark.sampled(5)
 def test_rewritten_file_has_the_same_model_and_no_gpu_class(file, tmp_path):
     before = file.read_bytes()
     summary = legacy.rewrite(file, tmp_path / "cpu")
@@ -173,7 +174,7 @@ def test_real_theano_runs_a_model_that_went_to_the_gpu_and_back(tmp_path):
 
 
 def doubled(params):
-    return jax.tree.map(lambda leaf: 2 * jnp.asarray(leaf) + 1, params)
+    return jax.tree.map(lambda leaf: jnp.asarray(2 * np.asarray(leaf) + 1), params)
 
 
 WRITABLE = [
@@ -185,6 +186,7 @@ WRITABLE = [
 
 
 @pytest.mark.parametrize("file", WRITABLE, ids=lambda file: f"{file.parent.name}/{file.name}")
+@pytest.mark.sampled(6)
 def test_changed_parameters_are_written_back_and_the_state_stays(file, tmp_path):
     model = legacy.load(file)
     params = doubled(model.params)

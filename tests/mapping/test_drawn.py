@@ -103,7 +103,7 @@ def draw_sharding(data, shape):
     return NamedSharding(Mesh(devices, (*names, "rest")), PartitionSpec(*names))
 
 
-@settings(max_examples=80)
+@settings(max_examples=settings.default.max_examples * 3 // 2)
 @given(cases(), st.sampled_from(["own", "flat.safetensors", "a.msgpack"]), st.data())
 def test_a_table_runs_both_ways_on_any_sharding(case, name, data):
     shapes = sorted({values.shape for values in case.ours.values()})
@@ -119,7 +119,7 @@ def test_a_table_runs_both_ways_on_any_sharding(case, name, data):
         assert_same(jaxckpt.restore(back, to="numpy"), case.theirs)
 
 
-@settings(max_examples=300)
+@settings(max_examples=settings.default.max_examples * 5)
 @given(
     cases(), st.booleans(), st.sampled_from([1, 8, 1000]), st.sampled_from([4, 24, 1000]), st.data()
 )

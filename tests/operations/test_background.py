@@ -165,6 +165,7 @@ def end_without_waiting(code, folder):
     return result
 
 
+@pytest.mark.slow
 def test_pending_saves_finish_at_exit_and_a_failure_that_was_seen_is_not_repeated(tmp_path):
     code = """
     assert jaxckpt.save_async(0, "full, seen").exception()

@@ -39,6 +39,7 @@ def changing(*arrays):
     [("own", {}), ("own", {"compress": True}), ("a.npz", {}), ("own", {"base": True})],
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_a_buffer_that_changes_during_a_save_gives_a_sound_checkpoint(tmp_path, name, options):
     buffer, small = np.zeros(2_000_000, "f4"), np.zeros((20, 10_000), "f4")
     read_only = buffer[:500_000].view()

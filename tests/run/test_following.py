@@ -58,6 +58,7 @@ def test_a_bad_timeout_is_refused_at_once(tmp_path, timeout):
         jaxckpt.Run(tmp_path).follow(timeout)
 
 
+@pytest.mark.slow
 def test_another_process_evaluates_while_steps_are_deleted_and_its_death_frees_them(tmp_path):
     code = """
         import sys, time
@@ -157,6 +158,7 @@ def test_a_step_that_is_saved_anew_after_a_rewind_is_yielded(tmp_path):
     assert seen == [(0, 0), (1, 1), (1, 11), (2, 12)]
 
 
+@pytest.mark.slow
 def test_a_follower_that_ends_with_its_process_is_quiet_and_lets_go(tmp_path):
     code = """
         import sys

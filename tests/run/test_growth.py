@@ -60,6 +60,7 @@ def cost(work, action):
 
 
 @pytest.mark.parametrize("rules", RULES, ids=str)
+@pytest.mark.sampled(1)
 def test_a_save_costs_the_same_after_400_steps_as_after_40(tmp_path, work, rules):
     def later_saves(count):
         copies(tmp_path / str(count), count)

@@ -83,6 +83,7 @@ def test_a_run_of_the_first_release_gains_its_history(tmp_path, repository):
     np.testing.assert_equal((run.steps, curve(run)), ([31], losses | {31: 5}))
 
 
+@pytest.mark.slow
 def test_the_files_and_the_bytes_written_grow_slowly(tmp_path, monkeypatch):
     def publish(folder, name, data, **_):
         written.append(len(data))

@@ -255,6 +255,7 @@ def lose(item, how):
         (by_manager_of_one_tree, "default"),
     ],
 )
+@pytest.mark.sampled(8)
 def test_a_step_that_has_lost_an_item_is_damaged(run_by, write, item, how):
     folder = run_by(write)
     lose(folder / "2" / item, how)

@@ -82,6 +82,7 @@ def test_damage_that_verify_found_in_any_step_is_not_linked_again(tmp_path):
 
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("position", [0.01, 0.4, 0.7, 0.97])
+@pytest.mark.sampled(2)
 def test_damage_that_nobody_looked_for_is_gone_within_16_saves(tmp_path, position, compress):
     state = {"large": np.resize(FROZEN, 800_000), "small": list(FROZEN.reshape(200, -1))}
 

@@ -309,8 +309,9 @@ def explore(seeds, events):
         run_state_machine_as_test(seed(number)(lambda: RunMachine()), settings=limits)
 
 
-def test_run_keeps_its_promises():
-    explore(seeds=range(7), events=20)
+@pytest.mark.parametrize("seeds", [1, pytest.param(7, marks=pytest.mark.slow)])
+def test_run_keeps_its_promises(seeds):
+    explore(seeds=range(seeds), events=20)
 
 
 @pytest.mark.system

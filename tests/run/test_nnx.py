@@ -79,6 +79,7 @@ class Training:
 
 
 @pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.slow
 def test_a_loop_over_the_scripts_own_objects_ends_where_an_unbroken_one_does(tmp_path, donate):
     unbroken = Training()
     for step in range(4):
@@ -178,6 +179,7 @@ def test_modules_that_share_a_variable_still_do_or_part_as_they_were_saved(tmp_p
 @pytest.mark.parametrize("order", [["ema", "model"], ["model", "ema"]])
 @pytest.mark.parametrize("has_ema", [True, False])
 @pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.sampled(12)
 def test_a_variable_that_was_saved_apart_stays_with_the_module(
     tmp_path, form, order, has_ema, donate
 ):

@@ -119,6 +119,7 @@ def test_a_signal_handler_may_save_wherever_the_signal_lands(tmp_path, save):
     assert int(processes.run(HANDLER, tmp_path, save)) > 100
 
 
+@pytest.mark.slow
 def test_a_handler_that_c_code_has_installed_over_pythons_stays(tmp_path):
     code = """
         import faulthandler, signal, sys
@@ -147,6 +148,7 @@ FORKING = """
 """
 
 
+@pytest.mark.slow
 def test_a_child_that_is_forked_during_a_save_works_or_raises_at_once(tmp_path):
     code = """
     from tests.run.states import slow_disk
@@ -188,6 +190,7 @@ def test_a_child_that_is_forked_during_a_save_works_or_raises_at_once(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_child_that_is_forked_after_a_call_to_a_bucket_is_told_to_be_spawned(monkeypatch):
     code = """
     jaxckpt.save(1, "s3://bucket/a")

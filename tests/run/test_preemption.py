@@ -99,6 +99,7 @@ def test_a_run_works_on_another_thread(tmp_path):
         assert pool.submit(fill, tmp_path, range(2)).result().steps == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_forked_worker_still_ends_and_the_default_handler_returns(tmp_path):
     code = """
         import os, signal, sys

@@ -35,6 +35,7 @@ def test_a_step_waits_for_its_score_until_two_later_ones_have_theirs(tmp_path):
     ("cause", "seen"),
     [("no evaluator", "loss"), ("mistyped", "Acc, loss"), ("unsaved steps", "acc, loss")],
 )
+@pytest.mark.sampled(1)
 def test_many_unscored_steps_earn_a_warning_at_each_doubling(tmp_path, cause, seen):
     warned_at, run = [], jaxckpt.Run(tmp_path, keep_last=1, keep_best=BEST)
     for count in range(1, 42):

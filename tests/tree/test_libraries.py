@@ -43,6 +43,7 @@ def nnx_step(model, optimizer):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.sampled(1)
 def test_nnx_model_and_optimizer_train_on_as_if_never_saved(abstract, tmp_path):
     state = nnx_state(0)
     nnx_step(**state)
@@ -127,6 +128,7 @@ def equinox_model(seed):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.slow
 def test_equinox_module_with_function_leaves_restores(abstract, tmp_path):
     jaxckpt.save(equinox_model(0), tmp_path)
     like = eqx.filter_eval_shape(equinox_model, 1) if abstract else equinox_model(1)

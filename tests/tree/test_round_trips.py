@@ -150,6 +150,7 @@ def test_saving_under_jit_is_refused(tmp_path):
         jax.jit(lambda x: jaxckpt.save({"x": x}, tmp_path))(1.0)
 
 
+@pytest.mark.slow
 def test_absent_class_gives_a_record_that_saves_under_the_same_name(tmp_path):
     tree = [Layer(jnp.ones(2), "head"), Point(1, np.ones(2))]
     jaxckpt.save(tree, tmp_path / "a")

@@ -87,7 +87,7 @@ def swap_top(text):
     return SWAP.get(first, first) + slash + rest if slash else text
 
 
-@settings(max_examples=400)
+@settings(max_examples=settings.default.max_examples * 7)
 @given(
     st.dictionaries(st.sampled_from(PATHS), st.integers(1, 4), min_size=2, max_size=8),
     st.sampled_from(["dict", "graph", "exported graph", ".", "/"]),

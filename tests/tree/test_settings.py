@@ -66,6 +66,7 @@ def test_children_with_keys_may_come_in_any_order(tmp_path):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, Holder])
 @pytest.mark.parametrize("cls", [sparse.BCOO, sparse.COO])
+@pytest.mark.slow
 def test_a_sparse_array_of_another_shape_is_a_mismatch(tmp_path, cls, wrap):
     save(wrap(cls.fromdense(jnp.eye(6))), tmp_path)
     with pytest.raises(MismatchError, match=r"shape is \(6, 6\).*\(2, 3\)"):

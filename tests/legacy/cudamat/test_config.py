@@ -90,6 +90,7 @@ def test_every_parameter_that_the_file_lacks_is_listed(weights):
         legacy.load(weights)
 
 
+@pytest.mark.slow
 def test_a_config_elsewhere_has_to_be_named(weights, pbtxt, expected):
     moved = pbtxt.rename(pbtxt.with_name("other.txt"))
     model = legacy.load(weights)
@@ -102,6 +103,7 @@ def test_a_config_elsewhere_has_to_be_named(weights, pbtxt, expected):
         assert_close(jax.jit(model.apply)(model.params, expected["x"]), expected["y"])
 
 
+@pytest.mark.slow
 def test_the_best_weights_share_the_config_of_their_run(weights, expected):
     model = legacy.load(weights.rename(weights.with_name("model_best.h5")))
     assert_close(model.apply(model.params, expected["x"]), expected["y"])

@@ -23,6 +23,7 @@ def videos(tmp_path_factory):
 
 
 @pytest.mark.parametrize("index", range(8))
+@pytest.mark.sampled(1)
 def test_decoder_and_future_predictor_give_the_frames_of_the_original(videos, index):
     model, expected = videos(index)
     reconstruction, future = jax.jit(model.apply)(model.params, expected["x"])
@@ -30,6 +31,7 @@ def test_decoder_and_future_predictor_give_the_frames_of_the_original(videos, in
     assert_close(future, expected["future"])
 
 
+@pytest.mark.slow
 def test_the_future_is_predicted_without_its_frames(videos):
     model, expected = next(pair for pair in map(videos, range(8)) if pair[1]["future"].size)
     past = expected["x"][:, : expected["reconstruction"].shape[1]]

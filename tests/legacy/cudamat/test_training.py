@@ -23,6 +23,7 @@ def ones(params):
 
 
 @pytest.mark.parametrize("wrap", [lambda rule: rule, optax.chain], ids=["alone", "in a chain"])
+@pytest.mark.sampled(1)
 def test_three_updates_give_the_file_of_the_original(weights, pbtxt, expected, wrap):
     params, state = cudamat.load(weights)
     update = jax.jit(wrap(cudamat.optimizer(cudamat.read_model(pbtxt))).update)
@@ -44,6 +45,7 @@ def test_three_updates_give_the_file_of_the_original(weights, pbtxt, expected, w
 
 
 @pytest.mark.parametrize(("decay", "rate"), [(False, 0.2), (True, 0.2 * 0.5 ** (5 // 2))])
+@pytest.mark.sampled(1)
 def test_the_learning_rate_decays_only_on_request(weights, pbtxt, decay, rate):
     params, state = cudamat.load(weights)
     rule = cudamat.optimizer(cudamat.read_model(pbtxt), decay=decay)
@@ -52,6 +54,7 @@ def test_the_learning_rate_decays_only_on_request(weights, pbtxt, decay, rate):
     assert_allclose(updates["lstm_2"]["b_output"], np.full((1, 3), -rate), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_new_run_starts_at_rest(weights, pbtxt):
     config = cudamat.read_model(pbtxt)
     params, rule = cudamat.init(config, jax.random.key(0)), cudamat.optimizer(config)
@@ -63,6 +66,7 @@ def test_a_new_run_starts_at_rest(weights, pbtxt):
         rule.update(ones(params), state)
 
 
+@pytest.mark.slow
 def test_parameters_start_constant_gaussian_or_uniform(pbtxt):
     config = cudamat.read_model(pbtxt)
     config.lstm[0].num_hid = config.lstm[0].input_dims = 50

@@ -32,6 +32,7 @@ def head(params, reconstruction):
 @pytest.mark.parametrize(
     "path", ["output", "top/p_y_given_x", "top.p_y_given_x", ("top", "p_y_given_x"), "predict"]
 )
+@pytest.mark.sampled(2)
 def test_an_output_is_a_variable_or_a_compiled_function(net, path):
     model, x, y = net
     assert_close(model.function(path)(model.params, x), y)
@@ -69,6 +70,7 @@ def test_a_tied_weight_changes_in_both_places(net):
     assert_close(model.function("output")(params, x), expected)
 
 
+@pytest.mark.slow
 def test_depth_takes_no_stack(case):
     model, expected = case("theano-deep-gpu")
     fn = model.function("output")
@@ -82,6 +84,7 @@ def test_depth_takes_no_stack(case):
     assert_close(y, expected["y"])
 
 
+@pytest.mark.slow
 def test_a_random_op_needs_a_key_or_its_numbers_passed_in(net):
     model, x, _ = net
     with pytest.raises(MismatchError, match="draws random numbers, so pass key="):

@@ -61,6 +61,7 @@ def test_a_link_that_was_never_called_is_refused(case):
         model.function("unused")(model.params, expected["y"])
 
 
+@pytest.mark.slow
 def test_an_unknown_layer_is_named_and_can_be_added(case):
     model, expected = case("lasagne-dense-gpu", replacing=(b"\nDenseLayer\n", b"\nAffine\n"))
     assert_close(model.params["out"]["W"], case("lasagne-dense-gpu")[0].params["out"]["W"])
@@ -77,6 +78,7 @@ def test_an_unknown_layer_is_named_and_can_be_added(case):
     assert {bool(np.any(leaf)) for leaf in jax.tree.leaves(gradients)} == {True}
 
 
+@pytest.mark.slow
 def test_a_subclass_is_not_taken_for_its_base_until_the_user_says_so(case):
     model, expected = case("pylearn2-conv-cudnn", replacing=(b"\nMLP\n", b"\nSparseMLP\n"))
     with pytest.raises(UnsupportedError, match=r"the same as 'pylearn2\.MLP'"):

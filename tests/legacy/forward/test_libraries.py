@@ -36,6 +36,7 @@ def copy(trained, tmp_path):
     "name",
     [*(f"keras{one}" for one in KERAS), "sknn-classifier", "sknn-regressor", "wrapped-pipeline"],
 )
+@pytest.mark.sampled(3)
 def test_a_model_gives_the_output_of_its_library_for_a_batch_of_any_size(copy, name):
     file, inputs, outputs = copy(name)
     model = legacy.load(file, config=ON_THEANO if "keras" in name else None)
@@ -69,6 +70,7 @@ def test_a_keras_layer_is_an_output_by_its_name(copy):
     assert hidden.shape == (len(x), len(weights["b"]))
 
 
+@pytest.mark.slow
 def test_an_unknown_backend_is_warned_of_and_can_be_chosen(copy):
     file, inputs, outputs = copy("keras122-conv-tf")
     model = legacy.load(file)
@@ -82,6 +84,7 @@ def test_an_unknown_backend_is_warned_of_and_can_be_chosen(copy):
         legacy.load(file, config={"backend": "torch"})
 
 
+@pytest.mark.slow
 def test_on_tensorflow_filters_do_not_flip_and_the_longer_padding_comes_last(tmp_path):
     random = np.random.default_rng(0)
     x, kernel = (
@@ -117,6 +120,7 @@ def test_on_tensorflow_filters_do_not_flip_and_the_longer_padding_comes_last(tmp
 @pytest.mark.parametrize(
     ("name", "config"), [("keras108-yaml", "model.yaml"), ("keras033-mlp", "model.json")]
 )
+@pytest.mark.sampled(1)
 def test_a_config_is_read_however_it_was_saved_and_wherever_it_lies(
     copy, tmp_path, name, config, encoding
 ):
@@ -142,6 +146,7 @@ def test_a_long_list_in_a_config_counts_in_full(copy):
     assert_outputs(jax.tree.map(lambda y: y / 64, sums), outputs)
 
 
+@pytest.mark.slow
 def test_a_config_that_unfolds_without_end_is_refused_and_the_weights_still_load(copy):
     file, inputs, _ = copy("keras108-yaml")
     levels = [f"l{n + 1}: &l{n + 1} [{', '.join([f'*l{n}'] * 100)}]" for n in range(9)]
@@ -244,6 +249,7 @@ def test_arrays_beside_a_network_in_a_dict_are_warned_of(copy):
         model.apply(model.params, x)
 
 
+@pytest.mark.slow
 def test_pylearn2_flattens_images_as_it_did_at_the_age_of_the_file(trained, tmp_path):
     file, (inputs, outputs) = (
         trained / "faults/pylearn2_2013.pkl",

@@ -29,6 +29,7 @@ def run_on_what_it_says(model, output):
         ("lasagne-dense-gpu", None),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_first_output_is_the_prediction_and_every_one_runs(case, name, shape):
     model, expected = case(name)
     (described,) = model.outputs[0].inputs

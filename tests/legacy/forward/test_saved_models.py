@@ -35,6 +35,7 @@ def main_file(case):
     list(filter(stores_its_architecture, sorted((corpus.DATA / "cases").iterdir()))),
     ids=lambda case: case.name,
 )
+@pytest.mark.sampled(3)
 def test_model_gives_the_output_of_its_library(case):
     check(case, main_file(case))
 
@@ -42,6 +43,7 @@ def test_model_gives_the_output_of_its_library(case):
 @pytest.mark.parametrize(
     "file", ["aesara/model.pkl", "nolearn/model.pkl.xz", "lasagne-cudnn/model.pkl"]
 )
+@pytest.mark.sampled(1)
 def test_so_do_aesara_nolearn_and_the_cudnn_layers(file):
     check((corpus.DATA / file).parent, corpus.DATA / file)
 

@@ -84,6 +84,7 @@ def test_an_input_switches_dropout_off_and_on(graph, name):
 
 @pytest.mark.parametrize("renamed", [b"use_noise", b"unnamed_1"])
 @pytest.mark.parametrize("stored", [0, 1])
+@pytest.mark.sampled(1)
 def test_a_flag_is_state_and_means_inference_whatever_it_was_left_at(
     trained, tmp_path, stored, renamed
 ):

@@ -44,6 +44,7 @@ def test_gradient_agrees_with_a_finite_difference(saved):
         assert slope == pytest.approx(float(up - down) / (2 * step), rel=1e-2)
 
 
+@pytest.mark.sampled(1)
 def test_it_maps_over_batches_and_over_parameters(saved):
     fn, params, x, y = saved
     twice = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), params)
@@ -51,6 +52,7 @@ def test_it_maps_over_batches_and_over_parameters(saved):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sampled(1)
 def test_it_runs_on_a_mesh_and_keeps_the_batch_split(saved, kind):
     fn, params, x, y = saved
     mesh = jax.make_mesh((4, 2), ("data", "model"), axis_types=(kind, kind))
@@ -60,6 +62,7 @@ def test_it_runs_on_a_mesh_and_keeps_the_batch_split(saved, kind):
     assert len(result.addressable_shards[0].data) == 1
 
 
+@pytest.mark.slow
 def test_predict_runs_it_over_a_mesh(case):
     model, expected = case("pylearn2-conv-cudnn")
     mesh = jax.make_mesh((2,), ("data",))
