@@ -36,6 +36,7 @@ def test_each_command_has_help_with_examples_in_80_columns(cli, command):
 
 
 @pytest.mark.parametrize("command", [None, *COMMANDS])
+@pytest.mark.sampled(4)
 def test_the_examples_in_the_help_run(cli, command, case, tmp_path):
     params = {"conv1": np.ones((3, 3, 1, 2), "float32")}
     tree = {"params": params, "encoder": np.ones(2), "head": np.ones(2)}

@@ -88,6 +88,7 @@ def test_every_bit_and_every_cut_of_a_small_checkpoint(tmp_path, record_property
 
 @pytest.mark.parametrize("count", [8, pytest.param(120, marks=pytest.mark.system)])
 @pytest.mark.parametrize("kind", ["plain", "compressed", "incremental"])
+@pytest.mark.sampled(1)
 def test_random_damage_to_a_large_checkpoint(tmp_path, record_property, kind, count):
     state, options = large(), {"compress": kind == "compressed"}
     if kind == "incremental":

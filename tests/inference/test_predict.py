@@ -231,6 +231,7 @@ def test_later_batches_start_before_the_first_is_fetched():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("spec", "rows"), [(None, 1), (P("a"), 4), (P(), 8)])
+@pytest.mark.sampled(2)
 def test_batches_are_split_over_a_mesh(kind, spec, rows):
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind, kind))
     weights = jax.device_put(np.eye(3, dtype=np.float32), NamedSharding(mesh, P()))

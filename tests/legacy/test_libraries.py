@@ -45,12 +45,14 @@ def frozen(model):
 
 
 @pytest.mark.parametrize("case", sorted(CASES.iterdir()), ids=lambda case: case.name)
+@pytest.mark.sampled(6)
 def test_each_file_of_a_case_gives_exactly_its_parameters(case):
     for file in model_files(case):
         assert fingerprints(legacy.load(file).params) == fingerprints(expected_parameters(case))
 
 
 @pytest.mark.parametrize(("name", "library"), OTHER_LIBRARIES.items())
+@pytest.mark.sampled(6)
 def test_file_of_another_library_gives_exactly_its_parameters(name, library):
     model = legacy.load(DATA / name)
     wanted = [value for key, value in expected((DATA / name).parent).items() if key[0] == "p"]

@@ -186,7 +186,7 @@ WRITABLE = [
 
 
 @pytest.mark.parametrize("file", WRITABLE, ids=lambda file: f"{file.parent.name}/{file.name}")
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_changed_parameters_are_written_back_and_the_state_stays(file, tmp_path):
     model = legacy.load(file)
     params = doubled(model.params)

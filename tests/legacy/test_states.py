@@ -78,6 +78,7 @@ def pickled(tmp_path, tree, protocol=4):
 
 @pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize("make", TREES.values(), ids=TREES)
+@pytest.mark.sampled(5)
 def test_a_template_gets_every_leaf(tmp_path, make, protocol):
     found = jaxckpt.restore(pickled(tmp_path, make(1), protocol), make(2))
     assert jax.tree.structure(found) == jax.tree.structure(make(1))

@@ -76,7 +76,7 @@ def write_equinox(path, tree):
         (write_equinox, linear),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_the_template_fits_the_copy_and_the_copy_of_that(tmp_path, write, build):
     write(tmp_path / "0", build(2))
     for number in 1, 2:

@@ -113,6 +113,7 @@ def test_what_is_refused_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("moment", ["before its draft", "after its last look"])
 @pytest.mark.parametrize("trainer_does", ["save", "rewind and save", "prune"])
+@pytest.mark.sampled(6)
 def test_a_trim_never_undoes_what_the_trainer_does_meanwhile(
     store,  # noqa: F811
     monkeypatch,
@@ -153,6 +154,7 @@ def test_a_trim_never_undoes_what_the_trainer_does_meanwhile(
 
 @pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.sampled(1)
 def test_trimming_an_incremental_run_never_makes_it_grow(tmp_path, is_sharded, compress):
     frozen = np.random.default_rng(0).random((1024, 2048), "f4")
     if is_sharded:

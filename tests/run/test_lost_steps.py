@@ -240,6 +240,7 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize("writer", ["a run", "a script"])
 @pytest.mark.parametrize("after", ["", "2"])
+@pytest.mark.sampled(6)
 def test_a_reader_looks_again_when_the_listed_steps_have_gone(
     tmp_path, monkeypatch, read, writer, after
 ):

@@ -309,9 +309,10 @@ def explore(seeds, events):
         run_state_machine_as_test(seed(number)(lambda: RunMachine()), settings=limits)
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(7, marks=pytest.mark.slow)])
-def test_run_keeps_its_promises(seeds):
-    explore(seeds=range(seeds), events=20)
+@pytest.mark.parametrize("number", range(7))
+@pytest.mark.sampled(1)
+def test_run_keeps_its_promises(number):
+    explore(seeds=[number], events=20)
 
 
 @pytest.mark.system

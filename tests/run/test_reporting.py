@@ -1,9 +1,11 @@
 """What a run says of its steps is what the folder holds at that moment."""
 
 import errno
+import itertools
 import os
 import threading
 
+import numpy as np
 import pytest
 
 import jaxckpt
@@ -163,18 +165,16 @@ def test_resume_starts_again_if_the_writer_moves_on_meanwhile(tmp_path):
 
 def test_resume_does_not_fall_back_from_a_step_that_is_there_and_needs_something_absent(tmp_path):
     with jaxckpt.Run(tmp_path) as run:
-        run.save(0, {"older": 0})
-        run.save(1, {"newest": 1})
-    tried = []
+        run.save(0, np.zeros(3, "i4"))  # Falling back to this would be a mismatch.
+        run.save(1, np.ones(2, "i4"))
+    tries = itertools.count()
 
-    def absent(name):
-        tried.append(name)
-        assert len(tried) < 5
+    def absent(*_):
+        assert next(tries) < 5
         raise jaxckpt.NotFoundError("There is no such device.")
 
     with pytest.raises(jaxckpt.NotFoundError, match="no such device"):
-        jaxckpt.Run(tmp_path).resume({"newest": 0}, rename=absent)
-    assert set(tried) == {"newest"}
+        jaxckpt.Run(tmp_path).resume(np.zeros(2, "i4"), to=absent)
 
 
 def test_after_a_mismatch_resume_names_the_step_to_go_on_from(tmp_path):

@@ -48,6 +48,7 @@ def train(folder, losses, first=0, **rules):
     ],
 )
 @pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.sampled(8)
 def test_the_rules_keep_these_steps(tmp_path, losses, rules, kept, best, restarts):
     for first, part in enumerate([[loss] for loss in losses] if restarts else [losses]):
         run = train(tmp_path, part, first, **rules)

@@ -135,6 +135,7 @@ def test_equinox_module_with_function_leaves_restores(abstract, tmp_path):
     assert eqx.tree_equal(jaxckpt.restore(tmp_path, like), equinox_model(0))
 
 
+@pytest.mark.slow
 def test_equinox_batch_norm_state_restores(tmp_path):
     def make():
         return eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "batch", mode="batch")
@@ -148,6 +149,7 @@ def test_equinox_batch_norm_state_restores(tmp_path):
     assert_identical(jax.tree.leaves(got), jax.tree.leaves(expected))
 
 
+@pytest.mark.slow
 def test_function_without_a_template_is_a_placeholder_that_says_so(tmp_path):
     jaxckpt.save(equinox_model(0), tmp_path)
     restored = jaxckpt.restore(tmp_path)

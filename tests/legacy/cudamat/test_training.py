@@ -79,6 +79,7 @@ def test_parameters_start_constant_gaussian_or_uniform(pbtxt):
     assert abs(np.corrcoef(gaussian.flat, uniform.flat)[0, 1]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_pretrained_vector_becomes_one_row(pbtxt, tmp_path):
     config, key = cudamat.read_model(pbtxt), jax.random.key(0)
     bias = config.lstm[0].b

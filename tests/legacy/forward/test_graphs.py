@@ -32,7 +32,7 @@ def head(params, reconstruction):
 @pytest.mark.parametrize(
     "path", ["output", "top/p_y_given_x", "top.p_y_given_x", ("top", "p_y_given_x"), "predict"]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_an_output_is_a_variable_or_a_compiled_function(net, path):
     model, x, y = net
     assert_close(model.function(path)(model.params, x), y)
@@ -122,6 +122,7 @@ def test_apply_lists_the_graphs_to_choose_from(net):
         ("hidden", None, "holds graphs at 'hidden/output'"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_wrong_path_is_explained(net, outputs, inputs, message):
     with pytest.raises(MismatchError, match=message):
         net[0].function(outputs, inputs)

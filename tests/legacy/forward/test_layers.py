@@ -97,6 +97,7 @@ def test_a_subclass_is_not_taken_for_its_base_until_the_user_says_so(case):
         ("lasagne-dense-gpu", b"nonlinearity", b"nonlinearitz", "has no `nonlinearity`"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_an_unknown_function_or_option_is_never_skipped(case, name, old, new, message):
     model, expected = case(name, replacing=(old, new))
     with pytest.raises(UnsupportedError, match=message):

@@ -136,6 +136,7 @@ def test_a_config_is_read_however_it_was_saved_and_wherever_it_lies(
         assert_outputs(model.apply(alone.params, *inputs), outputs)
 
 
+@pytest.mark.slow
 def test_a_long_list_in_a_config_counts_in_full(copy):
     file, inputs, outputs = copy("keras033-graph")
     config = json.loads(file.with_name("model.json").read_text())

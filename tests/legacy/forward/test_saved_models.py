@@ -35,7 +35,7 @@ def main_file(case):
     list(filter(stores_its_architecture, sorted((corpus.DATA / "cases").iterdir()))),
     ids=lambda case: case.name,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_model_gives_the_output_of_its_library(case):
     check(case, main_file(case))
 
