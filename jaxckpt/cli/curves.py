@@ -90,9 +90,9 @@ def _of_run(path: str, heading: str) -> dict[str, Curve] | None:
 
 
 def _of_model(path: str, source: Source) -> dict[str, Curve]:
-    if not is_legacy(source.metadata):
+    if not is_legacy(source.facts.metadata):
         source = as_model(path, source, however_large=True) or source
-    stored = source.metadata["history"] if is_legacy(source.metadata) else None
+    stored = source.facts.metadata["history"] if is_legacy(source.facts.metadata) else None
     if not isinstance(stored, Mapping):
         return {}
     # Python 2 kept a monitor's channels in no order.

@@ -9,7 +9,7 @@ from jaxckpt.cli.output import as_typed, number, say, say_json
 from jaxckpt.cli.tables import Column, fits, table, terminal_width
 from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.legacy.arrays.roles import not_among, other_arrays, parameter_rows, parameter_values
-from jaxckpt.legacy.format import as_model
+from jaxckpt.legacy.format import as_model, model_of
 from jaxckpt.legacy.model import Model
 from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.reports.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
@@ -61,10 +61,11 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
         return
 
     def look(source: Source) -> _Listing:
+        source = source.with_ties_checked() if stats else source
         leaves, statistics = (
             measure_leaves(source, select) if stats else (selected(source, select), None)
         )
-        model = legacy.model if (legacy := as_model(path, source)) else None
+        model = model_of(as_model(path, source))
         return _Listing(source, leaves, statistics, model, public(source.omissions()))
 
     listing = reading(path, look)
@@ -73,9 +74,9 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
     else:
         body = [_as_table(listing), ""] if listing.leaves else []
         say(*body, *map(printable, _footer(listing)))
-        if listing.source.step_name and (run := run_state(open_store(path), Reach.ALL)):
+        if listing.source.facts.step_name and (run := run_state(open_store(path), Reach.ALL)):
             numbers = {one.name: one.number for one in run.entries() if one.is_readable}
-            if (step := numbers.get(listing.source.step_name)) is not None:
+            if (step := numbers.get(listing.source.facts.step_name)) is not None:
                 say(f"This is step {step}, the newest of {len(numbers):,} in the folder.")
 
 
@@ -83,7 +84,7 @@ def _as_table(listing: _Listing) -> str:
     if terminal_width() is None:
         lines = list(rows.whole_paths(listing.leaves))
     else:
-        lines = list(rows.indented(listing.leaves, listing.source.separator))
+        lines = list(rows.indented(listing.leaves, listing.source.facts.separator))
     leaves, sums = [row.leaf for row in lines], [totals(row.members) for row in lines]
     paths = Column("leaf", [row.text for row in lines])
     # Nothing stands to the right of a Python value, so a long one may run on.
@@ -110,7 +111,7 @@ def _as_table(listing: _Listing) -> str:
 
 
 def _footer(listing: _Listing) -> Iterator[str]:
-    yield f"{listing.source.format}: {totals_text(listing.leaves)}"
+    yield f"{listing.source.facts.format}: {totals_text(listing.leaves)}"
     if (found := listing.source.quantisation()) is not None:
         yield f"quantised: {summary(found)}"
     layouts = (leaf.spec.layout for leaf in listing.leaves if leaf.spec and leaf.spec.layout)
@@ -118,8 +119,8 @@ def _footer(listing: _Listing) -> Iterator[str]:
         yield f"mesh: {mesh_text(mesh)} ({platform})"
     ties = [leaf for leaf in listing.leaves if leaf.tied_to is not None]
     yield from _some([f"{label(leaf.path)} is {leaf.note}" for leaf in ties], "ties")
-    metadata, model = listing.source.metadata, listing.model
-    if model is not None and listing.source.model is None:
+    metadata, model = listing.source.facts.metadata, listing.model
+    if model is not None and model_of(listing.source) is None:
         parameters = count(len(parameter_rows(model.report)), "parameter")
         yield f"as a {model.library} model: {parameters}, {parameter_values(model.report)}"
     if model is not None:
@@ -156,13 +157,13 @@ def _as_json(listing: _Listing) -> dict[str, Any]:
     arrays, values, nbytes = totals(listing.leaves)
     found = listing.source.quantisation()
     return {
-        "format": listing.source.format,
+        "format": listing.source.facts.format,
         "quantised": found.scheme if found else None,
         "arrays": arrays,
         "values": values,
         "nbytes": nbytes,
         "leaves": [_leaf_as_json(leaf, listing.statistics) for leaf in listing.leaves],
-        "metadata": listing.source.metadata,
+        "metadata": listing.source.facts.metadata,
         "findings": listing.model.report if listing.model else [],
         "left_out": listing.left_out,
     }

@@ -5,7 +5,6 @@ The file holds no names. Without a template it is a list, and with one its leave
 
 import contextlib
 import dataclasses
-import functools
 from typing import Any
 
 import ml_dtypes
@@ -17,14 +16,13 @@ from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared import npy
 from jaxckpt.formats.shared.json_files import parse_json
 from jaxckpt.formats.shared.signatures import NPY
-from jaxckpt.sources.lazy import Lazy, TreeSource
+from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource
 from jaxckpt.sources.omissions import stray_bytes
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.text import printable
 from jaxckpt.tree import by_position
 from jaxckpt.tree.dtypes import named_dtype
-from jaxckpt.tree.outline import Outline
 from jaxckpt.tree.wanted import Choices
 
 _LONGEST_LINE = 1 << 20
@@ -69,10 +67,16 @@ def _open(file: FileReader) -> TreeSource:
             records.append(_with_bfloat16(record))
             limits.NODES.check(len(records), printable(file))
             offset = file.stream.seek(record.spec.nbytes, 1)
-        source = TreeSource("equinox", file, records, stored=file.size, metadata=metadata)
-    source.left_out = stray_bytes(file, offset, file.size, "follow its last array")
-    source.retelling, source.is_nameless = functools.partial(_as_template, source), True
-    return source
+    return TreeSource(
+        "equinox",
+        file,
+        records,
+        stored=file.size,
+        second=SecondReading(_as_template),
+        metadata=metadata,
+        left_out=stray_bytes(file, offset, file.size, "follow its last array"),
+        is_nameless=True,
+    )
 
 
 def _with_bfloat16(record: Lazy) -> Lazy:
@@ -82,12 +86,10 @@ def _with_bfloat16(record: Lazy) -> Lazy:
     return Lazy(spec, lambda region: record.read(region).view(dtype))
 
 
-def _as_template(source: TreeSource, like: Any, choices: Choices) -> bool:
+def _as_template(source: TreeSource, like: Any, choices: Choices) -> TreeSource | None:
     """Give the records the paths of a template's leaves."""
     root = by_position.as_template(range(len(source.arrays)), like, choices)
-    if root is not None:
-        source.outline = Outline(root, source.outline.arrays)
-    return root is not None
+    return None if root is None else source.with_root(root)
 
 
 FORMAT = Format(name="equinox", recognises=_recognises, open_file=_open)

@@ -1,5 +1,6 @@
 """Flax's MessagePack files, as `flax.serialization` writes and reads them."""
 
+import functools
 import math
 import re
 import struct
@@ -22,7 +23,7 @@ from jaxckpt.formats.shared.leaf_names import (
 )
 from jaxckpt.formats.shared.messagepack import ARRAY, CHUNKED, COMPLEX, SCALAR
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.lazy import TreeSource, unreadable
+from jaxckpt.sources.lazy import SecondReading, TreeSource, unreadable
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.destination import Destination
@@ -56,20 +57,23 @@ def _open(file: FileReader) -> TreeSource:
         if not embedded and (references := t5x.references_in(tree)):
             return t5x.with_arrays(file, tree, references)
         plain = tree if embedded else messagepack.mapped(tree, _without_placeholder)
-        source = TreeSource("flax", file, plain, stored=file.size)
+        second = SecondReading(
+            functools.partial(_second_reading, plain), functools.partial(_second_tree, plain)
+        )
+        source = TreeSource("flax", file, plain, stored=file.size, second=second)
+    return embedded_outline.applied(source, embedded)
 
-    def retell(like: Any, _: Choices) -> bool:
-        source.set_tree(messagepack.mapped(plain, _as_in_jax))
-        return like is not None
 
-    def second_tree() -> SecondTree | None:
-        second = source.as_second_tree(messagepack.mapped(plain, _as_in_jax))
-        paths = [[path for path, _ in leaves(one)] for one in (second.root, source.outline.root)]
-        return None if paths[0] == paths[1] else second
+def _second_reading(tree: Any, source: TreeSource, like: Any, _: Choices) -> TreeSource | None:
+    """Let a template find its nodes as JAX has them, where Flax has stored them otherwise."""
+    return None if like is None else source.with_tree(messagepack.mapped(tree, _as_in_jax))
 
-    source.retelling, source.second_tree = retell, second_tree
-    embedded_outline.apply(source, embedded)
-    return source
+
+def _second_tree(tree: Any, source: TreeSource) -> SecondTree | None:
+    second = source.as_second_tree(messagepack.mapped(tree, _as_in_jax))
+    second_paths = [path for path, _ in leaves(second.root)]
+    usual_paths = [path for path, _ in leaves(source.outline.root)]
+    return None if second_paths == usual_paths else second
 
 
 def _author_of(file: FileReader) -> Author | None:
@@ -142,7 +146,7 @@ def _write(source: Source, destination: Destination) -> None:
     embedded = embedded_outline.encode(source, entries)
     if not (isinstance(tree, dict) and tree):
         spec = next(iter(source.outline.arrays), None)
-        if source.metadata != {} or (spec and spec.prng) or not (spec or tree == {}):
+        if source.facts.metadata != {} or (spec and spec.prng) or not (spec or tree == {}):
             refuse("flax", [((), "leaves no room for its type or metadata. Put it in a dict")])
     arrays = [entry for entry in entries if entry.array is not None]
     is_lone = isinstance(tree, NamedLeaf)

@@ -1,5 +1,7 @@
 """HDF5 files as nested dicts. Their attributes are the metadata, under `object/attribute`."""
 
+import contextlib
+
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared import signatures
 from jaxckpt.sources.lazy import TreeSource
@@ -14,10 +16,12 @@ def _open(file: FileReader) -> TreeSource:
     with parsing(file):
         found = Hdf5File(file.stream, printable(file))
         source = TreeSource("hdf5", file, found.tree, stored=file.size, metadata=found.attributes)
-    source.resources.callback(found.close)
-    source.left_out = found.omissions(file)
-    source.may_hold_model = source.is_unordered = True
-    return source
+    with contextlib.ExitStack() as stack:
+        stack.callback(found.close)
+        source = source.with_facts(
+            left_out=found.omissions(file), is_general_container=True, is_unordered=True
+        )
+        return source.owning(stack)
 
 
 FORMAT = Format(

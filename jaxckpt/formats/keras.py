@@ -20,6 +20,7 @@ from jaxckpt.formats.shared.json_files import (
 )
 from jaxckpt.formats.shared.nesting import Keys, nest, split_name
 from jaxckpt.sources.lazy import TreeSource
+from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.sections import Section
@@ -61,13 +62,15 @@ def _is_weights(file: FileReader) -> bool:
 def _open(file: FileReader) -> TreeSource:
     with parsing(file), contextlib.ExitStack() as stack:
         if zips.open_archive(file) is not None:
-            source = _of_archive(file, stack)
-        elif signatures.kind_of(file.head) == "hdf5":
-            source = _joined(file, {file: ()}, stack, with_attributes=True)
-        else:
-            source = _of_index(file, stack)
-        source.resources.enter_context(stack.pop_all())
-    return source
+            return _of_archive(file, stack)
+        if signatures.kind_of(file.head) != "hdf5":
+            return _of_index(file, stack)
+        tree, left_out, attributes = _joined(file, {file: ()}, stack)
+        return _source(file, tree, file.size, left_out=left_out, metadata=attributes).owning(stack)
+
+
+def _source(file: FileReader, tree: Any, stored: int, **more: Any) -> TreeSource:
+    return TreeSource("keras", file, tree, stored=stored, is_unordered=True, **more)
 
 
 def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
@@ -81,16 +84,22 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
     }
     weights = [member for name, member in members.items() if name not in _SETTINGS]
     parts = [Section(file, 0, one.size, one.fill) for one in weights]
-    source = _joined(file, dict.fromkeys(parts, ()), stack)
-    # HDF5 finds its way by many small reads, and only the arrays are worth reading all of it for.
-    for member in weights:
-        source.before_reading.append(member.check)
+    tree, left_out, _ = _joined(file, dict.fromkeys(parts, ()), stack)
+    metadata = {}
     for name in filter(members.__contains__, _SETTINGS):
         LISTING_BYTES.check(members[name].size, members[name].name)
-        source.metadata[name.removesuffix(".json")] = parse_json(members[name].read(), file)
-    source.left_out += zips.unread(archive, file, members)
-    source.has_checksums, source.stored = True, file.size
-    return source
+        metadata[name.removesuffix(".json")] = parse_json(members[name].read(), file)
+    source = _source(
+        file,
+        tree,
+        file.size,
+        # A member's checksum takes all of it to be read. That is not done just to list the arrays.
+        before_reading=[member.check for member in weights],
+        metadata=metadata,
+        left_out=left_out + zips.unread(archive, file, members),
+        has_checksums=True,
+    )
+    return source.owning(stack)
 
 
 def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
@@ -109,28 +118,27 @@ def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         except FileNotFoundError:
             raise missing(index, name) from None
         parts[part] = groups[name]
-    source = _joined(index, parts, stack)
-    source.files += parts
-    source.locations = [str(index), *map(str, parts)]
-    return source
+    tree, left_out, _ = _joined(index, parts, stack)
+    source = _source(index, tree, sum(part.size for part in parts), left_out=left_out)
+    return source.with_facts(locations=[str(index), *map(str, parts)]).owning(stack, parts)
 
 
 def _joined(
-    whole: FileReader,
-    parts: Mapping[FileReader, Sequence[str]],
-    stack: contextlib.ExitStack,
-    *,
-    with_attributes: bool = False,
-) -> TreeSource:
-    """Return the datasets of some HDF5 files as one tree. Each must hold its listed groups."""
+    whole: FileReader, parts: Mapping[FileReader, Sequence[str]], stack: contextlib.ExitStack
+) -> tuple[Any, list[Omission], dict[str, Any]]:
+    """Return the datasets of some HDF5 files as one tree, what that leaves out, and the attributes.
+
+    Each file must hold the groups that are listed for it. The files stay open, on the stack.
+    """
     from jaxckpt.formats.shared.hdf5 import Hdf5File
 
     values: dict[Keys, Any] = {}
-    left_out, attributes = [], dict[str, Any]()
+    left_out: list[Omission] = []
+    attributes: dict[str, Any] = {}
     for part, groups in parts.items():
         opened = stack.enter_context(contextlib.closing(Hdf5File(part.stream, printable(part))))
         left_out += opened.omissions(part)
-        attributes |= opened.attributes if with_attributes else {}
+        attributes |= opened.attributes
         datasets = dict(_datasets(opened.tree))
         held = {"/".join(names[:depth]) for names in datasets for depth in range(len(names))}
         for group in (group for group in groups if group.strip("/") not in held):
@@ -139,10 +147,7 @@ def _joined(
             keys = split_name("/".join(names), "/")
             require(keys not in values, "a weight that two of its files hold")
             values[keys] = dataset
-    stored = sum(part.size for part in parts)
-    source = TreeSource("keras", whole, nest(values), stored=stored, metadata=attributes)
-    source.left_out, source.is_unordered = left_out, True
-    return source
+    return nest(values), left_out, attributes
 
 
 def _datasets(node: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -17,10 +17,9 @@ def _open(file: FileReader) -> TreeSource:
     with parsing(file):
         file.stream.seek(0)
         array = npy.lazy_array(file.stream, file.size, file.read, file)
-        source = TreeSource("npy", file, array, stored=file.size)
     end = file.size if array is None else file.stream.tell() + array.spec.nbytes
-    source.left_out = stray_bytes(file, end, file.size)
-    return source
+    left_out = stray_bytes(file, end, file.size)
+    return TreeSource("npy", file, array, stored=file.size, left_out=left_out)
 
 
 FORMAT = Format(name="npy", recognises=_recognises, open_file=_open)

@@ -91,11 +91,18 @@ def _open(file: FileReader) -> TreeSource:
                 else:
                     data = ArraySpec((member.size,), np.dtype("u1"), "numpy")
                     tree[name] = strided.stored_array(data, member.fill, 0)
-        source = TreeSource("npz", file, tree, stored=file.size, separator="/", has_checksums=True)
-        source.left_out = left_out + unread(archive, file, archive.namelist())
-    source.may_hold_model = source.is_unordered = True
-    embedded_outline.apply(source, _comments(archive))
-    return source
+        source = TreeSource(
+            "npz",
+            file,
+            tree,
+            stored=file.size,
+            left_out=left_out + unread(archive, file, archive.namelist()),
+            separator="/",
+            has_checksums=True,
+            is_general_container=True,
+            is_unordered=True,
+        )
+    return embedded_outline.applied(source, _comments(archive))
 
 
 def _swallows_an_entry(info: zipfile.ZipInfo) -> bool:

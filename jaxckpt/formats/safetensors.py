@@ -87,11 +87,17 @@ def _open(file: FileReader) -> TreeSource:
         tree = {
             name: _array(f"{name} in {path}", header[name], file.read, start) for name in header
         }
-        source = TreeSource("safetensors", path, tree, stored=file.size, metadata=metadata)
-    source.separator, source.is_unordered = ".", True
-    weight_index.offer_aliases(source)
-    embedded_outline.apply(source, embedded)
-    return source
+        source = TreeSource(
+            "safetensors",
+            path,
+            tree,
+            stored=file.size,
+            second=weight_index.ALIASES,
+            metadata=metadata,
+            separator=".",
+            is_unordered=True,
+        )
+    return embedded_outline.applied(source, embedded)
 
 
 def _check_offsets(header: dict[str, Any], length: int) -> None:
@@ -152,7 +158,7 @@ def _write(source: Source, destination: Destination) -> None:
     groups = [sorted(group, key=lambda e: -spec_of(source, e).dtype.itemsize) for group in groups]
     folder, name = destination.store.split()
     mark = embedded if len(groups) == 1 else _PART_OF + name
-    metadata = _visible(source.metadata) | {weight_index.EMBEDDED_KEY: mark}
+    metadata = _visible(source.facts.metadata) | {weight_index.EMBEDDED_KEY: mark}
     headers = [_header(source, group, metadata) for group in groups]
 
     def fill(file: IO[bytes], number: int) -> None:
@@ -161,7 +167,7 @@ def _write(source: Source, destination: Destination) -> None:
             file.writelines(parts)
 
     # They are found before the writing, so that the parts of an export beside this one are not.
-    old_parts = _old_parts(destination.store, source.locations)
+    old_parts = _old_parts(destination.store, source.facts.locations)
     if len(groups) == 1:
         with destination.replace() as file:
             fill(file, 0)
@@ -295,7 +301,7 @@ def _author_of(file: FileReader) -> Author | None:
         return "another"
     try:
         # Another tool may have carried our outline over into a file with other arrays.
-        return "jaxckpt" if _open(file).records_ties else "another"
+        return "jaxckpt" if _open(file).facts.records_ties else "another"
     except CheckpointError:
         return "jaxckpt"
 

@@ -86,8 +86,8 @@ def with_arrays(file: FileReader, tree: Any, references: list[Any]) -> TreeSourc
     stored = file.size + arrays.stored
     source = TreeSource("t5x" if is_t5x else "flax", file, _replaced(tree, array), stored=stored)
     used = {name.partition("/")[0] for name in opened}
-    source.left_out = unread_entries(folder, {file.name, "commit_success.txt", *used})
-    return source
+    left_out = unread_entries(folder, {file.name, "commit_success.txt", *used})
+    return source.with_facts(left_out=left_out)
 
 
 def _is_plain_zarr(spec: dict[str, Any]) -> bool:

@@ -57,12 +57,12 @@ def _open_folder(folder: Folder) -> TreeSource | None:
             return None
         tree = nest({split_name(name, "/"): array for name, array in opened.items()})
         source = TreeSource("zarr", folder, tree, stored=arrays.stored, separator=".")
-        source.metadata, source.is_unordered = described.attributes(), True
+        metadata = described.attributes()
     if zarr.DATABASE in arrays.files:
-        source.left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))
+        left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))
     else:
-        source.left_out = _other_files(arrays, set(opened))
-    return source
+        left_out = _other_files(arrays, set(opened))
+    return source.with_facts(metadata=metadata, left_out=left_out, is_unordered=True)
 
 
 def _other_files(arrays: zarr.Arrays, names: set[str]) -> list[Omission]:

@@ -19,7 +19,7 @@ from jaxckpt.legacy.arrays.variables import stored_array, value_of
 from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.pickles import Global, Inert, Instance, Persistent
 from jaxckpt.pickles.arrays import to_numpy_scalar
-from jaxckpt.sources.lazy import Lazy, TreeSource, given_away, in_memory, unreadable
+from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource, held, in_memory, unreadable
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree.describe import describe
@@ -67,7 +67,7 @@ class _StateConverter(Converter):
     def _array(self, node: Inert) -> Lazy:
         if (key := id(stored_array(node))) not in self._arrays:
             values: Any = value_of(node)
-            self._arrays[key] = given_away(values)
+            self._arrays[key] = held(values)
             if key not in self._file.paths or not values.ndim:
                 self.spare.add(self._arrays[key])
         return self._arrays[key]
@@ -137,27 +137,36 @@ class _ClassKeepingConverter(_StateConverter):
         return Record(Origin("custom", f"{node.module}:{node.class_name}", None), children.items())
 
 
-def second_tree(source: TreeSource, file: ModelFile) -> SecondTree:
+def second_reading(file: ModelFile) -> SecondReading:
+    """Return the reading that gives all that a pickle holds, and not only its parameters."""
+    return SecondReading(
+        functools.partial(_whole_source, file), functools.partial(_whole_tree, file)
+    )
+
+
+def _whole_tree(file: ModelFile, source: TreeSource) -> SecondTree:
     """Return all that a pickle holds, in the form in which a conversion stores it."""
     converter = _ClassKeepingConverter(file, None)
     tree = converter.convert(file.root)
     return source.as_second_tree(tree, {Value, *converter.spare})
 
 
-def retell(source: TreeSource, file: ModelFile, like: Any, choices: Choices) -> bool:
-    """Give a source all that its pickle holds. Only its parameters need a place in a template."""
+def _whole_source(
+    file: ModelFile, source: TreeSource, like: Any, choices: Choices
+) -> TreeSource | None:
+    """Return all that a pickle holds. Only its parameters need a place in a template."""
     if like is None and choices.at is None and choices.select is None:
-        return False
+        return None
     converter = _StateConverter(file, like)
     try:
-        source.set_tree(converter.convert(file.root))
+        tree = converter.convert(file.root)
+        whole = source.with_tree(tree, spare={Value, *converter.spare})
     except CheckpointError as error:
         if error.limit is None:
             raise
-        return False
-    source.spare = {Value, *converter.spare}
-    source.left_out = [one for one in source.left_out if one.kind != "state"]
-    return True
+        return None
+    left_out = [omission for omission in source.facts.left_out if omission.kind != "state"]
+    return whole.with_facts(left_out=left_out)
 
 
 def python_values(file: ModelFile) -> tuple[dict[str, Any], list[Omission]]:

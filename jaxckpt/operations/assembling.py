@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt import context
 from jaxckpt.devices import transfers
 from jaxckpt.devices.large_shards import ShardInParts
 from jaxckpt.devices.placement import Place, Target
 from jaxckpt.errors import warn
 from jaxckpt.operations.assembly_plan import Job, Recipe, plan_batches, plan_jobs, plan_slabs
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.transformed import CastView
 from jaxckpt.text import count, printable
 from jaxckpt.tree.dtypes import native
-from jaxckpt.tree.float_casts import Casts
+from jaxckpt.tree.outline import Node, Outline
 from jaxckpt.tree.paths import label
 from jaxckpt.tree.regions import extent, overlap, relative
 from jaxckpt.tree.wanted import Wanted
@@ -27,47 +27,33 @@ _Values = deque[np.ndarray]
 
 def assemble(source: Source, wanted: Sequence[Wanted], targets: Sequence[Target]) -> list[Any]:
     """Return each wanted array at its target."""
-    jobs, at_leaves = plan_jobs(wanted, targets)
+    jobs, job_of_leaf = plan_jobs(wanted, targets)
     warn_of_narrowing([job.wanted for job in jobs if job.recipe.narrows])
-    # One batch is on its way to the devices while the next is read.
-    reader, budget = _CastingReader(source), transfers.HOST_BUDGET // 2
+    by_job = _in_final_dtypes(source, jobs)
+    # One batch is on its way to the devices while the next is read, so each has half the budget.
+    budget = transfers.HOST_BUDGET // 2
     results: list[Any] = [None] * len(jobs)
     in_flight: list[Any] = []
     for batch in plan_batches(jobs, budget):
-        values = reader.read(batch.together)
+        requests = [(job.number, region) for job in batch.together for region in job.recipe.regions]
+        values = deque(by_job.read(requests))
         jax.block_until_ready(in_flight)
         with transfers.moving_bytes():
             for job in batch.together:
                 results[job.number] = _built(job, values)
             for job in batch.in_slabs:
-                results[job.number] = _in_slabs(job, reader, budget)
+                results[job.number] = _in_slabs(job, by_job, budget)
         in_flight = [results[job.number] for job in batch.together if job.recipe.leaves_host]
     jax.block_until_ready(in_flight)
-    return [results[number] for number in at_leaves]
+    return [results[number] for number in job_of_leaf]
 
 
-class _CastingReader:
-    """Reads the values of jobs in their final dtype."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def read(self, jobs: list[Job], regions: Sequence[Any] | None = None) -> _Values:
-        """Read each job's own regions, or else the given ones."""
-        parts = [(job, region) for job in jobs for region in regions or job.recipe.regions]
-        requests = [(n, region) for job, region in parts if type(n := job.wanted.array) is int]
-        found, values = deque(self._source.read(requests)), _Values()
-        for job, _ in parts:
-            part: Any = found.popleft() if type(job.wanted.array) is int else job.wanted.array
-            values.append(part if part.dtype == job.recipe.dtype else self._cast(part, job))
-        return values
-
-    def _cast(self, values: np.ndarray, job: Job) -> np.ndarray:
-        dtype, path = job.recipe.dtype, job.wanted.path
-        casts = context.tally(Casts)
-        if native(job.wanted.dtype) == native(dtype):
-            return casts.cast(values, dtype, path, "Give the template a dtype that holds them.")
-        return casts.cast(values, dtype, path)
+def _in_final_dtypes(source: Source, jobs: list[Job]) -> Source:
+    """Return a source that has each job's array under the job's number, in its final dtype."""
+    numbers = range(len(jobs))
+    specs = tuple(job.recipe.cast_spec for job in jobs)
+    outline = Outline(Node("list", numbers, list(numbers)), specs)
+    return CastView(source, [job.wanted for job in jobs], outline)
 
 
 def _on_host(job: Job, values: np.ndarray) -> Any:
@@ -77,28 +63,35 @@ def _on_host(job: Job, values: np.ndarray) -> Any:
         return values.astype(native(values.dtype)).item()
     if job.recipe.target is Place.NUMPY_SCALAR:
         return values[()]
+    # Read-only values are the source's own memory, and the user must get an array to write to.
     return values if values.flags.writeable else values.copy()
 
 
 def _built(job: Job, values: _Values) -> Any:
-    if (uploader := job.recipe.uploader) is None:
+    uploader = job.recipe.uploader
+    if uploader is None:
         return _on_host(job, values.popleft())
     return _finished(job.recipe, uploader.put([values.popleft() for _ in job.recipe.regions]))
 
 
-def _in_slabs(job: Job, reader: _CastingReader, budget: int) -> jax.Array:
+def _in_slabs(job: Job, by_job: Source, budget: int) -> jax.Array:
     """Fill an array's shards on their devices, from slabs of the array that fit the budget."""
-    recipe, in_flight = job.recipe, list[ShardInParts]()
+    recipe = job.recipe
+    in_flight: list[ShardInParts] = []
     shards = {
         region: [ShardInParts(extent(region), recipe.dtype, device) for device in devices]
         for region, devices in recipe.shards.items()
     }
     for slab in plan_slabs(recipe, budget):
-        parts = {region: part for region in shards if (part := overlap(slab, region)) is not None}
-        found = reader.read([job] if parts else [], list(parts.values()))
+        parts = {}
+        for region in shards:
+            part = overlap(slab, region)
+            if part is not None:
+                parts[region] = part
+        pieces = by_job.read([(job.number, part) for part in parts.values()])
         while in_flight:
             in_flight.pop().wait()
-        for (region, part), values in zip(parts.items(), found, strict=True):
+        for (region, part), values in zip(parts.items(), pieces, strict=True):
             for shard in shards[region]:
                 shard.put(relative(part, region), values)
                 in_flight.append(shard)

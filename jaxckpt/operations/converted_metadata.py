@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxckpt.sources.base import Source
+from jaxckpt.sources.base import Source, SourceView
 from jaxckpt.sources.omissions import LeftOut
 from jaxckpt.text import printable, some
 from jaxckpt.tree.outline import Node, Outline, walk
@@ -18,16 +18,23 @@ def without_deselected(source: Source, choices: Choices) -> Any:
 
     A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
     """
+    metadata = source.facts.metadata
     selection = choices.selection()
-    unwanted = [one.text for one in selection.patterns if one.negated] if selection else []
-    if not unwanted or choices.at is not None or not isinstance(source.metadata, dict):
-        return source.metadata
-    rest = Selection(unwanted)
-    parts = [one.name for one in source.left_out if one.kind in ("state", "item")]
-    # A pattern may also name something inside such a part.
-    inside = {parse_path(text[1:])[:1] for text in unwanted}
-    dropped = {n for n in parts if parse_path(n) not in rest or parse_path(n) in inside}
-    return {key: value for key, value in source.metadata.items() if key not in dropped}
+    if selection is None or choices.at is not None or not isinstance(metadata, dict):
+        return metadata
+    negations = [pattern.text for pattern in selection.patterns if pattern.negated]
+    if not negations:
+        return metadata
+    remaining = Selection(negations)
+    # A pattern may also name something inside such a part. Then all of the part goes.
+    first_keys = {parse_path(text.removeprefix("!"))[:1] for text in negations}
+    dropped = set()
+    for omission in source.facts.left_out:
+        if omission.kind in ("state", "item"):
+            path = parse_path(omission.name)
+            if path not in remaining or path in first_keys:
+                dropped.add(omission.name)
+    return {key: value for key, value in metadata.items() if key not in dropped}
 
 
 def keys_of(metadata: Any) -> tuple[str, ...]:
@@ -37,19 +44,22 @@ def keys_of(metadata: Any) -> tuple[str, ...]:
     return tuple(str(key) for key in metadata if key not in _ABOUT_THE_FILE)
 
 
-def drop_static_text(source: Source) -> tuple[LeftOut, ...]:
-    """Take the static data off the nodes whose settings hold free text, and name those."""
-    before, specs = source.outline.root, source.outline.arrays
-    source.outline = Outline(with_digests(before, drop_static=True), specs)
+def without_static_text(source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
+    """Return a source without the static data of nodes whose settings hold text, and name those."""
+    before = source.outline.root
+    after = with_digests(before, drop_static=True)
+    view = SourceView(source, Outline(after, source.outline.arrays))
     paths = [
         label(path)
-        for (path, old), (_, new) in zip(walk(before), walk(source.outline.root), strict=True)
+        for (path, old), (_, new) in zip(walk(before), walk(after), strict=True)
         if isinstance(old, Node) and isinstance(new, Node) and old.static != new.static
     ]
+    if not paths:
+        return view, ()
     reason = (
         f"that of {some(paths, 3)} holds text, so it counts as metadata; a template supplies it"
     )
-    return (LeftOut("static data", reason),) if paths else ()
+    return view, (LeftOut("static data", reason),)
 
 
 def left_out_of_export(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:

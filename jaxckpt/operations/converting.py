@@ -1,16 +1,17 @@
 """`convert`."""
 
+import functools
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt import context
 from jaxckpt.errors import ExistsError, MismatchError, UnsupportedError
+from jaxckpt.formats.format import Format
 from jaxckpt.formats.native.commit import check_destination
 from jaxckpt.formats.shared.weight_index import index_of
 from jaxckpt.legacy.arrays.roles import Finding, not_among, summary
-from jaxckpt.legacy.format import as_model, open_model
+from jaxckpt.legacy.format import advice_on, findings_of, open_model
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations import converted_metadata
 from jaxckpt.operations.background import QUEUE
@@ -19,6 +20,7 @@ from jaxckpt.operations.registry import OWN, FormatName, format_to_write
 from jaxckpt.operations.slips import explains_slips
 from jaxckpt.operations.writing import PreparedSave
 from jaxckpt.runfolder.state import Reach
+from jaxckpt.runfolder.steps import Step
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.transformed import TransformedSource
@@ -26,12 +28,7 @@ from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
-from jaxckpt.tree.paths import (
-    Patterns,
-    Rename,
-    TypedPath,
-    format_path,
-)
+from jaxckpt.tree.paths import Patterns, Rename, TypedPath
 from jaxckpt.tree.wanted import Choices
 
 
@@ -69,14 +66,15 @@ class Conversion:
     def __repr__(self) -> str:
         lines = [f"Read {printable(self.src)} ({printable(self.src_format)})"]
         if self._step is not None:
-            others = f", and left out {some(self._other_steps)}" * bool(self._other_steps)
-            lines.append(
-                f"Took step {self._step} of {count(1 + len(self._other_steps), 'step')}{others}"
-            )
+            line = f"Took step {self._step} of {count(1 + len(self._other_steps), 'step')}"
+            if self._other_steps:
+                line += f", and left out {some(self._other_steps)}"
+            lines.append(line)
         if self.findings:
             lines += summary(self.findings, self.kept_state)
         lines += listed(not_among(self.left_out, self.findings))
-        lines += filter(None, [self._advice])
+        if self._advice:
+            lines.append(self._advice)
         if self._arrays_beside:
             arrays = count(self._arrays_beside, "small array")
             lines.append(f"Kept {arrays} outside the tree, which a template can still read")
@@ -135,75 +133,114 @@ def convert(
             "backwards=True needs a mapping to run backwards.", arguments={"backwards": True}
         )
     overwrite = None if overwrite is None else bool(overwrite)
-    origin, store, shown = open_store(src), open_store(dst), without_secrets(src)
-    same = ExistsError(f"{store} is the source itself. Convert to another path.")
+    origin = open_store(src)
+    store = open_store(dst)
     if _is_same(origin.location, store.location):
-        raise same
+        raise _is_the_source(store)
     QUEUE.wait_for(store.location)
     destination = Destination(store, overwrite)
-    chosen = format_to_write(format, destination)
-    if chosen is OWN:  # Opening the source may take long, so this refusal comes first.
+    dst_format = format_to_write(format, destination)
+    if dst_format is OWN:  # Opening the source may take long, so this refusal comes first.
         check_destination(destination)
-    choices = Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards)
-
-    def copy(source: Source) -> Conversion:
-        run = run_state(origin, Reach.ALL) if source.step_name else None
-        steps = [] if run is None else [s for s in run.entries() if s.is_readable]
-        if any(_is_same(step.folder.location, store.location) for step in steps):
-            raise ExistsError(f"{store} is a step of the source. Convert to another path.")
-        # A file is written into a folder under the hub's name, and takes the place of its index.
-        files = [store, store.child(chosen.hub_file)] if chosen.hub_file else [store]
-        targets = [one.location for file in files for one in (file, index_of(file))]
-        if any(_is_same(read, target) for read in source.locations for target in targets):
-            raise same
-        # This comes first, since fitting may change what the source leaves out.
-        metadata = converted_metadata.without_deselected(source, choices)
-        try:
-            transformed = TransformedSource(source, choices, ("state",) if keep_state else ())
-            transformed.check_ties()
-        except MismatchError as error:
-            raise MismatchError(f"{printable(shown)}: {error}", **vars(error)) from None
-        transformed.metadata = metadata
-        dropped: tuple[LeftOut, ...] = ()
-        # Our own format is for the user's own use, and the others are what people publish.
-        if not keep_metadata and chosen is not OWN:
-            transformed.metadata = chosen.own_metadata(metadata)
-            dropped = converted_metadata.left_out_of_export(metadata, transformed.metadata)
-            dropped += converted_metadata.drop_static_text(transformed)
-        with context.showing_writes("Converting", transformed.outline.nbytes):
-            PreparedSave(transformed, chosen, destination).finish()
-        findings = () if source.model is None else source.model.report
-        written = len(transformed.outline.arrays), transformed.outline.nbytes
-        taken = next((step.number for step in steps if step.name == source.step_name), None)
-        others = tuple(step.number for step in steps if step.name != source.step_name)
-        names = shown, source.format, str(dst), chosen.name
-        rest = dropped + public(source.omissions()), _advice(origin, source)
-        beside = converted_metadata.arrays_beside_tree(transformed) if chosen is OWN else 0
-        kept = converted_metadata.keys_of(transformed.metadata), beside
-        return Conversion(*names, *written, findings, keep_state, taken, others, *rest, *kept)
-
+    order = _Order(
+        src=without_secrets(src),
+        dst=str(dst),
+        origin=origin,
+        destination=destination,
+        dst_format=dst_format,
+        choices=Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards),
+        keep_state=keep_state,
+        keep_metadata=keep_metadata,
+    )
     if not keep_state:
-        return reading(origin, copy)
+        return reading(origin, functools.partial(_convert, order))
     if origin.kind() == "folder":
-        message = f"keep_state=True is for a legacy file, and {shown} is a folder."
+        message = f"keep_state=True is for a legacy file, and {order.src} is a folder."
         raise UnsupportedError(message, arguments={"keep_state": True})
     with context.Call():
-        return copy(open_model(origin, keep_state=True))
+        return _convert(order, open_model(origin, keep_state=True))
 
 
-def _advice(origin: Store, source: Source) -> str | None:
-    """Say so if `legacy.load` would make more of an npz or HDF5 file than its bare arrays."""
-    if not source.may_hold_model or source.records_ties:
-        return None
-    if model := as_model(origin, source):
-        return (
-            f"It is a {model.format} model, of which every array counts here. "
-            "jaxckpt.legacy.load, or --keep-state, tells its parameters from the rest."
-        )
-    names = [format_path(path) for path in source.outline.array_paths().values()]
-    if len(names) > 1 and all(re.fullmatch(r"arr_\d+", name) for name in names):
-        return "jaxckpt.legacy.load gives its arrays as a list in order, as Lasagne saved them."
-    return None
+@dataclass(frozen=True, kw_only=True)
+class _Order:
+    """What `convert` has been asked to do. `src` and `dst` are the paths as reports show them."""
+
+    src: str
+    dst: str
+    origin: Store
+    destination: Destination
+    dst_format: Format
+    choices: Choices
+    keep_state: bool
+    keep_metadata: bool
+
+
+def _convert(order: _Order, source: Source) -> Conversion:
+    """Write an open source, and return the report."""
+    step_name = source.facts.step_name
+    steps = _readable_steps(order.origin) if step_name else []
+    _refuse_to_replace_source(order, source, steps)
+    written, dropped = _as_written(order, source)
+    with context.showing_writes("Converting", written.outline.nbytes):
+        PreparedSave(written, order.dst_format, order.destination).finish()
+    is_own = order.dst_format is OWN
+    return Conversion(
+        src=order.src,
+        src_format=source.facts.format,
+        dst=order.dst,
+        dst_format=order.dst_format.name,
+        arrays=len(written.outline.arrays),
+        nbytes=written.outline.nbytes,
+        findings=findings_of(source),
+        kept_state=order.keep_state,
+        left_out=dropped + public(written.omissions()),
+        _step=next((step.number for step in steps if step.name == step_name), None),
+        _other_steps=tuple(step.number for step in steps if step.name != step_name),
+        _advice=advice_on(order.origin, source),
+        _metadata=converted_metadata.keys_of(written.facts.metadata),
+        _arrays_beside=converted_metadata.arrays_beside_tree(written) if is_own else 0,
+    )
+
+
+def _readable_steps(run: Store) -> list[Step]:
+    state = run_state(run, Reach.ALL)
+    return [] if state is None else [step for step in state.entries() if step.is_readable]
+
+
+def _refuse_to_replace_source(order: _Order, source: Source, steps: list[Step]) -> None:
+    """Refuse a destination that is a step of the source's run, or a file that the source reads."""
+    store = order.destination.store
+    if any(_is_same(step.folder.location, store.location) for step in steps):
+        raise ExistsError(f"{store} is a step of the source. Convert to another path.")
+    # A file is written into a folder under the hub's name, and takes the place of its index.
+    files = [store]
+    if order.dst_format.hub_file:
+        files.append(store.child(order.dst_format.hub_file))
+    targets = [target.location for file in files for target in (file, index_of(file))]
+    if any(_is_same(read, target) for read in source.facts.locations for target in targets):
+        raise _is_the_source(store)
+
+
+def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
+    """Return what is to be written of a source, and the metadata that an export goes without."""
+    metadata = converted_metadata.without_deselected(source, order.choices)
+    never_cast = ("state",) if order.keep_state else ()
+    try:
+        transformed = TransformedSource(source, order.choices, never_cast)
+        transformed.check_ties()
+    except MismatchError as error:
+        raise MismatchError(f"{printable(order.src)}: {error}", **vars(error)) from None
+    # Our own format is for the user's own use, and the others are what people publish.
+    if order.keep_metadata or order.dst_format is OWN:
+        return transformed.with_facts(metadata=metadata), ()
+    kept = order.dst_format.own_metadata(metadata)
+    dropped = converted_metadata.left_out_of_export(metadata, kept)
+    written, static = converted_metadata.without_static_text(transformed.with_facts(metadata=kept))
+    return written, dropped + static
+
+
+def _is_the_source(store: Store) -> ExistsError:
+    return ExistsError(f"{store} is the source itself. Convert to another path.")
 
 
 def _is_same(a: str, b: str) -> bool:

@@ -28,7 +28,9 @@ from jaxckpt.text import printable, some
 T = TypeVar("T")
 
 _ATTEMPTS = 100
+"""How often a checkpoint may be replaced under a reader, before that gives up."""
 _MEANT_AS_STEP = re.compile(r"(?:.*\D)?(\d{1,19})|latest|last|newest|best")
+"""The last part of a path by which a user most likely means a step of a run."""
 
 
 class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
@@ -54,7 +56,7 @@ class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
         if self._source is not None:
             self._source.close()
             if error is None:
-                self.identity = self._source.identity
+                self.identity = self._source.facts.identity
         if isinstance(error, NotFoundError):
             raise _absent_step(self._store) or error from error.__cause__
         if isinstance(error, CorruptError | UnsupportedError):
@@ -129,6 +131,7 @@ class _Located(NamedTuple):
 
 
 def _locate(store: Store) -> _Located:
+    """Look for a checkpoint of our own, and then for the steps of a run."""
     with contextlib.suppress(FileNotFoundError):
         return _Located(is_own=True, source=NativeSource(store))
     try:
@@ -142,13 +145,15 @@ def _locate(store: Store) -> _Located:
 
 
 def _open(store: Store) -> Source:
+    """Open the same checkpoint on every process of the call. Process 0 says which that is."""
     meeting = context.meeting()
     is_first = meeting.gather(None) is not None
     located = _locate(store) if is_first else _Located()
     name, is_own, messages = meeting.broadcast(
         [located.step_name, located.is_own, located.warnings]
     )
-    warn(*messages)
+    if messages:
+        warn(*messages)
     place = store.child(name) if name else store
     try:
         if located.source is not None:
@@ -162,14 +167,14 @@ def _open(store: Store) -> Source:
             raise passed_over.why_no_checkpoint(located.empty_run) or error from None
         if not is_own:
             raise
+        # Process 0 has just seen a manifest there, and this process finds none.
         if meeting.index == 0 or _has_changed(store, place):
             raise ReplacedError(f"{store} changed while it was opened. Try again.") from None
         raise NotFoundError(
             f"The hosts do not share {store}: process 0 finds a checkpoint there, and process "
             f"{meeting.index} does not. Use a shared file system or an object store."
         ) from None
-    source.step_name = name
-    return source
+    return source.with_facts(step_name=name) if name else source
 
 
 def _has_changed(store: Store, place: Store) -> bool:
@@ -180,13 +185,15 @@ def _has_changed(store: Store, place: Store) -> bool:
 
 def _newest_step(store: Store) -> tuple[RunState, Newest, NativeSource | None]:
     """Return a run's newest step that is not known to be damaged, and its source if it is ours."""
-    state, damaged = RunState.of(store), dict[str, CorruptError]()
+    state = RunState.of(store)
+    damaged: dict[str, CorruptError] = {}
     attempts = 0
     while attempts < _ATTEMPTS:
         state = state.refresh(opens=NO_KINDS, damaged=damaged)
         newest = state.newest()
         step = newest.step
         if step is None:
+            # With no step to fall back on, the damage is what the user needs to hear of.
             for passed in newest.passed:
                 if passed.kind is Kind.DAMAGED and passed.error and not passed.is_lost:
                     raise passed.error
@@ -194,7 +201,8 @@ def _newest_step(store: Store) -> tuple[RunState, Newest, NativeSource | None]:
             return state, newest, None
         try:
             source = NativeSource(step.folder)
-            if (damage := damage_marks.known_damage(source, step.files)) is not None:
+            damage = damage_marks.known_damage(source, step.files)
+            if damage is not None:
                 raise damage
             return state, newest, source
         except CorruptError as error:
@@ -239,7 +247,10 @@ def _explained(error: CheckpointError, store: Store) -> CheckpointError:
     """Return an error, or its cause if that is a clone of a Git repository without its content."""
     from jaxckpt.formats.shared.folders import find_pointer
 
-    if error.limit or error.arguments or (pointer := find_pointer(store)) is None:
+    if error.limit or error.arguments:  # Such an error comes from a file that could be read.
+        return error
+    pointer = find_pointer(store)
+    if pointer is None:
         return error
     return CorruptError(
         f"{printable(store)} cannot be read: {printable(pointer)} is a Git LFS pointer, and not "

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import TypeVar
 
@@ -20,7 +20,7 @@ from jaxckpt.operations.assembling import assemble
 from jaxckpt.operations.opening import attempts_to_read
 from jaxckpt.operations.slips import explains_slips
 from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
-from jaxckpt.sources.omissions import warning_of
+from jaxckpt.sources.omissions import Omission, warning_of
 from jaxckpt.sources.read_once import ReadOnceSource
 from jaxckpt.sources.transformed import fit_source
 from jaxckpt.stores import Location
@@ -34,6 +34,7 @@ from jaxckpt.tree.wanted import Choices, Fit, Wanted
 Template = TypeVar("Template", default=Any)
 
 _LONG_DOWNLOAD = 50_000_000
+"""From this many bytes on, a restore over a network shows its progress."""
 
 
 @explains_slips
@@ -100,10 +101,11 @@ def restore(
     """
     path = to_read(path)
     is_whole = like is None and at is None and select is None
+    warned_kinds = ("weights", "state") if is_whole else ("weights",)
     choices = Choices(at, rename, select, dtype, allow_missing, allow_extra, mapping)
     options = RestoreOptions(to, choices, Donation() if donate else None, read_once, collective)
     try:
-        return restore_and_warn(path, like, options, ("weights", "state")[: 1 + is_whole])
+        return restore_and_warn(path, like, options, warned_kinds)
     except BaseException as error:
         options.note_donation(error)
         raise
@@ -145,86 +147,151 @@ def restore_and_warn(
     path: Location, like: Any, options: RestoreOptions, kinds: Container[str]
 ) -> Any:
     """Do what `restore` does, and warn of the omissions of some `kinds`."""
-    shown = without_secrets(path)
     started = time.monotonic()
     with context.Call(meet("restore", options.collective)):
-        meeting = context.meeting()
-        reader = Reader(
-            *this_process(), meeting.count == 1, lambda: options.collective and lacks_coordination()
-        )
         try:
             for attempt in attempts_to_read(path):
                 with attempt:
-                    source = attempt.open()
-                    mapped, fitted = fit_source(source, like, options.choices, reader)
-                    values = _load(mapped or source, fitted, options, reader)
-                    tree = fitted.build(values)
-                    left_out = [one for one in source.left_out if one.kind in kinds]
-            with meeting.keeping_alive():
-                _set_states(fitted, options)
-            meeting.barrier()
+                    # The source is closed after this block, so it may give away its memory.
+                    loaded = _load(attempt.open().for_last_use(), like, options)
+            _agree_to_finish(loaded.fit, options)
         except MismatchError as error:
-            raise MismatchError(f"{printable(shown)}: {error}", **vars(error)) from error.__cause__
-    # This comes last, since until the barrier any host could still refuse the checkpoint.
-    if options.in_place and fitted.build_in_place is not None:
-        tree = fitted.build_in_place(values)
-    if options.donation is not None:
-        options.donation.finish()
-    _log(shown, fitted, started)
-    warn(*warning_of(shown, left_out))
+            message = f"{printable(without_secrets(path))}: {error}"
+            raise MismatchError(message, **vars(error)) from error.__cause__
+    tree = _finish(loaded, options)
+    if LOGGER.isEnabledFor(logging.INFO):  # The log's figures take a pass over every leaf.
+        _log(without_secrets(path), loaded.fit, started)
+    left_out = [omission for omission in loaded.left_out if omission.kind in kinds]
+    if left_out:
+        warn(*warning_of(without_secrets(path), left_out))
     return tree
 
 
-def _load(source: Source, fitted: Fit, options: RestoreOptions, reader: Reader) -> list[Any]:
-    """Read an open source, and return what `fitted.build` takes."""
-    wanted = [leaf for leaf in fitted.leaves if type(leaf) is Wanted]
+def restore_from(source: Source, like: Any, options: RestoreOptions) -> Any:
+    """Restore from a source that is open, and leave it open and as it was.
+
+    It says nothing of what is left out, and does not try again if the checkpoint is replaced.
+    """
+    with context.Call(meet("restore", options.collective)):
+        loaded = _load(source, like, options)
+        _agree_to_finish(loaded.fit, options)
+    return _finish(loaded, options)
+
+
+class _Loaded(NamedTuple):
+    """What one process has read. None of the template's objects has been given a value yet.
+
+    Attributes:
+        fit: What was wanted.
+        values: What `fit.build` takes.
+        tree: What it has made of them.
+        left_out: What the checkpoint holds beside the tree that has fitted.
+    """
+
+    fit: Fit
+    values: list[Any]
+    tree: Any
+    left_out: Sequence[Omission]
+
+
+def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
+    """Fit a source to the template and the choices, and read what is wanted to where it belongs."""
+    reader = _this_reader(options.collective)
+    fitted = fit_source(source, like, options.choices, reader)
+    fit = fitted.fit
+    facts = fitted.source.facts
+    wanted = [leaf for leaf in fit.leaves if type(leaf) is Wanted]
     targets = place(wanted, options.to, alone=reader.alone)
-    if (donation := options.donation) is not None:
-        if not all_have_same(source.identity, "it fits"):
+    if options.donation is not None:
+        # No host gives up its template before the checkpoint is known to fit on all of them.
+        if not all_have_same(facts.identity, "it fits"):
             raise AllStartAgainError("The checkpoint was replaced while it was opened.")
-        targets = donation.targets(wanted, targets)
-        donation.begin(fitted, options.choices.allowed("allow_missing", source.separator))
-    total = sum(one.spec.nbytes for one in wanted) if source.is_remote and reader.count == 1 else 0
-    is_long = total > _LONG_DOWNLOAD
-    with context.showing_reads("Restoring", total) if is_long else contextlib.nullcontext():
-        is_shared = options.read_once and context.meeting().count > 1
-        shared = ReadOnceSource(source) if is_shared else None
-        arrays = iter(assemble(shared or source, wanted, targets))
-        if shared is not None:
+        targets = options.donation.targets(wanted, targets)
+        options.donation.begin(fit, options.choices.allowed("allow_missing", facts.separator))
+
+    with _showing_progress(fitted.source, wanted, reader):
+        if options.read_once and context.meeting().count > 1:
+            shared = ReadOnceSource(fitted.source)
+            arrays = iter(assemble(shared, wanted, targets))
             shared.finish()
+        else:
+            arrays = iter(assemble(fitted.source, wanted, targets))
+
     # Where warnings are errors, these must stop the restore before it changes a `Stateful`.
-    warn(*context.take_warnings(), *fitted.warnings)
-    return [next(arrays) if type(leaf) is Wanted else leaf for leaf in fitted.leaves]
+    messages = [*context.take_warnings(), *fit.warnings]
+    if messages:
+        warn(*messages)
+    values = [next(arrays) if type(leaf) is Wanted else leaf for leaf in fit.leaves]
+    return _Loaded(fit, values, fit.build(values), facts.left_out)
 
 
-def _set_states(fitted: Fit, options: RestoreOptions) -> None:
-    """Give each `Stateful` its state. Every host has read and checked its share by now."""
-    for done, (path, stateful, state) in enumerate(fitted.states):
+def _this_reader(collective: bool) -> Reader:
+    index, process_count = this_process()
+    is_alone = context.meeting().count == 1
+    return Reader(index, process_count, is_alone, lambda: collective and lacks_coordination())
+
+
+def _showing_progress(
+    source: Source, wanted: list[Wanted], reader: Reader
+) -> contextlib.AbstractContextManager[None]:
+    """Return the block in which a long download by a single process shows a bar."""
+    if source.facts.is_remote and reader.count == 1:
+        total = sum(leaf.spec.nbytes for leaf in wanted)
+        if total > _LONG_DOWNLOAD:
+            return context.showing_reads("Restoring", total)
+    return contextlib.nullcontext()
+
+
+def _agree_to_finish(fit: Fit, options: RestoreOptions) -> None:
+    """Give each `Stateful` its state, and wait until every host has done so without an error."""
+    meeting = context.meeting()
+    with meeting.keeping_alive():
+        _set_states(fit, options)
+    meeting.barrier()
+
+
+def _finish(loaded: _Loaded, options: RestoreOptions) -> Any:
+    """Make the last changes to the template, once no host can still refuse the checkpoint."""
+    tree = loaded.tree
+    if options.in_place and loaded.fit.build_in_place is not None:
+        tree = loaded.fit.build_in_place(loaded.values)
+    if options.donation is not None:
+        options.donation.finish()
+    return tree
+
+
+def _set_states(fit: Fit, options: RestoreOptions) -> None:
+    done: list[str] = []
+    for path, stateful, state in fit.states:
         try:
             set_state(stateful, state)
         except Exception as error:
-            earlier = some([label(path) for path, _, _ in fitted.states[:done]])
-            template = "The template's arrays are intact, since donate has taken none."
-            raise MismatchError(
+            text = (
                 f"the {type(stateful.obj).__name__} at {printable(label(path))} refuses its saved "
                 f"state: {printable(repr(error))}. Build it as the one that was saved. "
-                + f"The saved state has been set at {earlier}. " * bool(earlier)
-                + (TAKEN if options.has_taken_template else template),
-                leaves=(format_path(path),),
-            ) from error
+            )
+            if done:
+                text += f"The saved state has been set at {some(done)}. "
+            if options.has_taken_template:
+                text += TAKEN
+            else:
+                text += "The template's arrays are intact, since donate has taken none."
+            raise MismatchError(text, leaves=(format_path(path),)) from error
+        done.append(label(path))
 
 
-def _log(location: str, fitted: Fit, started: float) -> None:
-    if not LOGGER.isEnabledFor(logging.INFO):  # What follows goes through every leaf.
-        return
-    for paths, what in (
-        (fitted.missing, "%s lacks %s, for which the template's values stay: %s"),
-        (fitted.extra, "%s has %s that the template lacks, not read: %s"),
+def _log(location: str, fit: Fit, started: float) -> None:
+    for paths, message in (
+        (fit.missing, "%s lacks %s, for which the template's values stay: %s"),
+        (fit.extra, "%s has %s that the template lacks, not read: %s"),
     ):
         if paths:
             names = some(list(map(label, paths)), 50)
-            LOGGER.info(what, printable(location), count(len(paths), "leaf", "leaves"), names)
-    wanted = (one for one in fitted.leaves if type(one) is Wanted and type(one.array) is int)
-    log_done(
-        "Restored", location, sum({one.array: one.spec.nbytes for one in wanted}.values()), started
-    )
+            LOGGER.info(message, printable(location), count(len(paths), "leaf", "leaves"), names)
+    # A tied array counts once.
+    sizes = {
+        leaf.array: leaf.spec.nbytes
+        for leaf in fit.leaves
+        if type(leaf) is Wanted and type(leaf.array) is int
+    }
+    log_done("Restored", location, sum(sizes.values()), started)

@@ -164,10 +164,10 @@ def _using(side: Any, use: Callable[[Source], T]) -> T:
 
 
 def _compare(a: Source, b: Source) -> Diff:
-    for side in (a, b):
-        side.untie_changed(range(len(side.outline.arrays)))
-    loose = not (a.keeps_key_types and b.keeps_key_types)
-    separators = [side.separator for side in (a, b) if side.separator]
+    a = a.with_ties_checked()
+    b = b.with_ties_checked()
+    loose = not (a.facts.keeps_key_types and b.facts.keeps_key_types)
+    separators = [side.facts.separator for side in (a, b) if side.facts.separator]
     other = in_order_of(a.outline, b.outline)
     pairs = paired(leaves_of(a.outline), leaves_of(other), loose=loose, separators=separators)
     pairs = without_repeats(pairs, a.outline, other)
@@ -185,7 +185,7 @@ def _compare(a: Source, b: Source) -> Diff:
             changes.append(Change(format_path(x.path), "removed", x.text, None))
         elif y:
             changes.append(Change(format_path(y.path), "added", None, y.text))
-    others, left_out = _of_omissions(a.left_out, b.left_out)
+    others, left_out = _of_omissions(a.facts.left_out, b.facts.left_out)
     return Diff((*filter(None, changes), *others), changes.count(None), public(left_out))
 
 

@@ -92,6 +92,7 @@ def inspect(path: Readable, stats: bool = False) -> Inspection:
     def describe(source: Source) -> Inspection:
         by_path = None
         if stats:
+            source = source.with_ties_checked()
             every, measured = measure_leaves(source, None)
             by_path = {format_path(x.path): measured[x.array] for x in every if x.array in measured}
         outline = source.outline
@@ -102,8 +103,16 @@ def inspect(path: Readable, stats: bool = False) -> Inspection:
         ]
         tree = rebuild(outline.root, found)
         quantised = source.quantisation()
-        scheme = quantised.scheme if quantised else None
-        rest = outline, public(source.omissions()), source.is_unordered, by_path, scheme
-        return Inspection(tree, source.metadata, source.format, outline.nbytes, *rest)
+        return Inspection(
+            tree=tree,
+            metadata=source.facts.metadata,
+            format=source.facts.format,
+            nbytes=outline.nbytes,
+            _outline=outline,
+            left_out=public(source.omissions()),
+            _is_unordered=source.facts.is_unordered,
+            _stats=by_path,
+            _scheme=quantised.scheme if quantised else None,
+        )
 
     return reading(to_read(path), describe)

@@ -84,13 +84,15 @@ def natural_order(path: Iterable[object]) -> list[str]:
 
 def selected(source: Source, select: Sequence[str] | None) -> list[Leaf]:
     """Return the leaves that some patterns name, as `restore` reads them, or else all."""
-    every = leaves_of(source.outline, source.metadata, sort=source.is_unordered)
+    every = leaves_of(source.outline, source.facts.metadata, sort=source.facts.is_unordered)
     if not select:
         return every
 
-    selection = Selection(list(select), source.separator)
+    selection = Selection(list(select), source.facts.separator)
     root = source.outline.root
-    with_either_naming(root, source.separator, Choices(), lambda one, _: pruned(one, selection))
+    with_either_naming(
+        root, source.facts.separator, Choices(), lambda one, _: pruned(one, selection)
+    )
     return [leaf for leaf in every if leaf.path in selection]
 
 

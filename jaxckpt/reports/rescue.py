@@ -39,7 +39,7 @@ def rescue_of(source: Source, damage: Sequence[Damage]) -> Rescue | None:
         without = [f"!{top}" for top in _subtrees(hurt, sound)]
         patterns = min(without, _subtrees(sound, hurt), key=len)
     # Some names, such as the empty one, have no pattern of their own.
-    selection = Selection(patterns, source.separator)
+    selection = Selection(patterns, source.facts.separator)
     if any(path in selection for path in hurt) or not all(path in selection for path in sound):
         return None
     return Rescue(patterns[0] if len(patterns) == 1 else patterns)

@@ -116,8 +116,10 @@ def _mean(values: np.ndarray) -> float:
 def measure_leaves(
     source: Source, select: Sequence[str] | None
 ) -> tuple[list[Leaf], dict[int, Statistics]]:
-    """Return the leaves that some patterns name, and the statistics of their arrays of numbers."""
-    source.untie_changed(range(len(source.outline.arrays)))
+    """Return the leaves that some patterns name, and the statistics of their arrays of numbers.
+
+    The source should be one `with_ties_checked`, or a copy that has changed is not measured.
+    """
     leaves = selected(source, select)
     wanted = ((leaf.path, leaf.array) for leaf in leaves)
     refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None), len(leaves))

@@ -173,11 +173,15 @@ def _damaged_records(state: RunState) -> list[Damage]:
 
 
 def _check(source: Source) -> Examination:
-    source.untie_changed(range(len(source.outline.arrays)))
+    source = source.with_ties_checked()
     with context.showing_reads("Verifying", source.outline.nbytes):
         damage = source.check()
-    facts = source.format, source.outline.nbytes, source.has_checksums
-    outcome = Verification(*facts, left_out=public(source.omissions()))
+    outcome = Verification(
+        source.facts.format,
+        source.outline.nbytes,
+        source.facts.has_checksums,
+        left_out=public(source.omissions()),
+    )
     return Examination(outcome, damage, rescue_of(source, damage))
 
 

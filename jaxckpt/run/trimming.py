@@ -64,7 +64,7 @@ def trim(state: RunState, number: int, select: Patterns) -> list[str]:
 
 def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
     source = NativeSource(step.folder)
-    if source.identity != step.save:
+    if source.facts.identity != step.save:
         raise _overtaken(step)
     if step.is_trimmed:  # An evaluator that restarts trims the same steps again.
         patterns: list[Any] = [select] if isinstance(select, str) else list(select)

@@ -35,7 +35,7 @@ def is_noted(folder: Store, save: str) -> bool:
 
 def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
     """Read a step up to its first damage, starting with one piece, and remember the outcome."""
-    table, key = source.manifest.table, (source.store.location, source.identity)
+    table, key = source.manifest.table, (source.store.location, source.facts.identity)
     pieces = np.arange(len(table.piece_sizes))
     try:
         for group in [slice(suspect, suspect + 1), *plan.files(table.piece_sizes, 1)]:
@@ -52,7 +52,7 @@ def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
 
 def known_damage(source: NativeSource, files: Container[str]) -> CorruptError | None:
     """Return the damage for which a step was passed over, unless it has been repaired."""
-    key, mark = (source.store.location, source.identity), MARK + source.identity
+    key, mark = (source.store.location, source.facts.identity), MARK + source.facts.identity
     if key in _damaged:
         return find_damage(source, _damaged[key])
     if mark not in files or key in _repaired:

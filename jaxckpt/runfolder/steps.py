@@ -191,7 +191,7 @@ def _opened_own(step: Step, earlier: Step | None) -> Step:
         step = dataclasses.replace(earlier, files=step.files, entry=None)
     else:
         source = NativeSource(step.folder)
-        step = as_saved(step, source.manifest, source.metadata)
+        step = as_saved(step, source.manifest, source.facts.metadata)
         if (damage := damage_marks.known_damage(source, step.files)) is not None:
             return dataclasses.replace(step, kind=Kind.DAMAGED, error=damage)
     listed = [name for name, entry in step.files.items() if not (entry.error or entry.is_folder)]

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from jaxckpt import context, limits
-from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.sources.base import STREAM_BYTES, Damage, Request, Source, batches, size_of
-from jaxckpt.sources.omissions import Omission
+from jaxckpt.errors import CheckpointError, UnsupportedError
+from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, batches, size_of
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.buffers import aligned
@@ -21,10 +21,11 @@ from jaxckpt.text import printable
 from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.foreign import Foreign, SecondTree, retold
+from jaxckpt.tree.foreign import Foreign, SecondTree, second_root
 from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
+    Child,
     Outline,
     Value,
     fold,
@@ -37,44 +38,66 @@ from jaxckpt.tree.regions import Grid, Region, Shape, extent, overlap, slices, w
 from jaxckpt.tree.wanted import Choices
 
 _SMALL_ARRAYS = 256 << 10
+"""How many bytes of arrays a conversion keeps for a second tree, outside the tree that it lists."""
 _JOB_BYTES = 4 << 20
 _WORKERS = 8
-_GIVING = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class Lazy:
-    """An array that is still in its file. `read` returns a new array for a region, or for None."""
+    """An array that is still in its file.
+
+    Attributes:
+        spec: Its shape and dtype.
+        read: Returns a region of it, or for None all of it. The result is new memory, or read-only.
+        problem: Why it cannot be read, if it cannot.
+    """
 
     spec: ArraySpec
     read: Callable[[Region | None], np.ndarray]
     problem: str | None = None
-    """Why it cannot be read, if it cannot."""
-    memory: Hashable = None
-    """Where it lies, if it is in memory already."""
 
     @property
     def identity(self) -> Hashable:
         """What is the same for one array in two readings of its file."""
-        return self.read if self.memory is None else self.memory
+        return self.read.address if isinstance(self.read, _Held) else self.read
+
+
+Spare = Collection[Lazy | type[Value]]
+"""The arrays that a template may lack. With `Value` among them, it may lack any Python value."""
+
+
+class SecondReading(NamedTuple):
+    """Another way to read a file, for when its usual tree does not fit.
+
+    Attributes:
+        open: Given the usual source, a template or None, and the call's choices, returns the source
+            to try, or None if there is none for them. See `TreeSource.with_tree`.
+        describe: Given the usual source, returns the other tree in the form that a conversion
+            stores, or None if there is nothing to store. See `TreeSource.as_second_tree`.
+    """
+
+    open: Callable[["TreeSource", Any, Choices], "TreeSource | None"]
+    describe: Callable[["TreeSource"], SecondTree | None] = lambda _: None
 
 
 class TreeSource(Source):
-    """A pytree of `Lazy` arrays and plain values. One object at two paths is one tied array.
+    """A pytree of `Lazy` arrays, NumPy arrays and plain values.
 
-    A NumPy array may stand in it too, and its memory is given away to the first who reads it.
+    One object at two paths is one tied array.
+
+    Args:
+        format: The format's name, for people.
+        location: The file or folder, for messages.
+        tree: The content.
+        stored: The size on disk, which bounds how much one call may read. None sets no bound.
+        second: The file's second reading, if it has one.
+        before_reading: What to call before any array is read, such as a check of a whole member.
+        **facts: Any other fields of `Facts`, such as `metadata`, `separator` and `left_out`.
 
     Attributes:
         arrays: Each array of the outline.
-        stored: The size on disk, which bounds how much may be read. None sets no bound.
-        resources: What is closed with the source.
         files: The files that it holds open.
-        before_reading: What is called before any array is read.
-        retelling: What `retell` does.
-        second_tree: Returns what `retell` gives, for a conversion to store.
-        exported_from: How the file fitted templates from which jaxckpt has converted this one.
-        spare: The arrays that a template may pass over, and `Value` if it may every Python value.
-        claimed_ties: For an array that stands at several paths, what the file has at the others.
     """
 
     def __init__(
@@ -84,184 +107,253 @@ class TreeSource(Source):
         tree: Any,
         *,
         stored: int | None,
-        metadata: Any = None,
-        separator: str | None = None,
-        has_checksums: bool = False,
+        second: SecondReading | None = None,
+        before_reading: Iterable[Callable[[], None]] = (),
+        **facts: Any,
     ) -> None:
-        self.format, self.locations, self.stored = format, [str(location)], stored
-        self.separator, self.has_checksums = separator, has_checksums
-        self.metadata = {} if metadata is None else metadata
-        self.resources, self.files = contextlib.ExitStack(), list[FileReader]()
-        self.left_out: list[Omission] = []
-        self.before_reading: list[Callable[[], None]] = []
-        self.retelling: Callable[[Any, Choices], bool] = lambda *_: False
-        self.second_tree: Callable[[], SecondTree | None] = lambda: None
-        self.exported_from: Foreign | None = None
-        self.spare: set[Lazy | type[Value]] = set()
-        self.claimed_ties: dict[int, dict[KeyPath, Lazy]] = {}
-        self.set_tree(tree)
+        root, self.arrays = _described(tree)
+        self.outline = _outline_of(root, self.arrays)
+        self.facts = Facts(format=format, locations=[str(location)], **facts)
+        self.stored = stored
+        self.files: tuple[FileReader, ...] = ()
+        self._second = second
+        self._before_reading = tuple(before_reading)
+        self._close: Callable[[], None] | None = None
+        self._spare: Spare = frozenset()
+        self._claimed_ties: Mapping[int, Mapping[KeyPath, Lazy]] = MappingProxyType({})
+        self._exported_from: Foreign | None = None
+        self._handover: _Handover | None = None
 
     @staticmethod
     def holding(file: FileReader, open_file: Callable[[FileReader], "TreeSource"]) -> "TreeSource":
         """Return the source of a file, which it will close. A failure closes the file at once."""
         with contextlib.ExitStack() as stack:
-            source = open_file(stack.enter_context(file))
-            stack.callback(source.resources.pop_all().close)
-            source.resources = stack.pop_all()
-        source.files.append(file)
-        return source
+            return open_file(stack.enter_context(file)).owning(stack, [file])
 
-    def set_tree(self, tree: Any) -> None:
-        """Take a tree as the content."""
-        kinds = Lazy, np.ndarray, np.generic
-        found = describe(tree, is_array=lambda leaf: isinstance(leaf, kinds))
-        self.arrays = [one if type(one) is Lazy else given_away(one) for one in found.arrays]
-        self.outline = Outline(found.root, [array.spec for array in self.arrays])
-        self._touched: set[int] = set()
-        self._expanded = 0
+    def owning(self, stack: contextlib.ExitStack, files: Iterable[FileReader] = ()) -> Self:
+        """Return this source as one that also closes all that is on a stack, which is left empty.
 
-    def retell(self, like: Any, choices: Choices) -> bool:
-        if self.exported_from is None:
-            with parsing(self.locations[0]):
-                return not self.records_ties and self.retelling(like, choices)
-        root = retold(self.exported_from, self.outline.root, like, choices)
-        if root is not None:
-            self.outline = Outline(root, self.outline.arrays)
-            spare = self.exported_from.second.spare_arrays if self.exported_from.second else ()
-            self.spare = {self.arrays[number] for number in spare}
-        return root is not None
+        `files` are the files on that stack from which arrays are read.
+        """
+        resources = stack.pop_all()
+        resources.callback(self.close)
+        return self._copy_with(_close=resources.close, files=(*self.files, *files))
+
+    def close(self) -> None:
+        if self._close is not None:
+            self._close()
+
+    def with_tree(self, tree: Any, spare: Spare = ()) -> Self:
+        """Return a source of the same file with another content."""
+        root, arrays = _described(tree)
+        outline = _outline_of(root, arrays)
+        return self._copy_with(outline=outline, arrays=arrays, _spare=frozenset(spare))
+
+    def with_root(self, root: Child, spare: Spare = ()) -> Self:
+        """Return a source whose arrays keep their numbers, and stand in another tree."""
+        return self._copy_with(outline=Outline(root, self.outline.arrays), _spare=frozenset(spare))
+
+    def as_exported(
+        self,
+        root: Child,
+        arrays: Sequence[Lazy],
+        claimed_ties: Mapping[int, Mapping[KeyPath, Lazy]],
+        exported_from: Foreign | None,
+    ) -> Self:
+        """Return the source of the tree that jaxckpt has exported to this file.
+
+        Args:
+            root: That tree.
+            arrays: Its arrays.
+            claimed_ties: For an array that stands at several paths, the file's copy at each path
+                but the first.
+            exported_from: How the original fitted templates, if this file is a conversion.
+        """
+        return self._copy_with(
+            outline=_outline_of(root, arrays),
+            arrays=tuple(arrays),
+            _second=None,
+            _claimed_ties=MappingProxyType(dict(claimed_ties)),
+            _exported_from=exported_from,
+        )
+
+    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+        reading: TreeSource | None = None
+        if self._exported_from is not None:
+            reading = self._second_reading_of_original(self._exported_from, like, choices)
+        elif self._second is not None:
+            with parsing(self.facts.locations[0]):
+                reading = self._second.open(self, like, choices)
+        return None if reading is None else reading._copy_with(_close=None)
+
+    def _second_reading_of_original(
+        self, original: Foreign, like: Any, choices: Choices
+    ) -> Self | None:
+        root = second_root(original, self.outline.root, like, choices)
+        if root is None:
+            return None
+        spare = original.second.spare_arrays if original.second else ()
+        return self.with_root(root, [self.arrays[number] for number in spare])
 
     def foreign(self) -> Foreign:
-        if self.exported_from is not None:
-            return dataclasses.replace(self.exported_from, separator=self.separator)
+        if self._exported_from is not None:
+            return dataclasses.replace(self._exported_from, separator=self.facts.separator)
         second = None
-        # A second tree that is past a limit, or cannot be stored, must not stop a conversion.
-        with contextlib.suppress(CheckpointError), parsing(self.locations[0]):
-            second = None if self.records_ties else self.second_tree()
-        return Foreign(self.separator, self.is_nameless, second)
+        if self._second is not None:
+            # A second tree that is past a limit, or cannot be stored, must not stop a conversion.
+            with contextlib.suppress(CheckpointError), parsing(self.facts.locations[0]):
+                second = self._second.describe(self)
+        return Foreign(self.facts.separator, self.facts.is_nameless, second)
 
-    def as_second_tree(self, tree: Any, spare: Container[Lazy | type[Value]] = ()) -> SecondTree:
+    def as_second_tree(self, tree: Any, spare: Spare = ()) -> SecondTree:
         """Describe another tree of the same file by the numbers of this source's arrays.
 
         Of the arrays that this source lacks, the smallest are read, as far as there is room.
         """
-        found = describe(tree, is_array=lambda leaf: isinstance(leaf, Lazy | np.ndarray))
-        arrays = [one if type(one) is Lazy else given_away(one) for one in found.arrays]
+        description = describe(tree, is_array=lambda leaf: isinstance(leaf, Lazy | np.ndarray))
+        arrays = _as_lazy(description.arrays)
         numbers = {array.identity: number for number, array in enumerate(self.arrays)}
         small: list[Any] = []
         room = _SMALL_ARRAYS
-        for array in sorted(arrays, key=lambda one: one.spec.nbytes):
+        for array in sorted(arrays, key=lambda array: array.spec.nbytes):
             if array.identity in numbers:
                 continue
             numbers[array.identity] = len(self.arrays) + len(small)
             room -= array.spec.nbytes
             if array.problem or room < 0:
                 small.append(None)
+            elif array.spec.kind == "scalar":
+                small.append(array.read(None)[()])
             else:
-                values = array.read(None)
-                small.append(values[()] if array.spec.kind == "scalar" else values)
-        places = [numbers[array.identity] for array in arrays]
+                small.append(array.read(None))
+        new_numbers = [numbers[array.identity] for array in arrays]
         spare_arrays = frozenset(numbers[array.identity] for array in arrays if array in spare)
-        root = fold(found.root, lambda n: places[n] if type(n) is int else n, without_objects)
+
+        def renumbered(leaf: Value | int) -> Value | int:
+            return new_numbers[leaf] if type(leaf) is int else leaf
+
+        root = fold(description.root, renumbered, without_objects)
         return SecondTree(root, small, spare_arrays, Value in spare)
 
     def is_spare(self, leaf: Value | int) -> bool:
-        return (Value if isinstance(leaf, Value) else self.arrays[leaf]) in self.spare
+        if isinstance(leaf, Value):
+            return Value in self._spare
+        return self.arrays[leaf] in self._spare
 
-    def untie_changed(self, arrays: Iterable[int]) -> bool:
-        moved: dict[KeyPath, int] = {}
-        for array in arrays if self.claimed_ties else ():
-            for path, copy in self.claimed_ties.pop(array, {}).items():
-                pair = TreeSource("", self.locations[0], [self.arrays[array], copy], stored=None)
-                self._expect_bulk()
-                if not pair.same_values(0, 1):
-                    moved[path] = len(self.arrays)
-                    self.arrays.append(copy)
-        if moved:
-            found = (moved.get(path, leaf) for path, leaf in leaves(self.outline.root))
-            root = fold(self.outline.root, lambda _: next(found), with_children)
-            self.outline = Outline(root, [array.spec for array in self.arrays])
-        return bool(moved)
+    def with_ties_checked(self, arrays: Iterable[int] | None = None) -> Source:
+        if not self._claimed_ties:
+            return self
+        unchecked = dict(self._claimed_ties)
+        all_arrays = list(self.arrays)
+        untied: dict[KeyPath, int] = {}
+        for array in range(len(self.arrays)) if arrays is None else arrays:
+            for path, copy in unchecked.pop(array, {}).items():
+                if not self._are_equal(self.arrays[array], copy):
+                    untied[path] = len(all_arrays)
+                    all_arrays.append(copy)
+        if not untied:
+            return self
+        new_leaves = (untied.get(path, leaf) for path, leaf in leaves(self.outline.root))
+        root = fold(self.outline.root, lambda _: next(new_leaves), with_children)
+        return self._copy_with(
+            outline=_outline_of(root, all_arrays),
+            arrays=tuple(all_arrays),
+            _claimed_ties=MappingProxyType(unchecked),
+            _close=None,
+        )
 
-    def _expect_bulk(self) -> None:
-        for file in self.files:
-            file.expect_bulk()
-        with parsing(self.locations[0]):
-            for call in self.before_reading:
-                call()
+    def _are_equal(self, first: Lazy, second: Lazy) -> bool:
+        pair = TreeSource("", self.facts.locations[0], [first, second], stored=None)
+        self._prepare_to_read()
+        return pair.same_values(0, 1)
+
+    def for_last_use(self) -> Source:
+        return self._copy_with(_handover=_Handover())
+
+    def unreadable(self) -> dict[int, str]:
+        return {
+            number: f"in {self.facts.locations[0]} {array.problem}"
+            for number, array in enumerate(self.arrays)
+            if array.problem
+        }
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         specs = self.outline.arrays
         positions: dict[int, list[int]] = {}
-        for position, (array, _) in enumerate(requests):
+        sizes: dict[int, int] = {}
+        for position, (array, region) in enumerate(requests):
             positions.setdefault(array, []).append(position)
-        self._charge(positions)
-        self._expect_bulk()
+            sizes[array] = sizes.get(array, 0) + size_of(specs[array], region)
+        self._check_expansion(positions)
+        self._prepare_to_read()
         results: list[Any] = [None] * len(requests)
-
-        def size(array: int) -> int:
-            return sum(size_of(specs[array], requests[p][1]) for p in positions[array])
 
         def read_arrays(arrays: list[int]) -> None:
             for array in arrays:
                 regions = [requests[position][1] for position in positions[array]]
-                found = self._read_array(array, regions)
-                for position, values in zip(positions[array], found, strict=True):
+                parts = self._read_array(array, regions)
+                for position, values in zip(positions[array], parts, strict=True):
                     results[position] = values
-                context.count_read(size(array))
+                context.count_read(sizes[array])
 
-        workers = min(_WORKERS, cores())
-        if self.files and self.files[0].folder.path is None:
-            # A large array is read by many requests at once, and may need a slab of scratch.
-            largest = min(STREAM_BYTES, max([_JOB_BYTES, *map(size, positions)]))
-            workers = min(self.files[0].folder.readers, _WORKERS * STREAM_BYTES // largest)
-        run_all(read_arrays, list(batches(positions, size, _JOB_BYTES)), workers)
+        jobs = list(batches(sizes, sizes.__getitem__, _JOB_BYTES))
+        run_all(read_arrays, jobs, self._workers(max(sizes.values(), default=0)))
         for file in self.files:
             file.check_unchanged()
         return results
 
-    def _read_array(self, array: int, regions: list[Region | None]) -> list[np.ndarray]:
-        try:
-            with parsing(self.locations[0]):
-                return _read_regions(self.arrays[array], regions)
-        except _UnreadableError as problem:
-            path, cure = self.outline.array_paths()[array], "Convert the others, and use that copy."
-            text = printable(f"{label(path)} in {self.locations[0]} {problem}. {cure}")
-            raise UnsupportedError(text, leaves=(format_path(path),)) from None
-
-    def check(self) -> list[Damage]:
-        """An array that cannot be read is refused last, so that it hides no damage of another."""
-        found: list[Damage] = []
-        refusals: list[UnsupportedError] = []
-        for array, path in sorted(self.outline.array_paths().items()):
-            try:
-                for _ in self.stream(array):
-                    pass
-            except CorruptError as error:
-                found.append(Damage(path, "", str(error)))
-            except UnsupportedError as error:
-                if self.arrays[array].problem is None:
-                    raise
-                refusals.append(error)
-        if refusals and not found:
-            raise refusals[0]
-        return found
-
-    def unreadable(self) -> dict[int, str]:
-        numbered = enumerate(self.arrays)
-        return {n: f"in {self.locations[0]} {one.problem}" for n, one in numbered if one.problem}
-
-    def _charge(self, arrays: dict[int, Any]) -> None:
+    def _check_expansion(self, arrays: Iterable[int]) -> None:
         """Refuse to read far more than is stored. A file can still be listed, and read in part."""
-        new = [array for array in arrays if array not in self._touched]
-        expanded = self._expanded + sum(self.outline.arrays[array].nbytes for array in new)
         if self.stored is not None:
-            limits.check_expansion(expanded, self.stored, printable(self.locations[0]))
-        self._expanded = expanded
-        self._touched.update(new)
+            location = self.facts.locations[0]
+            touched = [self.arrays[number] for number in arrays]
+            context.tally(_Expansion).add(location, touched, self.stored)
 
-    def close(self) -> None:
-        self.resources.close()
+    def _prepare_to_read(self) -> None:
+        for file in self.files:
+            file.expect_bulk()
+        with parsing(self.facts.locations[0]):
+            for call in self._before_reading:
+                call()
+
+    def _workers(self, largest_array: int) -> int:
+        """Return how many threads should read at once."""
+        if not self.files or self.files[0].folder.path is not None:
+            return min(_WORKERS, cores())
+        # A remote store wants many requests at once. But each thread may need a slab of scratch
+        # memory, so there are fewer where the arrays are large.
+        scratch = min(STREAM_BYTES, max(_JOB_BYTES, largest_array))
+        return min(self.files[0].folder.readers, _WORKERS * STREAM_BYTES // scratch)
+
+    def _read_array(self, number: int, regions: list[Region | None]) -> list[np.ndarray]:
+        array = self.arrays[number]
+        location = self.facts.locations[0]
+        if isinstance(array.read, _Held):
+            if self._handover is not None:
+                return self._handover.read(array.read, regions)
+            return [array.read(region) for region in regions]
+        try:
+            with parsing(location):
+                return _read_regions(array, regions)
+        except _UnreadableError as problem:
+            path = self.outline.array_paths()[number]
+            text = f"{label(path)} in {location} {problem}. Convert the others, and use that copy."
+            raise UnsupportedError(printable(text), leaves=(format_path(path),)) from None
+
+
+def _described(tree: Any) -> tuple[Child, tuple[Lazy, ...]]:
+    """Return the root of a pytree's outline, and its arrays."""
+    kinds = Lazy, np.ndarray, np.generic
+    description = describe(tree, is_array=lambda leaf: isinstance(leaf, kinds))
+    return description.root, _as_lazy(description.arrays)
+
+
+def _as_lazy(arrays: Iterable[Any]) -> tuple[Lazy, ...]:
+    return tuple(array if type(array) is Lazy else held(array) for array in arrays)
+
+
+def _outline_of(root: Child, arrays: Iterable[Lazy]) -> Outline:
+    return Outline(root, tuple(array.spec for array in arrays))
 
 
 def _read_regions(array: Lazy, regions: list[Region | None]) -> list[np.ndarray]:
@@ -270,45 +362,106 @@ def _read_regions(array: Lazy, regions: list[Region | None]) -> list[np.ndarray]
         return [array.read(regions[0])]
     spec = array.spec
     parts = [whole(spec.shape) if region is None else region for region in regions]
-    box = tuple(
-        (min(a for a, _ in spans), max(b for _, b in spans)) for spans in zip(*parts, strict=True)
-    )
+    box = _bounding_box(parts)
     has_holes = sum(math.prod(extent(part)) for part in parts) < math.prod(extent(box))
-    if has_holes or not spec.nbytes or all(part[1:] == box[1:] for part in parts):
+    are_whole_rows = all(part[1:] == box[1:] for part in parts)
+    if has_holes or are_whole_rows or not spec.nbytes:
         return [array.read(region) for region in regions]
     results = [new_array(extent(part), spec.dtype) for part in parts]
     for cell in Grid.of_slabs(extent(box), spec.dtype.itemsize, STREAM_BYTES):
-        slab = tuple((a + base, b + base) for (a, b), (base, _) in zip(cell, box, strict=True))
+        slab = tuple(
+            (corner + start, corner + stop)
+            for (start, stop), (corner, _) in zip(cell, box, strict=True)
+        )
         values = array.read(slab)
         for part, result in zip(parts, results, strict=True):
-            if (shared := overlap(part, slab)) is not None:
+            shared = overlap(part, slab)
+            if shared is not None:
                 result[slices(shared, part)] = values[slices(shared, slab)]
     return results
 
 
-def given_away(array: np.ndarray | np.generic) -> Lazy:
-    """Return an array that gives out its own memory, unless that is scattered or has been given."""
-    given: list[Region] = []
+def _bounding_box(regions: list[Region]) -> Region:
+    return tuple(
+        (min(start for start, _ in spans), max(stop for _, stop in spans))
+        for spans in zip(*regions, strict=True)
+    )
 
-    def read(region: Region | None) -> np.ndarray:
-        values = np.asarray(array) if region is None else np.asarray(array)[slices(region)]
-        wanted = whole(array.shape) if region is None else region
-        with _GIVING:
-            is_free = all(overlap(wanted, earlier) is None for earlier in given)
-            if is_free and (region is None or values.flags.c_contiguous):
-                given.append(wanted)
-                return values
-        return np.array(values)
 
+class _Expansion:
+    """How many bytes of arrays one call has asked of each file. An array counts once.
+
+    The count belongs to the call and not to the source, so that what was read from an open source
+    before makes no difference to what may be read now.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counted: set[Lazy] = set()
+        self._nbytes: dict[str, int] = {}
+
+    def add(self, location: str, arrays: Iterable[Lazy], stored: int) -> None:
+        """Count some arrays of a file of `stored` bytes, or raise if they are too much for it."""
+        with self._lock:
+            new = set(arrays) - self._counted
+            nbytes = self._nbytes.get(location, 0) + sum(array.spec.nbytes for array in new)
+            limits.check_expansion(nbytes, stored, printable(location))
+            self._nbytes[location] = nbytes
+            self._counted |= new
+
+    def warnings(self) -> list[str]:
+        return []
+
+
+class _Held:
+    """The `read` of an array that a parser has put in memory. It returns read-only views.
+
+    Attributes:
+        values: The array itself.
+        address: What is equal for two views of just the same memory.
+    """
+
+    def __init__(self, array: np.ndarray | np.generic) -> None:
+        self.values = values = np.asarray(array)
+        self.address: Hashable = values.ctypes.data, values.shape, values.strides, values.dtype
+
+    def __call__(self, region: Region | None) -> np.ndarray:
+        view = self.values[... if region is None else slices(region)]
+        view.setflags(write=False)
+        return view
+
+
+class _Handover:
+    """Gives held arrays to the last user of their source, who would otherwise have to copy them.
+
+    The user may write to an array that has been handed over. So that happens only if nobody has a
+    view of it yet, and all later readers get copies.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_handed_over: dict[Hashable, bool] = {}
+        """For each array that has been read, by its address."""
+
+    def read(self, array: _Held, regions: list[Region | None]) -> list[np.ndarray]:
+        """Return some regions of a held array."""
+        with self._lock:
+            if regions == [None] and array.address not in self._is_handed_over:
+                self._is_handed_over[array.address] = True
+                return [array.values]
+            must_copy = self._is_handed_over.setdefault(array.address, False)
+        views = [array(region) for region in regions]
+        return [np.array(view) for view in views] if must_copy else views
+
+
+def held(array: np.ndarray | np.generic) -> Lazy:
+    """Return an array that is in memory, and that nothing but its source will use."""
     kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
-    memory = None
-    if isinstance(array, np.ndarray):
-        memory = array.ctypes.data, array.shape, array.strides, array.dtype
-    return Lazy(ArraySpec(array.shape, array.dtype, kind), read, memory=memory)
+    return Lazy(ArraySpec(array.shape, array.dtype, kind), _Held(array))
 
 
 def in_memory(values: np.ndarray, kind: ArrayKind = "any") -> Lazy:
-    """Return an array that has been read already, and whose memory may be another's too."""
+    """Return an array whose memory may be another's too, so that each read of it is a copy."""
     return Lazy(
         ArraySpec(values.shape, values.dtype, kind),
         lambda region: values[slices(region or ())].copy(),

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +18,12 @@ from jaxckpt.devices.downloads import Download, Downloads
 from jaxckpt.devices.layouts import is_whole_here, layout_of, processes_of, special_memory
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.meeting import lacks_coordination
-from jaxckpt.sources.base import Request, Source
+from jaxckpt.sources.base import Facts, Request, Source
 from jaxckpt.text import printable
 from jaxckpt.tree.configs import as_metadata
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import encode_dtype
-from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline
+from jaxckpt.tree.outline import ArraySpec, Child, MeshLayout, Outline, leaves
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.regions import (
     Region,
@@ -42,8 +42,173 @@ _UNCOORDINATED = (
 )
 
 
+def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
+    """Return the user's state as a source, for a save by the processes of the present call."""
+    return LiveSource(state, metadata, meeting=context.meeting(), collective=collective)
+
+
+class LiveSource(Source):
+    """The user's state. It copies no JAX array, since the view of one is read-only.
+
+    Args:
+        state: Any pytree.
+        metadata: What to store beside it.
+        meeting: The processes that save the state together, if it is to be saved. Each of them
+            must make its source now, since they settle which arrays belong to the whole job.
+        collective: Whether the save is meant for all processes of the job.
+    """
+
+    def __init__(
+        self,
+        state: Any,
+        metadata: Any = None,
+        *,
+        meeting: Meeting | None = None,
+        collective: bool = True,
+    ) -> None:
+        has_others = meeting is not None and meeting.count > 1
+        # Processes may have filled a dict in different orders, and must number its arrays alike.
+        description = describe(state, sort_keys=has_others)
+        stored_metadata = None if metadata is None else as_metadata(metadata)
+        self.facts = Facts(metadata=stored_metadata, keeps_key_types=True)
+        survey = _Survey(description.root, description.arrays, description.shared)
+
+        self._held_alone: frozenset[int] = frozenset()
+        if meeting is not None and has_others:
+            self._held_alone = survey.find_held_alone(meeting)
+        elif meeting is not None:
+            survey.refuse_if_others_are_needed(collective and description.has_per_process)
+
+        self.outline = Outline(description.root, tuple(survey.specs))
+        self._arrays = tuple(survey.arrays)
+        self._shardings = tuple(survey.shardings)
+        self._on_host = tuple(survey.on_host)
+        self._shared = description.shared
+        self._changeable = frozenset(
+            number for number, sharding in enumerate(self._shardings) if sharding is None
+        )
+        self._turn = threading.Lock()
+        self._cache = _DownloadCache()
+
+    @property
+    def changeable(self) -> Container[int]:
+        return self._changeable
+
+    @property
+    def shardings(self) -> Sequence[Sharding | None]:
+        return self._shardings
+
+    @property
+    def shared(self) -> int:
+        return self._shared
+
+    def on_devices(self, array: int) -> jax.Array | None:
+        return None if self._shardings[array] is None else self._arrays[array]
+
+    def is_global(self, array: int) -> bool:
+        if array in self._held_alone:
+            return True
+        sharding = self._shardings[array]
+        return sharding is not None and not sharding.is_fully_addressable
+
+    def is_on_accelerator(self, array: int) -> bool:
+        """Tell whether to read an array is to copy it, so that nobody else holds the result."""
+        sharding = self._shardings[array]
+        if self._on_host[array] or sharding is None:
+            return False
+        return not (transfers.in_host_memory(sharding) or special_memory(sharding))
+
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        return [
+            np.array(values, order="C") if number in self._changeable else values
+            for (number, _), values in zip(requests, self.borrow(requests), strict=True)
+        ]
+
+    def borrow(
+        self, requests: Sequence[Request], downloads: Downloads | None = None
+    ) -> list[np.ndarray]:
+        arrays = self._arrays
+        on_host = self._on_host
+        downloads = downloads or self._cache.downloads
+        with transfers.moving_bytes():
+            # JAX lets go of the GIL for each array, so threads that took no turns would mostly pass
+            # it around. Every copy from a device is started before the first is waited for.
+            with self._turn:
+                results: list[Any] = [
+                    np.asarray(arrays[number])
+                    if on_host[number]
+                    else self._start(number, region, downloads)
+                    for number, region in requests
+                ]
+            for position, (number, region) in enumerate(requests):
+                if not on_host[number]:
+                    results[position] = self._finish(number, region, results[position])
+                elif region is not None:
+                    results[position] = results[position][slices(region)]
+        return results
+
+    def expect(self, requests: Sequence[Request]) -> None:
+        elements: Counter[Hashable] = Counter()
+        if any(map(self.is_on_accelerator, range(len(self._arrays)))):
+            for number, region in requests:
+                if region is not None and not self._on_host[number]:
+                    for part in self._parts_of(number, region):
+                        elements[number, part.shard] += math.prod(extent(part.inner))
+        self._cache.downloads = Downloads(transfers.HOST_BUDGET, elements)
+
+    def _parts_of(self, number: int, region: Region | None) -> list["_Part"]:
+        key = self._arrays[number].shape, id(self._shardings[number]), region
+        if key not in self._cache.parts:
+            self._cache.parts[key] = _parts(self._arrays[number], region)
+        return self._cache.parts[key]
+
+    def _start(self, number: int, region: Region | None, downloads: Downloads) -> "_Started":
+        """Begin to bring a region of a JAX array to the host."""
+        array = self._arrays[number]
+        parts = self._parts_of(number, region)
+        if transfers.in_host_memory(self._shardings[number]):
+            return [
+                (part, np.asarray(array.addressable_data(part.shard)), part.in_shard)
+                for part in parts
+            ]
+        started: _Started = []
+        for part in parts:
+            shard = array.addressable_data(part.shard)
+            download, inner = downloads.start((number, part.shard), shard, part.inner, len(parts))
+            started.append((part, download, slices(inner)))
+        return started
+
+    def _finish(self, number: int, region: Region | None, started: "_Started") -> np.ndarray:
+        """Wait for the parts of a region, and put them together."""
+        pieces = [
+            (holder.wait() if type(holder) is Download else holder)[index]
+            for _, holder, index in started
+        ]
+        spec = self.outline.arrays[number]
+        shape = spec.shape if region is None else extent(region)
+        if pieces and pieces[0].shape == shape:
+            return pieces[0]
+        result = np.empty(shape, spec.dtype)
+        if sum(piece.size for piece in pieces) != result.size:
+            problem = (
+                "has shards on other processes, so this one cannot read it alone. "
+                "Save it from all of them, in jaxckpt's own format."
+            )
+            raise _refusal(self.outline.root, number, problem)
+        for (part, _, _), piece in zip(started, pieces, strict=True):
+            result[part.in_region] = piece
+        return result
+
+
 class _Part(NamedTuple):
-    """What one of this process's shards holds of a region: a region of it, and two indices."""
+    """What one of this process's shards holds of a region.
+
+    Attributes:
+        shard: The shard's position among those of this process.
+        inner: The part, as a region of the shard.
+        in_shard: Its index in the shard.
+        in_region: Its index in an array that holds the region.
+    """
 
     shard: int
     inner: Region
@@ -51,89 +216,70 @@ class _Part(NamedTuple):
     in_region: tuple[Any, ...]
 
 
-def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
-    """Return the user's state as a source, for a save by the processes of the present call."""
-    meeting = context.meeting()
-    live = LiveSource(state, metadata, sort_keys=meeting.count > 1)
-    live.join(meeting, collective)
-    return live
+_Started = list[tuple[_Part, Any, tuple[Any, ...]]]
+"""Each part of a region, with the array or the `Download` that holds it, and its index there."""
 
 
-class LiveSource(Source):
-    """The user's state. It copies no JAX array, since the view of one is read-only.
+class _DownloadCache:
+    """What makes the reads of a `LiveSource` faster. No result depends on it."""
+
+    def __init__(self) -> None:
+        self.downloads = Downloads(transfers.HOST_BUDGET)
+        self.parts: dict[tuple[Shape, int, Region | None], list[_Part]] = {}
+        """By an array's shape, the id of its sharding, and a region."""
+
+
+def _parts(array: jax.Array, region: Region | None) -> list[_Part]:
+    """Return the parts of a region that this process holds, each from the first shard with it."""
+    wanted = whole(array.shape) if region is None else region
+    indices = array.sharding.addressable_devices_indices_map(array.shape).values()
+    parts: dict[Region, _Part] = {}
+    for shard, index in enumerate(indices):
+        held = from_slices(index or (), array.shape)
+        common = overlap(wanted, held)
+        if common is not None and common not in parts:
+            inner = relative(common, held)
+            parts[common] = _Part(shard, inner, slices(common, held), slices(common, wanted))
+    return list(parts.values())
+
+
+class _Survey:
+    """Looks at each array of a state, and refuses those that cannot be stored.
 
     Attributes:
-        arrays: The data of each array. A PRNG key's is its integers.
+        arrays: The data of each array. A PRNG key's is its integers, and a `jax.Ref`'s its value.
+        specs: The spec of each.
+        shardings: The sharding of each, or None for a NumPy array.
+        on_host: Whether each is one buffer in the host's memory.
     """
 
-    keeps_key_types = True
-
-    def __init__(self, state: Any, metadata: Any = None, *, sort_keys: bool = False) -> None:
-        found = describe(state, sort_keys=sort_keys)
-        self.metadata = {} if metadata is None else as_metadata(metadata)
-        self.arrays, self.shared = found.arrays, found.shared
-        self.shardings = []
-        self._on_host: list[bool] = []
-        self._parts: dict[tuple[Shape, int, Region | None], list[_Part]] = {}
+    def __init__(self, root: Child, arrays: list[Any], shared: int) -> None:
+        self.arrays = arrays
+        self.specs: list[ArraySpec] = []
+        self.shardings: list[Sharding | None] = []
+        self.on_host: list[bool] = []
+        self._root = root
+        self._shared = shared
         self._meshes: dict[Any, MeshLayout] = {}
-        self._turn, self._downloads = threading.Lock(), Downloads(transfers.HOST_BUDGET)
-        self._has_per_process, self._has_parts_elsewhere = found.has_per_process, False
-        self._held_alone: set[int] = set()
-        self._specs = specs = list[ArraySpec]()
-        self.outline = Outline(found.root, specs)
+        self._has_parts_elsewhere = False
         try:
-            self._look_at_arrays(specs)
+            self._look_at_arrays()
         except UnsupportedError as error:
-            raise self._refusal(len(specs), f"cannot be stored: {error}.") from None
-        self.changeable = {n for n, sharding in enumerate(self.shardings) if sharding is None}
+            # The array at fault is the first that has no spec yet.
+            raise _refusal(root, len(self.specs), f"cannot be stored: {error}.") from None
 
-    def _refusal(self, number: int, problem: str) -> UnsupportedError:
-        path = self.outline.array_paths()[number]
-        return UnsupportedError(f"{printable(label(path))} {problem}", leaves=(format_path(path),))
-
-    def join(self, meeting: Meeting, collective: bool) -> None:
-        """Settle which arrays belong to the whole job, before a save in a meeting."""
-        if meeting.count > 1:
-            self._find_held_alone(meeting)
-        elif self._has_parts_elsewhere and lacks_coordination():
-            number = next(n for n, one in enumerate(self.shardings) if not is_whole_here(one))
-            raise self._refusal(number, f"has shards on other processes: {_UNCOORDINATED}")
-        elif collective and self._has_per_process and lacks_coordination():
-            raise UnsupportedError(f"A PerProcess cannot be stored: {_UNCOORDINATED}")
-
-    def _find_held_alone(self, meeting: Meeting) -> None:
-        """To its only holder, a global array looks like a local one. The others can tell."""
-        committed = {
-            number: sharding
-            for number, sharding in enumerate(self.shardings[: self.shared])
-            if sharding is not None and self.arrays[number].committed
-        }
-        local = [n for n, sharding in committed.items() if sharding.is_fully_addressable]
-        absent = [n for n, sharding in committed.items() if not sharding.addressable_devices]
-        paths = self.outline.array_paths() if local or absent else {}
-        alone = [n for n in absent if len(processes_of(committed[n])) == 1]
-        meeting.post("absent", [repr(paths[number]) for number in alone])
-        if local:
-            theirs = set(meeting.read_post("absent", (meeting.index + 1) % meeting.count))
-            self._held_alone = {number for number in local if repr(paths[number]) in theirs}
-        for number in self._held_alone:
-            layout = layout_of(committed[number], self._meshes, True)
-            self._specs[number] = dataclasses.replace(self._specs[number], layout=layout)
-
-    def on_devices(self, array: int) -> jax.Array | None:
-        return None if self.shardings[array] is None else self.arrays[array]
-
-    def is_global(self, array: int) -> bool:
-        sharding = self.shardings[array]
-        return array in self._held_alone or not (sharding is None or sharding.is_fully_addressable)
-
-    def _look_at_arrays(self, specs: list[ArraySpec]) -> None:
-        known: dict[Any, tuple[ArraySpec, Sharding | None, bool]] = {}
+    def _look_at_arrays(self) -> None:
+        # A state has thousands of arrays and few kinds of them, so each kind is described once.
+        kinds: dict[Any, tuple[ArraySpec, Sharding | None, bool]] = {}
         jax_types: set[type] = set()
         for number, array in enumerate(self.arrays):
-            if type(array) not in jax_types and isinstance(array, jax.Ref):
-                array = self.arrays[number] = array[...]
-            if type(array) in jax_types or self._is_jax(array, jax_types):
+            if type(array) not in jax_types:
+                if isinstance(array, jax.Ref):
+                    array = self.arrays[number] = array[...]
+                if not isinstance(array, np.ndarray | np.generic):
+                    _refuse_without_values(array)
+                    jax_types.add(type(array))
+            if type(array) in jax_types:
                 if array.is_deleted():
                     raise UnsupportedError(
                         "it has been deleted, or donated to a jitted call. Save that call's result"
@@ -142,131 +288,88 @@ class LiveSource(Source):
                 key: Any = array.shape, array.dtype, array.sharding, array.committed, weak
             else:
                 key = array.shape, array.dtype, type(array)
-            spec, sharding, on_host = known.get(key) or known.setdefault(key, self._describe(array))
+            kind = kinds.get(key)
+            if kind is None:
+                kind = kinds[key] = self._describe(array)
+            spec, sharding, on_host = kind
             if spec.prng is not None:
                 self.arrays[number] = transfers.key_data(array)
-            if number >= self.shared and sharding and not sharding.is_fully_addressable:
+            if number >= self._shared and sharding and not sharding.is_fully_addressable:
                 raise UnsupportedError("it spans several processes. Move it out of the PerProcess")
-            specs.append(spec)
+            self.specs.append(spec)
             self.shardings.append(sharding)
-            self._on_host.append(on_host)
-
-    @staticmethod
-    def _is_jax(array: Any, jax_types: set[type]) -> bool:
-        if isinstance(array, np.ndarray | np.generic):
-            return False
-        if isinstance(array, jax.core.Tracer):
-            raise UnsupportedError("it is being traced. Save outside jit, grad and vmap")
-        if isinstance(array, jax.ShapeDtypeStruct):
-            raise UnsupportedError("it is a ShapeDtypeStruct, which has no values")
-        jax_types.add(type(array))
-        return True
+            self.on_host.append(on_host)
 
     def _describe(self, array: Any) -> tuple[ArraySpec, Sharding | None, bool]:
+        """Return an array's spec and sharding, and whether it is one buffer on the host."""
         if isinstance(array, np.ndarray | np.generic):
             return _numpy_spec(array), None, True
         sharding = array.sharding
-        self._has_parts_elsewhere |= not is_whole_here(sharding)
+        if not is_whole_here(sharding):
+            self._has_parts_elsewhere = True
         is_global = not sharding.is_fully_addressable
         layout = layout_of(sharding, self._meshes, is_global) if array.committed else None
         if isinstance(array.dtype, np.dtype):
-            encode_dtype(array.dtype)
+            encode_dtype(array.dtype)  # This raises for a dtype that cannot be stored.
             spec = ArraySpec(array.shape, array.dtype, "jax", array.weak_type, layout=layout)
         else:
-            data, prng = transfers.key_data(array), jax.random.key_impl(array)
+            data = transfers.key_data(array)
+            prng = jax.random.key_impl(array)
             if not isinstance(prng, str) or data.ndim != array.ndim + 1:
                 raise UnsupportedError("its PRNG is not one of JAX's own. Save its key_data")
             spec = ArraySpec(data.shape, data.dtype, "jax", prng=prng, layout=layout)
-        one_buffer = len(sharding.device_set) == 1 and sharding.is_fully_addressable
-        return spec, sharding, one_buffer and transfers.in_host_memory(sharding)
+        is_one_buffer = len(sharding.device_set) == 1 and not is_global
+        return spec, sharding, is_one_buffer and transfers.in_host_memory(sharding)
 
-    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        return [
-            np.array(values, order="C") if number in self.changeable else values
-            for (number, _), values in zip(requests, self.borrow(requests), strict=True)
-        ]
+    def refuse_if_others_are_needed(self, wants_all_processes: bool) -> None:
+        """Refuse a state that needs the job's other processes, if they cannot be reached."""
+        if self._has_parts_elsewhere and lacks_coordination():
+            number = [is_whole_here(sharding) for sharding in self.shardings].index(False)
+            raise _refusal(self._root, number, f"has shards on other processes: {_UNCOORDINATED}")
+        if wants_all_processes and lacks_coordination():
+            raise UnsupportedError(f"A PerProcess cannot be stored: {_UNCOORDINATED}")
 
-    def is_on_accelerator(self, array: int) -> bool:
-        """Tell whether to read an array is to copy it, so that nobody else holds the result."""
-        if self._on_host[array] or (sharding := self.shardings[array]) is None:
-            return False
-        return not (transfers.in_host_memory(sharding) or special_memory(sharding))
+    def find_held_alone(self, meeting: Meeting) -> frozenset[int]:
+        """Return the global arrays that lie wholly on this process, and correct their layouts.
 
-    def borrow(
-        self, requests: Sequence[Request], downloads: Downloads | None = None
-    ) -> list[np.ndarray]:
-        arrays, on_host, downloads = self.arrays, self._on_host, downloads or self._downloads
-        with transfers.moving_bytes():
-            # JAX lets go of the GIL for each array, so threads that took no turns would mostly pass
-            # it around. Every copy from a device is started before the first is waited for.
-            with self._turn:
-                found = [
-                    np.asarray(arrays[n]) if on_host[n] else self._start(n, region, downloads)
-                    for n, region in requests
-                ]
-            for position, (number, region) in enumerate(requests):
-                if not on_host[number]:
-                    found[position] = self._finish(number, region, found[position])
-                elif region is not None:
-                    found[position] = found[position][slices(region)]
-        return found
-
-    def expect(self, requests: Sequence[Request]) -> None:
-        planned: Counter[Hashable] = Counter()
-        has_downloads = any(map(self.is_on_accelerator, range(len(self.arrays))))
-        for number, region in requests if has_downloads else ():
-            if region is not None and not self._on_host[number]:
-                for part in self._parts_of(number, region):
-                    planned[number, part.shard] += math.prod(extent(part.inner))
-        self._downloads = Downloads(transfers.HOST_BUDGET, planned)
-
-    def _parts_of(self, number: int, region: Region | None) -> list[_Part]:
-        key = self.arrays[number].shape, id(self.shardings[number]), region
-        if key not in self._parts:
-            self._parts[key] = _parts(self.arrays[number], region)
-        return self._parts[key]
-
-    def _start(self, number: int, region: Region | None, downloads: Downloads) -> Any:
-        """Return each part of a region with what will hold it, and its index there."""
-        array, parts = self.arrays[number], self._parts_of(number, region)
-        if transfers.in_host_memory(self.shardings[number]):
-            return [(p, np.asarray(array.addressable_data(p.shard)), p.in_shard) for p in parts]
-        found = []
-        for part in parts:
-            name, shard = (number, part.shard), array.addressable_data(part.shard)
-            download, inner = downloads.start(name, shard, part.inner, len(parts))
-            found.append((part, download, slices(inner)))
-        return found
-
-    def _finish(self, number: int, region: Region | None, started: Any) -> np.ndarray:
-        values = [(one.wait() if type(one) is Download else one)[at] for _, one, at in started]
-        spec = self.outline.arrays[number]
-        shape = spec.shape if region is None else extent(region)
-        if values and values[0].shape == shape:
-            return values[0]
-        result = np.empty(shape, spec.dtype)
-        if sum(part.size for part in values) != result.size:
-            cure = "Save it from all of them, in jaxckpt's own format."
-            raise self._refusal(
-                number, f"has shards on other processes, so this one cannot read it alone. {cure}"
-            )
-        for (part, _, _), data in zip(started, values, strict=True):
-            result[part.in_region] = data
-        return result
+        Here such an array looks like a local one. The other processes can tell, since they hold
+        none of it. So each process posts the paths of those, and reads the post of the next one.
+        """
+        committed = {
+            number: sharding
+            for number, sharding in enumerate(self.shardings[: self._shared])
+            if sharding is not None and self.arrays[number].committed
+        }
+        all_here = []
+        on_one_other = []
+        for number, sharding in committed.items():
+            if sharding.is_fully_addressable:
+                all_here.append(number)
+            elif not sharding.addressable_devices and len(processes_of(sharding)) == 1:
+                on_one_other.append(number)
+        paths = Outline(self._root, self.specs).array_paths() if all_here or on_one_other else {}
+        meeting.post("absent", [repr(paths[number]) for number in on_one_other])
+        if not all_here:
+            return frozenset()
+        absent_there = set(meeting.read_post("absent", (meeting.index + 1) % meeting.count))
+        held_alone = frozenset(number for number in all_here if repr(paths[number]) in absent_there)
+        for number in held_alone:
+            layout = layout_of(committed[number], self._meshes, True)
+            self.specs[number] = dataclasses.replace(self.specs[number], layout=layout)
+        return held_alone
 
 
-def _parts(array: jax.Array, region: Region | None) -> list[_Part]:
-    """Return the parts of a region that this process holds, each from the first shard with it."""
-    wanted, found = whole(array.shape) if region is None else region, dict[Region, _Part]()
-    for shard, index in enumerate(
-        array.sharding.addressable_devices_indices_map(array.shape).values()
-    ):
-        held = from_slices(index or (), array.shape)
-        if (part := overlap(wanted, held)) is not None and part not in found:
-            found[part] = _Part(
-                shard, relative(part, held), slices(part, held), slices(part, wanted)
-            )
-    return list(found.values())
+def _refusal(root: Child, number: int, problem: str) -> UnsupportedError:
+    """Return the error for one array of a tree."""
+    path = next(path for path, leaf in leaves(root) if type(leaf) is int and leaf == number)
+    return UnsupportedError(f"{printable(label(path))} {problem}", leaves=(format_path(path),))
+
+
+def _refuse_without_values(array: Any) -> None:
+    if isinstance(array, jax.core.Tracer):
+        raise UnsupportedError("it is being traced. Save outside jit, grad and vmap")
+    if isinstance(array, jax.ShapeDtypeStruct):
+        raise UnsupportedError("it is a ShapeDtypeStruct, which has no values")
 
 
 def _numpy_spec(array: np.ndarray | np.generic) -> ArraySpec:
@@ -279,7 +382,7 @@ def _numpy_spec(array: np.ndarray | np.generic) -> ArraySpec:
         )
     if array.dtype.hasobject:
         raise UnsupportedError("it is an array of Python objects. Store its .tolist() instead")
-    encode_dtype(array.dtype)
-    return ArraySpec(
-        array.shape, array.dtype, "numpy" if isinstance(array, np.ndarray) else "scalar"
-    )
+    encode_dtype(array.dtype)  # This raises for a dtype that cannot be stored.
+    if isinstance(array, np.ndarray):
+        return ArraySpec(array.shape, array.dtype, "numpy")
+    return ArraySpec(array.shape, array.dtype, "scalar")

@@ -1,31 +1,34 @@
-"""A source seen through a weight mapping. A region is built from the stored ones it needs."""
+"""A source seen through a weight mapping. A region is built from the stored ones that it needs."""
 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxckpt import context
+from jaxckpt.errors import MismatchError
 from jaxckpt.mapping.copies import Need, Slab, plan_fills, plan_slabs
 from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
 from jaxckpt.mapping.problems import refuse
 from jaxckpt.mapping.via import apply_via
-from jaxckpt.sources.base import STREAM_BYTES, Request, Source, batches, size_of
+from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, SourceView, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.strided import WORTH_SKIPPING
 from jaxckpt.sources.transposing import copy_into
 from jaxckpt.threads import cores, run_all
+from jaxckpt.tree import fitting
 from jaxckpt.tree.dtypes import DType, cast, is_floating
-from jaxckpt.tree.fitting import fit
-from jaxckpt.tree.float_casts import Casts
+from jaxckpt.tree.flat_names import with_either_naming
+from jaxckpt.tree.float_casts import counted_cast
+from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import Child, Outline, Value
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.quantised import Quantisation
-from jaxckpt.tree.regions import Grid, extent, whole
+from jaxckpt.tree.regions import Grid, Region, extent, whole
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
 _WORKERS = 8
@@ -34,181 +37,248 @@ _JOB_BYTES = 2 << 20
 
 
 class _Target(NamedTuple):
-    """The memory that a need of a stored array goes to, and the built array that it lies in."""
+    """Where some stored values go: a view of a result, and the built array that this belongs to."""
 
     memory: np.ndarray
     array: int
 
 
 class _Read(NamedTuple):
+    """A slab of a stored array, and the targets of that array, to which its copies refer."""
+
     array: int
     slab: Slab
     targets: list[_Target]
 
 
-class MappedSource(Source):
-    """Its arrays are those of another source, which stays open, and then the built ones."""
+_Needs = dict[int, list[tuple[Need, _Target]]]
+"""For each stored array, the parts of it that are needed, and where each goes."""
+
+
+class MappedSource(SourceView):
+    """The tree that a mapping makes. Its arrays are those of the source, and then the built ones.
+
+    An array that the mapping only moves keeps its number, and is read as it is.
+    """
 
     def __init__(self, source: Source, plan: MappingPlan) -> None:
-        self._source, self._plan, self._first = source, plan, len(source.outline.arrays)
-        self._specs = [*source.outline.arrays, *(built.spec for built in plan.built)]
-        self.outline = Outline(plan.root, self._specs)
-        self.format, self.metadata, self.locations = (
-            source.format,
-            source.metadata,
-            source.locations,
+        specs = (*source.outline.arrays, *(built.spec for built in plan.built))
+        facts = Facts(
+            format=source.facts.format,
+            locations=source.facts.locations,
+            metadata=source.facts.metadata,
+            left_out=source.facts.left_out,
+            identity=source.facts.identity,
+            separator=source.facts.separator,
         )
-        self.identity, self.separator = source.identity, source.separator
-        self._paths: dict[int, KeyPath] = {}
+        super().__init__(source, Outline(plan.root, specs), facts)
+        self._plan = plan
+        self._first_built = len(source.outline.arrays)
+        self._via_paths: Mapping[int, KeyPath] = MappingProxyType({})
+        """The leaf of each wanted array that goes through `via`, for messages."""
 
     def _built(self, array: int) -> Built | None:
-        return self._plan.built[array - self._first] if array >= self._first else None
+        """Return how an array is built, or None for a stored one."""
+        if array < self._first_built:
+            return None
+        return self._plan.built[array - self._first_built]
 
     def stored_arrays(self, array: int) -> list[int]:
         built = self._built(array)
-        return [array] if built is None else [one for stack in built.arrays for one in stack]
+        if built is None:
+            return [array]
+        return [stored for stack in built.arrays for stored in stack]
 
     def quantisation(self) -> Quantisation | None:
-        """Its arrays are stored ones. On the way back, only their new names may show them."""
-        if (stored := self._source.quantisation()) is not None:
-            return stored
-        if (found := super().quantisation()) is None:
+        """Return the codes and scales, by the numbers of the stored arrays."""
+        by_stored_names = self._source.quantisation()
+        if by_stored_names is not None:
+            return by_stored_names
+        # When a mapping runs backwards, it may be only the new names that show them.
+        by_new_names = super().quantisation()
+        if by_new_names is None:
             return None
-        codes, scales = (
-            frozenset(one for array in arrays for one in self.stored_arrays(array))
-            for arrays in (found.codes, found.scales)
-        )
-        return Quantisation(found.scheme, codes, scales)
+        codes = self._all_stored(by_new_names.codes)
+        scales = self._all_stored(by_new_names.scales)
+        return Quantisation(by_new_names.scheme, codes, scales)
+
+    def _all_stored(self, arrays: Iterable[int]) -> frozenset[int]:
+        return frozenset(stored for array in arrays for stored in self.stored_arrays(array))
 
     def same_values(self, first: int, second: int) -> bool:
-        if max(first, second) < self._first:
+        if max(first, second) < self._first_built:
             return self._source.same_values(first, second)
         return super().same_values(first, second)
 
     def is_spare(self, leaf: Value | int) -> bool:
-        return (isinstance(leaf, Value) or leaf < self._first) and self._source.is_spare(leaf)
-
-    def untie_changed(self, arrays: Iterable[int]) -> bool:
-        return self._source.untie_changed(
-            one for array in arrays for one in self.stored_arrays(array)
-        )
+        if isinstance(leaf, int) and leaf >= self._first_built:
+            return False
+        return self._source.is_spare(leaf)
 
     def unreadable(self) -> dict[int, str]:
         problems = self._source.unreadable()
-        arrays = range(len(self._specs) if problems else 0)
+        if not problems:
+            return {}
         return {
-            n: problems[one] for n in arrays for one in self.stored_arrays(n) if one in problems
+            array: problems[stored]
+            for array in range(len(self.outline.arrays))
+            for stored in self.stored_arrays(array)
+            if stored in problems
         }
 
-    def part_bytes(self, array: int) -> int:
-        # Each part of a transposed matrix lies in all of its stored rows, so there should be few.
-        built = self._built(array)
-        return STREAM_BYTES * (4 if built and built.is_transposed else 1)
+    def foreign(self) -> Foreign | None:
+        return Foreign()  # A second tree of the source has the names from before the mapping.
 
-    def settle(self, wanted: Wanted) -> Wanted:
-        """Let an array that goes through `via` have its final dtype, so that it is rounded once."""
-        if (
-            type(array := wanted.array) is not int
-            or not (built := self._built(array))
-            or not built.via
-        ):
-            return wanted
-        self._specs[array] = dataclasses.replace(built.spec, dtype=wanted.dtype)
-        self._paths[array] = wanted.path
-        return wanted._replace(spec=self._specs[array])
+    def part_bytes(self, array: int) -> int:
+        built = self._built(array)
+        if built is not None and built.is_transposed:
+            # Each part of a transposed matrix lies in all of its stored rows, so few are better.
+            return 4 * STREAM_BYTES
+        return STREAM_BYTES
+
+    def with_final_dtypes(self, leaves: Sequence[Any]) -> tuple[Self, list[Any]]:
+        """Return a source that builds each array with a `via` in the dtype that its leaf wants.
+
+        The result of `via` is then rounded once, and not first to the stored dtype. The leaves of
+        the fit are returned too, with the specs that their arrays have in the new source.
+        """
+        specs = list(self.outline.arrays)
+        paths = dict(self._via_paths)
+        new_leaves = list(leaves)
+        for position, leaf in enumerate(leaves):
+            if type(leaf) is not Wanted or type(leaf.array) is not int:
+                continue
+            built = self._built(leaf.array)
+            if built is not None and built.via:
+                specs[leaf.array] = dataclasses.replace(built.spec, dtype=leaf.dtype)
+                paths[leaf.array] = leaf.path
+                new_leaves[position] = leaf._replace(spec=specs[leaf.array])
+        outline = Outline(self.outline.root, tuple(specs))
+        return self._copy_with(outline=outline, _via_paths=MappingProxyType(paths)), new_leaves
 
     def check_ties(self, wanted: Sequence[Wanted], choices: Choices) -> None:
         """Refuse the entries that give one wanted leaf different values, in its final dtype."""
-        dtypes = {one.array: one.dtype for one in wanted if type(one.array) is int}
+        dtypes = {leaf.array: leaf.dtype for leaf in wanted if type(leaf.array) is int}
         problems = []
-        for path, first, second, keys in self._plan.ties:
-            if (dtype := dtypes.get(first)) is None:
+        for tie in self._plan.ties:
+            if tie.first not in dtypes:
                 continue
-            spec = self._specs[second]
+            dtype = dtypes[tie.first]
+            spec = self.outline.arrays[tie.second]
             is_cast = choices.dtype is not None and is_floating(dtype) and is_floating(spec.dtype)
-            self.settle(Wanted(path, second, spec, dtype if is_cast else spec.dtype, None))
-            if not (is_cast or spec.dtype == dtype) or not self._agree(first, second, dtype):
-                cure = "Make them equal, or give each a name of its own."
-                problems.append(
-                    (keys[1], f"gives {label(path)} other values than {keys[0]}. {cure}")
-                )
+            if is_cast or spec.dtype == dtype:
+                pair, _ = self.with_final_dtypes([Wanted(tie.path, tie.second, spec, dtype, None)])
+                if pair._are_equal(tie.first, tie.second, dtype):
+                    continue
+            first_key, second_key = tie.keys
+            problem = (
+                f"gives {label(tie.path)} other values than {first_key}. "
+                "Make them equal, or give each a name of its own."
+            )
+            problems.append((second_key, problem))
         refuse(problems, len(choices.mapping))
 
-    def _agree(self, first: int, second: int, dtype: DType) -> bool:
-        pair = self._specs[first], self._specs[second]
-        itemsize = max(dtype.itemsize, *(spec.dtype.itemsize for spec in pair))
-        for region in Grid.of_slabs(pair[0].shape, itemsize, STREAM_BYTES):
-            a, b = self.read([(first, region), (second, region)])
-            if cast(a, dtype).tobytes() != cast(b, dtype).tobytes():
+    def _are_equal(self, first: int, second: int, dtype: DType) -> bool:
+        """Tell whether two arrays are equal once both are rounded to a dtype."""
+        specs = self.outline.arrays
+        itemsize = max(dtype.itemsize, specs[first].dtype.itemsize, specs[second].dtype.itemsize)
+        for region in Grid.of_slabs(specs[first].shape, itemsize, STREAM_BYTES):
+            left, right = self.read([(first, region), (second, region)])
+            if cast(left, dtype).tobytes() != cast(right, dtype).tobytes():
                 return False
         return True
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         results: list[Any] = [None] * len(requests)
-        needs: dict[int, list[tuple[Need, _Target]]] = defaultdict(list)
+        needs: _Needs = defaultdict(list)
         moved = []
         for position, (array, region) in enumerate(requests):
-            if (built := self._built(array)) is None:
+            if array < self._first_built:
                 moved.append(position)
-                continue
-            region = whole(built.spec.shape) if region is None else region
-            results[position] = out = new_array(extent(region), self._specs[array].dtype)
-            how = built.inputs, built.stacked, built.output, built.position
-            for fill in plan_fills(*how, region) if out.size else ():
-                memory, stack = fill.view.of(out).transpose(fill.order), built.arrays[fill.input]
-                for member, index in fill.members:
-                    needs[stack[member]].append((fill.need, _Target(memory[index], array)))
+            else:
+                results[position] = self._new_result(array, region, needs)
 
         def read_moved() -> None:
-            found = self._source.read([requests[position] for position in moved])
-            for position, values in zip(moved, found, strict=True):
+            arrays = self._source.read([requests[position] for position in moved])
+            for position, values in zip(moved, arrays, strict=True):
                 results[position] = values
 
         jobs: list[Callable[[], None]] = [read_moved] if moved else []
-        jobs += [functools.partial(self._copy, job) for job in self._jobs(needs)]
-        run_all(lambda job: job(), jobs, _WORKERS if self.is_remote else min(_WORKERS, cores()))
+        jobs += [functools.partial(self._copy, reads) for reads in self._plan_reads(needs)]
+        workers = _WORKERS if self.facts.is_remote else min(_WORKERS, cores())
+        run_all(lambda job: job(), jobs, workers)
         return results
 
-    def _jobs(self, needs: dict[int, list[tuple[Need, _Target]]]) -> Iterable[list[_Read]]:
+    def _new_result(self, array: int, region: Region | None, needs: _Needs) -> np.ndarray:
+        """Return empty memory for a region of a built array, and add what fills it to `needs`."""
+        built = self._plan.built[array - self._first_built]
+        if region is None:
+            region = whole(built.spec.shape)
+        result = new_array(extent(region), self.outline.arrays[array].dtype)
+        if not result.size:
+            return result
+        for fill in plan_fills(built.inputs, built.stacked, built.output, built.position, region):
+            memory = fill.view.of(result).transpose(fill.order)
+            stack = built.arrays[fill.input]
+            for member, index in fill.members:
+                needs[stack[member]].append((fill.need, _Target(memory[index], array)))
+        return result
+
+    def _plan_reads(self, needs: _Needs) -> Iterable[list[_Read]]:
+        """Return the slabs that cover some needs, in batches of which a thread takes one."""
+        specs = self.outline.arrays
         reads = []
         for array, pairs in needs.items():
-            own, targets = tuple(need for need, _ in pairs), [target for _, target in pairs]
-            slabs = plan_slabs(own, self._specs[array].dtype.itemsize, WORTH_SKIPPING, STREAM_BYTES)
-            reads += [_Read(array, slab, targets) for slab in slabs]
-        limit = STREAM_BYTES if self.is_remote else _JOB_BYTES
-        return batches(reads, lambda one: size_of(self._specs[one.array], one.slab.region), limit)
+            array_needs = tuple(need for need, _ in pairs)
+            targets = [target for _, target in pairs]
+            itemsize = specs[array].dtype.itemsize
+            for slab in plan_slabs(array_needs, itemsize, WORTH_SKIPPING, STREAM_BYTES):
+                reads.append(_Read(array, slab, targets))
+        limit = STREAM_BYTES if self.facts.is_remote else _JOB_BYTES
+        return batches(reads, lambda read: size_of(specs[read.array], read.slab.region), limit)
 
     def _copy(self, reads: list[_Read]) -> None:
-        found = self._source.borrow([(one.array, one.slab.region) for one in reads])
-        for (_, slab, targets), stored in zip(reads, found, strict=True):
-            for need, view, place in slab.copies:
-                memory, array = targets[need]
+        """Read some slabs, and copy each to where it is needed."""
+        slabs = self._source.borrow([(read.array, read.slab.region) for read in reads])
+        for read, stored in zip(reads, slabs, strict=True):
+            for need, view, place in read.slab.copies:
+                memory, array = read.targets[need]
                 values = view.of(stored)
-                if self._plan.built[array - self._first].via:
+                if self._plan.built[array - self._first_built].via:
                     values = self._through_via(array, values)
                 copy_into(memory[place], values)
 
     def _through_via(self, array: int, values: np.ndarray) -> np.ndarray:
-        built, dtype = self._plan.built[array - self._first], self._specs[array].dtype
+        built = self._plan.built[array - self._first_built]
         assert built.via is not None
-        path = self._paths.get(array, ())
+        dtype = self.outline.arrays[array].dtype
+        path = self._via_paths.get(array, ())
         result = apply_via(built.via, values, built.spec.dtype, dtype, path)
-        return context.tally(Casts).cast(
-            result, dtype, path, "They come from via: round them there."
-        )
+        # This is rounded here, a slab at a time, so that no whole array is ever held widened.
+        return counted_cast(result, dtype, path, "They come from via: round them there.")
 
 
 def fit_mapped(
-    source: Source, like: Any, choices: Choices, reader: Reader | None
+    source: Source,
+    like: Any,
+    choices: Choices,
+    reader: Reader | None,
+    *,
+    explain_unreadable: bool = False,
 ) -> tuple[MappedSource, Fit]:
-    """Do what `fit` does for choices with a mapping, and also return the source that it fits."""
+    """Do what `fitting.fit` does, with the mapping after `rename`. Return the mapped source too."""
     tried: list[MappedSource] = []
 
-    def through(root: Child) -> MappedSource:
-        plan = plan_mapping(root, source.outline.arrays, choices, source.separator)
-        tried[:] = [MappedSource(source, plan)]
-        return tried[0]
+    def map_and_fit(root: Child, choices: Choices) -> Fit:
+        root = fitting.rearranged(root, like, choices, source, reader)
+        plan = plan_mapping(root, source.outline.arrays, choices, source.facts.separator)
+        tried.append(MappedSource(source, plan))
+        return fitting.fit_rearranged(plan.root, like, choices, tried[-1], reader)
 
-    fitted = fit(source, like, choices, reader, through)
-    settled = [tried[0].settle(one) if type(one) is Wanted else one for one in fitted.leaves]
-    return tried[0], dataclasses.replace(fitted, leaves=settled)
+    try:
+        fit = with_either_naming(source.outline.root, source.facts.separator, choices, map_and_fit)
+    except MismatchError as error:
+        if explain_unreadable:
+            raise fitting.explained(error, tried[-1] if tried else source) from None
+        raise
+    return tried[-1], fit

@@ -28,8 +28,9 @@ class Omission(NamedTuple):
     """A `LeftOut`, with what decides who must hear of it.
 
     Attributes:
-        kind: `weights` could hold some, and always earns a warning. `state` earns one if the whole
-            tree was asked for, and an `item` if a run resumes. An `aside` is only listed.
+        kind: Decides when a restore warns of it. For `weights`, which is anything that could hold
+            some, it always does. For `state` it does if the whole tree was asked for, and for an
+            `item` of an Orbax step if a run resumes. An `aside` is only listed by reports.
         fingerprint: Returns what tells whether two omissions have the same content.
     """
 
@@ -41,7 +42,7 @@ class Omission(NamedTuple):
 
 def public(omissions: Iterable[Omission]) -> tuple[LeftOut, ...]:
     """Return omissions as reports give them."""
-    return tuple(LeftOut(one.name, one.reason) for one in omissions)
+    return tuple(LeftOut(omission.name, omission.reason) for omission in omissions)
 
 
 def may_hold_weights(name: str) -> bool:
@@ -60,26 +61,29 @@ def stray_bytes(
     """Return the omission for some bytes of a file, if there are any."""
     if start >= stop:
         return []
-    name, fingerprint = f"bytes {start}-{stop}", functools.partial(digest, file, start, stop)
+    name = f"bytes {start}-{stop}"
+    fingerprint = functools.partial(digest, file, start, stop)
     return [Omission(name, f"{size(stop - start)} that {what}", "weights", fingerprint)]
 
 
 def digest(file: FileReader, start: int, stop: int) -> bytes:
     """Return a hash of some bytes of a file."""
-    found = xxh3_128()
+    hasher = xxh3_128()
     for offset in range(start, stop, _STEP):
-        found.update(file.read_bytes(offset, min(stop, offset + _STEP)))
-    return found.digest()
+        hasher.update(file.read_bytes(offset, min(stop, offset + _STEP)))
+    return hasher.digest()
 
 
 def warning_of(location: object, omissions: Sequence[Omission]) -> list[str]:
     """Return the one warning that names some omissions, if there are any."""
+    if not omissions:
+        return []
     by_reason: dict[str, list[str]] = {}
-    for one in omissions:
-        by_reason.setdefault(one.reason, []).append(one.name)
+    for omission in omissions:
+        by_reason.setdefault(omission.reason, []).append(omission.name)
     listed = some([f"{some(names)} ({reason})" for reason, names in by_reason.items()], 5)
     text = f"{printable(location)} holds more than was restored. Left out: {listed}."
-    return [f"{text} jaxckpt.inspect(path).left_out lists it all."] * bool(omissions)
+    return [f"{text} jaxckpt.inspect(path).left_out lists it all."]
 
 
 def listed(left_out: Sequence[LeftOut], title: str = "Left out") -> list[str]:

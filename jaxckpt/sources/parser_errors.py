@@ -58,5 +58,6 @@ def declared(shape: Any, dtype: DType, subject: object) -> ArraySpec:
     shape = naturals(shape)
     require(len(shape) <= MAX_AXES and not dtype.shape, "an array's shape")
     limits.DECLARED_BYTES.check(math.prod(shape) * max(1, dtype.itemsize), printable(subject))
+    # An empty array passes that limit, but NumPy still multiplies its other lengths.
     require(math.prod(filter(None, shape)) * max(1, dtype.itemsize) < 2**62, "an array's shape")
     return ArraySpec(shape, dtype)

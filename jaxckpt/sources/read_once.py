@@ -14,57 +14,86 @@ from jaxckpt.sources.base import (
     AllStartAgainError,
     Request,
     Source,
+    SourceView,
     batches,
     gather_if_same,
     size_of,
 )
 from jaxckpt.stores.buffers import aligned, as_bytes
+from jaxckpt.tree.outline import ArraySpec
 from jaxckpt.tree.regions import Grid, extent, whole
 
 _PARTS_OF_A_SHARE = 16
+"""The finer the arrays are cut, the more nearly equal the hosts' shares are."""
 _SMALLEST_PART = 256 << 10
+_ALL_FINISHED = True
+"""The verdict of a round in which no host has anything more to read."""
 
 
-class ReadOnceSource(Source):
-    """One thread calls `read`, and then `finish`. Hosts need not ask for the same, or as often."""
+class ReadOnceSource(SourceView):
+    """Each host reads a share of what several want, and gets the rest from the others.
+
+    One thread calls `read`, and then `finish`. Hosts need not ask for the same, or as often.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._source, self._meeting, self.outline = source, context.meeting(), source.outline
+        super().__init__(source)
+        self._meeting = context.meeting()
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        specs, index = self.outline.arrays, self._meeting.index
-        wanted = [(n, r) for n, r in dict.fromkeys(requests) if size_of(specs[n], r)]
-        groups = [
-            _Group(self, holders, _decoded(common))
-            for holders, common in self._agree([False, wanted], _common_requests)
-            if index in holders
-        ]
-        shared = {request: one for group in groups for request, one in group.results.items()}
-        alone = [request for request in requests if request not in shared]
-        found = iter(self._source.read(alone) if alone else ())
+        groups = self._groups_for(requests)
+        shared = {request: values for group in groups for request, values in group.results.items()}
+        unshared = [request for request in requests if request not in shared]
+        read_alone = iter(self._source.read(unshared) if unshared else ())
         for group in groups:
-            group.read_share(self._source, index)
-        self._agree([], lambda _: True)
+            group.read_share(self._source, self._meeting.index)
+        self._wait_until_all_have_read()
         with moving_bytes(), self._meeting.keeping_alive():
             for group in groups:
-                all_gather(group.holders, [[memory for _, memory in one] for one in group.shares])
+                group.exchange()
                 self._meeting.pulse()
-        # Two results may share no memory.
-        given: set[Request] = set()
+
         results = []
+        returned: set[Request] = set()
         for request in requests:
-            values = shared[request] if request in shared else next(found)
-            results.append(values.copy() if request in given and request in shared else values)
-            given.add(request)
+            if request not in shared:
+                results.append(next(read_alone))
+            elif request in returned:  # Two writable results may share no memory.
+                results.append(shared[request].copy())
+            else:
+                results.append(shared[request])
+                returned.add(request)
         return results
 
     def finish(self) -> None:
-        """Go on agreeing with the hosts that still read."""
-        while self._agree([True, []], _common_requests) is not True:
-            self._agree([], lambda _: True)
+        """Go on taking part in the rounds of the hosts that still read."""
+        while self._tell_requests([], has_finished=True) is not _ALL_FINISHED:
+            self._wait_until_all_have_read()
+
+    def _groups_for(self, requests: Sequence[Request]) -> list["_Group"]:
+        """Learn which other hosts have some of the same requests."""
+        specs = self.outline.arrays
+        distinct = [
+            (array, region)
+            for array, region in dict.fromkeys(requests)
+            if size_of(specs[array], region)
+        ]
+        return [
+            _Group(specs, holders, _decoded(common))
+            for holders, common in self._tell_requests(distinct, has_finished=False)
+            if self._meeting.index in holders
+        ]
+
+    def _tell_requests(self, requests: list[Request], *, has_finished: bool) -> Any:
+        return self._agree([has_finished, requests], _common_requests)
+
+    def _wait_until_all_have_read(self) -> None:
+        # A collective has no time limit, so nobody enters it before all are known to be coming.
+        self._agree([], lambda _: True)
 
     def _agree(self, message: list[Any], decide: Callable[[list[Any]], Any]) -> Any:
-        messages = gather_if_same(self._source.identity, message)
+        """Hold a round, whose verdict is what `decide` makes of the hosts' messages."""
+        messages = gather_if_same(self.facts.identity, message)
         verdict = self._meeting.broadcast(None if messages is None else decide(messages))
         if verdict is None:
             raise AllStartAgainError("The checkpoint was replaced while it was read.")
@@ -72,13 +101,16 @@ class ReadOnceSource(Source):
 
 
 def _decoded(requests: list[Any]) -> list[Request]:
-    return [(n, None if region is None else tuple(map(tuple, region))) for n, region in requests]
+    """Return requests that have come from another host, with tuples again in place of lists."""
+    return [
+        (array, None if region is None else tuple(map(tuple, region))) for array, region in requests
+    ]
 
 
 def _common_requests(messages: list[Any]) -> Any:
-    """Return each set of several hosts with the requests that just they have. True ends it all."""
+    """Return each set of several hosts, with the requests that just those hosts have."""
     if all(has_finished for has_finished, _ in messages):
-        return True
+        return _ALL_FINISHED
     holders: dict[Request, list[int]] = defaultdict(list)
     for process, (_, requests) in enumerate(messages):
         for request in _decoded(requests):
@@ -91,30 +123,48 @@ def _common_requests(messages: list[Any]) -> Any:
 
 
 class _Group:
-    """What some hosts all want, cut into one run of about equal length for each of them."""
+    """What some hosts all want, cut into one share of about equal length for each of them.
 
-    def __init__(self, source: Source, holders: list[int], requests: list[Request]) -> None:
-        specs, self.holders = source.outline.arrays, holders
+    Attributes:
+        results: The array for each request. It is filled by `read_share` and `exchange`.
+    """
+
+    def __init__(
+        self, specs: Sequence[ArraySpec], holders: list[int], requests: list[Request]
+    ) -> None:
         self.results: dict[Request, np.ndarray] = {}
-        self.shares: list[list[tuple[Request, np.ndarray]]] = [[] for _ in holders]
-        total, before = sum(size_of(specs[n], region) for n, region in requests), 0
-        longest = min(STREAM_BYTES, max(_SMALLEST_PART, total // len(holders) // _PARTS_OF_A_SHARE))
+        self._holders = holders
+        self._shares: list[list[tuple[Request, np.ndarray]]] = [[] for _ in holders]
+        """For each holder, what it reads, and the bytes of a result that each part fills."""
+        total = sum(size_of(specs[array], region) for array, region in requests)
+        part_bytes = total // len(holders) // _PARTS_OF_A_SHARE
+        part_bytes = min(STREAM_BYTES, max(_SMALLEST_PART, part_bytes))
+        shared_out = 0
         for array, region in requests:
             spec = specs[array]
             box = whole(spec.shape) if region is None else region
             rest = aligned(size_of(spec, box), 64)
             self.results[array, region] = np.ndarray(extent(box), spec.dtype, rest)
-            for slab in Grid.of_slabs(extent(box), spec.dtype.itemsize, longest):
-                part = tuple((at + a, at + b) for (at, _), (a, b) in zip(box, slab, strict=True))
+            for slab in Grid.of_slabs(extent(box), spec.dtype.itemsize, part_bytes):
+                part = tuple(
+                    (corner + start, corner + stop)
+                    for (corner, _), (start, stop) in zip(box, slab, strict=True)
+                )
                 memory, rest = np.split(rest, [size_of(spec, part)])
-                share = self.shares[(before + len(memory) // 2) * len(holders) // total]
-                share.append(((array, region if part == box else part), memory))
-                before += len(memory)
+                # A part goes to the holder in whose share its middle byte lies.
+                middle = shared_out + len(memory) // 2
+                request = array, region if part == box else part
+                self._shares[middle * len(holders) // total].append((request, memory))
+                shared_out += len(memory)
 
     def read_share(self, source: Source, process: int) -> None:
-        """Read one host's run into the results."""
-        share = self.shares[self.holders.index(process)]
+        """Read one host's share into the results."""
+        share = self._shares[self._holders.index(process)]
         for batch in batches(share, lambda part: len(part[1]), HOST_BUDGET // 2):
-            found = source.read([request for request, _ in batch])
-            for (_, memory), values in zip(batch, found, strict=True):
+            arrays = source.read([request for request, _ in batch])
+            for (_, memory), values in zip(batch, arrays, strict=True):
                 memory[:] = as_bytes(np.ascontiguousarray(values))
+
+    def exchange(self) -> None:
+        """Send this host's share to the other holders, and receive theirs."""
+        all_gather(self._holders, [[memory for _, memory in share] for share in self._shares])

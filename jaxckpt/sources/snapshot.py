@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxckpt.devices.downloads import Downloads
-from jaxckpt.sources.base import Request, Source, batches, size_of
+from jaxckpt.sources.base import Facts, Request, Source, batches, size_of
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.stores.buffers import PAGE, aligned, padded
 from jaxckpt.threads import cores, run_all
@@ -47,30 +47,40 @@ class Snapshot(Source):
     copy already.
     """
 
-    keeps_key_types = True
-
     def __init__(
         self, live: LiveSource, requests: Sequence[Request], memory: SnapshotMemory | None = None
     ) -> None:
         specs = live.outline.arrays
         self.outline = Outline(fold(live.outline.root, lambda leaf: leaf, without_objects), specs)
-        self.metadata = decode_value(encode_value(live.metadata))
+        # Encoding also copies the objects of registered types, which the user may go on to change.
+        metadata = decode_value(encode_value(live.facts.metadata))
+        self.facts = Facts(metadata=metadata, keeps_key_types=True)
+
         downloaded = [request for request in requests if live.is_on_accelerator(request[0])]
         self._held = dict(zip(downloaded, live.borrow(downloaded, Downloads()), strict=True))
-        rooms = {r: _room(size_of(specs[r[0]], r[1])) for r in requests if r not in self._held}
+        rooms = {
+            (array, region): _room(size_of(specs[array], region))
+            for array, region in requests
+            if (array, region) not in self._held
+        }
         groups = list(batches(rooms, rooms.__getitem__, _BATCH))
-        buffers = (memory or SnapshotMemory()).take([sum(rooms[r] for r in g) for g in groups])
+        sizes = [sum(rooms[request] for request in group) for group in groups]
+        buffers = (memory or SnapshotMemory()).take(sizes)
 
         def copy(job: tuple[list[Request], np.ndarray]) -> None:
             group, buffer = job
+            # The large ones come first, so that each of them starts on a page boundary.
             group.sort(key=lambda request: rooms[request] < _PAGE_ALIGNED_FROM)
             offset = 0
             for request, values in zip(group, live.borrow(group), strict=True):
-                self._held[request] = held = np.ndarray(values.shape, values.dtype, buffer, offset)
+                held = np.ndarray(values.shape, values.dtype, buffer, offset)
                 held[...] = values
+                self._held[request] = held
                 offset += rooms[request]
 
         run_all(copy, list(zip(groups, buffers, strict=True)), min(_WORKERS, cores()))
+        for held in self._held.values():
+            held.setflags(write=False)
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         held = self._held
@@ -82,8 +92,10 @@ class Snapshot(Source):
         ]
 
     def close(self) -> None:
-        self._held = {}
+        self._held.clear()
 
 
 def _room(nbytes: int) -> int:
-    return padded(nbytes, PAGE if padded(nbytes, 64) >= _PAGE_ALIGNED_FROM else 64)
+    """Return how much of a buffer an array takes, with the padding that aligns the next one."""
+    is_large = padded(nbytes, 64) >= _PAGE_ALIGNED_FROM
+    return padded(nbytes, PAGE if is_large else 64)

@@ -39,7 +39,9 @@ def stored_array(spec: ArraySpec, fill: Fill, offset: int, strides: Shape | None
         corner = sum(start * step for (start, _), step in zip(region, steps, strict=True))
         result = new_array(extent(region), spec.dtype)
         if result.nbytes:
-            steps = [step * (n > 1) for n, step in zip(result.shape, steps, strict=True)]
+            # No step is ever taken along an axis of length 1, whatever stride the file gives it.
+            pairs = zip(result.shape, steps, strict=True)
+            steps = [step if length > 1 else 0 for length, step in pairs]
             _gather(fill, offset + corner, steps, result)
         return result
 
@@ -47,32 +49,46 @@ def stored_array(spec: ArraySpec, fill: Fill, offset: int, strides: Shape | None
 
 
 def _gather(fill: Fill, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
+    """Fill `out` from a file, in which `steps` are the bytes between neighbours along each axis."""
     if _is_one_run(out, steps):
         fill([(offset, as_bytes(out))])
         return
-    span = out.itemsize + sum((n - 1) * step for n, step in zip(out.shape, steps, strict=True))
+    pairs = zip(out.shape, steps, strict=True)
+    span = out.itemsize + sum((length - 1) * step for length, step in pairs)
+    # The rows are the slices along the axis that takes the longest steps in the file.
     axis = max(range(out.ndim), key=lambda axis: (out.shape[axis] > 1, steps[axis]))
-    step, rows = steps[axis], np.moveaxis(out, axis, 0)
-    others = [*steps[:axis], *steps[axis + 1 :]]
-    if len(rows) * step - span >= WORTH_SKIPPING:  # That is the gap between two rows.
-        places = ((offset + n * step, rows[n, ...]) for n in range(len(rows)))
-        if _is_one_run(rows[0, ...], others):
-            while batch := [(at, as_bytes(row)) for at, row in itertools.islice(places, _RANGES)]:
-                fill(batch)
-        else:
-            for at, row in places:
-                _gather(fill, at, others, row)
+    rows = np.moveaxis(out, axis, 0)
+    row_step = steps[axis]
+    inner_steps = [*steps[:axis], *steps[axis + 1 :]]
+    gap_between_rows = len(rows) * row_step - span
+    if gap_between_rows >= WORTH_SKIPPING:
+        _gather_each_row(fill, offset, row_step, inner_steps, rows)
     elif span <= max(_SCRATCH, out.itemsize):
         scratch = np.empty(span, np.uint8)
         fill([(offset, scratch)])
         out[...] = np.ndarray(out.shape, out.dtype, scratch, 0, steps)
     else:
         half = len(rows) // 2
-        _gather(fill, offset, [step, *others], rows[:half])
-        _gather(fill, offset + half * step, [step, *others], rows[half:])
+        _gather(fill, offset, [row_step, *inner_steps], rows[:half])
+        _gather(fill, offset + half * row_step, [row_step, *inner_steps], rows[half:])
+
+
+def _gather_each_row(
+    fill: Fill, offset: int, row_step: int, inner_steps: Sequence[int], rows: np.ndarray
+) -> None:
+    places = ((offset + number * row_step, rows[number, ...]) for number in range(len(rows)))
+    if _is_one_run(rows[0, ...], inner_steps):
+        ranges = ((start, as_bytes(row)) for start, row in places)
+        while batch := list(itertools.islice(ranges, _RANGES)):
+            fill(batch)
+    else:
+        for start, row in places:
+            _gather(fill, start, inner_steps, row)
 
 
 def _is_one_run(out: np.ndarray, steps: Sequence[int]) -> bool:
+    """Tell whether an array's bytes follow each other in the file as they do in memory."""
+    axes = zip(out.shape, steps, out.strides, strict=True)
     return out.flags.c_contiguous and all(
-        n == 1 or step == own for n, step, own in zip(out.shape, steps, out.strides, strict=True)
+        length == 1 or in_file == in_memory for length, in_file, in_memory in axes
     )

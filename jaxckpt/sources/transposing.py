@@ -27,20 +27,26 @@ class _Walk(NamedTuple):
     shape: Shape
     staged: list[int]
 
+    def view_of(self, array: np.ndarray) -> np.ndarray:
+        """Return one of the two arrays, seen in this way."""
+        return array.transpose(self.order).reshape(self.shape, copy=False).transpose(self.staged)
+
 
 def copy_into(out: np.ndarray, values: np.ndarray) -> None:
     """Do `out[...] = values`, for two arrays of one shape."""
     if out.nbytes < _SMALL or out.dtype != values.dtype or out.itemsize not in _BITS:
         out[...] = values
         return
-    out, values = out.view(bits := _BITS[out.itemsize]), values.view(bits)
-    if (walk := _walk(out.shape, out.strides, values.strides)) is None:
+    # NumPy has fast loops for plain integers, and none for types such as bfloat16.
+    bits = _BITS[out.itemsize]
+    out = out.view(bits)
+    values = values.view(bits)
+    walk = _walk(out.shape, out.strides, values.strides)
+    if walk is None:
         out[...] = values
         return
-    out, values = (
-        one.transpose(walk.order).reshape(walk.shape, copy=False).transpose(walk.staged)
-        for one in (out, values)
-    )
+    out = walk.view_of(out)
+    values = walk.view_of(values)
     if len(out) < _SHORT:
         for row in range(len(out)):
             copy_into(out[row], values[row])
@@ -49,7 +55,10 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
         for start in range(0, len(values), _ROWS):
             out[start : start + _ROWS] = values[start : start + _ROWS]
         return
-    width, rows = math.prod(values.shape[1:]), min(_ROWS, len(values))
+    # With this stride, the rows of a block would compete for the same few lines of the cache. So
+    # each block first goes to a buffer whose rows are one line longer.
+    width = math.prod(values.shape[1:])
+    rows = min(_ROWS, len(values))
     stage = np.empty((rows, width + _CACHE_LINE // out.itemsize), bits)[:, :width]
     for start in range(0, len(values), rows):
         block = values[start : start + rows]
@@ -59,15 +68,20 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _walk(shape: Shape, out: Shape, values: Shape) -> _Walk | None:
+def _walk(shape: Shape, out_strides: Shape, value_strides: Shape) -> _Walk | None:
     """Put the result's fastest axis before the others. Return None if both have the same."""
-    order = sorted(range(len(shape)), key=lambda axis: -out[axis])
-    joined: list[tuple[int, int, int]] = []
-    for length, to, of in ((shape[a], out[a], values[a]) for a in order if shape[a] > 1):
-        follows = joined and joined[-1][1:] == (length * to, length * of)
-        joined.append((length * (joined.pop()[0] if follows else 1), to, of))
-    lengths, _, strides = zip(*joined, strict=True)
+    order = sorted(range(len(shape)), key=lambda axis: -out_strides[axis])
+    # Neighbouring axes are merged where they follow each other in both arrays.
+    merged: list[tuple[int, int, int]] = []
+    for axis in order:
+        length = shape[axis]
+        if length <= 1:
+            continue
+        if merged and merged[-1][1:] == (length * out_strides[axis], length * value_strides[axis]):
+            length *= merged.pop()[0]
+        merged.append((length, out_strides[axis], value_strides[axis]))
+    lengths, _, strides = zip(*merged, strict=True)
     if strides[-1] == min(strides):
         return None
-    others = sorted(range(len(joined) - 1), key=lambda axis: -strides[axis])
-    return _Walk(order, lengths, [len(joined) - 1, *others])
+    others = sorted(range(len(merged) - 1), key=lambda axis: -strides[axis])
+    return _Walk(order, lengths, [len(merged) - 1, *others])

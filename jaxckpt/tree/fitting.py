@@ -1,8 +1,6 @@
 """Decide, without reading any data, what a restore returns at each leaf."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import MismatchError, UnsupportedError
@@ -23,133 +21,137 @@ from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
 
 
-def fit(
-    saved: Fittable,
-    like: Any,
-    choices: Choices,
-    reader: Reader | None,
-    through: Callable[[Child], Fittable] | None = None,
-) -> Fit:
-    """Apply `at`, `rename`, `through`, `select`, `dtype` and `like` to a saved tree, in that order.
+def fit(saved: Fittable, like: Any, choices: Choices, reader: Reader | None) -> Fit:
+    """Apply `at`, `rename`, `select`, `dtype` and `like` to a saved tree, in that order.
 
     With no `reader`, every process's value of a `PerProcess` stays, as it must in a conversion.
-    `through` returns what a mapping makes of a tree. The result fits the last that it returned.
     """
-    if like is None:  # Only a template can pass over a leaf.
-        choices = dataclasses.replace(choices, allow_extra=None)
-    seen = saved
 
     def attempt(root: Child, choices: Choices) -> Fit:
-        nonlocal seen
-        root = _moved(root, choices, reader, saved)
-        if like is None and reader is not None:
-            root = per_process.as_lists(root, reader, choices)
-        if through is not None:
-            root = (seen := through(root)).outline.root
-        if like is None:
-            return _plain(root, choices, seen)
-        try:
-            return match(root, like, choices, seen, reader)
-        except TemplateMismatchError as error:
-            raise _without_advice_on_scales(error, root, seen) from None
+        root = rearranged(root, like, choices, saved, reader)
+        return fit_rearranged(root, like, choices, saved, reader)
 
-    def as_it_is() -> Fit:
-        return with_either_naming(saved.outline.root, saved.separator, choices, attempt)
-
-    try:
-        fitted: Fit | None = as_it_is()
-    except MismatchError as error:
-        # Behind a mapping, the template says nothing of the file's own tree.
-        if not saved.retell(like if through is None else None, choices):
-            raise with_reasons(error, seen.outline, seen.unreadable()) from None
-        fitted = None
-    if fitted is not None and fitted.missing and through is None:
-        # A leaf that may be missing must still get its value, if the second reading has one.
-        with contextlib.suppress(MismatchError):
-            fitted = None if saved.retell(like, choices) else fitted
-    fitted = fitted or as_it_is()
-    arrays = (one.array for one in fitted.leaves if type(one) is Wanted)
-    if seen.untie_changed(array for array in arrays if type(array) is int):
-        fitted = as_it_is()
-    if choices.dtype is not None:
-        _refuse_casts_of_codes(fitted, saved.outline, seen)
-    if problems := seen.unreadable():
-        wanted = ((one.path, one.array) for one in fitted.leaves if type(one) is Wanted)
-        refuse_unreadable(wanted, problems, choices, len(fitted.leaves))
-    return fitted
+    if saved.separator is None:
+        return attempt(saved.outline.root, choices)
+    return with_either_naming(saved.outline.root, saved.separator, choices, attempt)
 
 
-def _refuse_casts_of_codes(fitted: Fit, stored: Outline, seen: Fittable) -> None:
-    """Refuse to give the codes or scales of a quantised model another dtype."""
-    if (found := seen.quantisation()) is None:
-        return
-    cast = [
-        one.path
-        for one in fitted.leaves
-        if type(one) is Wanted and type(one.array) is int
-        for array in seen.stored_arrays(one.array)
-        if array in found and native(stored.arrays[array].dtype) != native(one.dtype)
-    ]
-    if cast:
-        raise quantised.cast_refusal(found, list(dict.fromkeys(cast)))
-
-
-def _without_advice_on_scales(
-    error: TemplateMismatchError, root: Child, seen: Fittable
-) -> TemplateMismatchError:
-    """Replace the usual advice if it would cast codes, or part them from their scales."""
-    if (found := seen.quantisation()) is None or error.arguments.keys() == {"rename"}:
-        return error
-    # A template may spell a saved path with other separators, or end it in a Variable's `value`.
-    misfits = {quantised.levels(parse_path(path)) for path in error.leaves}
-    are_misfits = {
-        quantised.levels(path) in misfits
-        for path, leaf in leaves(root)
-        if type(leaf) is int and any(array in found for array in seen.stored_arrays(leaf))
-    }
-    wants_none = are_misfits == {True} and error.arguments.keys() == {"allow_extra"}
-    if True not in are_misfits or wants_none:
-        return error
-    text = f"{error._listing}\n{quantised.template_advice(found)}"
-    return TemplateMismatchError(text, **vars(error) | {"arguments": {}})
-
-
-def _moved(root: Child, choices: Choices, reader: Reader | None, saved: Fittable) -> Child:
+def rearranged(
+    root: Child, like: Any, choices: Choices, saved: Fittable, reader: Reader | None
+) -> Child:
+    """Do the first half of a fit: `at`, the choice of this process's values, and `rename`."""
     if choices.at is not None:
         root = rearrange.subtree(root, choices.at)
     if reader is not None:
         root = per_process.own_values(root, reader, choices, saved)
-    return root if choices.rename is None else rearrange.renamed(root, choices.rename)
+    if choices.rename is not None:
+        root = rearrange.renamed(root, choices.rename)
+    if like is None and reader is not None:
+        root = per_process.as_lists(root, reader, choices)
+    return root
 
 
-def _plain(root: Child, choices: Choices, saved: Fittable) -> Fit:
-    """Return the fit of a tree that has no template."""
+def fit_rearranged(
+    root: Child, like: Any, choices: Choices, saved: Fittable, reader: Reader | None
+) -> Fit:
+    """Do the second half of a fit: `select`, `dtype` and `like`. A mapping goes between the two."""
+    if like is None:
+        return _fit_without_template(root, choices, saved)
+    try:
+        return match(root, like, choices, saved, reader)
+    except TemplateMismatchError as error:
+        raise _without_advice_on_scales(error, root, saved) from None
+
+
+def _fit_without_template(root: Child, choices: Choices, saved: Fittable) -> Fit:
     if choices.follows_template:
         raise MismatchError('dtype="like" needs a template. Pass one as like=, or name a dtype.')
-    if (selection := choices.selection(saved.separator)) is not None:
+    selection = choices.selection(saved.separator)
+    if selection is not None:
         root = rearrange.pruned(root, selection, saved.separator)
-    specs, floating = saved.outline.arrays, choices.floating_dtype()
-    found: list[Any] = []
-    opaque: KeyPath | None = None
+    specs = saved.outline.arrays
+    floating = choices.floating_dtype()
+    wanted: list[Any] = []
+    opaque: KeyPath | None = None  # The path of the `Opaque` that the walk is inside of.
     for path, child in walk(root):
         if opaque is not None and path[: len(opaque)] != opaque:
             opaque = None
         if type(child) is int:
             spec = specs[child]
-            if opaque is None:
-                dtype = cast_dtype(meant_dtype(spec, floating), floating)
-                found.append(Wanted(path, child, spec, dtype, None))
+            if opaque is not None:
+                wanted.append(Wanted(path, child, spec, spec.dtype, None, "opaque"))
+            elif floating is None:
+                wanted.append(Wanted(path, child, spec, spec.dtype, None))
             else:
-                found.append(Wanted(path, child, spec, spec.dtype, None, "opaque"))
+                dtype = cast_dtype(meant_dtype(spec, floating), floating)
+                wanted.append(Wanted(path, child, spec, dtype, None))
         elif type(child) is Value:
-            found.append(child)
+            wanted.append(child)
         elif opaque is None and is_opaque(child):
             opaque = path
 
     def build(values: Sequence[Any]) -> Any:
-        return rebuild(root, [decode_value(v.data) if type(v) is Value else v for v in values])
+        decoded = [decode_value(leaf.data) if type(leaf) is Value else leaf for leaf in values]
+        return rebuild(root, decoded)
 
-    return Fit(root, found, build)
+    return Fit(root, wanted, build)
+
+
+def _without_advice_on_scales(
+    error: TemplateMismatchError, root: Child, saved: Fittable
+) -> TemplateMismatchError:
+    """Replace the usual advice if it would cast a quantised model's codes, or drop their scales."""
+    quantisation = saved.quantisation()
+    if quantisation is None or error.arguments.keys() == {"rename"}:
+        return error
+    # A template may spell a saved path with other separators, or end it in a Variable's `value`.
+    misfits = {quantised.levels(parse_path(path)) for path in error.leaves}
+    is_misfit = [
+        quantised.levels(path) in misfits
+        for path, leaf in leaves(root)
+        if type(leaf) is int and any(array in quantisation for array in saved.stored_arrays(leaf))
+    ]
+    # To pass over all codes and all scales does no harm.
+    drops_them_all = all(is_misfit) and error.arguments.keys() == {"allow_extra"}
+    if not any(is_misfit) or drops_them_all:
+        return error
+    text = f"{error._listing}\n{quantised.template_advice(quantisation)}"
+    return TemplateMismatchError(text, **vars(error) | {"arguments": {}})
+
+
+def explained(error: MismatchError, saved: Fittable) -> MismatchError:
+    """Return a mismatch, with the reason for each of its leaves that the source cannot read."""
+    return with_reasons(error, saved.outline, saved.unreadable())
+
+
+def refuse_casts_of_codes(fitted: Fit, stored: Outline, saved: Fittable) -> None:
+    """Refuse to give the codes or scales of a quantised model another dtype.
+
+    Args:
+        fitted: What is wanted.
+        stored: The outline from before any mapping.
+        saved: What the numbers in `fitted` refer to.
+    """
+    quantisation = saved.quantisation()
+    if quantisation is None:
+        return
+    cast_paths = [
+        leaf.path
+        for leaf in fitted.leaves
+        if type(leaf) is Wanted and type(leaf.array) is int
+        for array in saved.stored_arrays(leaf.array)
+        if array in quantisation and native(stored.arrays[array].dtype) != native(leaf.dtype)
+    ]
+    if cast_paths:
+        raise quantised.cast_refusal(quantisation, list(dict.fromkeys(cast_paths)))
+
+
+def refuse_unreadable_leaves(fitted: Fit, saved: Fittable, choices: Choices) -> None:
+    """Refuse a fit that wants an array which its source cannot read."""
+    problems = saved.unreadable()
+    if problems:
+        wanted = ((leaf.path, leaf.array) for leaf in fitted.leaves if type(leaf) is Wanted)
+        refuse_unreadable(wanted, problems, choices, len(fitted.leaves))
 
 
 def refuse_unreadable(
@@ -159,15 +161,21 @@ def refuse_unreadable(
 
     `total` counts all the leaves that were asked for, Python values included.
     """
-    if found := {path: problems[n] for path, n in wanted if type(n) is int and n in problems}:
-        path, problem = next(iter(found.items()))
-        others = f", and {len(found) - 1:,} more cannot be read" * (len(found) > 1)
-        select = choices.select_without(names := tuple(map(format_path, found)))
-        text = f"{printable(f'{label(path)} {problem}')}{others}."
-        if len(found) == total:
-            raise UnsupportedError(text, leaves=names)
-        raise UnsupportedError(
-            f"{text} To restore, list or convert the rest, use {argument('select', select)}.",
-            leaves=names,
-            arguments={"select": select},
-        )
+    refused = {
+        path: problems[array] for path, array in wanted if type(array) is int and array in problems
+    }
+    if not refused:
+        return
+    path, problem = next(iter(refused.items()))
+    text = printable(f"{label(path)} {problem}")
+    if len(refused) > 1:
+        text += f", and {len(refused) - 1:,} more cannot be read"
+    names = tuple(map(format_path, refused))
+    select = choices.select_without(names)
+    if len(refused) == total:
+        raise UnsupportedError(f"{text}.", leaves=names)
+    raise UnsupportedError(
+        f"{text}. To restore, list or convert the rest, use {argument('select', select)}.",
+        leaves=names,
+        arguments={"select": select},
+    )

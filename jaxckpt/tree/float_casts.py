@@ -1,4 +1,4 @@
-"""The casts of one call. One that overflows is refused, and one that erases a leaf is told of."""
+"""Casts of array data. One that overflows is refused, and one that erases a leaf is warned of."""
 
 import threading
 from collections import Counter
@@ -6,6 +6,7 @@ from collections import Counter
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt import context
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import printable, some
 from jaxckpt.tree.dtypes import DType, cast, is_floating, native, on_device, overflows
@@ -18,25 +19,29 @@ _TO_KEEP_RANGE = (
 _TO_KEEP_64_BITS = 'Keep it in 64 bits: as a NumPy array, with to="numpy", or under jax_enable_x64.'
 
 
+def counted_cast(values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "") -> np.ndarray:
+    """Do what `cast_in_range` does, and let the call warn if most of the leaf becomes zero."""
+    if values.dtype == dtype:
+        return values
+    result = cast_in_range(values, dtype, path, cure)
+    if _can_erase(values.dtype, dtype):
+        context.tally(Casts).add(path, dtype, _count_nonzero(values), _count_nonzero(result))
+    return result
+
+
 class Casts:
-    """Casts the parts of leaves, on any thread, and counts the values that become zero."""
+    """Counts, for each leaf, the values that the casts of one call have turned into zero."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._nonzero: Counter[tuple[KeyPath, str]] = Counter()
         self._erased: Counter[tuple[KeyPath, str]] = Counter()
 
-    def cast(self, values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "") -> np.ndarray:
-        """Return part of a leaf in a dtype. `cure` is the advice for integers that do not fit."""
-        if values.dtype == dtype:
-            return values
-        result = cast_in_range(values, dtype, path, cure)
-        if _can_erase(values.dtype, dtype):
-            before, after = _count_nonzero(values), _count_nonzero(result)
-            with self._lock:
-                self._nonzero[path, dtype.name] += before
-                self._erased[path, dtype.name] += before - after
-        return result
+    def add(self, path: KeyPath, dtype: DType, nonzero_before: int, nonzero_after: int) -> None:
+        """Count one part of a leaf. Any thread may call this."""
+        with self._lock:
+            self._nonzero[path, dtype.name] += nonzero_before
+            self._erased[path, dtype.name] += nonzero_before - nonzero_after
 
     def warnings(self) -> list[str]:
         """Return a warning of the leaves in which most values, zeros aside, have become zero."""
@@ -52,7 +57,10 @@ class Casts:
 
 
 def cast_in_range(values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "") -> np.ndarray:
-    """Return part of a leaf in a dtype, unless a value lies outside the range of that."""
+    """Return part of a leaf in a dtype, unless a value lies outside the range of that.
+
+    `cure` is the advice for integers that do not fit, if it is not to turn on 64 bits.
+    """
     where = printable(label(path))
     result = cast(values, dtype, where, cure) if cure else cast(values, dtype, where)
     if overflows(values, result):
@@ -74,7 +82,8 @@ def _can_erase(stored: DType, dtype: DType) -> bool:
 
 def _count_nonzero(values: np.ndarray) -> int:
     if values.dtype.itemsize == 2 and values.dtype.isnative:
-        # NumPy compares 16-bit floats one by one, and their bits many at a time.
+        # NumPy compares 16-bit floats one by one, and their bits many at a time. The mask drops
+        # the sign, so that -0.0 counts as zero.
         return int(np.count_nonzero(values.view(np.uint16) & 0x7FFF))
     with np.errstate(invalid="ignore"):
         return int(np.count_nonzero(values != 0))

@@ -29,6 +29,7 @@ from jaxckpt.tree.values import decode_value, encode_value
 from jaxckpt.tree.wanted import Choices
 
 _NOTHING = Node("none", (), [])
+"""Stands where a second tree had something that an export must not hold."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Foreign:
     Attributes:
         separator: What separates the levels of its names, if those are flat.
         is_nameless: Whether it is a row of arrays, which fill a template in order.
+        second: The tree of its second reading, if it has one.
     """
 
     separator: str | None = None
@@ -69,8 +71,8 @@ class Foreign:
     second: SecondTree | None = None
 
 
-def retold(foreign: Foreign, root: Child, like: Any, choices: Choices) -> Child | None:
-    """Return the tree to try when `root` does not fit, if there is one."""
+def second_root(foreign: Foreign, root: Child, like: Any, choices: Choices) -> Child | None:
+    """Return the tree to try when the usual one, `root`, does not fit, if there is another."""
     if foreign.is_nameless:
         return by_position.as_template([leaf for _, leaf in leaves(root)], like, choices)
     second = foreign.second
@@ -78,31 +80,46 @@ def retold(foreign: Foreign, root: Child, like: Any, choices: Choices) -> Child 
         return None
     root = second.root
     if isinstance(root, Node) and second.optional_items and like is not None and choices.at is None:
-        unasked = set(second.optional_items).difference(like if isinstance(like, Mapping) else ())
+        asked = like if isinstance(like, Mapping) else ()
+        unasked = set(second.optional_items).difference(asked)
         pairs = zip(root.keys, root.children, strict=True)
-        root = rearrange.with_items(None, {key: one for key, one in pairs if key not in unasked})
+        items = {key: child for key, child in pairs if key not in unasked}
+        root = rearrange.with_items(None, items)
     return _by_classes(root, TemplateForms(like))
 
 
 def _by_classes(root: Child, forms: TemplateForms) -> Child:
-    """Give the children of each pickled object the keys that its class has in a template."""
+    """Give the children of each pickled object the keys that its class has in a template.
 
-    def on_node(node: Node, children: list[Any]) -> Any:
-        module, _, name = node.name.rpartition(":")
-        is_numbered = list(node.keys) == list(range(len(children)))
+    `TemplateForms` works on plain containers. So the tree is turned into those, and back.
+    """
+
+    def as_container(node: Node, children: list[Any]) -> Any:
         if node.kind == "none":
             return None
-        if name and is_numbered and (fields := forms.fields(module, name, len(children))):
-            return dict(zip(fields, children, strict=True))
+        module, _, class_name = node.name.rpartition(":")
+        is_tuple_like = bool(class_name) and _is_numbered(node)
+        if is_tuple_like:
+            fields = forms.fields(module, class_name, len(children))
+            if fields:
+                return dict(zip(fields, children, strict=True))
         content = dict(zip(node.keys, children, strict=True))
-        if name and forms.has_class(name):
-            return forms.rearranged(name, content)
+        if class_name and forms.has_class(class_name):
+            return forms.rearranged(class_name, content)
         if node.kind == "list":
             return children
-        return tuple(children) if node.kind == "tuple" or (name and is_numbered) else content
+        if node.kind == "tuple" or is_tuple_like:
+            return tuple(children)
+        return content
 
-    found = describe(fold(root, _Leaf, on_node), is_array=lambda one: type(one) is _Leaf)
-    return fold(found.root, lambda number: found.arrays[number].child, with_children)
+    containers = fold(root, _Leaf, as_container)
+    description = describe(containers, is_array=lambda leaf: type(leaf) is _Leaf)
+    return fold(description.root, lambda number: description.arrays[number].child, with_children)
+
+
+def _is_numbered(node: Node) -> bool:
+    """Tell whether a node's keys are only the positions of its children."""
+    return list(node.keys) == list(range(len(node.children)))
 
 
 @dataclass(eq=False)
@@ -124,15 +141,17 @@ def narrowed(foreign: Foreign, choices: Choices, kept: Sequence[int], total: int
     if choices.mapping is not None:
         return Foreign()
     is_whole = choices.at is None and choices.rename is None and choices.select is None
-    second = foreign.second and _part_of(foreign.second, foreign.separator, choices)
-    return Foreign(
-        foreign.separator,
-        foreign.is_nameless and is_whole,
-        second and _renumbered(second, kept, total),
-    )
+    second = foreign.second
+    if second is not None:
+        second = _part_of(second, foreign.separator, choices)
+    if second is not None:
+        second = _renumbered(second, kept, total)
+    return Foreign(foreign.separator, foreign.is_nameless and is_whole, second)
 
 
 def _part_of(second: SecondTree, separator: str | None, choices: Choices) -> SecondTree | None:
+    """Return what `at`, `rename` and `select` take of a second tree, if they apply to it."""
+
     def attempt(root: Child, choices: Choices) -> Child:
         if choices.at is not None:
             root = rearrange.subtree(root, choices.at)
@@ -150,14 +169,19 @@ def _part_of(second: SecondTree, separator: str | None, choices: Choices) -> Sec
 
 
 def _renumbered(second: SecondTree, kept: Sequence[int], total: int) -> SecondTree | None:
+    """Return a second tree under the new numbers, or None if it needs an array that is not kept."""
     used = {leaf for _, leaf in leaves(second.root) if type(leaf) is int}
     small = sorted(array for array in used if array >= total)
-    numbers = {array: n for n, array in enumerate(itertools.chain(kept, small))}
+    numbers = {array: number for number, array in enumerate(itertools.chain(kept, small))}
     if not used <= numbers.keys():
         return None
+
+    def on_leaf(leaf: Value | int) -> Value | int:
+        return numbers[leaf] if type(leaf) is int else leaf
+
     return dataclasses.replace(
         second,
-        root=fold(second.root, lambda n: numbers[n] if type(n) is int else n, with_children),
+        root=fold(second.root, on_leaf, with_children),
         small_arrays=[second.small_arrays[array - total] for array in small],
         spare_arrays=frozenset(numbers[array] for array in second.spare_arrays & used),
     )
@@ -174,7 +198,7 @@ def without_content(foreign: Foreign, array_count: int) -> Foreign | None:
     def on_node(node: Node, children: list[Child]) -> Child:
         if all(child is _NOTHING for child in children):
             return _NOTHING
-        if node.kind in ("list", "tuple") or list(node.keys) == list(range(len(children))):
+        if node.kind in ("list", "tuple") or _is_numbered(node):
             return with_children(node, children)  # Each child's position is its name.
         pairs = zip(node.keys, children, strict=True)
         items = {key: child for key, child in pairs if child is not _NOTHING}
@@ -190,7 +214,8 @@ def without_content(foreign: Foreign, array_count: int) -> Foreign | None:
 def encode_foreign(foreign: Foreign) -> dict[str, Any]:
     """Return it as the plain data that docs/format.md describes."""
     fields: dict[str, Any] = {"separator": foreign.separator, "nameless": foreign.is_nameless}
-    if (second := foreign.second) is not None:
+    second = foreign.second
+    if second is not None:
         fields["second"] = {
             **encode_tree(second.root).as_fields(),
             "small": [encode_value(array) for array in second.small_arrays],
@@ -203,14 +228,23 @@ def encode_foreign(foreign: Foreign) -> dict[str, Any]:
 
 def decode_foreign(fields: dict[str, Any], array_count: int, where: str) -> Foreign:
     """Return what `encode_foreign` wrote down. Malformed data raises a builtin error."""
-    separator, second = fields["separator"], None
+    separator = fields["separator"]
     require(separator is None or (type(separator) is str and separator), "a separator")
-    if (stored := fields.get("second")) is not None:
-        small = [decode_value(data) for data in stored["small"]]
-        require(all(isinstance(one, np.ndarray | np.generic | None) for one in small), "an array")
-        tree = EncodedTree.among(stored)
-        root = decode_tree(tree, array_count + len(small))
-        check_depth(tree, where)
-        spare, optional = frozenset(naturals(stored["spare"])), tuple(map(str, stored["optional"]))
-        second = SecondTree(root, small, spare, stored["spare_values"] is True, optional)
+    stored = fields.get("second")
+    second = None if stored is None else _decode_second(stored, array_count, where)
     return Foreign(separator, fields["nameless"] is True, second)
+
+
+def _decode_second(fields: dict[str, Any], array_count: int, where: str) -> SecondTree:
+    small = tuple(decode_value(data) for data in fields["small"])
+    require(all(isinstance(array, np.ndarray | np.generic | None) for array in small), "an array")
+    tree = EncodedTree.among(fields)
+    root = decode_tree(tree, array_count + len(small))
+    check_depth(tree, where)
+    return SecondTree(
+        root,
+        small_arrays=small,
+        spare_arrays=frozenset(naturals(fields["spare"])),
+        optional_items=tuple(map(str, fields["optional"])),
+        has_spare_values=fields["spare_values"] is True,
+    )

@@ -16,7 +16,10 @@ from jaxckpt.tree.quantised import Quantisation
 
 @dataclass(frozen=True)
 class Choices:
-    """The arguments that say which leaves are wanted, under what paths and in what dtype."""
+    """The arguments that say which leaves are wanted, under what paths and in what dtype.
+
+    Each is the argument of that name of `restore` or `convert`, as the user has given it.
+    """
 
     at: TypedPath | None = None
     rename: Rename | None = None
@@ -31,7 +34,8 @@ class Choices:
         self, name: Literal["allow_missing", "allow_extra"], separator: str | None = None
     ) -> Container[KeyPath]:
         """Return the paths that one of those two arguments names."""
-        if (patterns := getattr(self, name)) is None:
+        patterns = getattr(self, name)
+        if patterns is None:
             return ()
         if not isinstance(patterns, Iterable):
             raise MismatchError(
@@ -44,10 +48,11 @@ class Choices:
         self, name: Literal["allow_missing", "allow_extra"], patterns: Sequence[str]
     ) -> str | list[str] | None:
         """Return one of those two with more patterns, unless a `!` in it might overrule them."""
-        given = allowed.patterns if isinstance(allowed := self.allowed(name), Selection) else []
-        if any(one.negated for one in given):
+        allowed = self.allowed(name)
+        given = allowed.patterns if isinstance(allowed, Selection) else []
+        if any(pattern.negated for pattern in given):
             return None
-        texts = list(dict.fromkeys([*(one.text for one in given), *patterns]))
+        texts = list(dict.fromkeys([*(pattern.text for pattern in given), *patterns]))
         return texts[0] if len(texts) == 1 else texts
 
     def selection(self, separator: str | None = None) -> Selection | None:
@@ -56,8 +61,9 @@ class Choices:
 
     def select_without(self, paths: Iterable[str]) -> str | list[str]:
         """Return the value of `select` that also leaves out some paths or patterns."""
-        given = [] if (selection := self.selection()) is None else selection.patterns
-        texts = [*(one.text for one in given), *(f"!{path}" for path in paths)]
+        selection = self.selection()
+        given = [] if selection is None else selection.patterns
+        texts = [*(pattern.text for pattern in given), *(f"!{path}" for path in paths)]
         return texts[0] if len(texts) == 1 else texts
 
     def floating_dtype(self) -> DType | None:
@@ -91,9 +97,14 @@ class Choices:
 class Fittable(Protocol):
     """What fitting needs to know of a source, which `sources/base.py` explains."""
 
-    outline: Outline
-    separator: str | None
-    keeps_key_types: bool
+    @property
+    def outline(self) -> Outline: ...
+
+    @property
+    def separator(self) -> str | None: ...
+
+    @property
+    def keeps_key_types(self) -> bool: ...
 
     def quantisation(self) -> Quantisation | None: ...
 
@@ -105,11 +116,7 @@ class Fittable(Protocol):
 
     def unreadable(self) -> dict[int, str]: ...
 
-    def retell(self, like: Any, choices: Choices) -> bool: ...
-
     def is_spare(self, leaf: Value | int) -> bool: ...
-
-    def untie_changed(self, arrays: Iterable[int]) -> bool: ...
 
 
 class Wanted(NamedTuple):
@@ -123,14 +130,18 @@ class Wanted(NamedTuple):
     template: Any
     """The template's leaf, or None."""
     within: Literal["opaque", "stateful"] | None = None
-    """Which of the two holds it, if any does. Then it comes back as it was saved."""
+    """Whether it is inside an `Opaque` or a `Stateful`. Then it comes back as it was saved."""
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A result's tree, and its leaves in order. Each is a `Wanted`, or what `build` takes.
+    """What a restore will return, before any array has been read.
 
     Attributes:
+        root: The saved tree, as the choices have left it.
+        leaves: The result's leaves in order. Each is a `Wanted`, or is passed to `build` as it is.
+        build: Makes the result from `leaves`, with an array in the place of each `Wanted`.
+        warnings: What to warn of, if the restore goes ahead.
         template: The template's leaves, by path.
         successors: What comes in the place of each. One that is kept is its own successor.
         missing: The paths of the kept ones that `allow_missing` has let pass.

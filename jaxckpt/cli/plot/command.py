@@ -82,7 +82,7 @@ def _plan_curves(found: dict[str, curves.Curve]) -> _Plan:
 
 def _plan_weights(path: str, source: Source, select: Sequence[str] | None) -> _Plan:
     model = as_model(path, source)
-    described = (model or source).metadata
+    described = (model or source).facts.metadata
     library = str(described["library"]) if is_legacy(described) else ""
     # Patterns name what `ls` lists. Without any, a model's parameters say more than all its file.
     if model and model.outline.arrays and not select:
@@ -133,6 +133,6 @@ def _read(source: Source, leaf: Leaf, library: str) -> figures.Weights:
             leaf.shape,
             lambda region: real(source.read([(leaf.array, region)])[0]),
             library,
-            source.outputs_first or label(leaf.path).endswith("weight"),
+            source.facts.outputs_first or label(leaf.path).endswith("weight"),
         )
     return figures.Weights(label(leaf.path), leaf.text, picture, statistics, counts, (low, high))

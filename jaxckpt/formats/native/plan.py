@@ -94,7 +94,7 @@ def plan_save(source: Source) -> SavePlan:
     meeting = context.meeting()
     tree = encode_tree(source.outline.root)
     check_depth(tree, "The state")
-    metadata = encode_value(source.metadata)
+    metadata = encode_value(source.facts.metadata)
     foreign = source.foreign()
     hashes = fingerprints(source) if meeting.count > 1 else {}
     holders = tilings(source, meeting.index, meeting.count)

@@ -20,7 +20,7 @@ from jaxckpt.formats.native import manifest as manifests
 from jaxckpt.formats.native import segments
 from jaxckpt.formats.native.segments import Segment
 from jaxckpt.formats.native.table import SMALL
-from jaxckpt.sources.base import Damage, Request, Source, batches
+from jaxckpt.sources.base import Damage, Facts, Request, Source, batches
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileReader
@@ -28,7 +28,7 @@ from jaxckpt.stores.buffers import PAGE, Pool, padded
 from jaxckpt.text import printable
 from jaxckpt.threads import run_all
 from jaxckpt.tree.dtypes import little_endian
-from jaxckpt.tree.foreign import Foreign, SecondTree, retold
+from jaxckpt.tree.foreign import Foreign, SecondTree, second_root
 from jaxckpt.tree.outline import ArrayKind, ArraySpec, Outline, Value
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.regions import slices
@@ -57,37 +57,50 @@ class _Fault(NamedTuple):
 class NativeSource(Source):
     """A checkpoint in our own format. Opening one reads only its manifest."""
 
-    format = "jaxckpt"
-    has_checksums = keeps_key_types = records_ties = True
-
     def __init__(self, store: Store) -> None:
-        self.store, self.locations = store, [store.location]
+        self.store = store
         self.manifest = manifests.read(store)
-        self.outline, self.identity = self.manifest.outline, self.manifest.save
-        self.metadata = decode_value(self.manifest.metadata)
+        self.outline = Outline(self.manifest.outline.root, tuple(self.manifest.outline.arrays))
+        foreign = self.manifest.foreign
+        self.facts = Facts(
+            format="jaxckpt",
+            locations=[store.location],
+            metadata=decode_value(self.manifest.metadata),
+            identity=self.manifest.save,
+            has_checksums=True,
+            records_ties=True,
+            # A converted checkpoint goes on fitting templates as its original did.
+            keeps_key_types=foreign is None,
+            separator=None if foreign is None else foreign.separator,
+            is_nameless=foreign is not None and foreign.is_nameless,
+        )
         self._scratch = Pool(max(store.read_size, segments.LONGEST))
         self._second: SecondTree | None = None
-        if (foreign := self.manifest.foreign) is not None:
-            self.keeps_key_types, self.separator = False, foreign.separator
-            self.is_nameless = foreign.is_nameless
+        """In a second reading, the tree whose small arrays are numbered after the stored ones."""
 
     def foreign(self) -> Foreign | None:
         if self._second is None:
             return self.manifest.foreign
         # The small arrays are now among the outline's own.
-        return Foreign(self.separator, second=dataclasses.replace(self._second, small_arrays=()))
+        second = dataclasses.replace(self._second, small_arrays=())
+        return Foreign(self.facts.separator, second=second)
 
-    def retell(self, like: Any, choices: Choices) -> bool:
-        foreign, usual = self.manifest.foreign, self.manifest.outline
-        if foreign is None or (root := retold(foreign, usual.root, like, choices)) is None:
-            return False
-        self._second, specs = foreign.second, list(usual.arrays)
-        for array in foreign.second.small_arrays if foreign.second else ():
-            array = np.zeros((), "V1") if array is None else array
-            kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
-            specs.append(ArraySpec(array.shape, array.dtype, kind))
-        self.outline = Outline(root, specs)
-        return True
+    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+        foreign = self.manifest.foreign
+        if foreign is None:
+            return None
+        usual = self.manifest.outline
+        root = second_root(foreign, usual.root, like, choices)
+        if root is None:
+            return None
+        specs = list(usual.arrays)
+        if foreign.second is not None:
+            for array in foreign.second.small_arrays:
+                if array is None:  # It was too large to be kept, and is refused if it is wanted.
+                    array = np.zeros((), "V1")
+                kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
+                specs.append(ArraySpec(array.shape, array.dtype, kind))
+        return self._copy_with(outline=Outline(root, tuple(specs)), _second=foreign.second)
 
     def unreadable(self) -> dict[int, str]:
         small = self._second.small_arrays if self._second else ()
@@ -164,7 +177,7 @@ class NativeSource(Source):
     def omissions(self) -> list[Omission]:
         own = {manifests.NAME, *(file.name for file in self.manifest.files)}
         others = sorted(self.store.names() - own) if self.store.can_list else []
-        return list(self.left_out) + [
+        return list(self.facts.left_out) + [
             Omission(name, "no part of the checkpoint", "aside")
             for name in others
             if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))

@@ -68,7 +68,7 @@ def write_pieces(
         wanted = max(wanted, min(MOST_WORKERS, cores()))
     groups = plan.files(sizes, wanted)
     largest = max((int(sizes[group].sum()) for group in groups), default=0)
-    budget = (_MOST_WORKERS_FROM_FILES if source.locations else MOST_WORKERS) * plan.FILE
+    budget = (_MOST_WORKERS_FROM_FILES if source.facts.locations else MOST_WORKERS) * plan.FILE
     workers = min(wanted, max(1, budget // max(1, largest)))
 
     def write(

@@ -1,7 +1,8 @@
 """Open an Orbax step, or one of its items."""
 
 import contextlib
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import CheckpointError, CorruptError
@@ -13,7 +14,7 @@ from jaxckpt.formats.orbax.trees import read_tree
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.folders import files_under, unread_entries
 from jaxckpt.formats.shared.json_files import outside, read_bytes, read_json
-from jaxckpt.sources.base import Source
+from jaxckpt.sources.base import Facts, Source
 from jaxckpt.sources.joined import JoinedSource
 from jaxckpt.sources.lazy import TreeSource, unreadable
 from jaxckpt.sources.omissions import Omission, may_hold_weights
@@ -39,58 +40,91 @@ def open_folder(folder: Folder) -> Source | None:
         return None
     with parsing(folder):
         if folder not in items:
-            return _StepSource(folder, items)
+            return _open_step(folder, items)
         source = _open_tree(folder, folder)
-        source.metadata = records.metadata_of(folder, items, [])
+        source = source.with_facts(metadata=records.metadata_of(folder, items, []))
     if folders.is_own_file(folder, folders.EMBEDDED):
-        embedded_outline.apply(source, read_bytes(folder.store.child(folders.EMBEDDED)))
+        return embedded_outline.applied(source, read_bytes(folder.store.child(folders.EMBEDDED)))
     return source
+
+
+def _open_step(step: Folder, trees: list[Folder]) -> Source:
+    parts = {item.name: _open_item(step, item) for item in trees}
+    others = [item for item in folders.items(step) if item not in trees]
+    metadata = records.metadata_of(step, trees, others)
+    used = [item.name for item in (*trees, *others)]
+    left_out = [
+        *_left_out_of(parts),
+        *map(_omission, others),
+        *unread_entries(step, [*used, *folders.OWN_FILES]),
+        *map(_absence, folders.absent_items(step)),
+    ]
+    facts = Facts(format=_NAME, locations=[str(step)], metadata=metadata, left_out=left_out)
+    return _StepSource(step, parts, others, facts)
+
+
+def _left_out_of(parts: Mapping[str, Source]) -> list[Omission]:
+    return [omission for part in parts.values() for omission in part.facts.left_out]
 
 
 class _StepSource(JoinedSource):
     """A step with one pytree gives that tree, and one with several a dict of them.
 
     Its other items are read when they are asked for by name. Those of JSON are in the metadata too.
+    No item holds a file open, so there is nothing to close.
+
+    Args:
+        step: The step's folder.
+        parts: The items that are open.
+        others: The items that are no pytrees.
     """
 
-    def __init__(self, step: Folder, trees: list[Folder]) -> None:
-        self._step, self._trees = step, {item.name: _open_item(step, item) for item in trees}
-        self._others = others = [item for item in folders.items(step) if item not in trees]
-        super().__init__(_NAME, step, self._trees)
-        self.metadata = records.metadata_of(step, trees, others)
-        used = [item.name for item in (*trees, *others)]
-        self.left_out = [
-            *(omission for tree in self._trees.values() for omission in tree.left_out),
-            *map(_omission, others),
-            *unread_entries(step, [*used, *folders.OWN_FILES]),
-            *map(_absence, folders.absent_items(step)),
-        ]
+    def __init__(
+        self,
+        step: Folder,
+        parts: Mapping[str, Source],
+        others: Sequence[Folder],
+        facts: Facts,
+        *,
+        always_by_name: bool = False,
+    ) -> None:
+        super().__init__(parts, facts, always_by_name=always_by_name)
+        self._step = step
+        self._others = tuple(others)
 
-    def retell(self, like: Any, choices: Choices) -> bool:
-        """Become a dict by the names of items, if an argument or the template names some."""
-        asked: set[Any] = set(like) if isinstance(like, Mapping) else set()
-        if choices.at is not None:
-            asked = set(parse_path(choices.at)[:1])
-        elif like is None and choices.select is not None:
-            asked = {one.parts[0] for one in Selection(choices.select).patterns if one.parts}
-        trees, wanted = self._trees, [item for item in self._others if item.name in asked]
-        if not wanted and (len(trees) > 1 or not asked or not asked <= trees.keys()):
-            return False
+    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+        """Return a dict by the names of items, if an argument or the template names some."""
+        asked = _items_asked_for(like, choices)
+        wanted = [item for item in self._others if item.name in asked]
+        names_the_lone_tree = len(self._names) == 1 and asked == set(self._names)
+        if not wanted and not names_the_lone_tree:
+            return None
         with parsing(self._step):
             more = {item.name: _open_item(self._step, item) for item in wanted}
-        self.set_parts(trees | more, by_name=True)
-        self.left_out = [one for one in self.left_out if one.name not in asked]
-        self.left_out += [omission for item in more.values() for omission in item.left_out]
-        return True
+        left_out = [omission for omission in self.facts.left_out if omission.name not in asked]
+        facts = dataclasses.replace(self.facts, left_out=left_out + _left_out_of(more))
+        parts = dict(zip(self._names, self._parts, strict=True)) | more
+        return _StepSource(self._step, parts, self._others, facts, always_by_name=True)
 
     def foreign(self) -> Foreign | None:
-        if len(self._trees) < len(self._parts) or (self._by_name and not self._others):
-            return super().foreign()  # It has been retold, or has nothing more to tell.
+        has_opened_others = any(item.name in self._names for item in self._others)
+        if has_opened_others or (self._by_name and not self._others):
+            return super().foreign()  # This is the second reading, or there is none.
         items = {name: self._renumbered(place) for place, name in enumerate(self._names)}
         optional = {item.name: _as_values(self._step, item) for item in self._others}
         items |= {name: root for name, root in optional.items() if root is not None}
         root = Node("dict", list(items), list(items.values()))
         return Foreign(second=SecondTree(root, optional_items=tuple(optional)))
+
+
+def _items_asked_for(like: Any, choices: Choices) -> set[Any]:
+    """Return the first keys of the paths that a call names."""
+    if choices.at is not None:
+        return set(parse_path(choices.at)[:1])
+    if like is None and choices.select is not None:
+        patterns = Selection(choices.select).patterns
+        return {pattern.parts[0] for pattern in patterns if pattern.parts}
+    return set(like) if isinstance(like, Mapping) else set()
 
 
 def _as_values(step: Folder, item: Folder) -> Child | None:
@@ -130,8 +164,7 @@ def _open_ours(item: Folder) -> Source:
         )
     source = NativeSource(item.store)
     own = [manifest.NAME, folders.COMMITTED, *filter(names.save_of, item.entries)]
-    source.left_out = unread_entries(item, own, f"{item.name}/")
-    return source
+    return source.with_facts(left_out=unread_entries(item, own, f"{item.name}/"))
 
 
 def _open_tree(step: Folder, item: Folder) -> TreeSource:
@@ -141,9 +174,7 @@ def _open_tree(step: Folder, item: Folder) -> TreeSource:
         handlers = folders.own_json(step, folders.STEP).get("item_handlers")
         handler = handlers.get(item.name) if isinstance(handlers, dict) else handlers
         tree = tree["checkpoint"] if str(handler).endswith(".ArrayCheckpointHandler") else tree
-    source = TreeSource(_NAME, item, tree, stored=stored)
-    source.left_out = left_out
-    return source
+    return TreeSource(_NAME, item, tree, stored=stored, left_out=left_out)
 
 
 def _open_files(item: Folder) -> Source:
@@ -158,6 +189,5 @@ def _open_files(item: Folder) -> Source:
         else:
             content = unreadable("is a large file of a handler that jaxckpt does not know")
         parts[name] = TreeSource(_NAME, item, content, stored=None)
-    source = JoinedSource(_NAME, item, parts)
-    source.left_out = [omission for part in parts.values() for omission in part.left_out]
-    return source
+    facts = Facts(format=_NAME, locations=[str(item)], left_out=_left_out_of(parts))
+    return JoinedSource(parts, facts)

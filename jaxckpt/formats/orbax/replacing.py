@@ -47,7 +47,7 @@ def _is_only_a_checkpoint(folder: Folder) -> bool:
         source = reader.open_folder(folder)
         if source is not None:
             with source:
-                return not source.left_out
+                return not source.facts.left_out
     return False
 
 

@@ -86,7 +86,9 @@ def write(source: Source, destination: Destination) -> None:
     if not entries or isinstance(tree, NamedLeaf):
         refuse("orbax", [((), "must be a dict or another container, with a leaf in it")])
     strings, embedded = streamed.strings_file(entries), embedded_outline.encode(source, entries)
-    planned = _Planned(entries, tree, strings, embedded, _visible(source.metadata), time.time_ns())
+    planned = _Planned(
+        entries, tree, strings, embedded, _visible(source.facts.metadata), time.time_ns()
+    )
     if store.path is not None:
         path = Path(os.path.realpath(store.path))
         _to_folder(source, planned, path, destination.overwrite)
@@ -107,7 +109,7 @@ def _to_folder(source: Source, planned: _Planned, path: Path, overwrite: bool | 
     with contextlib.ExitStack() as stack:
 
         def begin() -> str:
-            replaces = replacing.check_path(path, overwrite, source.locations)
+            replaces = replacing.check_path(path, overwrite, source.facts.locations)
             open_store(path.parent).prepare()
             draft = stack.enter_context(draft_of(path))
             draft.mkdir()

@@ -19,8 +19,8 @@ from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree import encoding
 from jaxckpt.tree.dtypes import native
 from jaxckpt.tree.foreign import decode_foreign, encode_foreign, without_content
-from jaxckpt.tree.outline import ArraySpec, Outline, Value, leaves
-from jaxckpt.tree.paths import key_text
+from jaxckpt.tree.outline import ArraySpec, Value, leaves
+from jaxckpt.tree.paths import KeyPath, key_text
 from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
 
@@ -39,27 +39,28 @@ def encode(source: Source, entries: Sequence[NamedLeaf]) -> bytes:
             **({"foreign": encode_foreign(foreign)} if foreign else {}),
             **tree.as_fields(),
             "names": [names.get(path) for path, _ in leaves(source.outline.root)],
-            "metadata": encode_value(source.metadata),
+            "metadata": encode_value(source.facts.metadata),
             **encoding.encode_specs(source.outline.arrays),
         }
     )
     return PREFIX + base64.b64encode(_checksum(body) + body)
 
 
-def apply(source: TreeSource, embedded: bytes) -> None:
-    """Give a source the tree that its embedded outline describes.
+def applied(source: TreeSource, embedded: bytes) -> TreeSource:
+    """Return a source with the tree that its embedded outline describes.
 
     One of a later version is ignored, and so is one that another tool has carried over into a
     file with other contents.
     """
     if not embedded.startswith(PREFIX):
-        return
-    with parsing(source.locations[0]):
+        return source
+    location = source.facts.locations[0]
+    with parsing(location):
         body = _decoded(embedded)
         specs = encoding.decode_specs(body)
         tree = encoding.EncodedTree.among(body)
         root = encoding.decode_tree(tree, len(specs))
-        encoding.check_depth(tree, source.locations[0])
+        encoding.check_depth(tree, location)
         named = [
             (tuple(name), leaf)
             for name, (_, leaf) in zip(body["names"], leaves(root), strict=True)
@@ -67,24 +68,30 @@ def apply(source: TreeSource, embedded: bytes) -> None:
         ]
         found = {tuple(map(key_text, path)): leaf for path, leaf in leaves(source.outline.root)}
         if found.keys() != dict(named).keys():
-            return
+            return source
         if not all(_agrees(source, found[name], leaf, specs) for name, leaf in named):
-            return
+            return source
         arrays: dict[int, Lazy] = {}
+        claimed_ties: dict[int, dict[KeyPath, Lazy]] = {}
         for name, (path, leaf) in zip(body["names"], leaves(root), strict=True):
             if type(leaf) is int:
                 stored: Any = found[tuple(name)]
                 array = _as(specs[leaf], source.arrays[stored])
                 # Another tool may since have changed one of two tied arrays, and kept this outline.
                 if arrays.setdefault(leaf, array) is not array:
-                    source.claimed_ties.setdefault(leaf, {})[path] = array
-        source.arrays = [arrays[number] for number in range(len(specs))]
-        source.outline, source.metadata = Outline(root, specs), decode_value(body["metadata"])
-        source.records_ties, source.is_unordered = True, False
+                    claimed_ties.setdefault(leaf, {})[path] = array
+        in_order = [arrays[number] for number in range(len(specs))]
+        metadata = decode_value(body["metadata"])
+        foreign = None
         if "foreign" in body:
-            foreign = decode_foreign(body["foreign"], len(specs), source.locations[0])
+            foreign = decode_foreign(body["foreign"], len(specs), location)
             encoding.require(not (foreign.second and foreign.second.small_arrays), "its tree")
-            source.exported_from, source.is_nameless = foreign, foreign.is_nameless
+    return source.as_exported(root, in_order, claimed_ties, foreign).with_facts(
+        metadata=metadata,
+        records_ties=True,
+        is_unordered=False,
+        is_nameless=foreign is not None and foreign.is_nameless,
+    )
 
 
 def lists(embedded: bytes, names: Iterable[str]) -> bool:

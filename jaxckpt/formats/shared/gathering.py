@@ -14,8 +14,9 @@ from jaxckpt.devices.layouts import is_whole_here
 from jaxckpt.devices.transfers import moving_bytes
 from jaxckpt.formats.shared.leaf_names import refuse
 from jaxckpt.hosts.all_gather import all_gather
-from jaxckpt.sources.base import Request, Source
+from jaxckpt.sources.base import Facts, Request, Source, SourceView
 from jaxckpt.stores.buffers import as_bytes
+from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
 from jaxckpt.tree.regions import Region, Shape, extent, from_slices, overlap, slices, whole
 
@@ -47,21 +48,25 @@ def on_first_process(source: Source) -> Iterator[Source | None]:
     yield None
 
 
-class _Gathered(Source):
+class _Gathered(SourceView):
     """The state as process 0 sees it when the others help. Only what it reads travels."""
 
     def __init__(self, live: Source, meeting: Meeting) -> None:
-        self.outline, self.metadata = live.outline, live.metadata
-        self._live, self._meeting, self._turn = live, meeting, threading.Lock()
+        super().__init__(live, facts=Facts(metadata=live.facts.metadata))
+        self._meeting = meeting
+        self._turn = threading.Lock()
         # Arrays are asked for by path, since the hosts may list them in different orders.
         self._numbers: dict[str, Any] = {repr(p): leaf for p, leaf in leaves(live.outline.root)}
         self._paths = live.outline.array_paths()
         self._senders = functools.cache(_senders)
 
+    def foreign(self) -> Foreign:
+        return Foreign()  # What many hosts write through a mapping has its keys matched as text.
+
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        is_here = [is_whole_here(self._live.shardings[array]) for array, _ in requests]
+        is_here = [is_whole_here(self._source.shardings[array]) for array, _ in requests]
         pairs = list(zip(requests, is_here, strict=True))
-        own = iter(self._live.read([request for request, here in pairs if here]))
+        own = iter(self._source.read([request for request, here in pairs if here]))
         asked = [[repr(self._paths[array]), region] for (array, region), here in pairs if not here]
         with self._turn:
             sent = iter(self.take_part(self._meeting.on_first(lambda: asked)) if asked else ())
@@ -73,10 +78,10 @@ class _Gathered(Source):
         wanted = [(n := self._numbers[p], _region(r, specs[n].shape)) for p, r in asked]
         parts: dict[int, list[tuple[int, int, Region]]] = {0: []}
         for position, (array, region) in enumerate(wanted):
-            for shard, sender in self._senders(self._live.shardings[array], specs[array]).items():
+            for shard, sender in self._senders(self._source.shardings[array], specs[array]).items():
                 if (part := overlap(region, shard)) is not None:
                     parts.setdefault(sender, []).append((position, array, part))
-        own = self._live.read([(array, part) for _, array, part in parts.get(index, ())])
+        own = self._source.read([(array, part) for _, array, part in parts.get(index, ())])
         # A collective has no time limit, so nobody enters it before all are known to be coming.
         self._meeting.barrier()
         if index not in parts:

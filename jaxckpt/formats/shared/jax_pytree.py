@@ -53,12 +53,12 @@ def open_folder(folder: Folder) -> TreeSource | None:
         reader = _TreeReader(base64.b64decode(described["__jax_pytreedef_repr"]), printable(folder))
         source = TreeSource("jax", folder, reader.tree(values), stored=arrays.stored)
     reason = "an array that its tree does not list"
-    source.left_out = [
+    left_out = [
         *(Omission(f"{_ARRAYS}/{name}", reason) for name in sorted(drivers.keys() - set(names))),
         *reader.left_out,
         *unread_entries(folder, [_TREE, _ARRAYS]),
     ]
-    return source
+    return source.with_facts(left_out=left_out)
 
 
 class _TreeReader:

@@ -35,15 +35,15 @@ def open_newest(folder: Folder, open_step: Callable[[Folder], Source]) -> Source
             raise NotFoundError(f"{error} {_to_go_back(earlier[-1])}") from None
         if earlier:
             _refuse_unfinished(newest, source, earlier[-1], open_step)
-        source.left_out = [
-            *source.left_out,
+        left_out = [
+            *source.facts.left_out,
             *(Omission(step.name, f"a step before {newest.name}", "aside") for step in earlier),
             *unread_entries(folder, [step.name for step in steps]),
         ]
         # Hosts compare this, and start again if a new step has come between their listings.
-        source.identity = source.identity or newest.name
+        identity = source.facts.identity or newest.name
         stack.pop_all()
-    return source
+    return source.with_facts(left_out=left_out, identity=identity)
 
 
 def _steps_in(folder: Folder) -> list[Folder]:

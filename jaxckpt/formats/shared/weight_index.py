@@ -11,7 +11,7 @@ from jaxckpt.formats.format import Author
 from jaxckpt.formats.shared import embedded_outline
 from jaxckpt.formats.shared.json_files import missing, read_json, require_beside
 from jaxckpt.formats.shared.leaf_names import texts
-from jaxckpt.sources.lazy import Lazy, TreeSource
+from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.text import printable
@@ -96,16 +96,19 @@ def open_index(index: Store, open_part: Callable[[Store], TreeSource]) -> TreeSo
                 raise _missing(index, name, files) from None
         source = _joined(index, files, list(parts.items()))
         if isinstance(embedded := about.get(EMBEDDED_KEY), str):
-            embedded_outline.apply(source, embedded.encode("ascii", "replace"))
-        source.locations = [index.location, *(part.locations[0] for part in parts.values())]
-        source.outputs_first = any(part.outputs_first for part in parts.values())
-        source.is_unordered = not source.records_ties and not source.outputs_first
-        offer_aliases(source)
+            source = embedded_outline.applied(source, embedded.encode("ascii", "replace"))
+        outputs_first = any(part.facts.outputs_first for part in parts.values())
+        left_out = list(source.facts.left_out)
         for name, part in parts.items():
-            source.files += part.files
-            source.left_out += [one._replace(name=f"{name}, {one.name}") for one in part.left_out]
-        source.resources.enter_context(stack.pop_all())
-        return source
+            for omission in part.facts.left_out:
+                left_out.append(omission._replace(name=f"{name}, {omission.name}"))
+        source = source.with_facts(
+            locations=[index.location, *(part.facts.locations[0] for part in parts.values())],
+            outputs_first=outputs_first,
+            is_unordered=not source.facts.records_ties and not outputs_first,
+            left_out=left_out,
+        )
+        return source.owning(stack, [file for part in parts.values() for file in part.files])
 
 
 def _missing(index: Store, name: str, files: dict[str, str]) -> Exception:
@@ -131,7 +134,7 @@ def not_in_its_file(index: object, key: str, name: str) -> CorruptError:
 def _joined(index: Store, files: dict[str, str], parts: list[tuple[str, TreeSource]]) -> TreeSource:
     if not parts:
         raise lists_nothing(index)
-    first = parts[0][1]
+    first = parts[0][1].facts
     separator = first.separator or "/"
     held = {
         (name, separator.join(texts(path))): part.arrays[leaf]
@@ -145,47 +148,58 @@ def _joined(index: Store, files: dict[str, str], parts: list[tuple[str, TreeSour
     tree = {key: held[name, key] for key, name in files.items()}
     # Hugging Face's loaders take all that the files hold, listed or not.
     tree |= {key: array for (_, key), array in held.items() if key not in files}
-    source = TreeSource(
-        first.format,
-        index,
-        tree,
-        stored=sum(part.stored or 0 for _, part in parts),
-        metadata=first.metadata,
-        separator=separator,
-        has_checksums=all(part.has_checksums for _, part in parts),
-    )
     twice = [f"{name}, {key}" for (name, key), array in held.items() if tree[key] is not array]
-    source.left_out = [Omission(name, "another file has an array of that name") for name in twice]
-    source.left_out += [
+    left_out = [Omission(name, "another file has an array of that name") for name in twice]
+    left_out += [
         Omission(f"{name}, {label(path)}", "a Python value in one part of a split model", "aside")
         for name, part in parts
         for path, leaf in leaves(part.outline.root)
         if isinstance(leaf, Value)
     ]
-    return source
+    return TreeSource(
+        first.format,
+        index,
+        tree,
+        stored=sum(part.stored or 0 for _, part in parts),
+        second=ALIASES,
+        metadata=first.metadata,
+        separator=separator,
+        has_checksums=all(part.facts.has_checksums for _, part in parts),
+        left_out=left_out,
+    )
 
 
-def offer_aliases(source: TreeSource) -> None:
-    """Let a template ask for the names under which `safetensors.torch.save_model` dropped a tie.
+def _arrays_and_aliases(source: TreeSource) -> tuple[dict[Any, Lazy], dict[str, Lazy]]:
+    """Return a flat source's arrays by name, and the further names that its metadata gives some."""
+    paths = sorted(source.outline.array_paths().items())
+    arrays = {path[0]: source.arrays[number] for number, path in paths}
+    metadata = source.facts.metadata
+    if not isinstance(metadata, dict):
+        return arrays, {}
+    aliases = {
+        alias: arrays[name]
+        for alias, name in metadata.items()
+        if type(name) is str and name in arrays and alias not in arrays
+    }
+    return arrays, aliases
 
-    Its metadata has each of them, with the name that it kept.
-    """
 
-    def names() -> tuple[dict[Any, Lazy], dict[str, Lazy]]:
-        tree = {p[0]: source.arrays[n] for n, p in sorted(source.outline.array_paths().items())}
-        told = source.metadata.items() if isinstance(source.metadata, dict) else ()
-        return tree, {k: tree[v] for k, v in told if type(v) is str and v in tree and k not in tree}
+def _with_aliases(source: TreeSource, like: Any, choices: Choices) -> TreeSource | None:
+    arrays, aliases = _arrays_and_aliases(source)
+    if not aliases:
+        return None
+    # Each alias is an array of its own, so that a template may lack it and not the original.
+    copies = {name: Lazy(array.spec, array.read) for name, array in aliases.items()}
+    return source.with_tree(arrays | copies, spare=list(copies.values()))
 
-    def retell(like: Any, choices: Choices) -> bool:
-        tree, aliases = names()
-        copies = {name: Lazy(array.spec, array.read) for name, array in aliases.items()}
-        if copies:
-            source.set_tree(tree | copies)
-            source.spare = set(copies.values())
-        return bool(copies)
 
-    def second_tree() -> SecondTree | None:
-        tree, aliases = names()
-        return source.as_second_tree(tree | aliases) if aliases else None
+def _tree_with_aliases(source: TreeSource) -> SecondTree | None:
+    arrays, aliases = _arrays_and_aliases(source)
+    return source.as_second_tree(arrays | aliases) if aliases else None
 
-    source.retelling, source.second_tree = retell, second_tree
+
+ALIASES = SecondReading(_with_aliases, _tree_with_aliases)
+"""Lets a template ask for the names under which `safetensors.torch.save_model` dropped a tie.
+
+The file's metadata has each of them, with the name that was kept.
+"""

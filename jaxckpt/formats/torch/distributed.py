@@ -66,11 +66,12 @@ def _open_folder(folder: Folder) -> TreeSource | None:
                 LISTING_BYTES.check(file.size, printable(file))
                 reader.add(pickles.read(file.stream, printable(file)).root, name)
         source = TreeSource("torch", folder, reader.tree(), stored=reader.stored, separator=".")
-        source.left_out = reader.omissions() + unread_entries(folder, [*reader.files, *listings])
-        source.has_checksums, source.outputs_first = reader.has_checksums, True
-        source.files += reader.files.values()
-        source.resources.enter_context(stack.pop_all())
-        return source
+        source = source.with_facts(
+            left_out=reader.omissions() + unread_entries(folder, [*reader.files, *listings]),
+            has_checksums=reader.has_checksums,
+            outputs_first=True,
+        )
+        return source.owning(stack, reader.files.values())
 
 
 def _listings(folder: Folder) -> list[str]:

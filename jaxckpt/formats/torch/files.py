@@ -1,6 +1,5 @@
 """The layouts of `torch.save`: a zip file, before 1.6 five pickles and the data, or a tar."""
 
-import functools
 import io
 import re
 import zipfile
@@ -13,7 +12,7 @@ from jaxckpt.formats.format import Format
 from jaxckpt.formats.shared import zips
 from jaxckpt.formats.torch import tar
 from jaxckpt.formats.torch.objects import Storage, TorchConverter, storage_dtype
-from jaxckpt.sources.lazy import Lazy, TreeSource
+from jaxckpt.sources.lazy import Lazy, SecondReading, Spare, TreeSource
 from jaxckpt.sources.omissions import Omission, stray_bytes
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
@@ -69,18 +68,21 @@ def _open(file: FileReader) -> TreeSource:
     with parsing(file):
         saves = _saves(file)
         tree = saves[0].tree if len(saves) == 1 else [save.tree for save in saves]
-        source = TreeSource("torch", file, tree, stored=file.size, separator=".")
-    source.has_checksums = all(save.has_checksums for save in saves)
-    source.outputs_first = True
-    source.left_out = [
-        *stray_bytes(file, 0, saves[0].start, "come before its content"),
-        *(omission for save in saves for omission in save.left_out),
-        *stray_bytes(file, saves[-1].end, file.size),
-    ]
-    if isinstance(tree, Record) and origin_of(tree).name.startswith("__torch__"):
-        source.retelling = functools.partial(_as_state_dict, source, tree)
-        source.second_tree = lambda: source.as_second_tree(tree, _beside_state_dict(tree))
-    return source
+        return TreeSource(
+            "torch",
+            file,
+            tree,
+            stored=file.size,
+            second=_as_state_dict(tree),
+            separator=".",
+            has_checksums=all(save.has_checksums for save in saves),
+            outputs_first=True,
+            left_out=[
+                *stray_bytes(file, 0, saves[0].start, "come before its content"),
+                *(omission for save in saves for omission in save.left_out),
+                *stray_bytes(file, saves[-1].end, file.size),
+            ],
+        )
 
 
 def _saves(file: FileReader) -> list[OneSave]:
@@ -103,16 +105,18 @@ def _saves(file: FileReader) -> list[OneSave]:
     return saves
 
 
-def _as_state_dict(source: TreeSource, module: Record, like: Any, _: object) -> bool:
-    """Let a template pass over what a TorchScript module holds beside its state dict."""
-    source.spare = _beside_state_dict(module)
-    return like is not None
-
-
-def _beside_state_dict(module: Record) -> set[Lazy | type[Value]]:
-    constants = module.get(_CONSTANTS)
+def _as_state_dict(tree: Any) -> SecondReading | None:
+    """Let a template lack what a TorchScript module holds beside its state dict."""
+    if not (isinstance(tree, Record) and origin_of(tree).name.startswith("__torch__")):
+        return None
+    constants = tree.get(_CONSTANTS)
     tensors = constants.values() if isinstance(constants, Mapping) else ()
-    return {Value, *(one for one in tensors if isinstance(one, Lazy))}
+    spare: Spare = {Value, *(tensor for tensor in tensors if isinstance(tensor, Lazy))}
+
+    def with_spare(source: TreeSource, like: Any, _: object) -> TreeSource | None:
+        return None if like is None else source.with_root(source.outline.root, spare)
+
+    return SecondReading(with_spare, lambda source: source.as_second_tree(tree, spare))
 
 
 def read_zip(file: FileReader) -> OneSave:

@@ -40,13 +40,15 @@ def open_file(file: FileReader) -> TreeSource:
 
 def _has_offsets(source: TreeSource) -> bool:
     # A tree that jaxckpt has joined and exported may carry its origin's metadata along.
-    is_theirs = isinstance(source.metadata, dict) and not source.records_ties
-    return is_theirs and isinstance(source.metadata.get(_OFFSETS), str)
+    if source.facts.records_ties:
+        return False
+    metadata = source.facts.metadata
+    return isinstance(metadata, dict) and isinstance(metadata.get(_OFFSETS), str)
 
 
 def shards_in(source: TreeSource) -> dict[str, tuple[Region, Lazy]]:
     """Return each tensor of one file, with its place in the whole. Call it while `parsing`."""
-    offsets = parse_json(source.metadata[_OFFSETS].encode(), source.locations[0])
+    offsets = parse_json(source.facts.metadata[_OFFSETS].encode(), source.facts.locations[0])
     found = {}
     for number, path in sorted(source.outline.array_paths().items()):
         name, array = str(path[0]), source.arrays[number]
@@ -87,17 +89,24 @@ def open_folder(folder: Folder) -> TreeSource | None:
             lost = _later_file(last_files[name], absent) if len(found) < most_shards else None
             if lost is not None and tree[name].problem is None:
                 tree[name] = unreadable(f"may lack a shard, since {lost} is not there")
-        stored = sum(part.stored or 0 for part in parts.values())
-        metadata = {k: v for k, v in parts[names[0]].metadata.items() if k != _OFFSETS}
-        source = TreeSource("safetensors", folder, tree, stored=stored, metadata=metadata)
-        source.separator, source.is_unordered, source.outputs_first = ".", True, True
-        source.files = [file for part in parts.values() for file in part.files]
-        source.locations = [str(folder), *(part.locations[0] for part in parts.values())]
+        metadata = parts[names[0]].facts.metadata
         reason = "a file that is not there: its rank had nothing for it, or it is lost"
-        source.left_out = [Omission(name, reason) for name in absent]
-        source.left_out += unread_entries(folder, names, known_as=lambda n: known_as(n, [_MODEL]))
-        source.resources.enter_context(stack.pop_all())
-        return source
+        left_out = [Omission(name, reason) for name in absent]
+        left_out += unread_entries(folder, names, known_as=lambda name: known_as(name, [_MODEL]))
+        source = TreeSource(
+            "safetensors",
+            folder,
+            tree,
+            stored=sum(part.stored or 0 for part in parts.values()),
+            metadata={key: value for key, value in metadata.items() if key != _OFFSETS},
+            left_out=left_out,
+            separator=".",
+            is_unordered=True,
+            outputs_first=True,
+        )
+        locations = [str(folder), *(part.facts.locations[0] for part in parts.values())]
+        files = [file for part in parts.values() for file in part.files]
+        return source.with_facts(locations=locations).owning(stack, files)
 
 
 def _tensor(subject: str, found: list[tuple[Region, Lazy]]) -> Lazy:

@@ -224,11 +224,11 @@ class _Finder:
         return tree, left_out
 
     def _whole(self, source: Source) -> tuple[Inert, list[Omission]]:
-        """Read all of a checkpoint into plain containers."""
+        """Read all of a checkpoint into plain containers. Its source is not to be read again."""
         if not source.outline.arrays:
             return None, []
         self._budget.count_bytes(source.outline.nbytes)
-        source.untie_changed(range(len(source.outline.arrays)))
+        source = source.with_ties_checked().for_last_use()
         problems = source.unreadable()
         numbers = [n for n in range(len(source.outline.arrays)) if n not in problems]
         arrays: dict[int, Any] = {n: Absent(why, blocks=True) for n, why in problems.items()}
@@ -238,7 +238,9 @@ class _Finder:
         def leaf(child: Any) -> Inert:
             return decode_value(child.data) if isinstance(child, Value) else arrays[child]
 
-        left_out = [*source.left_out, *([_SETTINGS] if source.metadata else [])]
+        left_out = list(source.facts.left_out)
+        if source.facts.metadata:
+            left_out.append(_SETTINGS)
         return fold(source.outline.root, leaf, _container), left_out
 
     def _open_legacy(self, file: packed.BytesFile, depth: int) -> tuple[Inert, list[Omission]]:
