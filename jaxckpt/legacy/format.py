@@ -30,10 +30,17 @@ def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
     left_out += _arrays_left_out(model, keep_state)
     second = None
     if model._file.is_state and not keep_state:
-        values, omissions = states.python_values(model._file)
+        state = states.PickledState(
+            path=model._file.path,
+            root=model._file.root,
+            parameters=model._file.paths,
+            inner_trees=model._file.inner.trees,
+            nameless=model._file.inner.nameless,
+        )
+        values, omissions = states.python_values(state)
         metadata |= values
         left_out += omissions
-        second = states.second_reading(model._file)
+        second = states.second_reading(state)
     return TreeSource(
         model.library,
         model._file.path,

@@ -17,9 +17,8 @@ from jaxckpt.legacy.arrays.roles import Finding
 from jaxckpt.legacy.arrays.tree_builder import TreeBuilder
 from jaxckpt.legacy.arrays.variables import stored_array, value_of
 from jaxckpt.legacy.files import unpacking
-from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.legacy.model import Model
-from jaxckpt.pickles import Blob, ByteString, Global, Instance, Persistent
+from jaxckpt.pickles import Absent, Blob, ByteString, Global, Instance, Persistent
 from jaxckpt.sources.lazy import unreadable
 from jaxckpt.sources.omissions import Omission, warning_of
 from jaxckpt.stores import Location

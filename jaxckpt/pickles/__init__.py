@@ -2,6 +2,7 @@
 
 from jaxckpt.pickles.arrays import is_array, object_items, to_array, to_dtype, to_scalar, unwrap
 from jaxckpt.pickles.nodes import (
+    Absent,
     Blob,
     ByteString,
     Global,

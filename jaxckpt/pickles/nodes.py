@@ -36,6 +36,15 @@ class Blob:
         return f"<{self.kind} of {len(self.data):,} bytes>"
 
 
+@dataclass(eq=False)
+class Absent:
+    """A name under which no array can be read."""
+
+    reason: str
+    blocks: bool = False
+    """Whether it stands for weights, so that a call that wants them all must fail."""
+
+
 @dataclass(frozen=True, slots=True)
 class Global:
     """A class or function, by name only."""

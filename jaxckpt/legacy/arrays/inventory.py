@@ -22,9 +22,9 @@ from jaxckpt.legacy.arrays.variables import (
     value_of,
 )
 from jaxckpt.legacy.files import inner_trees
-from jaxckpt.legacy.files.parts import UNINITIALISED, Absent, pickles_within
+from jaxckpt.legacy.files.parts import UNINITIALISED, pickles_within
 from jaxckpt.legacy.files.unpacking import UnpackedFile
-from jaxckpt.pickles import Inert, Instance
+from jaxckpt.pickles import Absent, Inert, Instance
 
 _ATOMS = "an array of Python objects, such as text, which legacy.objects gives"
 _IN_FUNCTION = "held by a pickled function, which is never run"

@@ -11,8 +11,7 @@ import numpy as np
 from jaxckpt import pickles
 from jaxckpt.legacy.arrays.graphs import is_symbolic, is_update
 from jaxckpt.legacy.arrays.variables import as_variable
-from jaxckpt.legacy.files.parts import Absent
-from jaxckpt.pickles import Blob, ByteString, Inert, Instance, Persistent
+from jaxckpt.pickles import Absent, Blob, ByteString, Inert, Instance, Persistent
 
 Key = str | int
 Keys = tuple[Key, ...]

@@ -18,10 +18,9 @@ from jaxckpt.formats.shared import signatures
 from jaxckpt.formats.shared.nesting import Keys, nest, split_name
 from jaxckpt.formats.torch import files as torch
 from jaxckpt.legacy.files import compression, unpacking
-from jaxckpt.legacy.files.parts import Absent
 from jaxckpt.legacy.files.streams import Stream
 from jaxckpt.legacy.files.unpacking import UnpackedFile
-from jaxckpt.pickles import Blob, ByteString, Inert, Instance
+from jaxckpt.pickles import Absent, Blob, ByteString, Inert, Instance
 from jaxckpt.pickles.arrays import mask_of, to_numpy_scalar
 from jaxckpt.pickles.nodes import COMPOUND
 from jaxckpt.sources.base import Source

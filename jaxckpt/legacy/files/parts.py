@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.pickles import Pickle
+from jaxckpt.pickles import Absent, Pickle
 
 
 @dataclass(eq=False)
@@ -23,15 +23,6 @@ class Array:
     """An npy file."""
 
     value: np.ndarray
-
-
-@dataclass(eq=False)
-class Absent:
-    """A name under which no array can be read."""
-
-    reason: str
-    blocks: bool = False
-    """Whether it stands for weights, so that a call that wants them all must fail."""
 
 
 @dataclass(eq=False)

@@ -20,7 +20,6 @@ from jaxckpt.formats.shared.npy import read_header
 from jaxckpt.legacy.files import compression, non_models
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
-    Absent,
     Archive,
     Array,
     Compressed,
@@ -30,6 +29,7 @@ from jaxckpt.legacy.files.parts import (
     Pickles,
 )
 from jaxckpt.legacy.files.streams import Budget, Stream, counted
+from jaxckpt.pickles import Absent
 from jaxckpt.pickles.arrays import byte_count
 from jaxckpt.pickles.atoms import Atoms
 from jaxckpt.sources.lazy import Lazy

@@ -19,7 +19,6 @@ from jaxckpt.formats.shared import signatures
 from jaxckpt.legacy.files import non_models, references
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
-    Absent,
     Archive,
     Array,
     Compressed,
@@ -30,7 +29,7 @@ from jaxckpt.legacy.files.parts import (
 )
 from jaxckpt.legacy.files.reading import PartReader
 from jaxckpt.legacy.files.streams import Budget
-from jaxckpt.pickles import Inert
+from jaxckpt.pickles import Absent, Inert
 from jaxckpt.sources.omissions import Omission, of_file, warning_of
 from jaxckpt.stores import Location, Store, open_file, open_store
 from jaxckpt.stores.base import FileReader
