@@ -3,9 +3,10 @@
 import re
 
 from jaxckpt.errors import NotFoundError
+from jaxckpt.formats import jax_pytree
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.orbax import folders as orbax
-from jaxckpt.formats.shared import jax_pytree, step_names, zarr, zarr_nodes
+from jaxckpt.formats.shared import step_names, zarr, zarr_nodes
 from jaxckpt.formats.shared.folders import unread_entries
 from jaxckpt.formats.shared.nesting import nest, split_name
 from jaxckpt.sources.lazy import TreeSource

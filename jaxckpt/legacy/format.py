@@ -7,8 +7,8 @@ they ask here.
 import re
 
 from jaxckpt.errors import CheckpointError
+from jaxckpt.formats import pickled_states
 from jaxckpt.formats.format import Format
-from jaxckpt.legacy import states
 from jaxckpt.legacy.arrays.roles import Finding, label_of
 from jaxckpt.legacy.loading import load_as_tree
 from jaxckpt.legacy.model import Model
@@ -30,17 +30,17 @@ def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
     left_out += _arrays_left_out(model, keep_state)
     second = None
     if model._file.is_state and not keep_state:
-        state = states.PickledState(
+        state = pickled_states.PickledState(
             path=model._file.path,
             root=model._file.root,
             parameters=model._file.paths,
             inner_trees=model._file.inner.trees,
             nameless=model._file.inner.nameless,
         )
-        values, omissions = states.python_values(state)
+        values, omissions = pickled_states.python_values(state)
         metadata |= values
         left_out += omissions
-        second = states.second_reading(state)
+        second = pickled_states.second_reading(state)
     return TreeSource(
         model.library,
         model._file.path,
@@ -56,7 +56,7 @@ def open_model(path: Location, *, keep_state: bool = False) -> TreeSource:
 def _arrays_left_out(model: Model, keep_state: bool) -> list[Omission]:
     """Name the arrays of a model's file that are not in its source."""
     is_state = model._file.is_state
-    fingerprints = states.fingerprints(model.state) if is_state else {}
+    fingerprints = pickled_states.fingerprints(model.state) if is_state else {}
     omissions = []
     for finding in model.report:
         if finding.role == "parameter" or (finding.role == "state" and keep_state):

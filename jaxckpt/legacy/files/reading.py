@@ -14,10 +14,10 @@ import numpy as np
 
 from jaxckpt import limits, pickles
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.formats import packed, refused
+from jaxckpt.formats import non_models, packed, refused
 from jaxckpt.formats.shared import signatures, zips
 from jaxckpt.formats.shared.npy import read_header
-from jaxckpt.legacy.files import compression, non_models
+from jaxckpt.legacy.files import compression
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
     Archive,

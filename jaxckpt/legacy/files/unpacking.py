@@ -14,9 +14,9 @@ from xxhash import xxh3_128_digest
 
 from jaxckpt import pickles
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError, warn
-from jaxckpt.formats import refused
+from jaxckpt.formats import non_models, refused
 from jaxckpt.formats.shared import signatures
-from jaxckpt.legacy.files import non_models, references
+from jaxckpt.legacy.files import references
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
     Archive,
