@@ -207,7 +207,7 @@ def test_jax_loads_a_tree_with_a_kind_of_node_that_is_new(path, tmp_path, monkey
     from jax.experimental.array_serialization import pytree_serialization
 
     pytree_serialization.save({"w": jax.numpy.asarray(W)}, path)
-    monkeypatch.setattr("jaxckpt.formats.shared.jax_pytree._DICT", None)
+    monkeypatch.setattr("jaxckpt.formats.jax_pytree._DICT", None)
     with Hint("Load it with JAX, and give the tree to jaxckpt.save"):
         restore(path)
     here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
