@@ -336,17 +336,15 @@ class Source(metaclass=_FreezesAfterInit):
     # What only the user's own state overrides. Nothing else has arrays on devices, arrays that may
     # change during a save, or any that differ between processes.
 
+    changeable: Container[int] = frozenset()
+    """The arrays whose memory, as `borrow` gives it, another thread may write to at any time."""
+
     def borrow(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """Like `read`, but with no copy of what is `changeable`. Look at each such byte once."""
         return self.read(requests)
 
     def expect(self, requests: Sequence[Request]) -> None:
         """Say what several threads are about to borrow, each request once. It only saves time."""
-
-    @property
-    def changeable(self) -> Container[int]:
-        """The arrays whose memory, as `borrow` gives it, another thread may write to."""
-        return ()
 
     @property
     def shardings(self) -> Sequence[Sharding | None]:

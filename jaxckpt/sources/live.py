@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 from collections import Counter
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -84,15 +84,11 @@ class LiveSource(Source):
         self._shardings = tuple(survey.shardings)
         self._on_host = tuple(survey.on_host)
         self._shared = description.shared
-        self._changeable = frozenset(
+        self.changeable = frozenset(
             number for number, sharding in enumerate(self._shardings) if sharding is None
         )
         self._turn = threading.Lock()
         self._cache = _DownloadCache()
-
-    @property
-    def changeable(self) -> Container[int]:
-        return self._changeable
 
     @property
     def shardings(self) -> Sequence[Sharding | None]:
@@ -120,7 +116,7 @@ class LiveSource(Source):
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         return [
-            np.array(values, order="C") if number in self._changeable else values
+            np.array(values, order="C") if number in self.changeable else values
             for (number, _), values in zip(requests, self.borrow(requests), strict=True)
         ]
 
