@@ -433,7 +433,9 @@ def gather_if_same(identity: str | None, message: Any) -> list[Any] | None:
 def all_have_same(identity: str | None, message: Any = None) -> bool:
     """Tell whether every process of the call has the checkpoint of this identity open."""
     messages = gather_if_same(identity, message)
-    return context.meeting().broadcast(messages is not None)
+    # Other hosts may be in a round of `read_once`, where only the verdict None means "start again".
+    verdict = None if messages is None else True
+    return context.meeting().broadcast(verdict) is not None
 
 
 def size_of(spec: ArraySpec, region: Region | None) -> int:
