@@ -3,9 +3,10 @@
 import re
 
 from jaxckpt.errors import NotFoundError
+from jaxckpt.formats import jax_pytree
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.orbax import folders as orbax
-from jaxckpt.formats.shared import jax_pytree, step_names, zarr, zarr_nodes
+from jaxckpt.formats.shared import step_names, zarr, zarr_nodes
 from jaxckpt.formats.shared.folders import unread_entries
 from jaxckpt.formats.shared.nesting import nest, split_name
 from jaxckpt.sources.lazy import TreeSource
@@ -57,12 +58,12 @@ def _open_folder(folder: Folder) -> TreeSource | None:
             return None
         tree = nest({split_name(name, "/"): array for name, array in opened.items()})
         source = TreeSource("zarr", folder, tree, stored=arrays.stored, separator=".")
-        source.metadata, source.is_unordered = described.attributes(), True
+        metadata = described.attributes()
     if zarr.DATABASE in arrays.files:
-        source.left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))
+        left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))
     else:
-        source.left_out = _other_files(arrays, set(opened))
-    return source
+        left_out = _other_files(arrays, set(opened))
+    return source.with_facts(metadata=metadata, left_out=left_out, is_unordered=True)
 
 
 def _other_files(arrays: zarr.Arrays, names: set[str]) -> list[Omission]:

@@ -66,7 +66,7 @@ def trim(state: RunState, number: int, select: Patterns) -> list[str]:
 def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
     """Write and publish the trimmed step. Return the dropped leaves whose bytes remain."""
     source = NativeSource(step.folder)
-    if source.identity != step.save:
+    if source.facts.identity != step.save:
         raise _overtaken(step)
     if step.is_trimmed:
         # An evaluator that restarts trims the same steps again. A pattern that has nothing left

@@ -440,7 +440,7 @@ def _open_own_step(step: Step, earlier: Step | None) -> Step:
         step = dataclasses.replace(earlier, files=step.files, entry=None)
     else:
         source = NativeSource(step.folder)
-        step = as_saved(step, source.manifest, source.metadata)
+        step = as_saved(step, source.manifest, source.facts.metadata)
         damage = known_damage(source, step.files)
         if damage is not None:
             return dataclasses.replace(step, kind=Kind.DAMAGED, error=damage)
@@ -637,7 +637,7 @@ def is_damage_noted(folder: Store, save: str) -> bool:
 def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
     """Read a step up to its first damage, starting with one piece, and remember the outcome."""
     table = source.manifest.table
-    key = source.store.location, source.identity
+    key = source.store.location, source.facts.identity
     pieces = np.arange(len(table.piece_sizes))
     try:
         for group in [slice(suspect, suspect + 1), *plan.files(table.piece_sizes, 1)]:
@@ -654,8 +654,8 @@ def find_damage(source: NativeSource, suspect: int = 0) -> CorruptError | None:
 
 def known_damage(source: NativeSource, files: Container[str]) -> CorruptError | None:
     """Return the damage for which a step was passed over, unless it has been repaired."""
-    key = source.store.location, source.identity
-    mark = DAMAGE_MARK + source.identity
+    key = source.store.location, source.facts.identity
+    mark = DAMAGE_MARK + source.facts.identity
     if key in _damaged:
         return find_damage(source, _damaged[key])
     if mark not in files or key in _repaired:

@@ -36,6 +36,7 @@ def test_each_command_has_help_with_examples_in_80_columns(cli, command):
 
 
 @pytest.mark.parametrize("command", [None, *COMMANDS])
+@pytest.mark.sampled(4)
 def test_the_examples_in_the_help_run(cli, command, case, tmp_path):
     params = {"conv1": np.ones((3, 3, 1, 2), "float32")}
     tree = {"params": params, "encoder": np.ones(2), "head": np.ones(2)}
@@ -50,7 +51,9 @@ def test_the_examples_in_the_help_run(cli, command, case, tmp_path):
     (tmp_path / "table.toml").write_text('bias = "h.bias"')
     if command == "diff":
         jaxckpt.convert(case / "model.pkl", tmp_path / "converted")
-    for example in examples_in(cli(*filter(None, [command, "-h"])).out):
+    examples = list(examples_in(cli(*filter(None, [command, "-h"])).out))
+    assert examples
+    for example in examples:
         cli(*shlex.split(example.split(" > ")[0].split(" && ")[0])[1:])
 
 
@@ -59,6 +62,7 @@ def test_version_is_that_of_the_project(cli, repository):
     assert cli("--version").out == f"jaxckpt {project['version']}\n"
 
 
+@pytest.mark.slow
 def test_help_needs_no_jax_and_looking_starts_no_backend(ckpt, case, tmp_path):
     processes.run(
         """
@@ -76,6 +80,7 @@ def test_help_needs_no_jax_and_looking_starts_no_backend(ckpt, case, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_on_a_real_terminal_progress_goes_to_stderr(ckpt):
     reader, terminal = pty.openpty()
     with subprocess.Popen(

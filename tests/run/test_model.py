@@ -309,8 +309,10 @@ def explore(seeds, events):
         run_state_machine_as_test(seed(number)(lambda: RunMachine()), settings=limits)
 
 
-def test_run_keeps_its_promises():
-    explore(seeds=range(7), events=20)
+@pytest.mark.parametrize("number", range(7))
+@pytest.mark.sampled(1)
+def test_run_keeps_its_promises(number):
+    explore(seeds=[number], events=20)
 
 
 @pytest.mark.system

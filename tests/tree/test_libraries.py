@@ -43,6 +43,7 @@ def nnx_step(model, optimizer):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.sampled(1)
 def test_nnx_model_and_optimizer_train_on_as_if_never_saved(abstract, tmp_path):
     state = nnx_state(0)
     nnx_step(**state)
@@ -127,12 +128,14 @@ def equinox_model(seed):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.slow
 def test_equinox_module_with_function_leaves_restores(abstract, tmp_path):
     jaxckpt.save(equinox_model(0), tmp_path)
     like = eqx.filter_eval_shape(equinox_model, 1) if abstract else equinox_model(1)
     assert eqx.tree_equal(jaxckpt.restore(tmp_path, like), equinox_model(0))
 
 
+@pytest.mark.slow
 def test_equinox_batch_norm_state_restores(tmp_path):
     def make():
         return eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "batch", mode="batch")
@@ -146,6 +149,7 @@ def test_equinox_batch_norm_state_restores(tmp_path):
     assert_identical(jax.tree.leaves(got), jax.tree.leaves(expected))
 
 
+@pytest.mark.slow
 def test_function_without_a_template_is_a_placeholder_that_says_so(tmp_path):
     jaxckpt.save(equinox_model(0), tmp_path)
     restored = jaxckpt.restore(tmp_path)

@@ -14,13 +14,12 @@ import numpy as np
 
 from jaxckpt import limits, pickles
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.formats import packed, refused
+from jaxckpt.formats import non_models, packed, refused
 from jaxckpt.formats.shared import signatures, zips
 from jaxckpt.formats.shared.npy import read_header
-from jaxckpt.legacy.files import compression, non_models
+from jaxckpt.legacy.files import compression
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
-    Absent,
     Archive,
     Array,
     Compressed,
@@ -30,6 +29,7 @@ from jaxckpt.legacy.files.parts import (
     Pickles,
 )
 from jaxckpt.legacy.files.streams import Budget, Stream, counted
+from jaxckpt.pickles import Absent
 from jaxckpt.pickles.arrays import byte_count
 from jaxckpt.pickles.atoms import Atoms
 from jaxckpt.sources.lazy import Lazy
