@@ -25,6 +25,8 @@ class CheckpointError(Exception):
     arguments: Mapping[str, Any] = {}
     _piece: tuple[str, int] | None = None
     """The save and the number of a piece in our own format that cannot be read back."""
+    _tells_of_donation = False
+    """Whether the message already says that `donate` has deleted the template's arrays."""
     _lacks_file_name = False
     """Whether the message is about an array of a pickle, which does not know its file."""
 

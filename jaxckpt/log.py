@@ -20,5 +20,8 @@ LOGGER.addFilter(_hide_secrets)
 
 def log_done(verb: str, location: object, nbytes: int, started: float) -> None:
     """Log a save, a restore or a deletion that began at a time of `time.monotonic`."""
-    where, seconds = printable(without_secrets(location)), time.monotonic() - started
+    if not LOGGER.isEnabledFor(logging.INFO):
+        return
+    where = printable(without_secrets(location))
+    seconds = time.monotonic() - started
     LOGGER.info("%s %s: %s (%d bytes) in %.3f s", verb, where, size(nbytes), nbytes, seconds)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.layout import Format
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxckpt.errors import NotFoundError, UnsupportedError
@@ -33,18 +32,6 @@ def on_mesh(
     return NamedSharding(mesh, PartitionSpec(*spec, reduced=set(reduced)), memory_kind=offered)
 
 
-def special_format(leaf: Any) -> Format | None:
-    """Return an array's sharding and order in memory, unless that is plain row-major order."""
-    if leaf.ndim < 2:
-        return None
-    leaf_format = getattr(leaf, "format", None)
-    if leaf_format is None or leaf_format.layout is None:
-        return None
-    layout = leaf_format.layout
-    is_plain = layout.major_to_minor == tuple(range(leaf.ndim)) and not layout.tiling
-    return None if is_plain else leaf_format
-
-
 def _offered(device: jax.Device, memory_kind: str | None) -> str | None:
     """Return a memory kind if the device has it, and otherwise None, for its default memory."""
     if memory_kind is None:
@@ -57,13 +44,6 @@ def processes_of(sharding: Sharding) -> set[int]:
     """Return the processes that have a device of a sharding."""
     devices: Any = sharding.device_set
     return {device.process_index for device in devices}
-
-
-def is_whole_here(sharding: Sharding | None) -> bool:
-    """Tell whether this process holds every element of an array. None stands for NumPy."""
-    if sharding is None or sharding.is_fully_addressable:
-        return True
-    return sharding.is_fully_replicated and bool(sharding.addressable_devices)
 
 
 def layout_of(sharding: Sharding, meshes: dict[Any, MeshLayout], is_global: bool) -> Layout | None:

@@ -106,7 +106,7 @@ def _template_key(leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         return jax.core.Tracer
     sharding = getattr(leaf, "sharding", None)
-    special = None if sharding is None else layouts.special_format(leaf)
+    special = None if sharding is None else special_format(leaf)
     return type(leaf), special or sharding, getattr(leaf, "committed", None)
 
 
@@ -216,12 +216,12 @@ class _Placer:
         if isinstance(template, jax.Array):
             if not template.committed:
                 return Place.UNCOMMITTED
-            return layouts.special_format(template) or template.sharding
+            return special_format(template) or template.sharding
         sharding = getattr(template, "sharding", None)
         if sharding is not None:
             if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
                 _checked(sharding, spec.leaf_shape)
-                return layouts.special_format(template) or sharding
+                return special_format(template) or sharding
             # An abstract mesh, as `jax.eval_shape` gives, has axes but no devices.
             mesh = _current_mesh() or self._saved_mesh(spec.layout)
             if mesh is not None:
@@ -366,3 +366,15 @@ def _warn_of_replicas(arrays: list[Wanted]) -> None:
             f"{printable(label(largest.path))}, will be replicated across the mesh, for want of a "
             "PartitionSpec that fits it. To shard them, pass a sharding for each as to=."
         )
+
+
+def special_format(leaf: Any) -> Format | None:
+    """Return an array's sharding and order in memory, unless that is plain row-major order."""
+    if leaf.ndim < 2:
+        return None
+    leaf_format = getattr(leaf, "format", None)
+    if leaf_format is None or leaf_format.layout is None:
+        return None
+    layout = leaf_format.layout
+    is_plain = layout.major_to_minor == tuple(range(leaf.ndim)) and not layout.tiling
+    return None if is_plain else leaf_format

@@ -17,6 +17,13 @@ HOST_BUDGET = 512 << 20
 """The bytes that a blocking save or a restore holds on the host on behalf of accelerators."""
 
 
+def is_whole_here(sharding: Sharding | None) -> bool:
+    """Tell whether this process holds every element of an array. None stands for NumPy."""
+    if sharding is None or sharding.is_fully_addressable:
+        return True
+    return sharding.is_fully_replicated and bool(sharding.addressable_devices)
+
+
 def in_host_memory(sharding: Sharding | None) -> bool:
     """Tell whether arrays there are plain host memory. None stands for the default device."""
     if sharding is None:

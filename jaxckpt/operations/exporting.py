@@ -9,13 +9,15 @@ import time
 from jaxckpt import context
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.native.commit import ABANDONED_AFTER
-from jaxckpt.formats.shared.gathering import on_first_process, refuse_per_process
+from jaxckpt.formats.shared.gathering import on_first_process
+from jaxckpt.formats.shared.leaf_names import refuse
 from jaxckpt.operations.export_targets import check_replacing, file_to_write
 from jaxckpt.sources import fingerprints
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import writing_anew
 from jaxckpt.stores.destination import Destination
+from jaxckpt.tree.outline import Node, walk
 
 _CURE_FOR_DIFFERENCES = (
     "To store the values of one process, call save on that one alone, with collective=False. To "
@@ -55,12 +57,18 @@ def check_same_on_all(source: Source, format: str) -> None:
     meeting = context.meeting()
     if meeting.count == 1:
         return
-    refuse_per_process(source, format)
+    _refuse_per_process(source, format)
     with meeting.keeping_alive():
         hashes = fingerprints.fingerprints(source)
     odd_process = meeting.broadcast(fingerprints.find_odd_process(hashes))
     if odd_process is not None:
         fingerprints.refuse_differences(hashes, odd_process, _CURE_FOR_DIFFERENCES)
+
+
+def _refuse_per_process(source: Source, format: str) -> None:
+    """Refuse each `PerProcess`, since only the value of process 0 would be written."""
+    nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
+    refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
 
 
 def _clear_abandoned_drafts(written: Store) -> None:

@@ -139,7 +139,7 @@ class RestoreOptions:
 
     def note_donation(self, error: BaseException) -> None:
         """Add to an error that the template has gone, if it has."""
-        if self.has_taken_template and TAKEN not in str(error):
+        if self.has_taken_template and not getattr(error, "_tells_of_donation", False):
             error.add_note(TAKEN)
 
 
@@ -276,7 +276,9 @@ def _set_states(fit: Fit, options: RestoreOptions) -> None:
                 text += TAKEN
             else:
                 text += "The template's arrays are intact, since donate has taken none."
-            raise MismatchError(text, leaves=(format_path(path),)) from error
+            raise MismatchError(
+                text, leaves=(format_path(path),), _tells_of_donation=options.has_taken_template
+            ) from error
         done.append(label(path))
 
 

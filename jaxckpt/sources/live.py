@@ -15,14 +15,14 @@ from jaxckpt import context
 from jaxckpt.context import Meeting
 from jaxckpt.devices import transfers
 from jaxckpt.devices.downloads import Download, Downloads
-from jaxckpt.devices.layouts import is_whole_here, layout_of, processes_of, special_memory
+from jaxckpt.devices.layouts import layout_of, processes_of, special_memory
+from jaxckpt.devices.transfers import is_whole_here
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.meeting import lacks_coordination
 from jaxckpt.sources.base import Facts, Request, Source
 from jaxckpt.text import printable
 from jaxckpt.tree.configs import as_metadata
 from jaxckpt.tree.describe import describe
-from jaxckpt.tree.dtypes import encode_dtype
 from jaxckpt.tree.outline import ArraySpec, Child, MeshLayout, Outline, leaves
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.regions import (
@@ -35,6 +35,7 @@ from jaxckpt.tree.regions import (
     slices,
     whole,
 )
+from jaxckpt.tree.values import encode_dtype
 
 _UNCOORDINATED = (
     "this job has several processes, which cannot meet. Call jax.distributed.initialize() at the "

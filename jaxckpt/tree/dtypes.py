@@ -1,10 +1,9 @@
-"""Dtypes: how they are written down, which ones JAX holds, and casts that lose nothing unseen.
+"""Dtypes: which ones JAX holds, and casts that lose nothing unseen.
 
 An "extension" dtype is one that ml_dtypes adds to NumPy, such as bfloat16, int4 or an 8-bit float.
 NumPy treats those as raw bytes in several places, so they are often a special case here.
 """
 
-import re
 from functools import lru_cache
 from typing import Any
 
@@ -12,63 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.errors import MismatchError, UnsupportedError
+from jaxckpt.errors import MismatchError
 
 DType = np.dtype[Any]
 
-_TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
-_EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
-_EXTENSION = 2
+EXTENSION = 2
 """What `dtype.isbuiltin` is for an extension dtype."""
-
-
-def encode_dtype(dtype: DType) -> Any:
-    """Return a dtype as plain data."""
-    if dtype.hasobject:
-        raise UnsupportedError(f"an array of dtype {dtype} holds Python objects")
-    if dtype.subdtype is not None:
-        return [encode_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
-    if dtype.names is not None and dtype.fields is not None:
-        fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
-        return {
-            "fields": [[name, encode_dtype(inner), *rest] for name, inner, *rest in fields],
-            "itemsize": dtype.itemsize,
-            "aligned": dtype.isalignedstruct,
-        }
-    # The `str` of an extension dtype gives only its size, as in "<V2", so its name is stored.
-    text = dtype.name if dtype.isbuiltin == _EXTENSION else dtype.str
-    if decode_dtype(text) != dtype:
-        raise UnsupportedError(f"the dtype {dtype} has no name that would bring it back")
-    return text
-
-
-def decode_dtype(data: Any) -> DType:
-    """Return the dtype that `encode_dtype` wrote down."""
-    if isinstance(data, list):
-        return np.dtype((decode_dtype(data[0]), tuple(data[1])))
-    if isinstance(data, dict):
-        fields = data["fields"]
-        description: Any = {
-            "names": [field[0] for field in fields],
-            "formats": [decode_dtype(field[1]) for field in fields],
-            "offsets": [field[2] for field in fields],
-            "titles": [field[3] if len(field) > 3 else None for field in fields],
-            "itemsize": data["itemsize"],
-        }
-        return np.dtype(description, align=bool(data["aligned"]))
-    try:
-        # The text comes from a file, and NumPy would accept much more than we ever write.
-        if _TYPE_STRING.fullmatch(data) or _EXTENSION_NAME.fullmatch(data):
-            return np.dtype(data)
-    except TypeError:
-        pass
-    raise UnsupportedError(f"the dtype {data!r} is unknown here: upgrade NumPy and ml_dtypes")
 
 
 @lru_cache(maxsize=256)
 def little_endian(dtype: DType) -> DType:
     """Return the dtype in the byte order of our files."""
-    return dtype if dtype.isbuiltin == _EXTENSION else dtype.newbyteorder("<")
+    return dtype if dtype.isbuiltin == EXTENSION else dtype.newbyteorder("<")
 
 
 def native(dtype: DType) -> DType:
@@ -84,7 +38,7 @@ def is_floating(dtype: DType) -> bool:
 @lru_cache(maxsize=256)
 def is_numeric(dtype: DType) -> bool:
     """Tell whether a device can hold the dtype, at least with x64 on."""
-    if dtype.isbuiltin == _EXTENSION:
+    if dtype.isbuiltin == EXTENSION:
         return jnp.issubdtype(dtype, jnp.number)
     # These limits leave out NumPy's long doubles.
     if dtype.kind == "c":
@@ -104,11 +58,11 @@ def named_dtype(dtype: DType, asked: DType) -> DType:
     can only be bfloat16, if the caller has `asked` for any floating type. One byte can be several
     types, so there `asked` must be the very one.
     """
-    if dtype.kind != "V" or dtype.isbuiltin == _EXTENSION or dtype.names is not None:
+    if dtype.kind != "V" or dtype.isbuiltin == EXTENSION or dtype.names is not None:
         return dtype
     if dtype.itemsize == 2 and is_floating(asked):
         return np.dtype(jnp.bfloat16)
-    if asked.isbuiltin == _EXTENSION and asked.itemsize == dtype.itemsize:
+    if asked.isbuiltin == EXTENSION and asked.itemsize == dtype.itemsize:
         return asked
     return dtype
 

@@ -20,7 +20,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.limits import Limit
-from jaxckpt.tree.dtypes import decode_dtype, encode_dtype
 from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
@@ -33,7 +32,7 @@ from jaxckpt.tree.outline import (
     Value,
     fold,
 )
-from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
+from jaxckpt.tree.values import decode_dtype, decode_value, encode_dtype, encode_value, pack, unpack
 
 PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
 _USUAL_DEPTH = 32

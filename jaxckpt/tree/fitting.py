@@ -12,7 +12,7 @@ from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.leaf_matching import meant_dtype
 from jaxckpt.tree.matching import match
 from jaxckpt.tree.misfits import TemplateMismatchError
-from jaxckpt.tree.outline import Child, Outline, Value, leaves, walk
+from jaxckpt.tree.outline import Child, Outline, Value, has_node, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
@@ -42,6 +42,8 @@ def rearranged(
     """Do the first half of a fit: `at`, the choice of this process's values, and `rename`."""
     if choices.at is not None:
         root = rearrange.subtree(root, choices.at)
+    if not has_node(root, "per_process"):
+        reader = None  # Which process reads makes no difference.
     if reader is not None:
         root = per_process.own_values(root, reader, choices, saved)
     if choices.rename is not None:

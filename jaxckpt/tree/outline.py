@@ -243,6 +243,18 @@ def leaves(root: Child) -> list[tuple[KeyPath, Value | int]]:
     return [(path, child) for path, child in walk(root) if not isinstance(child, Node)]
 
 
+def has_node(root: Child, kind: NodeKind) -> bool:
+    """Tell whether a tree has a node of some kind."""
+    pending = [root]
+    while pending:
+        child = pending.pop()
+        if type(child) is Node:
+            if child.kind == kind:
+                return True
+            pending += child.children
+    return False
+
+
 def fold(
     root: Child, on_leaf: Callable[[Any], Any], on_node: Callable[[Node, list[Any]], Any]
 ) -> Any:

@@ -12,6 +12,7 @@ Decoding never imports a module. If a value needs a class that is not imported, 
 import datetime
 import enum
 import pathlib
+import re
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -24,7 +25,7 @@ from jax.sharding import PartitionSpec
 
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.tree.classes import CODEC_BY_NAME, CODEC_BY_TYPE, find_class, qualified_name
-from jaxckpt.tree.dtypes import decode_dtype, encode_dtype
+from jaxckpt.tree.dtypes import EXTENSION, DType
 from jaxckpt.tree.opaque import OPAQUE, TENSOR, Opaque, as_tensor
 from jaxckpt.tree.record import Origin, Placeholder, Record, origin_of
 
@@ -55,6 +56,8 @@ _OWN_DECODERS: dict[str, Callable[[Any], Any]] = {
 They have no tags of their own, since an older jaxckpt refuses a tag that it does not know, but
 gives a stand-in for an unknown name.
 """
+_TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
+_EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
 
 
 class AbsentError(UnsupportedError):
@@ -78,6 +81,49 @@ def unpack(data: bytes) -> Any:
         except msgpack.OutOfData:
             raise ValueError("it is cut short") from None
     return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+
+def encode_dtype(dtype: DType) -> Any:
+    """Return a dtype as plain data."""
+    if dtype.hasobject:
+        raise UnsupportedError(f"an array of dtype {dtype} holds Python objects")
+    if dtype.subdtype is not None:
+        return [encode_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.names is not None and dtype.fields is not None:
+        fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
+        return {
+            "fields": [[name, encode_dtype(inner), *rest] for name, inner, *rest in fields],
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    # The `str` of an extension dtype gives only its size, as in "<V2", so its name is stored.
+    text = dtype.name if dtype.isbuiltin == EXTENSION else dtype.str
+    if decode_dtype(text) != dtype:
+        raise UnsupportedError(f"the dtype {dtype} has no name that would bring it back")
+    return text
+
+
+def decode_dtype(data: Any) -> DType:
+    """Return the dtype that `encode_dtype` wrote down."""
+    if isinstance(data, list):
+        return np.dtype((decode_dtype(data[0]), tuple(data[1])))
+    if isinstance(data, dict):
+        fields = data["fields"]
+        description: Any = {
+            "names": [field[0] for field in fields],
+            "formats": [decode_dtype(field[1]) for field in fields],
+            "offsets": [field[2] for field in fields],
+            "titles": [field[3] if len(field) > 3 else None for field in fields],
+            "itemsize": data["itemsize"],
+        }
+        return np.dtype(description, align=bool(data["aligned"]))
+    try:
+        # The text comes from a file, and NumPy would accept much more than we ever write.
+        if _TYPE_STRING.fullmatch(data) or _EXTENSION_NAME.fullmatch(data):
+            return np.dtype(data)
+    except TypeError:
+        pass
+    raise UnsupportedError(f"the dtype {data!r} is unknown here: upgrade NumPy and ml_dtypes")
 
 
 def encode_value(value: Any, depth: int = 0) -> Any:

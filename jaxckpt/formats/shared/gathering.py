@@ -10,21 +10,13 @@ import numpy as np
 
 from jaxckpt import context
 from jaxckpt.context import Meeting
-from jaxckpt.devices.layouts import is_whole_here
-from jaxckpt.devices.transfers import moving_bytes
-from jaxckpt.formats.shared.leaf_names import refuse
+from jaxckpt.devices.transfers import is_whole_here, moving_bytes
 from jaxckpt.hosts.all_gather import all_gather
 from jaxckpt.sources.base import Facts, Request, Source, SourceView
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
+from jaxckpt.tree.outline import ArraySpec, leaves
 from jaxckpt.tree.regions import Region, Shape, extent, from_slices, overlap, slices, whole
-
-
-def refuse_per_process(source: Source, format: str) -> None:
-    """Refuse each `PerProcess`, since only the value of process 0 would be written."""
-    nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
-    refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
 
 
 @contextlib.contextmanager
