@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.report import markdown
 from jaxckpt.formats.native import manifest, many_hosts, plan
-from jaxckpt.formats.native.piece_locations import PieceLocations
-from jaxckpt.formats.native.table import ALIGNMENT, CHECKSUM, block_count
+from jaxckpt.formats.native.manifest import ALIGNMENT, CHECKSUM, block_count
+from jaxckpt.formats.native.writer import PieceLocations
 from jaxckpt.stores import names
 from jaxckpt.stores.buffers import padded
 from jaxckpt.text import size
+from jaxckpt.tree.encoding import pack, unpack
 from jaxckpt.tree.outline import ArraySpec, Node
-from jaxckpt.tree.values import pack, unpack
 
 _WIDTH, _HIDDEN, _KEYS, _VOCABULARY, _LAYERS = 8192, 28672, 1024, 128256, 80
 _DEVICES_PER_HOST = 4

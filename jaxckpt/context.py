@@ -7,6 +7,7 @@ context over to their threads. Outside any call, the process is alone and nobody
 
 import contextlib
 import dataclasses
+import logging
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from jaxckpt.errors import warn
-from jaxckpt.text import printable
+from jaxckpt.text import printable, scrubbed, size, without_secrets
 
 Advance = Callable[[int], None]
 """Moves a progress bar on by an amount."""
@@ -285,3 +286,25 @@ def progress(
                 bar.update(task, completed=counted if total is None else min(counted, total))
 
         yield advance
+
+
+LOGGER = logging.getLogger("jaxckpt")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (shown := scrubbed(message)) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+LOGGER.addFilter(_hide_secrets)
+
+
+def log_done(verb: str, location: object, nbytes: int, started: float) -> None:
+    """Log a save, a restore or a deletion that began at a time of `time.monotonic`."""
+    if not LOGGER.isEnabledFor(logging.INFO):
+        return
+    where = printable(without_secrets(location))
+    seconds = time.monotonic() - started
+    LOGGER.info("%s %s: %s (%d bytes) in %.3f s", verb, where, size(nbytes), nbytes, seconds)

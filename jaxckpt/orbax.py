@@ -14,10 +14,9 @@ from jaxckpt.hosts.meeting import meet
 from jaxckpt.operations.background import SaveFuture
 from jaxckpt.operations.registry import OWN
 from jaxckpt.operations.restoring import restore
-from jaxckpt.operations.writing import PreparedSave
+from jaxckpt.operations.saving import PreparedSave
 from jaxckpt.reports.inspecting import inspect
-from jaxckpt.sources.live import state_to_save
-from jaxckpt.sources.snapshot import SnapshotMemory
+from jaxckpt.sources.live import SnapshotMemory, state_to_save
 from jaxckpt.stores import open_store
 from jaxckpt.stores.destination import Destination
 

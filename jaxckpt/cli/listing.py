@@ -19,9 +19,9 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, titled_text
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.quantised import summary
-from jaxckpt.tree.values import decode_value
 
 _MOST_LINES = 10
 """Of metadata, and of ties."""

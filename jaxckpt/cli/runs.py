@@ -23,7 +23,7 @@ from jaxckpt.runfolder.steps import Kind, Step, metrics_of
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, some
 from jaxckpt.threads import run_all
-from jaxckpt.tree.configs import differing_keys
+from jaxckpt.tree.describe import differing_keys
 from jaxckpt.tree.paths import KeyPath, label
 
 _ABSENT = object()

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from jaxlib.xla_client import batched_device_put
 
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.regions import Region, Shape, from_slices
+from jaxckpt.tree.outline import Region, Shape, from_slices
 
 
 class _Arguments(NamedTuple):

@@ -21,12 +21,12 @@ from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource, held, in_memor
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree.describe import describe
+from jaxckpt.tree.encoding import encode_value, pack
 from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.record import Origin, Placeholder, Record
 from jaxckpt.tree.template_forms import TemplateForms
-from jaxckpt.tree.values import encode_value, pack
 from jaxckpt.tree.wanted import Choices
 
 _MAPPINGS = {"State": "_mapping", "FrozenDict": "_dict", "FlatMap": "_mapping"}

@@ -16,12 +16,12 @@ from typing import Any
 
 import jax
 
-from jaxckpt import errors, signals, threads
+from jaxckpt import errors, threads
 from jaxckpt.context import ALONE, Meeting
 from jaxckpt.hosts.coordination import Board
 from jaxckpt.limits import Limit
 from jaxckpt.text import some
-from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
+from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 
 TIMEOUT = Limit("JAXCKPT_HOST_TIMEOUT", 300, "seconds")
 """How long the others wait while no process shows a sign of life."""
@@ -183,7 +183,7 @@ class JobMeeting(Meeting):
 
         thread = threading.Thread(target=beat, name="jaxckpt-pulse", daemon=True)
         try:
-            with signals.postponed(interrupts=True):
+            with threads.postponed(interrupts=True):
                 threads.start(thread)
             yield
         finally:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.mapping.problems import EntryError
-from jaxckpt.tree.regions import Region, Shape, extent
+from jaxckpt.tree.outline import Region, Shape, extent
 
 Axis = TypeVar("Axis", str, int)
 """An axis by its name in a pattern, or by its number in a `Part`."""

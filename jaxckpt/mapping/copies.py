@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxckpt.mapping.axes import Part, axes_in
 from jaxckpt.mapping.names import Numbers
-from jaxckpt.tree.regions import Grid, Region, Shape, boxes, extent, overlap, relative, slices
+from jaxckpt.tree.outline import Grid, Region, Shape, boxes, extent, overlap, relative, slices
 
 Factors = tuple[Shape, ...]
 """For each dimension of an array, the sizes of the axes that it opens into."""

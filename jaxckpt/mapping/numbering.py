@@ -10,8 +10,8 @@ from jaxckpt.mapping.names import NamePattern, Numbers
 from jaxckpt.mapping.problems import EntryError
 from jaxckpt.mapping.table import TableEntry
 from jaxckpt.text import some
+from jaxckpt.tree.outline import Shape
 from jaxckpt.tree.paths import label
-from jaxckpt.tree.regions import Shape
 
 _MOST_UNSTACKED = 1_000_000
 """An array with no elements may claim any length."""

@@ -14,9 +14,8 @@ from jaxckpt.mapping.problems import EntryError, Problem, refuse
 from jaxckpt.mapping.table import TableEntry, Via, parse_table
 from jaxckpt.text import some
 from jaxckpt.tree.dtypes import DType, is_floating, is_numeric, named_dtype, native
-from jaxckpt.tree.outline import ArraySpec, Child, Value, signature
+from jaxckpt.tree.outline import ArraySpec, Child, Shape, Value, signature
 from jaxckpt.tree.paths import KeyPath, label
-from jaxckpt.tree.regions import Shape
 from jaxckpt.tree.wanted import Choices
 
 _FLOAT32 = np.dtype(np.float32)

@@ -3,8 +3,8 @@
 from collections.abc import Container, Hashable, Set
 
 from jaxckpt.mapping.names import name_of
-from jaxckpt.tree.class_changes import is_variable
 from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, walk
+from jaxckpt.tree.path_matching import is_variable
 from jaxckpt.tree.paths import KeyPath, key_text
 from jaxckpt.tree.rearrange import with_items
 

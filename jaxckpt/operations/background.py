@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from jaxckpt import signals, threads
+from jaxckpt import threads
 from jaxckpt.context import Call
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.operations.exit_status import UNSEEN, note_failure
@@ -35,11 +35,11 @@ class SaveFuture(Future[Any]):
     wait for that save, runs while the lock is held.
     """
 
-    cancel = signals.postponed()(Future.cancel)
-    cancelled = signals.postponed()(Future.cancelled)
-    running = signals.postponed()(Future.running)
-    done = signals.postponed()(Future.done)
-    add_done_callback = signals.postponed()(Future.add_done_callback)
+    cancel = threads.postponed()(Future.cancel)
+    cancelled = threads.postponed()(Future.cancelled)
+    running = threads.postponed()(Future.running)
+    done = threads.postponed()(Future.done)
+    add_done_callback = threads.postponed()(Future.add_done_callback)
 
     def __init__(self, location: str) -> None:
         super().__init__()
@@ -50,20 +50,20 @@ class SaveFuture(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
-        with signals.postponed():
+        with threads.postponed():
             return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.join(timeout):
             raise TimeoutError(f"The save to {self.location} has not ended yet.")
-        with signals.postponed():
+        with threads.postponed():
             error = super().exception()
         UNSEEN.pop(self, None)
         return error
 
     def result_if_succeeded(self) -> Any:
         """Return the result of a save that has ended, or None, without seeing a failure."""
-        with signals.postponed():
+        with threads.postponed():
             return super().result() if super().exception() is None else None
 
     def has_failed(self) -> bool:
@@ -120,7 +120,7 @@ class SaveQueue:
             ahead[0].future.join()
         # A handler that saved now would wait behind this slot, which is filled only once the
         # handler has returned.
-        with signals.postponed():
+        with threads.postponed():
             try:
                 with self._changed:
                     self._changed.wait_for(lambda: self._has_room(nbytes, self._slots))
@@ -157,7 +157,7 @@ class SaveQueue:
             # begun, a new thread would be missed, and the caller does the work itself.
             if threading.main_thread().is_alive():
                 thread = threading.Thread(target=self._work, name="jaxckpt-save", daemon=False)
-                with signals.postponed(interrupts=True):
+                with threads.postponed(interrupts=True):
                     if threads.start(thread):
                         self._worker = thread
                         return

@@ -13,22 +13,23 @@ from jaxckpt.formats.shared.weight_index import index_of
 from jaxckpt.legacy.arrays.roles import Finding, not_among, summary
 from jaxckpt.legacy.format import advice_on, findings_of, open_model
 from jaxckpt.mapping.table import WeightMapping
-from jaxckpt.operations import converted_metadata
 from jaxckpt.operations.background import QUEUE
 from jaxckpt.operations.opening import reading, run_state
 from jaxckpt.operations.registry import OWN, FormatName, format_to_write
+from jaxckpt.operations.saving import PreparedSave
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.operations.writing import PreparedSave
 from jaxckpt.runfolder.state import Reach
 from jaxckpt.runfolder.steps import Step
-from jaxckpt.sources.base import Source
+from jaxckpt.sources.base import Source, SourceView
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import count, printable, size, some, without_secrets
-from jaxckpt.tree.paths import Patterns, Rename, TypedPath
+from jaxckpt.tree.outline import Node, Outline, walk
+from jaxckpt.tree.paths import Patterns, Rename, Selection, TypedPath, label, parse_path
+from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.wanted import Choices
 
 
@@ -197,8 +198,8 @@ def _convert(order: _Order, source: Source) -> Conversion:
         _step=next((step.number for step in steps if step.name == step_name), None),
         _other_steps=tuple(step.number for step in steps if step.name != step_name),
         _advice=advice_on(order.origin, source),
-        _metadata=converted_metadata.keys_of(written.facts.metadata),
-        _arrays_beside=converted_metadata.arrays_beside_tree(written) if is_own else 0,
+        _metadata=keys_of(written.facts.metadata),
+        _arrays_beside=arrays_beside_tree(written) if is_own else 0,
     )
 
 
@@ -223,7 +224,7 @@ def _refuse_to_replace_source(order: _Order, source: Source, steps: list[Step]) 
 
 def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
     """Return what is to be written of a source, and the metadata that an export goes without."""
-    metadata = converted_metadata.without_deselected(source, order.choices)
+    metadata = without_deselected(source, order.choices)
     never_cast = ("state",) if order.keep_state else ()
     try:
         transformed = TransformedSource(source, order.choices, never_cast)
@@ -234,8 +235,8 @@ def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, .
     if order.keep_metadata or order.dst_format is OWN:
         return transformed.with_facts(metadata=metadata), ()
     kept = order.dst_format.own_metadata(metadata)
-    dropped = converted_metadata.left_out_of_export(metadata, kept)
-    written, static = converted_metadata.without_static_text(transformed.with_facts(metadata=kept))
+    dropped = left_out_of_export(metadata, kept)
+    written, static = without_static_text(transformed.with_facts(metadata=kept))
     return written, dropped + static
 
 
@@ -246,3 +247,75 @@ def _is_the_source(store: Store) -> ExistsError:
 def _is_same(a: str, b: str) -> bool:
     """Tell whether two locations are one, also through links, mounts or folded case."""
     return os.path.samefile(a, b) if os.path.exists(a) and os.path.exists(b) else a == b
+
+
+_ABOUT_THE_FILE = "format", "library", "names", "history"
+
+
+def without_deselected(source: Source, choices: Choices) -> Any:
+    """Return the metadata without the parts of the file that a `!` pattern leaves out.
+
+    A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
+    """
+    metadata = source.facts.metadata
+    selection = choices.selection()
+    if selection is None or choices.at is not None or not isinstance(metadata, dict):
+        return metadata
+    negations = [pattern.text for pattern in selection.patterns if pattern.negated]
+    if not negations:
+        return metadata
+    remaining = Selection(negations)
+    # A pattern may also name something inside such a part. Then all of the part goes.
+    first_keys = {parse_path(text.removeprefix("!"))[:1] for text in negations}
+    dropped = set()
+    for omission in source.facts.left_out:
+        if omission.kind in ("state", "item"):
+            path = parse_path(omission.name)
+            if path not in remaining or path in first_keys:
+                dropped.add(omission.name)
+    return {key: value for key, value in metadata.items() if key not in dropped}
+
+
+def keys_of(metadata: Any) -> tuple[str, ...]:
+    """Name the metadata that is the user's, and not that which describes a file."""
+    if not isinstance(metadata, dict):
+        return (f"a {type(metadata).__name__}",)
+    return tuple(str(key) for key in metadata if key not in _ABOUT_THE_FILE)
+
+
+def without_static_text(source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
+    """Return a source without the static data of nodes whose settings hold text, and name those."""
+    before = source.outline.root
+    after = with_digests(before, drop_static=True)
+    view = SourceView(source, Outline(after, source.outline.arrays))
+    paths = [
+        label(path)
+        for (path, old), (_, new) in zip(walk(before), walk(after), strict=True)
+        if isinstance(old, Node) and isinstance(new, Node) and old.static != new.static
+    ]
+    if not paths:
+        return view, ()
+    reason = (
+        f"that of {some(paths, 3)} holds text, so it counts as metadata; a template supplies it"
+    )
+    return view, (LeftOut("static data", reason),)
+
+
+def left_out_of_export(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:
+    """Name the metadata that an export lacks, by its keys and never by its values."""
+    if isinstance(metadata, dict):
+        keys = [printable(key) for key in metadata if key not in kept]
+        if not keys:
+            return ()
+        what = f"has {some(keys, 5)}"
+    else:
+        what = f"is a {type(metadata).__name__}"
+    cure = "pass keep_metadata=True, or --keep-metadata"
+    return (LeftOut("metadata", f"it {what}; to put that into the export, {cure}"),)
+
+
+def arrays_beside_tree(source: Source) -> int:
+    """Count the arrays that our own format keeps for templates, outside the tree that it lists."""
+    foreign = source.foreign()
+    small = foreign.second.small_arrays if foreign and foreign.second else ()
+    return sum(array is not None for array in small)

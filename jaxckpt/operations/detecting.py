@@ -10,7 +10,7 @@ from jaxckpt.formats.native import manifest
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.shared import hub_folders, step_folders, step_names, weight_index
 from jaxckpt.formats.shared.folders import find_pointer, unread_entries
-from jaxckpt.formats.shared.model_config import quantisation_scheme
+from jaxckpt.formats.shared.hub_folders import quantisation_scheme
 from jaxckpt.formats.torch import hub_shards
 from jaxckpt.operations import registry
 from jaxckpt.runfolder import journal

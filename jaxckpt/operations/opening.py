@@ -15,8 +15,8 @@ from jaxckpt.errors import (
     warn,
 )
 from jaxckpt.formats.native import manifest
+from jaxckpt.formats.native.many_hosts import becomes_visible
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.formats.native.visibility import becomes_visible
 from jaxckpt.operations.background import QUEUE
 from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState

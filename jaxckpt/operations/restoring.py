@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from typing_extensions import TypeVar
 
 from jaxckpt import context
+from jaxckpt.context import LOGGER, log_done
 from jaxckpt.devices.donation import TAKEN, Donation
 from jaxckpt.devices.placement import place
 from jaxckpt.errors import MismatchError, warn
 from jaxckpt.hosts.meeting import lacks_coordination, meet, this_process
-from jaxckpt.log import LOGGER, log_done
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.operations.assembling import assemble
 from jaxckpt.operations.opening import attempts_to_read

@@ -1,10 +1,10 @@
 """`diff`."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,16 @@ from jaxckpt.context import progress
 from jaxckpt.errors import ReplacedError
 from jaxckpt.operations.opening import reading
 from jaxckpt.operations.slips import explains_slips
-from jaxckpt.reports.array_differences import ArrayDifference, array_difference, side_by_side
 from jaxckpt.reports.leaves import Leaf, leaves_of
-from jaxckpt.reports.pairing import paired, without_repeats
-from jaxckpt.reports.statistics import holds_numbers, not_finite, values_of
+from jaxckpt.reports.statistics import (
+    Chunks,
+    holds_numbers,
+    norm,
+    not_finite,
+    real,
+    values_of,
+    widened,
+)
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.sources.omissions import LeftOut, Omission, listed, public
@@ -23,10 +29,151 @@ from jaxckpt.stores.locations import HasFolder, is_location, to_read
 from jaxckpt.text import count, titled_html, titled_text
 from jaxckpt.tree.child_order import in_order_of
 from jaxckpt.tree.dtypes import native
+from jaxckpt.tree.encoding import decode_value, pack
 from jaxckpt.tree.functions import may_be_one_partial
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.paths import format_path
-from jaxckpt.tree.values import decode_value, pack
+from jaxckpt.tree.outline import ArraySpec, Outline
+from jaxckpt.tree.path_matching import Paths
+from jaxckpt.tree.paths import KeyPath, format_path, key_text, split_names
+
+
+class ArrayDifference(NamedTuple):
+    """See `Change`."""
+
+    count: int  # type: ignore[assignment]
+    max_abs: float | None
+    relative: float | None
+    nans: int = 0
+    infs: int = 0
+
+
+def array_difference(
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]], *, numeric: bool
+) -> ArrayDifference:
+    """Count the elements that differ, and if they are numbers, measure by how much."""
+    count, nans, infs, largest, moved, length = 0, 0, 0, 0.0, 0.0, 0.0
+    for a, b in pairs:
+        unequal = _unequal(a, b)
+        count += (found := int(np.count_nonzero(unequal)))
+        if not numeric:
+            continue
+        values = real(a)
+        if not math.isfinite(part := norm(values)):
+            part = norm(values[np.isfinite(values)])
+        length = math.hypot(length, part)
+        if not found:
+            continue
+        if found < a.size:
+            a, b = a[unequal], b[unequal]
+        gaps = _gaps(a, b)
+        if not np.isfinite(gaps).all():
+            a, b = widened(a), widened(b)
+            is_nan, is_finite = np.isnan(a) | np.isnan(b), np.isfinite(a) & np.isfinite(b)
+            nans += int(np.count_nonzero(is_nan))
+            infs += int(np.count_nonzero(~is_nan & ~is_finite))
+            gaps = gaps[is_finite]
+        largest = max(largest, float(gaps.max(initial=0)))
+        moved = math.hypot(moved, norm(gaps))
+    if not numeric or 0 < count == nans + infs:
+        return ArrayDifference(count, None, None, nans, infs)
+    return ArrayDifference(count, largest, moved / length if length else None, nans, infs)
+
+
+def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Compare by bits, or by value where the dtypes differ or have bits that mean nothing."""
+    dtype = a.dtype
+    if dtype != b.dtype:
+        if dtype.kind in "iu" and b.dtype.kind in "iu":
+            return a != b
+        a, b = widened(a), widened(b)
+        return (a != b) & ~(np.isnan(a) & np.isnan(b))
+    if dtype.names:
+        fields = [_unequal(a[name].reshape(-1), b[name].reshape(-1)) for name in dtype.names]
+        return np.any([field.reshape(a.size, -1).any(axis=1) for field in fields], axis=0)
+    if dtype.type is np.clongdouble:
+        return _unequal(a.real, b.real) | _unequal(a.imag, b.imag)
+    if dtype.type is np.longdouble:
+        return ((a != b) & ~(np.isnan(a) & np.isnan(b))) | (np.signbit(a) != np.signbit(b))
+    if dtype.kind == "b" or (dtype.kind == "V" and "int" in dtype.name):
+        return a != b
+    width = math.gcd(dtype.itemsize, 8)
+    unequal = np.ascontiguousarray(a).view(f"u{width}") != np.ascontiguousarray(b).view(f"u{width}")
+    return unequal if width == dtype.itemsize else unequal.reshape(a.size, -1).any(axis=1)
+
+
+def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype == b.dtype and a.dtype.kind in "iu":
+        # Large integers that are close are one and the same float64.
+        return real(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
+    with np.errstate(all="ignore"):
+        return np.abs(widened(b) - widened(a))
+
+
+def side_by_side(a: Chunks, b: Chunks) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pair the same elements of two arrays of one size, however each was cut."""
+    right = np.empty(0)
+    for left in a:
+        while left.size:
+            if not right.size:
+                right = next(b, left[:0])
+            if not (length := min(left.size, right.size)):
+                return
+            yield left[:length], right[:length]
+            left, right = left[length:], right[length:]
+
+
+Pair = tuple[Leaf | None, Leaf | None]
+
+
+def paired(
+    a: Sequence[Leaf], b: Sequence[Leaf], *, loose: bool, separators: Sequence[str] = ()
+) -> list[Pair]:
+    """Return each leaf of `a` with its partner or None, and then the rest of `b`.
+
+    Args:
+        a: One tree's leaves.
+        b: The other's.
+        loose: Also pair paths that read the same, as is needed for a format with only text keys.
+        separators: What separates the levels inside a flat name, on either side.
+    """
+
+    def as_written(path: KeyPath) -> KeyPath:
+        return split_names(tuple(map(key_text, path)), separators)
+
+    partners: dict[Leaf, Leaf] = {}
+    rules: list[Callable[[KeyPath], Hashable]] = [tuple, as_written] if loose else [tuple]
+    for rule in rules:
+        taken = set(partners.values())
+        waiting: dict[Hashable, deque[Leaf]] = defaultdict(deque)
+        for leaf in b:
+            if leaf not in taken:
+                waiting[rule(leaf.path)].append(leaf)
+        for leaf in a:
+            if leaf not in partners and (candidates := waiting.get(rule(leaf.path))):
+                partners[leaf] = candidates.popleft()
+    taken = set(partners.values())
+    pairs: list[Pair] = [(leaf, partners.get(leaf)) for leaf in a]
+    return pairs + [(None, leaf) for leaf in b if leaf not in taken]
+
+
+def without_repeats(pairs: list[Pair], a: Outline, b: Outline) -> list[Pair]:
+    """Drop each leaf without a partner that is a further path to an NNX Variable that has one.
+
+    NNX's own state lists a shared Variable once, and a module has it under every path.
+    """
+    if all(x and y for x, y in pairs):
+        return pairs
+    trees = Paths(a.root), Paths(b.root)
+
+    def slots(pair: Pair) -> set[Hashable]:
+        sides = ((n, leaf.path) for n, leaf in enumerate(pair) if leaf is not None)
+        found = (
+            (n, trees[n].slot(path)) for n, path in sides if trees[n].graph_of(path) is not None
+        )
+        return {(n, slot) for n, slot in found if slot is not None}
+
+    compared = {slot for pair in pairs if all(pair) for slot in slots(pair)}
+    return [pair for pair in pairs if all(pair) or compared.isdisjoint(slots(pair))]
+
 
 T = TypeVar("T")
 

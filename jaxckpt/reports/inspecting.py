@@ -13,10 +13,10 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import printable, titled_html, titled_text
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.outline import Outline, Value, leaves
 from jaxckpt.tree.paths import format_path, label
 from jaxckpt.tree.rebuild import rebuild
-from jaxckpt.tree.values import decode_value
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxckpt.sources.base import Source
 from jaxckpt.text import count, size
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline, Value, leaves, signature
 from jaxckpt.tree.paths import KeyPath, Selection, format_path, label
 from jaxckpt.tree.rearrange import pruned
-from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.text import printable
-from jaxckpt.tree.configs import as_metadata
+from jaxckpt.tree.describe import as_metadata
 
 _TRACED = (
     "is being traced, as it is under jit or scan. Save between the calls of the compiled function, "

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 from jaxckpt import context
+from jaxckpt.context import LOGGER
 from jaxckpt.hosts.meeting import meet
-from jaxckpt.log import LOGGER
 from jaxckpt.run.schedule import SigtermWatcher, exit_now, is_preempted, sleep_unless_preempted
 from jaxckpt.runfolder.state import Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, Step

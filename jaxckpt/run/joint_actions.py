@@ -10,7 +10,7 @@ import functools
 import operator
 import threading
 
-from jaxckpt import signals
+from jaxckpt import threads
 from jaxckpt.hosts.coordination import polling_pause
 from jaxckpt.hosts.meeting import JobMeeting, LeftError
 from jaxckpt.run.schedule import Action
@@ -48,7 +48,7 @@ class JointActions:
                     raise self._error
                 return Action.NONE
             if actions and actions not in self.promised:
-                with signals.postponed():
+                with threads.postponed():
                     self._meeting.summon()
                     self._agree(actions)
             self._calls += 1

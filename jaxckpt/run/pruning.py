@@ -23,9 +23,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from jaxckpt import context
+from jaxckpt.context import LOGGER, log_done
 from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.formats.native import manifest
-from jaxckpt.log import LOGGER, log_done
 from jaxckpt.run import retention
 from jaxckpt.run.retention import Deletion, KeepRules, Plan
 from jaxckpt.runfolder import passed_over

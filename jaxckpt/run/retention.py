@@ -39,7 +39,7 @@ from jaxckpt.runfolder.journal import (
 from jaxckpt.runfolder.state import Reach, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Metrics, Step, metrics_of, recorded_scores
 from jaxckpt.text import printable, some
-from jaxckpt.tree.configs import differing_keys
+from jaxckpt.tree.describe import differing_keys
 from jaxckpt.tree.paths import label
 
 _LATER_SCORES = 2

@@ -32,9 +32,9 @@ from jaxckpt.runfolder.steps import Kind
 from jaxckpt.stores import NO_LISTING, Location, Store, open_store
 from jaxckpt.stores.locations import HasFolder, check_location
 from jaxckpt.text import printable
-from jaxckpt.tree.configs import as_metadata
+from jaxckpt.tree.describe import as_metadata
+from jaxckpt.tree.encoding import decode_value, encode_value
 from jaxckpt.tree.paths import Patterns
-from jaxckpt.tree.values import decode_value, encode_value
 from jaxckpt.tree.wanted import Choices
 
 State = TypeVar("State")

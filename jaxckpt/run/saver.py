@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxckpt import context, signals
+from jaxckpt import context, threads
 from jaxckpt.errors import CorruptError, MismatchError, UnsupportedError, warn
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.plan import plan_save
@@ -39,8 +39,7 @@ from jaxckpt.run.step_save import (
 )
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind, note_damage
-from jaxckpt.sources.live import state_to_save
-from jaxckpt.sources.snapshot import Snapshot, SnapshotMemory
+from jaxckpt.sources.live import Snapshot, SnapshotMemory, state_to_save
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
@@ -130,7 +129,7 @@ class Saver:
     def _exclusively(self) -> Iterator[None]:
         """Keep other threads and signal handlers out, with no save pending."""
         self.wait()
-        with signals.postponed(), self._lock:
+        with threads.postponed(), self._lock:
             self.wait()  # Another thread or a handler may have started a save since the first wait.
             yield
 
@@ -149,7 +148,7 @@ class Saver:
         """Wait for the save in the background, and raise its failure, once."""
         while (pending := self._pending) is not None:
             pending.join()
-            with signals.postponed(), self._lock:
+            with threads.postponed(), self._lock:
                 if self._pending is pending:
                     self._apply(pending)
             self._on_save.call_for_ended_saves()
@@ -187,7 +186,7 @@ class Saver:
             evaluated: The first save of the weights that were measured, if that is known.
         """
         self.pause()
-        with signals.postponed(), self._lock:
+        with threads.postponed(), self._lock:
             self.pause()  # Another thread may just have started a save.
             QUEUE.wait_for(self._run.child(str(step)).location)
             # An evaluator reports on ever more steps, which must not pile up in its state.

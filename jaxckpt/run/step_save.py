@@ -15,13 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxckpt import context
+from jaxckpt.context import log_done
 from jaxckpt.errors import CheckpointError, CorruptError, ExistsError, MismatchError
 from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.commit import Commit
+from jaxckpt.formats.native.commit import Commit, Draft
 from jaxckpt.formats.native.manifest import Manifest, Stamp
 from jaxckpt.formats.native.plan import SavePlan
-from jaxckpt.formats.native.saving import Draft
-from jaxckpt.log import log_done
 from jaxckpt.run import pruning, reporting, retention
 from jaxckpt.run.opening import damage_in
 from jaxckpt.run.pruning import PruningReport, RivalDetector, stop_trims
@@ -38,10 +37,10 @@ from jaxckpt.runfolder.state import (
     rival_step,
 )
 from jaxckpt.runfolder.steps import Kind, Step, as_saved, scores_of, write_damage_marks
-from jaxckpt.sources.snapshot import Snapshot
+from jaxckpt.sources.live import Snapshot
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace, only_if_absent
-from jaxckpt.tree.values import decode_value, encode_value, pack
+from jaxckpt.tree.encoding import decode_value, encode_value, pack
 
 NO_STEP = -1
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from jaxckpt.context import log_done
 from jaxckpt.errors import (
     CheckpointError,
     ExistsError,
@@ -16,7 +17,6 @@ from jaxckpt.errors import (
 from jaxckpt.formats.native import manifest, trimming
 from jaxckpt.formats.native.commit import Commit
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.log import log_done
 from jaxckpt.run import pruning
 from jaxckpt.run.opening import no_such_step, own_step
 from jaxckpt.runfolder.state import RunState

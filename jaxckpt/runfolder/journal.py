@@ -26,8 +26,7 @@ from jaxckpt.formats.shared.step_names import LAST_STEP
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
-from jaxckpt.tree.encoding import require
-from jaxckpt.tree.values import decode_value, encode_value, pack
+from jaxckpt.tree.encoding import decode_value, encode_value, pack, require
 
 FOLDER = ".history"
 SETTINGS_FILE = ".settings"

@@ -45,7 +45,7 @@ from jaxckpt.runfolder.steps import (
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import Entry
 from jaxckpt.threads import run_all
-from jaxckpt.tree.values import pack
+from jaxckpt.tree.encoding import pack
 
 NAMES_FOR_EACH_SAVE = 500
 """A folder is listed so seldom that a save reads no more of its names than this, on average."""

@@ -32,8 +32,7 @@ from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable, some
-from jaxckpt.tree.encoding import require
-from jaxckpt.tree.values import pack
+from jaxckpt.tree.encoding import pack, require
 
 DAMAGE_MARK = ".damaged-"
 """Followed by a save's name, the file that tells later processes which piece of a step failed."""

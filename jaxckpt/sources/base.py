@@ -16,10 +16,9 @@ from jaxckpt import context
 from jaxckpt.errors import CorruptError, MismatchError, ReplacedError, UnsupportedError
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.outline import ArraySpec, Outline, Value
+from jaxckpt.tree.outline import ArraySpec, Grid, Outline, Region, Value, extent
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.quantised import Quantisation, find_quantisation, may_be_quantised
-from jaxckpt.tree.regions import Grid, Region, extent
 from jaxckpt.tree.wanted import Choices
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.padding import with_zero_padding
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.text import printable, some
+from jaxckpt.tree.encoding import encode_value, pack
 from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
 from jaxckpt.tree.paths import label
-from jaxckpt.tree.values import encode_value, pack
 
 
 def sort_key(key: Any) -> bytes:

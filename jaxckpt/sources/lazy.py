@@ -26,15 +26,21 @@ from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
     Child,
+    Grid,
     Outline,
+    Region,
+    Shape,
     Value,
+    extent,
     fold,
     leaves,
+    overlap,
+    slices,
+    whole,
     with_children,
     without_objects,
 )
 from jaxckpt.tree.paths import KeyPath, format_path, label
-from jaxckpt.tree.regions import Grid, Region, Shape, extent, overlap, slices, whole
 from jaxckpt.tree.wanted import Choices
 
 _SMALL_ARRAYS = 256 << 10

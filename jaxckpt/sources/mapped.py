@@ -24,11 +24,10 @@ from jaxckpt.tree.dtypes import DType, cast, is_floating
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.float_casts import counted_cast
 from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.outline import Child, Outline, Value
+from jaxckpt.tree.outline import Child, Grid, Outline, Region, Value, extent, whole
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.quantised import Quantisation
-from jaxckpt.tree.regions import Grid, Region, extent, whole
 from jaxckpt.tree.wanted import Choices, Fit, Wanted
 
 _WORKERS = 8

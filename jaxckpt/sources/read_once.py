@@ -20,8 +20,7 @@ from jaxckpt.sources.base import (
     size_of,
 )
 from jaxckpt.stores.buffers import aligned, as_bytes
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Grid, extent, whole
+from jaxckpt.tree.outline import ArraySpec, Grid, extent, whole
 
 _PARTS_OF_A_SHARE = 16
 """The finer the arrays are cut, the more nearly equal the hosts' shares are."""

@@ -12,8 +12,7 @@ import numpy as np
 from jaxckpt.sources.lazy import Lazy, new_array
 from jaxckpt.stores.base import Range
 from jaxckpt.stores.buffers import as_bytes
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, Shape, extent, whole
+from jaxckpt.tree.outline import ArraySpec, Region, Shape, extent, whole
 
 Fill = Callable[[Sequence[Range]], None]
 """Does what `FileReader.read` does. Several threads may call it."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt.tree.regions import Shape
+from jaxckpt.tree.outline import Shape
 
 _ROWS = 256
 _SHORT = 8

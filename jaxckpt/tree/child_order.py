@@ -24,9 +24,9 @@ from jaxckpt.tree.attributes import (
 )
 from jaxckpt.tree.classes import keyed_children
 from jaxckpt.tree.outline import Attributes, Child, Names, Node, Outline, fold, with_children
+from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.record import Record
-from jaxckpt.tree.ties import Paths
 
 
 class UnknownOrderError(Exception):

@@ -8,16 +8,14 @@ from jaxckpt.text import argument, printable
 from jaxckpt.tree import per_process, quantised, rearrange
 from jaxckpt.tree.describe import is_opaque
 from jaxckpt.tree.dtypes import cast_dtype, native
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.flat_names import with_either_naming
-from jaxckpt.tree.leaf_matching import meant_dtype
-from jaxckpt.tree.matching import match
-from jaxckpt.tree.misfits import TemplateMismatchError
+from jaxckpt.tree.matching import match, meant_dtype
+from jaxckpt.tree.misfits import TemplateMismatchError, with_reasons
 from jaxckpt.tree.outline import Child, Outline, Value, has_node, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
-from jaxckpt.tree.unreadable import with_reasons
-from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
 
 

@@ -18,14 +18,15 @@ from jaxckpt.tree.encoding import (
     EncodedTree,
     check_depth,
     decode_tree,
+    decode_value,
     encode_tree,
+    encode_value,
     naturals,
     require,
 )
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, with_children
 from jaxckpt.tree.template_forms import TemplateForms
-from jaxckpt.tree.values import decode_value, encode_value
 from jaxckpt.tree.wanted import Choices
 
 _NOTHING = Node("none", (), [])

@@ -4,6 +4,7 @@ The state of one of PyTorch's objects may hold tensors, so their conversion is h
 """
 
 import functools
+import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.random import BitGenerator, Generator, SeedSequence
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.tree import numpy_random
 
 T = TypeVar("T")
 
@@ -92,8 +93,8 @@ def _accessors(obj: Any) -> _Accessors | None:
     """Return the functions that get and set an object's state, if it has such a pair."""
     if isinstance(obj, np.random.Generator | np.random.BitGenerator | np.random.SeedSequence):
         return _Accessors(
-            get=functools.partial(numpy_random.state_of, obj),
-            set=functools.partial(numpy_random.put_state, obj),
+            get=functools.partial(state_of, obj),
+            set=functools.partial(put_state, obj),
         )
     if isinstance(obj, type):  # A class has the methods too, but no state to give.
         return None
@@ -153,3 +154,48 @@ def as_tensor(values: Any) -> Any:
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+_SEED_SEQUENCE_KEY = "seed_sequence"
+"""The key that we add to a bit generator's state.
+
+NumPy ignores a key that it does not know, so a reader that knows nothing of it still sets the rest.
+"""
+
+
+def state_of(source: Generator | BitGenerator | SeedSequence) -> dict[str, Any]:
+    """Return all that decides what an object will draw and spawn."""
+    if isinstance(source, SeedSequence):
+        return {name: _plain_seed(value) for name, value in source.state.items()}
+    bits = source.bit_generator if isinstance(source, Generator) else source
+    state = dict(bits.state)
+    if isinstance(bits.seed_seq, SeedSequence):
+        state[_SEED_SEQUENCE_KEY] = state_of(bits.seed_seq)
+    return state
+
+
+def put_state(target: Generator | BitGenerator | SeedSequence, state: dict[str, Any]) -> None:
+    """Give an object what `state_of` has returned."""
+    if isinstance(target, SeedSequence):
+        # Its fields are read-only. It must stay the same object, since generators may share it.
+        SeedSequence.__init__(target, **state)
+        return
+    bits = target.bit_generator if isinstance(target, Generator) else target
+    numpy_state = {key: value for key, value in state.items() if key != _SEED_SEQUENCE_KEY}
+    bits.state = numpy_state
+    if _SEED_SEQUENCE_KEY not in state:
+        return
+    if isinstance(bits.seed_seq, SeedSequence):
+        put_state(bits.seed_seq, state[_SEED_SEQUENCE_KEY])
+    else:
+        # A generator such as `Philox(key=...)` has no seed sequence. The only way to give it one is
+        # the method that unpickling uses.
+        seeds = SeedSequence(**state[_SEED_SEQUENCE_KEY])
+        bits.__setstate__((numpy_state, seeds))  # type: ignore[attr-defined]
+
+
+def _plain_seed(seed: Any) -> Any:
+    """Return a seed, which may be an array, a range or nested lists, as integers and lists."""
+    if isinstance(seed, numbers.Integral):
+        return int(seed)
+    return seed if isinstance(seed, str) else [_plain_seed(part) for part in seed]

@@ -17,10 +17,10 @@ import jax
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument, printable, some
+from jaxckpt.tree.encoding import pack
 from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
+from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath, Selection, format_path, label, parse_path
-from jaxckpt.tree.ties import Paths
-from jaxckpt.tree.values import pack
 from jaxckpt.tree.wanted import Choices, Fittable
 
 _INITIALIZE = "Call jax.distributed.initialize() at the start of each, so that each gets its own."

@@ -11,10 +11,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxckpt.tree.encoding import encode_value, pack, unpack
 from jaxckpt.tree.outline import Child, Node, fold, with_children
 from jaxckpt.tree.record import Placeholder
 from jaxckpt.tree.static_names import TREEDEF
-from jaxckpt.tree.values import encode_value, pack, unpack
 
 _WORD = re.compile(r"[A-Za-z_-]{0,20}")
 _DIGEST_PREFIX = "jaxckpt:text-"

@@ -25,13 +25,13 @@ from jaxckpt.text import scrubbed
 from jaxckpt.tree import functions, nnx, static_names
 from jaxckpt.tree.attributes import are_positions, attributes_of, has_no_fixed_order, places
 from jaxckpt.tree.classes import field_names, keyed_children
+from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 from jaxckpt.tree.functions import MODES
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Names, Node
 from jaxckpt.tree.private_text import with_text_of
 from jaxckpt.tree.record import Placeholder, Record
 from jaxckpt.tree.static_names import TREEDEF
-from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
 
 _UNKNOWN = Placeholder("")
 """Stands for a value that is not noted, such as a dtype, and is taken to equal anything."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxckpt.tree.describe import is_opaque
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import (
     ArraySpec,
@@ -19,10 +20,9 @@ from jaxckpt.tree.outline import (
     leaves,
     with_children,
 )
+from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.rebuild import rebuild
-from jaxckpt.tree.ties import Paths
-from jaxckpt.tree.values import decode_value
 from jaxckpt.tree.wanted import Wanted
 
 

@@ -15,12 +15,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
-from jaxckpt.devices import downloads, large_shards, transfers, uploads
+from jaxckpt.devices import transfers, uploads
 from jaxckpt.devices.layouts import one_device
 from jaxckpt.formats.native import plan, writer
 from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.sources.live import LiveSource
-from jaxckpt.sources.snapshot import Snapshot
+from jaxckpt.sources.live import LiveSource, Snapshot
 from tests import processes
 from tests.devices.meshes import assert_shards, counting_compilations, make_mesh, put
 from tests.trees import assert_identical
@@ -71,9 +70,9 @@ def batch_sizes(monkeypatch):
 @pytest.fixture
 def downloaded(monkeypatch):
     """The bytes of each transfer to the host."""
-    sizes, start = [], downloads.Download.__init__
+    sizes, start = [], transfers.Download.__init__
     monkeypatch.setattr(
-        downloads.Download, "__init__", lambda *a: sizes.append(a[1].nbytes) or start(*a)
+        transfers.Download, "__init__", lambda *a: sizes.append(a[1].nbytes) or start(*a)
     )
     return sizes
 
@@ -187,7 +186,7 @@ def test_parts_keep_every_bit_in_both_directions(dtype, tmp_path):
 
 def test_a_shard_is_made_on_its_own_device(tmp_path, monkeypatch):
     jaxckpt.save(VALUES, tmp_path)
-    insert, devices = large_shards._insert, Counter()
+    insert, devices = transfers._insert, Counter()
 
     def spy(*arguments):
         held = (a for a in jax.live_arrays() if id(a) not in before and a.nbytes == VALUES.nbytes)
@@ -195,21 +194,21 @@ def test_a_shard_is_made_on_its_own_device(tmp_path, monkeypatch):
         return insert(*arguments)
 
     before = {id(array): array for array in jax.live_arrays()}
-    monkeypatch.setattr(large_shards, "_insert", spy)
+    monkeypatch.setattr(transfers, "_insert", spy)
     assert_bits(jaxckpt.restore(tmp_path, to=jax.devices()[-1]), VALUES)
     assert list(devices) == [jax.devices()[-1]]
 
 
 def test_a_piece_of_a_large_shard_takes_no_copy_of_the_whole():
     shard = jnp.asarray(every_pattern(jnp.bfloat16))
-    program = downloads._slice.lower(shard, np.zeros(2, "i4"), (8, shard.shape[1])).compile()
+    program = transfers._slice.lower(shard, np.zeros(2, "i4"), (8, shard.shape[1])).compile()
     assert program.memory_analysis().temp_size_in_bytes < shard.nbytes / 10
 
 
 def test_a_corner_past_two_to_the_31_does_not_overflow():
     shard = jax.ShapeDtypeStruct((3 << 30,), np.uint8)
     with transfers.corner_of(((1 << 31, (1 << 31) + 4),), shard.shape) as corner:
-        part = downloads._slice.eval_shape(shard, corner, (4,))
+        part = transfers._slice.eval_shape(shard, corner, (4,))
         assert jnp.asarray(corner).tolist() == [1 << 31] and part.shape == (4,)
 
 

@@ -15,7 +15,7 @@ import jaxckpt
 from jaxckpt.cli import main
 from jaxckpt.operations import registry
 from jaxckpt.operations.opening import open_source
-from jaxckpt.stores import system
+from jaxckpt.stores import local
 from tests.formats import writers
 from tests.trees import assert_identical
 
@@ -181,7 +181,7 @@ def test_a_part_is_read_right(tmp_path, write, grid):
 @pytest.mark.parametrize("write", [*writers.FILES[:4], writers.hub_folder, writers.own])
 def test_a_small_leaf_costs_few_bytes(tmp_path, write, monkeypatch):
     path = write({"b": W[0], "w": np.ones((1024, 1024), "f4")}, tmp_path / "a")
-    counts, read_at = [], system.read_at
-    monkeypatch.setattr(system, "read_at", lambda *a: counts.append(read_at(*a)) or counts[-1])
+    counts, read_at = [], local.read_at
+    monkeypatch.setattr(local, "read_at", lambda *a: counts.append(read_at(*a)) or counts[-1])
     jaxckpt.restore(path, at="0" if write is writers.equinox else "b")
     assert 0 < sum(counts) < 100_000

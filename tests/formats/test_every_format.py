@@ -17,7 +17,7 @@ from flax import serialization, traverse_util
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
-from jaxckpt.stores import system
+from jaxckpt.stores import local
 from tests.trees import assert_identical
 
 FILES = ["safetensors", "flax", "npz"]
@@ -148,8 +148,8 @@ def test_a_failed_save_leaves_the_folder_as_it_was(format, tmp_path, monkeypatch
     if format != "orbax":
         jaxckpt.save(TREE, path, format=format)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    monkeypatch.setattr(system, "flush_folder", lambda path: None)
-    monkeypatch.setattr(system, "flush", full)
+    monkeypatch.setattr(local, "flush_folder", lambda path: None)
+    monkeypatch.setattr(local, "flush", full)
     with pytest.raises(OSError, match=r"No space.*ckpt"):
         jaxckpt.save({"w": W}, path, format=format)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt.operations.opening import open_source
-from jaxckpt.stores import system
+from jaxckpt.stores import local
 from tests.trees import assert_identical
 
 DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
@@ -56,13 +56,13 @@ def test_64_bit_arrays_stay_exact(tmp_path):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, read_at = [], system.read_at
+    counts, read_at = [], local.read_at
 
     def counting(*arguments):
         counts.append(read_at(*arguments))
         return counts[-1]
 
-    monkeypatch.setattr(system, "read_at", counting)
+    monkeypatch.setattr(local, "read_at", counting)
     return counts
 
 

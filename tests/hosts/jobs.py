@@ -19,8 +19,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt import PerProcess
-from jaxckpt.formats.native import visibility
-from jaxckpt.stores import files
+from jaxckpt.formats.native import many_hosts
+from jaxckpt.stores import local
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import damage
 from tests.trees import assert_identical
@@ -88,14 +88,14 @@ def restore_large(folder):
     for n, (name, spec) in enumerate(SPECS.items()):
         assert state[name].sharding == NamedSharding(mesh(), spec)
         assert_holds(state[name], MATRIX + n)
-    read, counts = files.LocalReader.read, Counter()
+    read, counts = local.LocalReader.read, Counter()
 
     def counted(file, ranges):
         counts.update([sum(buffer.nbytes for _, buffer in ranges)])
         read(file, ranges)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files.LocalReader, "read", counted)
+        patch.setattr(local.LocalReader, "read", counted)
         jaxckpt.restore(folder, to=mesh(), select="rows")
     assert counts.total() and sum(counts.elements()) <= 1.05 * MATRIX.nbytes / jax.process_count()
 
@@ -145,7 +145,7 @@ def one_host_may_act_alone(folder):
 
 def a_folder_that_is_not_shared_is_diagnosed(folder):
     own = folder / f"host {rank()}"
-    visibility._VISIBLE_WITHIN = 0.2
+    many_hosts._VISIBLE_WITHIN = 0.2
     with pytest.raises(jaxckpt.CheckpointError, match="do not share"):
         jaxckpt.save(small(0), own)
     if rank() == 0:
@@ -171,7 +171,7 @@ def a_name_that_nfs_remembers_as_absent_is_found(folder):
             hidden.remove(min(hidden))
         return scandir(path)
 
-    visibility._VISIBLE_WITHIN = 5
+    many_hosts._VISIBLE_WITHIN = 5
     if rank() == 1:
         LocalStore.get, os.scandir = stale_get, listing
     jaxckpt.save(small(0), folder / "a")

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt.devices import transfers
 from jaxckpt.hosts import all_gather
-from jaxckpt.stores.files import LocalReader
+from jaxckpt.stores.local import LocalReader
 from tests.hosts.jobs import MATRIX, assert_holds, mesh, rank, run_programs, small, together
 from tests.run.states import damage
 from tests.stores.spying import record_reads

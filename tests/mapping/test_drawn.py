@@ -19,8 +19,8 @@ import jaxckpt
 from jaxckpt import From
 from jaxckpt.sources import mapped, transposing
 from jaxckpt.sources.live import LiveSource
+from jaxckpt.tree.outline import slices
 from jaxckpt.tree.paths import format_path
-from jaxckpt.tree.regions import slices
 from jaxckpt.tree.wanted import Choices
 from tests.devices.meshes import assert_shards
 from tests.mapping.tables import assert_same, flat, nested

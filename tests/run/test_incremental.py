@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.stores.files import LocalReader
+from jaxckpt.stores.local import LocalReader
 from tests.run.states import damage
 from tests.trees import assert_identical
 

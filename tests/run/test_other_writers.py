@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxckpt
-from jaxckpt import signals
+from jaxckpt import threads
 from tests import processes
 from tests.run.states import assert_resumes, content, fill, full_disk, state_of
 from tests.stores import servers
@@ -210,13 +210,13 @@ def test_a_child_that_is_forked_after_a_call_to_a_bucket_is_told_to_be_spawned(m
 def test_the_failure_of_a_save_that_a_handler_starts_at_the_last_moment_is_not_lost(
     tmp_path, monkeypatch
 ):
-    run, postponed = fill(tmp_path, [0]), signals.postponed
+    run, postponed = fill(tmp_path, [0]), threads.postponed
 
     def handle_and_postpone():
         monkeypatch.undo()
         run.save(1, state_of(1))
         return postponed()
 
-    monkeypatch.setattr(signals, "postponed", handle_and_postpone)
+    monkeypatch.setattr(threads, "postponed", handle_and_postpone)
     with full_disk(), pytest.raises(OSError, match="No space"):
         run.save(2, state_of(2))

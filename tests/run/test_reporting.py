@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.stores.files import LocalReader
+from jaxckpt.stores.local import LocalReader
 from tests.run.states import (
     ELSEWHERE,
     MANIFEST,

@@ -21,9 +21,8 @@ from jaxckpt import From
 from jaxckpt.operations.opening import open_source
 from jaxckpt.operations.restoring import RestoreOptions, restore_from
 from jaxckpt.sources.base import Source, SourceView
-from jaxckpt.sources.live import LiveSource
+from jaxckpt.sources.live import LiveSource, Snapshot
 from jaxckpt.sources.read_once import ReadOnceSource
-from jaxckpt.sources.snapshot import Snapshot
 from jaxckpt.sources.transformed import TransformedSource, fit_source
 from jaxckpt.tree.outline import walk
 from jaxckpt.tree.wanted import Choices

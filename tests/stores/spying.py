@@ -1,6 +1,6 @@
 """Watching what is read from local files."""
 
-from jaxckpt.stores.files import LocalReader
+from jaxckpt.stores.local import LocalReader
 
 
 def record_reads(patch):

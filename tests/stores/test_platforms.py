@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.stores import names, system
+from jaxckpt.stores import local, names
 from tests.stores.kinds import mount_bucket, refuse
 from tests.trees import assert_identical
 
@@ -49,7 +49,7 @@ def direct_io_fails_on_use(patch):
 
         return guard
 
-    patch.setattr(system, "set_direct", set_direct)
+    patch.setattr(local, "set_direct", set_direct)
     for name in ("write", "preadv"):
         patch.setattr(os, name, guarded(getattr(os, name)))
 
@@ -102,7 +102,7 @@ SYSTEMS = {
 def test_a_checkpoint_is_created_reused_and_read(tmp_path, monkeypatch, name, cached):
     with monkeypatch.context() as patch:
         SYSTEMS[name](patch)
-        patch.setattr(system, "is_cached", lambda *_: cached)
+        patch.setattr(local, "is_cached", lambda *_: cached)
         jaxckpt.save(STATE, tmp_path / "a", overwrite=False)
         with pytest.raises(FileExistsError):
             jaxckpt.save(1, tmp_path / "a", overwrite=False)
@@ -120,16 +120,16 @@ def test_a_file_counts_as_cached_if_most_of_it_is(tmp_path, monkeypatch, share, 
         flag._obj.value = start - asked[0] < share * size
         return -(start % mmap.PAGESIZE)
 
-    monkeypatch.setattr(system, "_mincore", lambda: mincore)
+    monkeypatch.setattr(local, "_mincore", lambda: mincore)
     with open(tmp_path / "file", "w+b") as file:
         file.truncate(size)
-        assert system.is_cached(file.fileno(), size) == expected
+        assert local.is_cached(file.fileno(), size) == expected
 
 
 def test_without_mincore_a_file_is_read_through_the_page_cache(tmp_path, monkeypatch):
     jaxckpt.save(STATE, tmp_path)
-    monkeypatch.setattr(system, "_mincore", lambda: None)
-    monkeypatch.setattr(system, "set_direct", lambda *_: pytest.fail("It used direct I/O"))
+    monkeypatch.setattr(local, "_mincore", lambda: None)
+    monkeypatch.setattr(local, "set_direct", lambda *_: pytest.fail("It used direct I/O"))
     assert_identical(jaxckpt.restore(tmp_path), STATE)
 
 
@@ -147,7 +147,7 @@ def test_macos_flushes_the_drives_cache_where_it_can(monkeypatch, supported):
         patch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
         patch.setattr(fcntl, "fcntl", control)
         patch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
-        system.flush(99)
+        local.flush(99)
     assert calls == (["full"] if supported else ["full", "plain"])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt.tree.regions import Region, Shape
+from jaxckpt.tree.outline import Region, Shape
 
 Read = Callable[[Region], np.ndarray]
 """Returns part of the array as float64."""

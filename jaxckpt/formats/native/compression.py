@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from jaxckpt.formats.native.table import BLOCK
+from jaxckpt.formats.native.manifest import BLOCK
 
 _SPLIT_ITEMSIZES = (2, 4, 8, 16)
 _SAMPLE = 2048

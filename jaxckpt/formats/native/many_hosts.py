@@ -4,7 +4,9 @@ Each process numbers the arrays inside a `PerProcess` after the shared ones, as 
 the checkpoint they follow each other, process by process.
 """
 
+import contextlib
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +14,30 @@ import numpy as np
 
 from jaxckpt import context
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.native.piece_locations import PieceLocations
-from jaxckpt.formats.native.table import Table
-from jaxckpt.formats.native.visibility import becomes_visible
+from jaxckpt.formats.native.manifest import Table
+from jaxckpt.formats.native.writer import PieceLocations
+from jaxckpt.hosts.meeting import TIMEOUT
 from jaxckpt.sources.fingerprints import sort_key
 from jaxckpt.stores import Store
 from jaxckpt.tree.encoding import EncodedTree, decode_tree, encode_tree
 from jaxckpt.tree.outline import Child, Node, fold, walk, with_children
+
+_VISIBLE_WITHIN = 75.0
+"""By default, NFS remembers for up to 60 seconds that a name was absent."""
+
+
+def becomes_visible(store: Store, name: str) -> bool:
+    """Tell whether a file that process 0 sees shows here in time."""
+    deadline = time.monotonic() + min(_VISIBLE_WITHIN, TIMEOUT.value)
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            store.get(name)
+            return True
+        if time.monotonic() > deadline:
+            return False
+        context.pulse()
+        time.sleep(0.1)
+        store.refresh()
 
 
 def check_shared_folder(store: Store, marker: str) -> None:

@@ -14,15 +14,13 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxckpt import context
-from jaxckpt.formats.native.table import ALIGNMENT, Table
+from jaxckpt.formats.native.manifest import ALIGNMENT, Table
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.sources.fingerprints import fingerprints
 from jaxckpt.stores.buffers import padded
-from jaxckpt.tree.encoding import EncodedTree, check_depth, encode_tree
+from jaxckpt.tree.encoding import EncodedTree, check_depth, encode_tree, encode_value
 from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Grid, Shape, from_slices
-from jaxckpt.tree.values import encode_value
+from jaxckpt.tree.outline import ArraySpec, Grid, Shape, from_slices
 
 PIECE = 32 << 20
 """The most bytes in a piece."""

@@ -4,24 +4,96 @@ A piece of the base that has the same bytes as a new piece is called its twin.
 """
 
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from jaxckpt import context
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.formats.native import manifest, plan, segments
-from jaxckpt.formats.native.leftovers import Leftovers
-from jaxckpt.formats.native.manifest import DataFile, Manifest
-from jaxckpt.formats.native.piece_locations import PieceLocations
+from jaxckpt.formats.native import manifest, plan, reader
+from jaxckpt.formats.native.manifest import (
+    ALIGNMENT,
+    CHECKSUM,
+    DataFile,
+    Manifest,
+    Table,
+    block_count,
+)
 from jaxckpt.formats.native.reader import SUSPECTS, NativeSource, suspect
-from jaxckpt.formats.native.table import ALIGNMENT, CHECKSUM, Table, block_count
-from jaxckpt.formats.native.writer import MOST_WORKERS, FileNames, blocks_of
+from jaxckpt.formats.native.writer import MOST_WORKERS, FileNames, PieceLocations, blocks_of
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store
 from jaxckpt.stores.buffers import padded
 from jaxckpt.text import some
 from jaxckpt.threads import cores, run_all
+from jaxckpt.tree.encoding import encode_value, pack
+from jaxckpt.tree.outline import Node, Outline, walk
+from jaxckpt.tree.paths import KeyPath
+
+_TAG = 8
+
+
+class Leftovers:
+    """Decides which files of a base a new tree may link, in a job of `processes`."""
+
+    def __init__(self, base: Manifest, new: Outline, processes: int) -> None:
+        self._base = base
+        self._places = base.locate()
+        self._new = new
+        self._processes = processes
+
+    def of_file(self, number: int, needed: np.ndarray) -> bytes | None:
+        """Return the tags of the leaves whose bytes a file holds beside some pieces, joined.
+
+        None means that the new tree lacks one of those, or that nobody knows which they are.
+        """
+        base = self._base
+        file = base.files[number]
+        earlier = file.leftovers if file.reused else b""
+        if earlier is None:
+            return None
+        tags = {earlier[start : start + _TAG] for start in range(0, len(earlier), _TAG)}
+        files, offsets, _ = self._places
+        pieces = np.flatnonzero(files == number)
+        # Equal pieces may be stored once, so it is the place that tells whether bytes are needed.
+        unneeded = pieces[~np.isin(offsets[pieces], offsets[needed])]
+        for array in set(base.table.arrays_of(unneeded).tolist()):
+            tags |= self._base_tags[array]
+        if tags and not tags <= self._new_tags:
+            return None
+        return b"".join(sorted(tags))
+
+    @cached_property
+    def _base_tags(self) -> dict[int, set[bytes]]:
+        return _tags(self._base.outline, self._processes)
+
+    @cached_property
+    def _new_tags(self) -> set[bytes]:
+        return set().union(*_tags(self._new, self._processes).values())
+
+
+def _tags(outline: Outline, processes: int) -> dict[int, set[bytes]]:
+    """Return a hash of each array's shape with each of its paths.
+
+    An array that has been cut short is another leaf. A process sees only its own value of a
+    `PerProcess`, under the key 0, so that key stands for every process that is still in the job.
+    """
+    found = defaultdict(set)
+    per_process: KeyPath | None = None
+    for path, child in walk(outline.root):
+        if per_process is not None and path[: len(per_process)] != per_process:
+            per_process = None
+        if isinstance(child, Node) and child.kind == "per_process":
+            per_process = path
+        elif isinstance(child, int):
+            keys = list(path)
+            if per_process is not None and keys[len(per_process)] in range(processes):
+                keys[len(per_process)] = 0
+            described = [encode_value(keys), outline.arrays[child].shape]
+            found[child].add(xxh3_64_digest(pack(described)))
+    return found
+
 
 _IN_USE = 0.5
 """A file is linked if this much of it is still needed. Otherwise its pieces are written anew."""
@@ -143,7 +215,7 @@ def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int
     failed_before = [position for position, name in enumerate(names) if name in SUSPECTS]
     firsts[failed_before] = 0
     stops[failed_before] = counts[failed_before]
-    parts = segments.for_blocks(old, pieces, firsts, stops, base.store.read_size)
+    parts = reader.for_blocks(old, pieces, firsts, stops, base.store.read_size)
     failing = base.failing_files(parts)
     SUSPECTS.difference_update(names[n] for n in failed_before if files[n] not in failing)
     return cut | failing

@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxckpt.formats.native import plan
 from jaxckpt.formats.native.manifest import Manifest, Stamp
-from jaxckpt.formats.native.piece_locations import PieceLocations
 from jaxckpt.formats.native.reader import NativeSource
 from jaxckpt.formats.native.reuse import in_linked_file
-from jaxckpt.formats.native.writer import FileNames, write_pieces
+from jaxckpt.formats.native.writer import FileNames, PieceLocations, write_pieces
 from jaxckpt.sources.transformed import TransformedSource
 from jaxckpt.tree.encoding import encode_tree
 from jaxckpt.tree.outline import leaves

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, ExistsError
 from jaxckpt.formats.orbax import folders, reader
-from jaxckpt.stores import open_store, system
+from jaxckpt.stores import local, open_store
 from jaxckpt.stores.listing import Folder
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -65,8 +65,8 @@ def publish(draft: Path, path: Path, overwrite: bool | None) -> None:
     """Give a draft its name, durably and in one step. What it replaces gets the draft's name."""
     for folder, _, names in os.walk(draft):
         for name in names:
-            system.flush_file(os.path.join(folder, name))
-        system.flush_folder(folder)
+            local.flush_file(os.path.join(folder, name))
+        local.flush_folder(folder)
     if check_path(path, overwrite, ()):
         draft.chmod(path.stat().st_mode)  # A private folder stays private.
         _exchange(draft, path, path)
@@ -79,7 +79,7 @@ def publish(draft: Path, path: Path, overwrite: bool | None) -> None:
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                 raise
             raise ExistsError(f"Another writer has taken {path}. Choose another path.") from None
-    system.flush_folder(str(path.parent))
+    local.flush_folder(str(path.parent))
 
 
 def _exchange(first: Path, second: Path, target: Path) -> None:

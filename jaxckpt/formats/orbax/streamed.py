@@ -18,7 +18,7 @@ from jaxckpt.formats.shared.nesting import nest
 from jaxckpt.sources.base import STREAM_BYTES, Source, batches
 from jaxckpt.stores import Store
 from jaxckpt.tree.dtypes import DType, is_numeric, native
-from jaxckpt.tree.regions import Grid, extent, slices
+from jaxckpt.tree.outline import Grid, extent, slices
 
 # These are Orbax's own settings. It can only merge databases that agree on them.
 _COMPRESSOR = {"id": "zstd", "level": 1}

@@ -45,7 +45,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.listing import Folder
-from jaxckpt.stores.replacing import draft_of
+from jaxckpt.stores.local import draft_of
 from jaxckpt.tree.outline import ArraySpec, Node
 
 _LONGEST_NAME = 65_000

@@ -18,11 +18,11 @@ from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.tree import encoding
 from jaxckpt.tree.dtypes import native
+from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 from jaxckpt.tree.foreign import decode_foreign, encode_foreign, without_content
 from jaxckpt.tree.outline import ArraySpec, Value, leaves
 from jaxckpt.tree.paths import KeyPath, key_text
 from jaxckpt.tree.private_text import with_digests
-from jaxckpt.tree.values import decode_value, encode_value, pack, unpack
 
 PREFIX = b"jaxckpt/1:"
 

@@ -15,8 +15,17 @@ from jaxckpt.hosts.all_gather import all_gather
 from jaxckpt.sources.base import Facts, Request, Source, SourceView
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.tree.foreign import Foreign
-from jaxckpt.tree.outline import ArraySpec, leaves
-from jaxckpt.tree.regions import Region, Shape, extent, from_slices, overlap, slices, whole
+from jaxckpt.tree.outline import (
+    ArraySpec,
+    Region,
+    Shape,
+    extent,
+    from_slices,
+    leaves,
+    overlap,
+    slices,
+    whole,
+)
 
 
 @contextlib.contextmanager

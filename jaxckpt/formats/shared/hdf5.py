@@ -17,7 +17,7 @@ from jaxckpt.sources.omissions import Omission, stray_bytes
 from jaxckpt.sources.parser_errors import declared
 from jaxckpt.stores.base import FileReader
 from jaxckpt.text import printable
-from jaxckpt.tree.regions import Region, extent, slices, whole
+from jaxckpt.tree.outline import Region, extent, slices, whole
 
 _MOST_SOFT_LINKS = 16
 _BUILT_IN = frozenset({1, 2, 3, 4, 5, 6, 32000})

@@ -4,8 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.formats.shared.json_files import leads_outside, outside, read_json
+from jaxckpt.stores import Store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable, some
 
@@ -95,3 +96,19 @@ def known_as(name: str, used: Iterable[str]) -> str | None:
     is_twin = (model_of(name) or "").partition(".")[0] in stems
     is_usual = not is_adapter and _OTHER_FORMS.fullmatch(name)
     return "the model in another form" if is_twin or is_usual else None
+
+
+def quantisation_scheme(folder: Store) -> str | None:
+    """Return the scheme that a model's config names, if it has a config that names one."""
+    config = None
+    # The weights are sound without their config, and their names show most schemes too.
+    with contextlib.suppress(OSError, CheckpointError):
+        config = read_json(folder.child("config.json"))
+    if not isinstance(config, dict):
+        return None
+    # A model of several parts may have quantised one alone.
+    for part in (config, *config.values()):
+        settings = part.get("quantization_config") if isinstance(part, dict) else None
+        if isinstance(settings, dict) and isinstance(settings.get("quant_method"), str):
+            return settings["quant_method"][:40]
+    return None

@@ -13,9 +13,9 @@ from jaxckpt.sources.padding import with_zero_padding
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.text import count, text_table
 from jaxckpt.tree.dtypes import DType
+from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.outline import ArraySpec, Node, Outline, Value, fold, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, label
-from jaxckpt.tree.values import decode_value
 
 
 class NamedLeaf(NamedTuple):

@@ -18,9 +18,8 @@ from jaxckpt.sources.parser_errors import declared, parsing
 from jaxckpt.stores.base import FileReader, Range
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, little_endian
-from jaxckpt.tree.encoding import require
+from jaxckpt.tree.encoding import decode_dtype, require
 from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.values import decode_dtype
 
 ARRAY, COMPLEX, SCALAR, _TUPLE = 1, 2, 3, 4
 CHUNKED = "__msgpack_chunked_array__"

@@ -22,7 +22,7 @@ from jaxckpt.sources.parser_errors import declared
 from jaxckpt.stores import tensorstore_access
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
-from jaxckpt.tree.regions import Region, extent, slices, whole
+from jaxckpt.tree.outline import Region, extent, slices, whole
 
 DATABASE = "manifest.ocdbt"
 """With this file, the arrays are keys of one OCDBT database, and not folders."""

@@ -17,8 +17,7 @@ from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.formats.shared.zarr import Arrays
 from jaxckpt.sources.lazy import Lazy, in_memory, new_array, unreadable
 from jaxckpt.sources.parser_errors import declared
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, extent, slices, whole
+from jaxckpt.tree.outline import ArraySpec, Region, extent, slices, whole
 
 _OF_ZARR = frozenset({
     "blosc", "bytes", "crc32c", "endian", "gzip", "sharding_indexed", "transpose", "vlen-bytes",

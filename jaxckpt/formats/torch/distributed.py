@@ -35,8 +35,7 @@ from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.sections import Section
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import naturals, require
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, extent
+from jaxckpt.tree.outline import ArraySpec, Region, extent
 
 _METADATA = ".metadata"
 _FILE_OF_A_RANK = re.compile(r"__(\d{1,9})(\.metadata|_\d+\.distcp)")

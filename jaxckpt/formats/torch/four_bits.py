@@ -8,8 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxckpt.sources.lazy import Lazy, new_array
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, Shape, extent, whole
+from jaxckpt.tree.outline import ArraySpec, Region, Shape, extent, whole
 
 NAME = "float4_e2m1fn_x2"
 DTYPE = np.dtype(ml_dtypes.float4_e2m1fn)

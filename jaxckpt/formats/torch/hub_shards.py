@@ -22,7 +22,7 @@ from jaxckpt.stores.base import FileReader, Store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable, size
 from jaxckpt.tree.encoding import naturals, require
-from jaxckpt.tree.regions import Region
+from jaxckpt.tree.outline import Region
 
 _OFFSETS = "DCP_SHARDING_INFO"
 _OF_A_RANK = re.compile(

@@ -19,11 +19,10 @@ from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import declared
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType
-from jaxckpt.tree.encoding import naturals, require
+from jaxckpt.tree.encoding import decode_dtype, naturals, require
+from jaxckpt.tree.outline import Region
 from jaxckpt.tree.paths import label
 from jaxckpt.tree.record import Origin, Record
-from jaxckpt.tree.regions import Region
-from jaxckpt.tree.values import decode_dtype
 
 _STORAGES = {
     "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4", "Long": "i8",

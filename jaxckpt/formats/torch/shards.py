@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxckpt.sources.lazy import Lazy, new_array, unreadable
 from jaxckpt.tree.encoding import require
-from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.regions import Region, Shape, extent, overlap, relative, slices, whole
+from jaxckpt.tree.outline import ArraySpec, Region, Shape, extent, overlap, relative, slices, whole
 
 
 def region_at(corner: Shape, shape: Shape) -> Region:

@@ -27,9 +27,8 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import declared, parsing
-from jaxckpt.tree.encoding import naturals
+from jaxckpt.tree.encoding import decode_value, naturals
 from jaxckpt.tree.outline import Node, Value, fold
-from jaxckpt.tree.values import decode_value
 
 _FORMATS = [one.FORMAT for one in (safetensors, torch, flax, keras, npz, equinox, npy, hdf5)]
 _CANDIDATES = COMPOUND | {bytes, ByteString, Blob}
