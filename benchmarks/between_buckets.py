@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxckpt
 from benchmarks.convert_memory import workload
-from jaxckpt.formats.shared.folders import files_under
+from jaxckpt.containers.folders import files_under
 from jaxckpt.stores import open_store
 from jaxckpt.stores.listing import Folder
 

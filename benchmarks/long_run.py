@@ -22,8 +22,8 @@ from benchmarks.distant_server import DistantServer, settings
 from benchmarks.method import peak_memory
 from benchmarks.report import markdown
 from jaxckpt.devices.uploads import Uploader
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import open_store
-from jaxckpt.threads import run_all
 
 STATE = {"w": np.ones(1024, "f4")}
 RULES = {"3 and the best": {"keep_last": 3, "keep_best": ("loss", "min")}, "all": {}}

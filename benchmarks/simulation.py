@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.report import markdown
-from jaxckpt.formats.native import manifest, many_hosts, plan
-from jaxckpt.formats.native.manifest import ALIGNMENT, CHECKSUM, block_count
-from jaxckpt.formats.native.writer import PieceLocations
+from jaxckpt.native import manifest, many_hosts, plan
+from jaxckpt.native.manifest import ALIGNMENT, CHECKSUM, block_count
+from jaxckpt.native.write import PieceLocations
 from jaxckpt.stores import names
 from jaxckpt.stores.buffers import padded
 from jaxckpt.text import size

@@ -10,7 +10,7 @@ def __getattr__(name: str) -> object:
 
     find, _, names = lazy_loader.attach_stub(__name__, __file__)
     if name not in (*names, "__all__"):
-        from jaxckpt.operations.habits import PACKAGE_ATTRIBUTES
+        from jaxckpt.api.counterparts import PACKAGE_ATTRIBUTES
 
         if name in PACKAGE_ATTRIBUTES:
             raise AttributeError(f"jaxckpt has no {name}. {PACKAGE_ATTRIBUTES[name]}")

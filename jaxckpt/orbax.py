@@ -7,15 +7,15 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from jaxckpt import context
+from jaxckpt.api.inspect import inspect
+from jaxckpt.api.registry import OWN
+from jaxckpt.api.restore import restore
+from jaxckpt.api.save import PreparedSave
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.formats.orbax import handlers
 from jaxckpt.hosts.meeting import meet
-from jaxckpt.operations.background import SaveFuture
-from jaxckpt.operations.registry import OWN
-from jaxckpt.operations.restoring import restore
-from jaxckpt.operations.saving import PreparedSave
-from jaxckpt.reports.inspecting import inspect
+from jaxckpt.runtime import context
+from jaxckpt.runtime.save_queue import SaveFuture
 from jaxckpt.sources.live import SnapshotMemory, state_to_save
 from jaxckpt.stores import open_store
 from jaxckpt.stores.destination import Destination

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from jaxckpt.operations import registry
+from jaxckpt.api import registry
 from tests.processes import REPOSITORY
 
 MODULES = {
@@ -62,7 +62,7 @@ def test_only_stores_and_sources_ask_for_their_classes():
 
 
 def test_only_the_registry_compares_the_names_of_formats():
-    assert offenders(compares_a_format, "jaxckpt.operations.registry") == []
+    assert offenders(compares_a_format, "jaxckpt.api.registry") == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from jaxckpt.threads import Spare, run_all
+from jaxckpt.runtime.threads import Spare, run_all
 
 
 def test_nested_calls_share_their_spare_threads_and_give_them_back():

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from jaxckpt.api.leaves import is_legacy
+from jaxckpt.api.opening import reading
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import duration, number
 from jaxckpt.cli.steps import notice, whole_run
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.errors import MismatchError, NotFoundError
 from jaxckpt.legacy.format import as_model
-from jaxckpt.operations.opening import reading
-from jaxckpt.reports.leaves import is_legacy
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.steps import Kind
 from jaxckpt.sources.base import Source

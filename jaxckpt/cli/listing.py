@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt.api.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
+from jaxckpt.api.opening import reading, run_state
+from jaxckpt.api.statistics import Statistics, measure_leaves
 from jaxckpt.cli import rows, runs, steps, sweeps
 from jaxckpt.cli.output import as_typed, number, say, say_json
 from jaxckpt.cli.tables import Column, fits, table, terminal_width
@@ -11,9 +14,6 @@ from jaxckpt.errors import NotFoundError, UnsupportedError
 from jaxckpt.legacy.arrays.roles import not_among, other_arrays, parameter_rows, parameter_values
 from jaxckpt.legacy.format import as_model, model_of
 from jaxckpt.legacy.model import Model
-from jaxckpt.operations.opening import reading, run_state
-from jaxckpt.reports.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
-from jaxckpt.reports.statistics import Statistics, measure_leaves
 from jaxckpt.runfolder.state import Reach
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public

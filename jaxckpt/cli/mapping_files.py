@@ -5,8 +5,8 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any
 
+from jaxckpt.containers.json_files import read_bytes
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.formats.shared.json_files import read_bytes
 from jaxckpt.mapping.table import From
 from jaxckpt.text import printable, typed_lines, without_secrets
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
+from jaxckpt.api import diff
+from jaxckpt.api.verify import damage_error, examine
 from jaxckpt.cli.output import duration, number, plain, say, say_json
 from jaxckpt.cli.steps import as_json
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.devices.memory import memory
 from jaxckpt.errors import CorruptError
-from jaxckpt.reports import diffing
-from jaxckpt.reports.verifying import damage_error, examine
 from jaxckpt.sources.base import Damage
 from jaxckpt.sources.omissions import listed
 from jaxckpt.text import size
@@ -20,14 +20,14 @@ from jaxckpt.tree.paths import format_path
 
 def show_diff(a: str, b: str, *, json: bool) -> bool:
     """Print every change, and tell whether there is one."""
-    found = diffing.diff(a, b)
+    found = diff.diff(a, b)
     if json:
         fields = {key: value for key, value in plain(found).items() if value or key != "left_out"}
         say_json({"equal": not found, **fields})
         return bool(found)
     if changes := found.changes:
         leaves = Column("leaf", [one.path or "(the root)" for one in changes])
-        what = Column("change", list(map(diffing.what_changed, changes)))
+        what = Column("change", list(map(diff.what_changed, changes)))
         amounts = {
             "differ": [f"{one.count:,} of {one.size:,}" if one.count else "" for one in changes],
             "max": [number(one.max_abs, 3) for one in changes],
@@ -36,7 +36,7 @@ def show_diff(a: str, b: str, *, json: bool) -> bool:
             "infs": [number(one.infs or None) for one in changes],
         }
         say(table(leaves, [what], [Column(*item, right=True) for item in amounts.items()]), "")
-    say(diffing.headline(found), *listed(found.left_out, "Not compared"))
+    say(diff.headline(found), *listed(found.left_out, "Not compared"))
     return bool(found)
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt.reports.leaves import Leaf
+from jaxckpt.api.leaves import Leaf
 from jaxckpt.tree.paths import KeyPath, format_path, label, split_names
 
 

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from jaxckpt import limits
+from jaxckpt.api.leaves import brief, natural_order
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import number, say, say_json
 from jaxckpt.cli.steps import bytes_on_disk
 from jaxckpt.cli.sweeps import Sweep, short_names
 from jaxckpt.cli.tables import Column, table
-from jaxckpt.reports.leaves import brief, natural_order
 from jaxckpt.run import retention
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.journal import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS_AND_ORBAXS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step, metrics_of
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import open_store
 from jaxckpt.text import count, printable, size, some
-from jaxckpt.threads import run_all
 from jaxckpt.tree.describe import differing_keys
 from jaxckpt.tree.paths import KeyPath, label
 

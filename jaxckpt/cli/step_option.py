@@ -2,9 +2,9 @@
 
 import re
 
+from jaxckpt.api.opening import run_state
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.errors import NotFoundError, UnsupportedError
-from jaxckpt.operations.opening import run_state
 from jaxckpt.run import retention
 from jaxckpt.run.run import Run
 from jaxckpt.runfolder.state import Reach, RunState

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from jaxckpt.api.opening import run_state
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.cli.output import as_typed, duration, number, say, say_json
 from jaxckpt.cli.tables import Column, table
+from jaxckpt.containers.folders import files_under
 from jaxckpt.errors import CorruptError
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.shared.folders import files_under
-from jaxckpt.operations.opening import run_state
+from jaxckpt.native import manifest
 from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import OURS_AND_ORBAXS, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, Step, metrics_of

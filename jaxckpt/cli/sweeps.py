@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jaxckpt.api.leaves import natural_order
+from jaxckpt.api.opening import run_state
 from jaxckpt.errors import CheckpointError
-from jaxckpt.operations.opening import run_state
-from jaxckpt.reports.leaves import natural_order
 from jaxckpt.runfolder.journal import FOLDER
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import open_store
 from jaxckpt.text import without_secrets
-from jaxckpt.threads import run_all
 
 _DEPTH = 2
 """Runs are looked for this far down, as in `sweep/a/checkpoints`."""

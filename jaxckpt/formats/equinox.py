@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxckpt import limits
+from jaxckpt.containers import npy
+from jaxckpt.containers.json_files import parse_json
+from jaxckpt.containers.signatures import NPY
 from jaxckpt.errors import CheckpointError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import npy
-from jaxckpt.formats.shared.json_files import parse_json
-from jaxckpt.formats.shared.signatures import NPY
 from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource
 from jaxckpt.sources.omissions import stray_bytes
 from jaxckpt.sources.parser_errors import parsing

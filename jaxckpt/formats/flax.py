@@ -9,10 +9,11 @@ from typing import Any
 
 import msgpack
 
+from jaxckpt.containers import messagepack
+from jaxckpt.containers.messagepack import ARRAY, CHUNKED, COMPLEX, SCALAR
 from jaxckpt.formats import t5x
-from jaxckpt.formats.format import Author, Format
-from jaxckpt.formats.shared import embedded_outline, messagepack
-from jaxckpt.formats.shared.leaf_names import (
+from jaxckpt.formats.exports import embedded_outline
+from jaxckpt.formats.exports.leaf_names import (
     NamedLeaf,
     NamingRules,
     bytes_of,
@@ -21,7 +22,7 @@ from jaxckpt.formats.shared.leaf_names import (
     refuse,
     texts,
 )
-from jaxckpt.formats.shared.messagepack import ARRAY, CHUNKED, COMPLEX, SCALAR
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import SecondReading, TreeSource, unreadable
 from jaxckpt.sources.parser_errors import parsing

@@ -2,8 +2,8 @@
 
 import contextlib
 
+from jaxckpt.containers import signatures
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import signatures
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
@@ -11,7 +11,7 @@ from jaxckpt.text import printable
 
 
 def _open(file: FileReader) -> TreeSource:
-    from jaxckpt.formats.shared.hdf5 import Hdf5File
+    from jaxckpt.containers.hdf5 import Hdf5File
 
     with parsing(file):
         found = Hdf5File(file.stream, printable(file))

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxckpt import limits
+from jaxckpt.containers import zarr
+from jaxckpt.containers.folders import unread_entries
+from jaxckpt.containers.json_files import outside, read_json
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.formats.shared import zarr
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.json_files import outside, read_json
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing

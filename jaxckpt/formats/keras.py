@@ -8,17 +8,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import signatures, weight_index, zips
-from jaxckpt.formats.shared.json_files import (
+from jaxckpt.containers import signatures, zips
+from jaxckpt.containers.json_files import (
     LISTING_BYTES,
     missing,
     parse_json,
     read_json,
     require_beside,
 )
-from jaxckpt.formats.shared.nesting import Keys, nest, split_name
+from jaxckpt.errors import CheckpointError
+from jaxckpt.formats.conventions import weight_index
+from jaxckpt.formats.format import Format
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import parsing
@@ -26,6 +26,7 @@ from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.sections import Section
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import require
+from jaxckpt.tree.nesting import Keys, nest, split_name
 
 INDEX = ".weights.json"
 _WEIGHTS = re.compile(r"model(_\d+)?\.weights\.h5")
@@ -46,7 +47,7 @@ def _is_weights(file: FileReader) -> bool:
     may_be = _VARS.encode() in file.head or file.name.lower().endswith(".weights.h5")
     if not may_be or signatures.kind_of(file.head) != "hdf5":
         return False
-    from jaxckpt.formats.shared.hdf5 import Hdf5File
+    from jaxckpt.containers.hdf5 import Hdf5File
 
     with (
         contextlib.suppress(CheckpointError),  # The reader of HDF5 will say what is wrong.
@@ -130,7 +131,7 @@ def _joined(
 
     Each file must hold the groups that are listed for it. The files stay open, on the stack.
     """
-    from jaxckpt.formats.shared.hdf5 import Hdf5File
+    from jaxckpt.containers.hdf5 import Hdf5File
 
     values: dict[Keys, Any] = {}
     left_out: list[Omission] = []

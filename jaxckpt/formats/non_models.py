@@ -2,8 +2,8 @@
 
 import re
 
+from jaxckpt.containers.signatures import is_pointer
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
-from jaxckpt.formats.shared.signatures import is_pointer
 
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|\?xml|!--|[a-z][a-z\d]*[\s>])", re.I)
 _OTHER_FILES = {

@@ -1,7 +1,7 @@
 """NumPy's npy file: a single array."""
 
+from jaxckpt.containers import npy, signatures
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import npy, signatures
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import stray_bytes
 from jaxckpt.sources.parser_errors import parsing

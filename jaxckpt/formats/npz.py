@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt.containers import npy
+from jaxckpt.containers.json_files import leads_outside
+from jaxckpt.containers.signatures import NPY
+from jaxckpt.containers.zips import Member, check_member, extent, open_archive, unread
 from jaxckpt.errors import CheckpointError, UnsupportedError
+from jaxckpt.formats.exports import embedded_outline
+from jaxckpt.formats.exports.leaf_names import NamingRules, bytes_of, name_leaves, spec_of, texts
 from jaxckpt.formats.format import Author, Format
-from jaxckpt.formats.shared import embedded_outline, npy
-from jaxckpt.formats.shared.json_files import leads_outside
-from jaxckpt.formats.shared.leaf_names import NamingRules, bytes_of, name_leaves, spec_of, texts
-from jaxckpt.formats.shared.signatures import NPY
-from jaxckpt.formats.shared.zips import Member, check_member, extent, open_archive, unread
 from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource

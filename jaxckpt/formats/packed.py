@@ -10,13 +10,13 @@ from typing import NoReturn
 
 import numpy as np
 
+from jaxckpt.containers import messagepack, npy, zips
+from jaxckpt.containers.signatures import kind_of
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats import equinox, npz, refused, safetensors
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.shared import messagepack, npy, zips
-from jaxckpt.formats.shared.signatures import kind_of
 from jaxckpt.formats.torch import files as torch
+from jaxckpt.native import manifest
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores import names as own_names
 from jaxckpt.stores.base import FileReader, Range, Store

@@ -13,8 +13,8 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from jaxckpt import pickles
+from jaxckpt.containers.pickled_trees import Converter
 from jaxckpt.errors import CheckpointError
-from jaxckpt.formats.shared.inert_trees import Converter
 from jaxckpt.pickles import Absent, Global, Inert, Instance, Persistent
 from jaxckpt.pickles.arrays import to_numpy_scalar
 from jaxckpt.sources.lazy import Lazy, SecondReading, TreeSource, held, in_memory, unreadable

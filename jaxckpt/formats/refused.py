@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
+from jaxckpt.containers.signatures import kind_of
+from jaxckpt.containers.zips import open_archive
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared.signatures import kind_of
-from jaxckpt.formats.shared.zips import open_archive
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable

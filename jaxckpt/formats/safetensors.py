@@ -17,11 +17,11 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
+from jaxckpt.containers.json_files import parse_json
 from jaxckpt.errors import CheckpointError, ReplacedError, UnsupportedError
-from jaxckpt.formats.format import Author, Format
-from jaxckpt.formats.shared import embedded_outline, weight_index
-from jaxckpt.formats.shared.json_files import parse_json
-from jaxckpt.formats.shared.leaf_names import (
+from jaxckpt.formats.conventions import weight_index
+from jaxckpt.formats.exports import embedded_outline
+from jaxckpt.formats.exports.leaf_names import (
     NamedLeaf,
     NamingRules,
     bytes_of,
@@ -29,6 +29,7 @@ from jaxckpt.formats.shared.leaf_names import (
     spec_of,
     texts,
 )
+from jaxckpt.formats.format import Author, Format
 from jaxckpt.limits import Limit
 from jaxckpt.sources import strided
 from jaxckpt.sources.base import Source, batches

@@ -6,11 +6,11 @@ Flax's `save_checkpoint_multiprocess` does the same, with a text in each array's
 from collections.abc import Callable
 from typing import Any
 
+from jaxckpt.containers import messagepack
+from jaxckpt.containers.folders import unread_entries
+from jaxckpt.containers.zarr import Arrays
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import messagepack
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.zarr import Arrays
 from jaxckpt.sources.lazy import TreeSource, unreadable
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader

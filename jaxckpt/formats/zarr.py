@@ -2,18 +2,19 @@
 
 import re
 
+from jaxckpt.containers import zarr, zarr_nodes
+from jaxckpt.containers.folders import unread_entries
 from jaxckpt.errors import NotFoundError
 from jaxckpt.formats import jax_pytree
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.formats.format import Format
 from jaxckpt.formats.orbax import folders as orbax
-from jaxckpt.formats.shared import step_names, zarr, zarr_nodes
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.nesting import nest, split_name
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission, of_file
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
+from jaxckpt.tree.nesting import nest, split_name
 
 _MOST_LOOKS = 100
 _OWN_FILES = re.compile(r"\.z(array|attrs|group|metadata)|zarr\.json")

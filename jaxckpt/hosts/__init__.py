@@ -1,1 +1,6 @@
-"""The other processes of a job, and how they meet."""
+"""The other processes of a job under `jax.distributed`.
+
+They agree through the key-value store of JAX's coordination service (`coordination.py`), on which
+`meeting.py` builds rounds with a time limit that also pass errors on. Arrays never go that way:
+`all_gather.py` moves their bytes through the devices, once all are known to be coming.
+"""

@@ -16,10 +16,11 @@ from typing import Any
 
 import jax
 
-from jaxckpt import errors, threads
-from jaxckpt.context import ALONE, Meeting
+from jaxckpt import errors
 from jaxckpt.hosts.coordination import Board
 from jaxckpt.limits import Limit
+from jaxckpt.runtime import threads
+from jaxckpt.runtime.context import ALONE, Meeting
 from jaxckpt.text import some
 from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 

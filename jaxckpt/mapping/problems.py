@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxckpt.text import titled_text
-from jaxckpt.tree.misfits import TemplateMismatchError
+from jaxckpt.tree.mismatch_errors import TemplateMismatchError
 
 Problem = tuple[str, str]
 """The key of an entry, and what is wrong with it."""

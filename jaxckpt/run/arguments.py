@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.shared.step_names import LAST_STEP
+from jaxckpt.formats.conventions.step_names import LAST_STEP
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import as_metadata
 

@@ -3,14 +3,13 @@
 import errno
 from collections.abc import Sequence
 
-from jaxckpt import context
 from jaxckpt.errors import (
     CorruptError,
     MismatchError,
     NotFoundError,
     ReplacedError,
 )
-from jaxckpt.formats.native import manifest
+from jaxckpt.native import manifest
 from jaxckpt.run import pruning, retention
 from jaxckpt.run.opening import damage_in, no_such_step, own_step
 from jaxckpt.run.retention import Deletion
@@ -25,6 +24,7 @@ from jaxckpt.runfolder.state import (
     update_notes,
 )
 from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runtime import context
 from jaxckpt.stores import Store
 from jaxckpt.text import some
 

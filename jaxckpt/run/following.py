@@ -9,12 +9,12 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 
-from jaxckpt import context
-from jaxckpt.context import LOGGER
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.run.schedule import SigtermWatcher, exit_now, is_preempted, sleep_unless_preempted
 from jaxckpt.runfolder.state import Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runtime import context
+from jaxckpt.runtime.context import LOGGER
 from jaxckpt.stores import Store, names
 
 _SHORTEST_PAUSE = 0.05

@@ -10,10 +10,10 @@ import functools
 import operator
 import threading
 
-from jaxckpt import threads
 from jaxckpt.hosts.coordination import polling_pause
 from jaxckpt.hosts.meeting import JobMeeting, LeftError
 from jaxckpt.run.schedule import Action
+from jaxckpt.runtime import threads
 
 
 class JointActions:

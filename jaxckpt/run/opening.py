@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from jaxckpt.api.opening import open_source
 from jaxckpt.errors import (
     CorruptError,
     MismatchError,
@@ -9,8 +10,7 @@ from jaxckpt.errors import (
     ReplacedError,
     UnsupportedError,
 )
-from jaxckpt.formats.native.reader import NativeSource
-from jaxckpt.operations.opening import open_source
+from jaxckpt.native.read import NativeSource
 from jaxckpt.runfolder.state import NO_KINDS, OURS, Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, Step, find_damage
 from jaxckpt.stores import Store

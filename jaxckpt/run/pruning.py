@@ -22,10 +22,8 @@ import time
 from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from jaxckpt import context
-from jaxckpt.context import LOGGER, log_done
 from jaxckpt.errors import CheckpointError, CorruptError
-from jaxckpt.formats.native import manifest
+from jaxckpt.native import manifest
 from jaxckpt.run import retention
 from jaxckpt.run.retention import Deletion, KeepRules, Plan
 from jaxckpt.runfolder import passed_over
@@ -41,10 +39,12 @@ from jaxckpt.runfolder.state import (
     update_notes,
 )
 from jaxckpt.runfolder.steps import DAMAGE_MARK, Kind, Metrics, Step, metrics_of, saves_among
+from jaxckpt.runtime import context
+from jaxckpt.runtime.context import LOGGER, log_done
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
 from jaxckpt.text import printable, without_secrets
-from jaxckpt.threads import run_all
 
 UNSCORED_WORTH_A_WARNING = 10
 TRIM_DRAFT = "trim"

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxckpt import context
+from jaxckpt.api.restore import RestoreOptions, restore_and_warn
 from jaxckpt.errors import (
     CorruptError,
     MismatchError,
@@ -14,13 +14,13 @@ from jaxckpt.errors import (
     UnsupportedError,
     warn,
 )
-from jaxckpt.formats.shared import step_names
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.hosts.meeting import meet
-from jaxckpt.operations.restoring import RestoreOptions, restore_and_warn
 from jaxckpt.run.step_save import NO_STEP, Position
 from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import Newest, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, note_damage
+from jaxckpt.runtime import context
 from jaxckpt.stores import Store
 from jaxckpt.text import printable, some
 

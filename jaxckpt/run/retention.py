@@ -22,8 +22,8 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
 from jaxckpt.errors import CorruptError, UnsupportedError, warn
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.formats.orbax import records
-from jaxckpt.formats.shared import step_names
 from jaxckpt.run.arguments import as_count
 from jaxckpt.runfolder import history
 from jaxckpt.runfolder.journal import (

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, SupportsIndex,
 
 import numpy as np
 
-from jaxckpt.context import progress
+from jaxckpt.api.argument_errors import explains_slips
+from jaxckpt.api.counterparts import RUN_ATTRIBUTES
+from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import this_process
-from jaxckpt.operations.habits import RUN_ATTRIBUTES
-from jaxckpt.operations.restoring import RestoreOptions
-from jaxckpt.operations.slips import explains_slips
 from jaxckpt.run import editing, following, retention, trimming
 from jaxckpt.run.arguments import as_floats, as_step
 from jaxckpt.run.joint_actions import JointActions
@@ -29,6 +28,7 @@ from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.journal import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind
+from jaxckpt.runtime.context import progress
 from jaxckpt.stores import NO_LISTING, Location, Store, open_store
 from jaxckpt.stores.locations import HasFolder, check_location
 from jaxckpt.text import printable

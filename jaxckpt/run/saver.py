@@ -15,13 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxckpt import context, threads
+from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.errors import CorruptError, MismatchError, UnsupportedError, warn
-from jaxckpt.formats.native.commit import Commit
-from jaxckpt.formats.native.plan import plan_save
 from jaxckpt.hosts.meeting import meet, this_process
-from jaxckpt.operations.background import QUEUE, SaveFuture
-from jaxckpt.operations.restoring import RestoreOptions
+from jaxckpt.native.commit import Commit
+from jaxckpt.native.plan import plan_save
 from jaxckpt.run import editing, reporting, resuming, retention
 from jaxckpt.run.arguments import as_floats, as_step_metadata, has_metric
 from jaxckpt.run.pruning import UNSCORED_WORTH_A_WARNING, PruningReport
@@ -39,6 +37,8 @@ from jaxckpt.run.step_save import (
 )
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Kind, note_damage
+from jaxckpt.runtime import context, threads
+from jaxckpt.runtime.save_queue import QUEUE, SaveFuture
 from jaxckpt.sources.live import Snapshot, SnapshotMemory, state_to_save
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.destination import Destination

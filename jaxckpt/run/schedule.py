@@ -22,7 +22,7 @@ import jax
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.coordination import Board
 from jaxckpt.run.arguments import as_count
-from jaxckpt.threads import get_c_handler, on_main_thread, set_c_handler
+from jaxckpt.runtime.threads import get_c_handler, on_main_thread, set_c_handler
 
 EXIT_STATUS = 128 + signal.SIGTERM
 _ASK_EVERY = 0.25

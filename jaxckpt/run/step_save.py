@@ -14,13 +14,11 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxckpt import context
-from jaxckpt.context import log_done
 from jaxckpt.errors import CheckpointError, CorruptError, ExistsError, MismatchError
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.commit import Commit, Draft
-from jaxckpt.formats.native.manifest import Manifest, Stamp
-from jaxckpt.formats.native.plan import SavePlan
+from jaxckpt.native import manifest
+from jaxckpt.native.commit import Commit, Draft
+from jaxckpt.native.manifest import Manifest, Stamp
+from jaxckpt.native.plan import SavePlan
 from jaxckpt.run import pruning, reporting, retention
 from jaxckpt.run.opening import damage_in
 from jaxckpt.run.pruning import PruningReport, RivalDetector, stop_trims
@@ -37,6 +35,8 @@ from jaxckpt.runfolder.state import (
     rival_step,
 )
 from jaxckpt.runfolder.steps import Kind, Step, as_saved, scores_of, write_damage_marks
+from jaxckpt.runtime import context
+from jaxckpt.runtime.context import log_done
 from jaxckpt.sources.live import Snapshot
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace, only_if_absent

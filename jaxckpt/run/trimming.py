@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from jaxckpt.context import log_done
 from jaxckpt.errors import (
     CheckpointError,
     ExistsError,
@@ -14,14 +13,16 @@ from jaxckpt.errors import (
     ReplacedError,
     UnsupportedError,
 )
-from jaxckpt.formats.native import manifest, trimming
-from jaxckpt.formats.native.commit import Commit
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.native import manifest
+from jaxckpt.native.commit import Commit
+from jaxckpt.native.read import NativeSource
+from jaxckpt.native.trim import write_trimmed
 from jaxckpt.run import pruning
 from jaxckpt.run.opening import no_such_step, own_step
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.runfolder.steps import Step
-from jaxckpt.sources.transformed import TransformedSource
+from jaxckpt.runtime.context import log_done
+from jaxckpt.sources.views import TransformedSource
 from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
 from jaxckpt.tree.outline import walk
@@ -84,7 +85,7 @@ def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
         commit = Commit(Destination(step.folder, beside_others=True), intent.name, sweeps=False)
         try:
             commit.begin()
-            new, remaining = trimming.write_trimmed(source, kept, intent.name)
+            new, remaining = write_trimmed(source, kept, intent.name)
             _publish(state, step, commit, new)
         except BaseException:
             commit.abort()

@@ -20,12 +20,12 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
 
 from jaxckpt.errors import CheckpointError, ReplacedError
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.commit import ABANDONED_AFTER
-from jaxckpt.formats.shared.step_names import LAST_STEP
+from jaxckpt.formats.conventions.step_names import LAST_STEP
+from jaxckpt.native import manifest
+from jaxckpt.native.commit import ABANDONED_AFTER
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
-from jaxckpt.threads import run_all
 from jaxckpt.tree.encoding import decode_value, encode_value, pack, require
 
 FOLDER = ".history"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxckpt.errors import CheckpointError, CorruptError, NotFoundError
-from jaxckpt.formats.native import manifest
+from jaxckpt.native import manifest
 from jaxckpt.runfolder.journal import FOLDER
 from jaxckpt.runfolder.state import Newest, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Step

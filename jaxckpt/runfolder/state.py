@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxckpt.errors import CorruptError, ExistsError, ReplacedError, UnsupportedError
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.shared.step_names import StepName
+from jaxckpt.formats.conventions.step_names import StepName
+from jaxckpt.native import manifest
 from jaxckpt.runfolder.journal import (
     FOLDER,
     SETTINGS_FILE,
@@ -42,9 +42,9 @@ from jaxckpt.runfolder.steps import (
     scores_of,
     write_notes,
 )
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import Entry
-from jaxckpt.threads import run_all
 from jaxckpt.tree.encoding import pack
 
 NAMES_FOR_EACH_SAVE = 500

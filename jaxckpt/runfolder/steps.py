@@ -20,13 +20,13 @@ import numpy as np
 
 from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, CorruptError, ReplacedError, UnsupportedError
-from jaxckpt.formats.native import manifest, plan
-from jaxckpt.formats.native.manifest import Manifest
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.formats.conventions import step_names
+from jaxckpt.formats.conventions.step_names import StepName
 from jaxckpt.formats.orbax import folders as orbax
 from jaxckpt.formats.orbax import records
-from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.shared.step_names import StepName
+from jaxckpt.native import manifest, plan
+from jaxckpt.native.manifest import Manifest
+from jaxckpt.native.read import NativeSource
 from jaxckpt.runfolder.journal import LAST_TURN, Journal, StoredRules, is_writer_alive
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry
@@ -390,7 +390,8 @@ def refuse_dead_link(path: str) -> None:
 
 def _is_flaxs(head: bytes) -> bool:
     """Tell by its first bytes whether a file is one of Flax's, and no export of ours."""
-    from jaxckpt.formats.shared import embedded_outline, messagepack
+    from jaxckpt.containers import messagepack
+    from jaxckpt.formats.exports import embedded_outline
 
     return messagepack.begins(head) and embedded_outline.PREFIX not in head
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxckpt import context
 from jaxckpt.errors import CorruptError, MismatchError, ReplacedError, UnsupportedError
+from jaxckpt.runtime import context
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import ArraySpec, Grid, Outline, Region, Value, extent

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from jaxckpt import context
 from jaxckpt.errors import MismatchError
+from jaxckpt.runtime import context
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.padding import with_zero_padding
 from jaxckpt.stores.buffers import as_bytes

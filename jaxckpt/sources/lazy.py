@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from jaxckpt import context, limits
+from jaxckpt import limits
 from jaxckpt.errors import CheckpointError, UnsupportedError
+from jaxckpt.runtime import context
+from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, batches, size_of
 from jaxckpt.sources.parser_errors import parsing
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.buffers import aligned
 from jaxckpt.text import printable
-from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import DType
 from jaxckpt.tree.foreign import Foreign, SecondTree, second_root

@@ -11,17 +11,17 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxckpt import context
-from jaxckpt.context import Meeting
 from jaxckpt.devices import transfers
 from jaxckpt.devices.layouts import layout_of, processes_of, special_memory
 from jaxckpt.devices.transfers import Download, Downloads, is_whole_here
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.hosts.meeting import lacks_coordination
+from jaxckpt.runtime import context
+from jaxckpt.runtime.context import Meeting
+from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import Facts, Request, Source, batches, size_of
 from jaxckpt.stores.buffers import PAGE, aligned, padded
 from jaxckpt.text import printable
-from jaxckpt.threads import cores, run_all
 from jaxckpt.tree.describe import as_metadata, describe
 from jaxckpt.tree.encoding import decode_value, encode_dtype, encode_value
 from jaxckpt.tree.outline import (

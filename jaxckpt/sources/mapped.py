@@ -14,11 +14,11 @@ from jaxckpt.mapping.copies import Need, Slab, plan_fills, plan_slabs
 from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
 from jaxckpt.mapping.problems import refuse
 from jaxckpt.mapping.via import apply_via
+from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, SourceView, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.strided import WORTH_SKIPPING
 from jaxckpt.sources.transposing import copy_into
-from jaxckpt.threads import cores, run_all
 from jaxckpt.tree import fitting
 from jaxckpt.tree.dtypes import DType, cast, is_floating
 from jaxckpt.tree.flat_names import with_either_naming

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt import context
 from jaxckpt.devices.transfers import HOST_BUDGET, moving_bytes
 from jaxckpt.hosts.all_gather import all_gather
+from jaxckpt.runtime import context
 from jaxckpt.sources.base import (
     STREAM_BYTES,
     AllStartAgainError,

@@ -20,6 +20,7 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.runtime.threads import cores
 from jaxckpt.stores import names
 from jaxckpt.stores.base import (
     Bytes,
@@ -33,7 +34,6 @@ from jaxckpt.stores.base import (
     changed,
 )
 from jaxckpt.stores.buffers import PAGE, Pool, address, padded
-from jaxckpt.threads import cores
 
 if sys.platform != "win32":
     import fcntl

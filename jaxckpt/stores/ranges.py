@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxckpt.runtime.threads import Spare, run_all
 from jaxckpt.stores.base import Range
-from jaxckpt.threads import Spare, run_all
 
 REQUEST = 2 << 20
 """The longest request. A server gives each only a small part of a fast link."""

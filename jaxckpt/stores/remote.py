@@ -15,6 +15,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import tensorstore_access
 from jaxckpt.stores.base import (
     Entry,
@@ -31,7 +32,6 @@ from jaxckpt.stores.buckets import Bucket, connect
 from jaxckpt.stores.failures import no_bucket
 from jaxckpt.stores.ranges import AT_ONCE, REQUEST, read_merged
 from jaxckpt.stores.uploads import Upload, UploadStream
-from jaxckpt.threads import run_all
 
 T = TypeVar("T")
 

@@ -15,15 +15,15 @@ from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 
-from jaxckpt.context import progress
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.runtime.context import progress
+from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import names
 from jaxckpt.stores.base import Entry, FileReader, Range, ReadOnlyStore, changed
 from jaxckpt.stores.buckets import Patience
 from jaxckpt.stores.failures import tls_failure_behind
 from jaxckpt.stores.ranges import read_merged
 from jaxckpt.text import printable, without_secrets
-from jaxckpt.threads import run_all
 
 T = TypeVar("T")
 

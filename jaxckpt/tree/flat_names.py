@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.tree import rearrange
-from jaxckpt.tree.misfits import TemplateMismatchError
+from jaxckpt.tree.mismatch_errors import TemplateMismatchError
 from jaxckpt.tree.outline import Child, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, parse_path, split_names
 from jaxckpt.tree.wanted import Choices

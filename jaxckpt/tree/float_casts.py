@@ -6,8 +6,8 @@ from collections import Counter
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt import context
 from jaxckpt.errors import MismatchError
+from jaxckpt.runtime import context
 from jaxckpt.text import printable, some
 from jaxckpt.tree.dtypes import DType, cast, is_floating, native, on_device, overflows
 from jaxckpt.tree.paths import KeyPath, format_path, label

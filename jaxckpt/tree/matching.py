@@ -33,7 +33,7 @@ from jaxckpt.tree.dtypes import (
 )
 from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.functions import is_function
-from jaxckpt.tree.misfits import Misfit, nothing_matches, refusal
+from jaxckpt.tree.mismatch_errors import Misfit, nothing_matches, refusal
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import ArraySpec, Child, Node, Shape, Value, signature
 from jaxckpt.tree.path_matching import (

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from tests.reports.test_rescue import advice_after_damage, doomed
+from tests.api.test_rescue import advice_after_damage, doomed
 from tests.run.states import MANIFEST, fill
 
 

@@ -190,7 +190,7 @@ def test_no_other_failure_looks_like_a_difference(monkeypatch, capsys, error, st
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("jaxckpt.reports.diffing.diff", fail)
+    monkeypatch.setattr("jaxckpt.api.diff.diff", fail)
     assert main(["diff", "a", "b"]) == status
     assert words in capsys.readouterr().err
 

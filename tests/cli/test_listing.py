@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
+from jaxckpt.api.leaves import Leaf
 from jaxckpt.cli import rows
-from jaxckpt.reports.leaves import Leaf
 
 
 def test_in_a_pipe_each_leaf_is_one_line_under_its_whole_path(cli, ckpt):

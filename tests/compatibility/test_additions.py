@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxckpt
-from jaxckpt.formats.native import manifest
+from jaxckpt.native import manifest
 from jaxckpt.stores import open_store
 from tests.compatibility import version1_additions as additions
 from tests.compatibility.version1 import module, ramp, step_state

@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from jaxckpt.devices import transfers, uploads
 from jaxckpt.devices.layouts import one_device
-from jaxckpt.formats.native import plan, writer
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.native import plan, write
+from jaxckpt.native.read import NativeSource
 from jaxckpt.sources.live import LiveSource, Snapshot
 from tests import processes
 from tests.devices.meshes import assert_shards, counting_compilations, make_mesh, put
@@ -35,7 +35,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(transfers, "in_host_memory", lambda _: False)
     monkeypatch.setattr(transfers, "HOST_BUDGET", BUDGET)
     monkeypatch.setattr(plan, "PIECE", BUDGET // 16)
-    monkeypatch.setattr(plan, "FILE", BUDGET // writer.MOST_WORKERS)
+    monkeypatch.setattr(plan, "FILE", BUDGET // write.MOST_WORKERS)
 
 
 def grid(axis_type=AxisType.Auto):

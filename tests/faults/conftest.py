@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from jaxckpt.formats.native import plan
+from jaxckpt.native import plan
 from jaxckpt.stores.local import LocalStore
 
 

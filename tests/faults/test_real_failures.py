@@ -124,7 +124,7 @@ def test_a_limit_on_the_size_of_files_keeps_the_old_checkpoint(tmp_path):
 def test_a_checkpoint_may_have_more_files_than_can_be_open(tmp_path):
     code = """if True:
         import os, resource, sys, numpy as np, jaxckpt
-        from jaxckpt.formats.native import plan
+        from jaxckpt.native import plan
         plan.FILE = 64
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         jaxckpt.save([np.full(8, n) for n in range(200)], sys.argv[1])

@@ -12,9 +12,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
+from jaxckpt.api import registry
+from jaxckpt.api.opening import open_source
 from jaxckpt.cli import main
-from jaxckpt.operations import registry
-from jaxckpt.operations.opening import open_source
 from jaxckpt.stores import local
 from tests.formats import writers
 from tests.trees import assert_identical

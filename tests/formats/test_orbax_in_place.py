@@ -7,8 +7,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxckpt
+from jaxckpt.containers.folders import files_under
 from jaxckpt.formats.orbax import streamed
-from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.stores import open_store
 from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.remote import RemoteStore

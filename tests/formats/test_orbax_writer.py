@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.native.read import NativeSource
 from tests import processes
 from tests.trees import assert_identical
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
-from jaxckpt.operations.opening import open_source
+from jaxckpt.api.opening import open_source
 from jaxckpt.stores import local
 from tests.trees import assert_identical
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxckpt import CheckpointError, legacy, pickles
-from jaxckpt.operations.detecting import format_of
+from jaxckpt.api.detection import format_of
 from jaxckpt.stores import open_file
 
 DATA = Path(__file__).parents[1] / "legacy" / "data"

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt import PerProcess
-from jaxckpt.formats.native import many_hosts
+from jaxckpt.native import many_hosts
 from jaxckpt.stores import local
 from jaxckpt.stores.local import LocalStore
 from tests.run.states import damage

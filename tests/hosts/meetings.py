@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import jaxckpt
-from jaxckpt import context
 from jaxckpt.hosts import meeting as hosts
 from jaxckpt.hosts.coordination import Board
+from jaxckpt.runtime import context
 
 
 @contextlib.contextmanager

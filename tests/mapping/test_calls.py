@@ -11,9 +11,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxckpt
-from jaxckpt import From, context
+from jaxckpt import From
 from jaxckpt.devices import transfers
-from jaxckpt.operations.background import QUEUE
+from jaxckpt.runtime import context
+from jaxckpt.runtime.save_queue import QUEUE
 from tests.devices.meshes import make_mesh, put
 from tests.mapping.tables import LLAMA, assert_same, flat, llama, nested, numbered, random
 

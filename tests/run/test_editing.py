@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt.cli import main
-from jaxckpt.formats.native import manifest, plan
+from jaxckpt.native import manifest, plan
 from jaxckpt.run import pruning, trimming
 from jaxckpt.runfolder.state import RunState
 from jaxckpt.stores.local import LocalStore

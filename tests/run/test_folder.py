@@ -67,7 +67,7 @@ def test_rewind_removes_a_link_that_leads_nowhere(tmp_path):
 
 
 def test_a_step_of_a_newer_format_version_is_neither_damage_nor_passed_over(tmp_path):
-    from jaxckpt.formats.native.manifest import seal
+    from jaxckpt.native.manifest import seal
 
     fill(tmp_path, range(2))
     (tmp_path / "1" / MANIFEST).write_bytes(seal(b"", 2))

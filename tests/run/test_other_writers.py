@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxckpt
-from jaxckpt import threads
+from jaxckpt.runtime import threads
 from tests import processes
 from tests.run.states import assert_resumes, content, fill, full_disk, state_of
 from tests.stores import servers

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import context, limits
+from jaxckpt import limits
+from jaxckpt.runtime import context
 from jaxckpt.sources.lazy import Lazy, TreeSource
 from jaxckpt.tree.outline import ArraySpec
 

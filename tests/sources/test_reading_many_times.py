@@ -18,12 +18,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt import From
-from jaxckpt.operations.opening import open_source
-from jaxckpt.operations.restoring import RestoreOptions, restore_from
+from jaxckpt.api.opening import open_source
+from jaxckpt.api.restore import RestoreOptions, restore_from
 from jaxckpt.sources.base import Source, SourceView
 from jaxckpt.sources.live import LiveSource, Snapshot
 from jaxckpt.sources.read_once import ReadOnceSource
-from jaxckpt.sources.transformed import TransformedSource, fit_source
+from jaxckpt.sources.views import TransformedSource, fit_source
 from jaxckpt.tree.outline import walk
 from jaxckpt.tree.wanted import Choices
 from tests.formats import writers

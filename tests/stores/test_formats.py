@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
+from jaxckpt.api import registry
 from jaxckpt.cli import main
-from jaxckpt.operations import registry
 from tests.trees import assert_identical
 
 W = np.arange(64, dtype="f4").reshape(8, 8)

@@ -207,7 +207,7 @@ def test_a_data_file_is_written_once_from_start_to_end(tmp_path, monkeypatch, co
 def test_a_large_restore_looks_only_at_the_files_that_it_needs(tmp_path, monkeypatch):
     jaxckpt.save({name: np.zeros(4 << 20, "u1") for name in "abc"}, tmp_path)
     looked_at, stat = set(), os.stat
-    monkeypatch.setattr("jaxckpt.formats.native.reader._LARGE", 1)
+    monkeypatch.setattr("jaxckpt.native.read._LARGE", 1)
     monkeypatch.setattr(os, "stat", lambda p, **how: looked_at.add(str(p)) or stat(p, **how))
     monkeypatch.setattr(os, "scandir", lambda *_: pytest.fail("It listed the folder"))
     jaxckpt.restore(tmp_path, at="b")

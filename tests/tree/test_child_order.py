@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxckpt
 from jaxckpt import MismatchError, restore, save
-from jaxckpt.formats.native import manifest
+from jaxckpt.native import manifest
 from tests.processes import run_hosts
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxckpt.api.leaves import Leaf, is_legacy, selected, totals
+from jaxckpt.api.opening import reading
+from jaxckpt.api.statistics import holds_numbers, real, summarise, values_of
 from jaxckpt.cli import comparing, curves
 from jaxckpt.cli.plot import figures, tiles
-from jaxckpt.context import progress
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.legacy.format import as_model
-from jaxckpt.operations.opening import reading
-from jaxckpt.reports.leaves import Leaf, is_legacy, selected, totals
-from jaxckpt.reports.statistics import holds_numbers, real, summarise, values_of
+from jaxckpt.runtime.context import progress
 from jaxckpt.sources.base import Source
 from jaxckpt.stores import replace_file
 from jaxckpt.text import printable, without_secrets

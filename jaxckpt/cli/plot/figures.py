@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
+from jaxckpt.api.statistics import Statistics
 from jaxckpt.cli.curves import AXES, Curve
 from jaxckpt.cli.output import number
 from jaxckpt.cli.plot.tiles import Picture
-from jaxckpt.reports.statistics import Statistics
 from jaxckpt.text import printable
 
 _WIDTH, _ACROSS = 10.5, 3

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any, Literal
 
+from jaxckpt.containers.json_files import read_json
 from jaxckpt.errors import CorruptError
-from jaxckpt.formats.native import manifest
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.formats.orbax import handlers
-from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.shared.json_files import read_json
+from jaxckpt.native import manifest
 from jaxckpt.stores import names
 from jaxckpt.stores.listing import Folder
 

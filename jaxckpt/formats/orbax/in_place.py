@@ -8,10 +8,10 @@ import contextlib
 import json
 from typing import Any
 
+from jaxckpt.containers.folders import files_under
 from jaxckpt.errors import CorruptError, ExistsError
 from jaxckpt.formats.orbax import folders
 from jaxckpt.formats.orbax.replacing import cannot_replace
-from jaxckpt.formats.shared.folders import files_under
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.listing import Folder
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable
 
 from jaxckpt.errors import CheckpointError, CorruptError, NotFoundError
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.formats.orbax import folders
-from jaxckpt.formats.shared import step_names
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable, some
 
@@ -41,7 +41,7 @@ def emptied(tree: Folder) -> CorruptError:
 
 def without_leaves(tree: Folder, files: Iterable[str]) -> CorruptError:
     """Return the error for a tree that has neither a description nor a merged database."""
-    from jaxckpt.formats.shared.zarr import PROCESS_DATABASE
+    from jaxckpt.containers.zarr import PROCESS_DATABASE
 
     unmerged = [match[1] for match in map(PROCESS_DATABASE.fullmatch, sorted(files)) if match]
     if not unmerged:

@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxckpt.containers.folders import files_under, unread_entries
+from jaxckpt.containers.json_files import outside, read_bytes, read_json
 from jaxckpt.errors import CheckpointError, CorruptError
-from jaxckpt.formats.native import manifest
-from jaxckpt.formats.native.reader import NativeSource
+from jaxckpt.formats.exports import embedded_outline
 from jaxckpt.formats.orbax import folders, records
 from jaxckpt.formats.orbax.incomplete import refuse_incomplete
 from jaxckpt.formats.orbax.trees import read_tree
-from jaxckpt.formats.shared import embedded_outline
-from jaxckpt.formats.shared.folders import files_under, unread_entries
-from jaxckpt.formats.shared.json_files import outside, read_bytes, read_json
+from jaxckpt.native import manifest
+from jaxckpt.native.read import NativeSource
 from jaxckpt.sources.base import Facts, Source
 from jaxckpt.sources.joined import JoinedSource
 from jaxckpt.sources.lazy import TreeSource, unreadable

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
+from jaxckpt.containers.json_files import read_json
 from jaxckpt.errors import CheckpointError
+from jaxckpt.formats.conventions import step_names
 from jaxckpt.formats.orbax import folders
 from jaxckpt.formats.orbax.folders import METRICS
-from jaxckpt.formats.shared import step_names
-from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.stores import Store
 from jaxckpt.stores.listing import Folder
 

@@ -6,9 +6,9 @@ import json
 import math
 from typing import Any
 
+from jaxckpt.containers.json_files import read_json
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.orbax.folders import own_json
-from jaxckpt.formats.shared.json_files import read_json
 from jaxckpt.stores.listing import Folder
 from jaxckpt.tree.outline import Layout, MeshLayout
 

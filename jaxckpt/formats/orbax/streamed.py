@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from jaxckpt import context
-from jaxckpt.formats.shared import zarr
-from jaxckpt.formats.shared.leaf_names import NamedLeaf, refuse, spec_of
-from jaxckpt.formats.shared.nesting import nest
+from jaxckpt.containers import zarr
+from jaxckpt.formats.exports.leaf_names import NamedLeaf, refuse, spec_of
+from jaxckpt.runtime import context
 from jaxckpt.sources.base import STREAM_BYTES, Source, batches
 from jaxckpt.stores import Store
 from jaxckpt.tree.dtypes import DType, is_numeric, native
+from jaxckpt.tree.nesting import nest
 from jaxckpt.tree.outline import Grid, extent, slices
 
 # These are Orbax's own settings. It can only merge databases that agree on them.

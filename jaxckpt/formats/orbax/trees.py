@@ -4,17 +4,17 @@ import dataclasses
 from collections import Counter
 from typing import Any, NamedTuple
 
+from jaxckpt.containers import messagepack, zarr
+from jaxckpt.containers.folders import unread_entries
+from jaxckpt.containers.json_files import read_json
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats.orbax import folders, incomplete, shardings
-from jaxckpt.formats.shared import messagepack, zarr
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.json_files import read_json
-from jaxckpt.formats.shared.nesting import Keys, nest, split_name
 from jaxckpt.sources.lazy import Lazy, in_memory, unreadable
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import require
+from jaxckpt.tree.nesting import Keys, nest, split_name
 from jaxckpt.tree.outline import Layout
 from jaxckpt.tree.paths import format_path
 

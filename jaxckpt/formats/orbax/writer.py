@@ -21,16 +21,12 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxckpt import context
+from jaxckpt.containers.folders import files_under
+from jaxckpt.containers.zarr import DATABASE, store_failures
 from jaxckpt.devices.layouts import processes_of
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.orbax import folders, replacing, streamed
-from jaxckpt.formats.orbax.in_place import InPlace
-from jaxckpt.formats.orbax.library import orbax
-from jaxckpt.formats.shared import embedded_outline
-from jaxckpt.formats.shared.folders import files_under
-from jaxckpt.formats.shared.gathering import on_first_process
-from jaxckpt.formats.shared.leaf_names import (
+from jaxckpt.formats.exports import embedded_outline
+from jaxckpt.formats.exports.leaf_names import (
     NamedLeaf,
     NamingRules,
     clashes,
@@ -39,9 +35,13 @@ from jaxckpt.formats.shared.leaf_names import (
     refuse,
     texts,
 )
-from jaxckpt.formats.shared.zarr import DATABASE, store_failures
+from jaxckpt.formats.orbax import folders, replacing, streamed
+from jaxckpt.formats.orbax.in_place import InPlace
+from jaxckpt.formats.orbax.library import orbax
 from jaxckpt.hosts.meeting import this_process
+from jaxckpt.runtime import context
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.gathered import on_first_process
 from jaxckpt.stores import names, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.listing import Folder

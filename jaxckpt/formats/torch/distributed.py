@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt import limits, pickles
+from jaxckpt.containers.folders import unread_entries
+from jaxckpt.containers.json_files import LISTING_BYTES, leads_outside, missing, outside
+from jaxckpt.containers.signatures import kind_of
 from jaxckpt.errors import CorruptError
 from jaxckpt.formats import safetensors
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.json_files import LISTING_BYTES, leads_outside, missing, outside
-from jaxckpt.formats.shared.nesting import Keys, nest
-from jaxckpt.formats.shared.signatures import kind_of
 from jaxckpt.formats.torch import four_bits, hub_shards, shards
 from jaxckpt.formats.torch.files import read_zip
 from jaxckpt.formats.torch.objects import tensor_dtype
@@ -35,6 +34,7 @@ from jaxckpt.stores.listing import Folder
 from jaxckpt.stores.sections import Section
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import naturals, require
+from jaxckpt.tree.nesting import Keys, nest
 from jaxckpt.tree.outline import ArraySpec, Region, extent
 
 _METADATA = ".metadata"

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt import limits, pickles
+from jaxckpt.containers import zips
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.format import Format
-from jaxckpt.formats.shared import zips
 from jaxckpt.formats.torch import tar
 from jaxckpt.formats.torch.objects import Storage, TorchConverter, storage_dtype
 from jaxckpt.sources.lazy import Lazy, SecondReading, Spare, TreeSource

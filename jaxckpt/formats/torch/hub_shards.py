@@ -8,12 +8,12 @@ import contextlib
 import itertools
 import re
 
+from jaxckpt.containers.folders import unread_entries
+from jaxckpt.containers.json_files import parse_json
 from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.formats import safetensors
-from jaxckpt.formats.shared import weight_index
-from jaxckpt.formats.shared.folders import unread_entries
-from jaxckpt.formats.shared.hub_folders import known_as, model_of
-from jaxckpt.formats.shared.json_files import parse_json
+from jaxckpt.formats.conventions import weight_index
+from jaxckpt.formats.conventions.hub_folders import known_as, model_of
 from jaxckpt.formats.torch import four_bits, shards
 from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
 from jaxckpt.sources.omissions import Omission

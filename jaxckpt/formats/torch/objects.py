@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from jaxckpt import pickles
+from jaxckpt.containers.pickled_trees import Converter
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.formats.shared.inert_trees import Converter
 from jaxckpt.formats.torch import four_bits
 from jaxckpt.pickles import Global, Inert, Instance, Persistent
 from jaxckpt.pickles.arrays import to_numpy_scalar

@@ -5,7 +5,7 @@ import tarfile
 from typing import IO, Any
 
 from jaxckpt import limits, pickles
-from jaxckpt.formats.shared.signatures import kind_of
+from jaxckpt.containers.signatures import kind_of
 from jaxckpt.formats.torch.objects import Storage, TorchConverter, storage_dtype
 from jaxckpt.pickles import Inert
 from jaxckpt.sources.parser_errors import parsing

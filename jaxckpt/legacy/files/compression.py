@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from jaxckpt.formats.shared.signatures import OLD_JOBLIB, kind_of
+from jaxckpt.containers.signatures import OLD_JOBLIB, kind_of
 from jaxckpt.legacy.files.streams import BUFFER, Budget
 from jaxckpt.pickles.reader import BLANK
 

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxckpt import limits, pickles
+from jaxckpt.containers import signatures
 from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.formats import equinox, flax, hdf5, keras, npy, npz, packed, refused, safetensors
-from jaxckpt.formats.shared import signatures
-from jaxckpt.formats.shared.nesting import Keys, nest, split_name
 from jaxckpt.formats.torch import files as torch
 from jaxckpt.legacy.files import compression, unpacking
 from jaxckpt.legacy.files.streams import Stream
@@ -28,6 +27,7 @@ from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.sources.parser_errors import declared, parsing
 from jaxckpt.tree.encoding import decode_value, naturals
+from jaxckpt.tree.nesting import Keys, nest, split_name
 from jaxckpt.tree.outline import Node, Value, fold
 
 _FORMATS = [one.FORMAT for one in (safetensors, torch, flax, keras, npz, equinox, npy, hdf5)]

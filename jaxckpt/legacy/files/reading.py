@@ -13,10 +13,10 @@ from typing import IO, Any
 import numpy as np
 
 from jaxckpt import limits, pickles
+from jaxckpt.containers import signatures, zips
+from jaxckpt.containers.npy import read_header
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.formats import non_models, packed, refused
-from jaxckpt.formats.shared import signatures, zips
-from jaxckpt.formats.shared.npy import read_header
 from jaxckpt.legacy.files import compression
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,
@@ -238,7 +238,7 @@ def _read_npy(file: IO[bytes], name: str) -> Array | Pickles:
 
 def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> tuple[Datasets, int]:
     """Return every dataset under its whole name, and the number of bytes that follow the file."""
-    from jaxckpt.formats.shared.hdf5 import Hdf5File
+    from jaxckpt.containers.hdf5 import Hdf5File
 
     datasets: dict[str, Any] = {}
 

@@ -13,9 +13,9 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from jaxckpt import pickles
+from jaxckpt.containers import signatures
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError, warn
 from jaxckpt.formats import non_models, refused
-from jaxckpt.formats.shared import signatures
 from jaxckpt.legacy.files import references
 from jaxckpt.legacy.files.parts import (
     UNINITIALISED,

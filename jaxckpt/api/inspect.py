@@ -1,0 +1,118 @@
+"""`inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxckpt.api.argument_errors import explains_slips
+from jaxckpt.api.leaves import Leaf, leaves_of, totals_text
+from jaxckpt.api.opening import reading
+from jaxckpt.api.statistics import Statistics, in_words, measure_leaves
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.omissions import LeftOut, listed, public
+from jaxckpt.stores.locations import Readable, to_read
+from jaxckpt.text import printable, titled_html, titled_text
+from jaxckpt.tree.encoding import decode_value
+from jaxckpt.tree.outline import Outline, Value, leaves
+from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.rebuild import rebuild
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inspection:
+    """What a checkpoint holds.
+
+    Attributes:
+        tree: The saved tree, with a `jax.ShapeDtypeStruct` for each array.
+        metadata: What was saved beside it.
+        format: The format's name, or for a legacy file its library.
+        nbytes: The size of the arrays, with a tied one counted once.
+        left_out: What it holds and `restore` does not return, each as `(name, reason)`.
+    """
+
+    tree: Any
+    metadata: Any
+    format: str
+    nbytes: int
+    _outline: Outline
+    left_out: tuple[LeftOut, ...] = ()
+    _is_unordered: bool = False
+    _stats: dict[str, Statistics] | None = None
+    _scheme: str | None = None
+
+    @property
+    def stats(self) -> dict[str, Statistics]:
+        """The statistics of each array of numbers, by its path, such as `"params/w"`."""
+        if self._stats is None:
+            raise UnsupportedError("No array has been read. Call inspect(path, stats=True).")
+        return self._stats
+
+    def __repr__(self) -> str:
+        title, rows = self._table()
+        return "\n".join([titled_text(printable(title), rows), *listed(self.left_out)])
+
+    def _repr_html_(self) -> str:
+        title, rows = self._table()
+        rest = titled_html("Left out", ("name", "reason"), self.left_out) * bool(self.left_out)
+        return titled_html(title, ("leaf", "holds", "statistics", "sharding", "name"), rows) + rest
+
+    def _table(self) -> tuple[str, Sequence[Sequence[str]]]:
+        found = leaves_of(self._outline, self.metadata, sort=self._is_unordered)
+        title = f"{self.format} checkpoint: {totals_text(found)}"
+        if self._scheme is not None:
+            title += f", quantised ({self._scheme})"
+        rows = [
+            (label(leaf.path), leaf.text, self._figures(leaf), leaf.note, leaf.name or "")
+            for leaf in found
+        ]
+        return title, rows
+
+    def _figures(self, leaf: Leaf) -> str:
+        found = self._stats.get(format_path(leaf.path)) if self._stats else None
+        return "" if found is None else in_words(found)
+
+
+@explains_slips
+def inspect(path: Readable, stats: bool = False) -> Inspection:
+    """Describe a checkpoint of any format. From our own, it reads no array data unless asked.
+
+    Args:
+        path: Anything that `restore` reads.
+        stats: Read every array, in bounded memory, to fill the result's `stats` and print them.
+
+    Examples:
+        >>> jaxckpt.save(state, "ckpt")
+        >>> jaxckpt.inspect("ckpt").tree["params"]["w"].shape
+        (3, 2)
+        >>> jaxckpt.inspect("ckpt", stats=True).stats["params/w"].mean
+        1.0
+    """
+
+    def describe(source: Source) -> Inspection:
+        by_path = None
+        if stats:
+            source = source.with_ties_checked()
+            every, measured = measure_leaves(source, None)
+            by_path = {format_path(x.path): measured[x.array] for x in every if x.array in measured}
+        outline = source.outline
+        arrays = [spec.abstract() for spec in outline.arrays]
+        found = [
+            decode_value(leaf.data) if isinstance(leaf, Value) else arrays[leaf]
+            for _, leaf in leaves(outline.root)
+        ]
+        tree = rebuild(outline.root, found)
+        quantised = source.quantisation()
+        return Inspection(
+            tree=tree,
+            metadata=source.facts.metadata,
+            format=source.facts.format,
+            nbytes=outline.nbytes,
+            _outline=outline,
+            left_out=public(source.omissions()),
+            _is_unordered=source.facts.is_unordered,
+            _stats=by_path,
+            _scheme=quantised.scheme if quantised else None,
+        )
+
+    return reading(to_read(path), describe)

@@ -1,1 +1,0 @@
-"""Our own format, which docs/format.md specifies."""

@@ -1,1 +1,0 @@
-"""Running a model over data in batches."""

@@ -1,1 +1,0 @@
-"""The calls that describe checkpoints: inspect, verify and diff."""
