@@ -27,7 +27,7 @@ import numpy as np
 
 State = dict[str, Any]
 FORK = multiprocessing.get_context("fork")
-PATIENCE = 120
+RETRY_SECONDS = 120
 WHOLE, ERROR, WRONG = "whole", "error", "wrong numbers"
 
 _RANDOM = np.random.default_rng(0)
@@ -110,7 +110,7 @@ def forked(job: Callable[[Connection], Any]) -> Iterator[Connection]:
 
 
 def answer(pipe: Connection) -> Any:
-    if not pipe.poll(PATIENCE):
+    if not pipe.poll(RETRY_SECONDS):
         raise TimeoutError("A trial hangs")
     return pipe.recv()
 
@@ -206,7 +206,7 @@ def race(peer: Peer, folder: Path, chance: random.Random) -> str:
     def writer(version: int) -> Callable[[Connection], bool]:
         def job(_: Connection) -> bool:
             state = on_device(version)
-            both_ready.wait(PATIENCE)
+            both_ready.wait(RETRY_SECONDS)
             return tries_to_save(peer, state, folder)
 
         return job

@@ -27,7 +27,7 @@ from benchmarks.report import markdown
 from jaxckpt import From
 from jaxckpt.mapping.planning import plan_mapping
 from jaxckpt.tree.outline import ArraySpec, Node
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 NORMS = ["input_layernorm", "post_attention_layernorm"]
 MATRICES = [f"self_attn.{x}_proj" for x in "qkvo"] + [
@@ -150,20 +150,20 @@ def planning(layers, experts):
     rows = []
     for name, table in tables.items():
         started = time.perf_counter()
-        plan = plan_mapping(root, specs, Choices(mapping=table))
+        plan = plan_mapping(root, specs, TreeChanges(mapping=table))
         there = time.perf_counter() - started
         made = [*specs, *(built.spec for built in plan.built)]
-        plan_mapping(plan.root, made, Choices(mapping=table, backwards=True))
+        plan_mapping(plan.root, made, TreeChanges(mapping=table, backwards=True))
         rows.append([name, f"{there:.2f} s", f"{time.perf_counter() - started - there:.2f} s"])
     return markdown([[f"Planning {len(names):,} tensors", "Forwards", "Backwards"], *rows])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", choices=["full", "tiny"], default="full")
+    parser.add_argument("--size", changes=["full", "tiny"], default="full")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--folder", help="where to write 16 GB; by default TMPDIR")
-    parser.add_argument("--only", choices=["loading", "converting", "planning"])
+    parser.add_argument("--only", changes=["loading", "converting", "planning"])
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 4)
     is_tiny = arguments.size == "tiny"

@@ -30,7 +30,7 @@ from jaxckpt.text import count, printable, size, some, without_secrets
 from jaxckpt.tree.outline import Node, Outline, walk
 from jaxckpt.tree.paths import Patterns, Rename, Selection, TypedPath, label, parse_path
 from jaxckpt.tree.private_text import with_digests
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,7 +149,7 @@ def convert(
         origin=origin,
         destination=destination,
         dst_format=dst_format,
-        choices=Choices(at, rename, select, dtype, mapping=mapping, backwards=backwards),
+        changes=TreeChanges(at, rename, select, dtype, mapping=mapping, backwards=backwards),
         keep_state=keep_state,
         keep_metadata=keep_metadata,
     )
@@ -171,7 +171,7 @@ class _Order:
     origin: Store
     destination: Destination
     dst_format: Format
-    choices: Choices
+    changes: TreeChanges
     keep_state: bool
     keep_metadata: bool
 
@@ -224,10 +224,10 @@ def _refuse_to_replace_source(order: _Order, source: Source, steps: list[Step]) 
 
 def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
     """Return what is to be written of a source, and the metadata that an export goes without."""
-    metadata = without_deselected(source, order.choices)
+    metadata = without_deselected(source, order.changes)
     never_cast = ("state",) if order.keep_state else ()
     try:
-        transformed = TransformedSource(source, order.choices, never_cast)
+        transformed = TransformedSource(source, order.changes, never_cast)
         transformed.check_ties()
     except MismatchError as error:
         raise MismatchError(f"{printable(order.src)}: {error}", **vars(error)) from None
@@ -252,14 +252,14 @@ def _is_same(a: str, b: str) -> bool:
 _ABOUT_THE_FILE = "format", "library", "names", "history"
 
 
-def without_deselected(source: Source, choices: Choices) -> Any:
+def without_deselected(source: Source, changes: TreeChanges) -> Any:
     """Return the metadata without the parts of the file that a `!` pattern leaves out.
 
     A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
     """
     metadata = source.facts.metadata
-    selection = choices.selection()
-    if selection is None or choices.at is not None or not isinstance(metadata, dict):
+    selection = changes.selection()
+    if selection is None or changes.at is not None or not isinstance(metadata, dict):
         return metadata
     negations = [pattern.text for pattern in selection.patterns if pattern.negated]
     if not negations:

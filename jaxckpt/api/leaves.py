@@ -14,7 +14,7 @@ from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline, Value, leaves, signature
 from jaxckpt.tree.paths import KeyPath, Selection, format_path, label
 from jaxckpt.tree.rearrange import pruned
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ def selected(source: Source, select: Sequence[str] | None) -> list[Leaf]:
     selection = Selection(list(select), source.facts.separator)
     root = source.outline.root
     with_either_naming(
-        root, source.facts.separator, Choices(), lambda one, _: pruned(one, selection)
+        root, source.facts.separator, TreeChanges(), lambda one, _: pruned(one, selection)
     )
     return [leaf for leaf in every if leaf.path in selection]
 

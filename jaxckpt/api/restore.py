@@ -29,7 +29,7 @@ from jaxckpt.text import count, printable, some, without_secrets
 from jaxckpt.tree.opaque import set_state
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath, format_path, label
 from jaxckpt.tree.per_process import Reader
-from jaxckpt.tree.wanted import Choices, Fit, Wanted
+from jaxckpt.tree.wanted import Fit, TreeChanges, Wanted
 
 Template = TypeVar("Template", default=Any)
 
@@ -102,8 +102,8 @@ def restore(
     path = to_read(path)
     is_whole = like is None and at is None and select is None
     warned_kinds = ("weights", "state") if is_whole else ("weights",)
-    choices = Choices(at, rename, select, dtype, allow_missing, allow_extra, mapping)
-    options = RestoreOptions(to, choices, Donation() if donate else None, read_once, collective)
+    changes = TreeChanges(at, rename, select, dtype, allow_missing, allow_extra, mapping)
+    options = RestoreOptions(to, changes, Donation() if donate else None, read_once, collective)
     try:
         return restore_and_warn(path, like, options, warned_kinds)
     except BaseException as error:
@@ -120,7 +120,7 @@ class RestoreOptions:
     """
 
     to: Any
-    choices: Choices
+    changes: TreeChanges
     donation: Donation | None
     read_once: bool
     collective: bool = True
@@ -128,9 +128,9 @@ class RestoreOptions:
 
     def __post_init__(self) -> None:
         """Refuse a bad argument now. A new run would otherwise hear of it at its first restart."""
-        self.choices.allowed("allow_missing")
-        self.choices.allowed("allow_extra")
-        self.choices.floating_dtype()
+        self.changes.allowed("allow_missing")
+        self.changes.allowed("allow_extra")
+        self.changes.floating_dtype()
 
     @property
     def has_taken_template(self) -> bool:
@@ -195,9 +195,9 @@ class _Loaded(NamedTuple):
 
 
 def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
-    """Fit a source to the template and the choices, and read what is wanted to where it belongs."""
+    """Fit a source to the template and the changes, and read what is wanted to where it belongs."""
     reader = _this_reader(options.collective)
-    fitted = fit_source(source, like, options.choices, reader)
+    fitted = fit_source(source, like, options.changes, reader)
     fit = fitted.fit
     facts = fitted.source.facts
     wanted = [leaf for leaf in fit.leaves if type(leaf) is Wanted]
@@ -207,7 +207,7 @@ def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
         if not all_have_same(facts.identity, "it fits"):
             raise AllStartAgainError("The checkpoint was replaced while it was opened.")
         targets = options.donation.targets(wanted, targets)
-        options.donation.begin(fit, options.choices.allowed("allow_missing", facts.separator))
+        options.donation.begin(fit, options.changes.allowed("allow_missing", facts.separator))
 
     with _showing_progress(fitted.source, wanted, reader):
         if options.read_once and context.meeting().count > 1:

@@ -21,7 +21,7 @@ from jaxckpt.sources.views import TransformedSource
 from jaxckpt.stores import Location, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import check_location
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 
 @explains_slips
@@ -81,7 +81,7 @@ def _save(
     format: Format,
     destination: Destination,
     collective: bool,
-    changes: Choices | None,
+    changes: TreeChanges | None,
 ) -> None:
     QUEUE.wait_for(destination.store.location)
     if destination.base is not None:
@@ -95,7 +95,7 @@ def _save(
 
 
 def _save_on_first_process(
-    live: LiveSource, format: Format, destination: Destination, changes: Choices
+    live: LiveSource, format: Format, destination: Destination, changes: TreeChanges
 ) -> None:
     """Let process 0 build and write every mapped array, since those cut across the hosts."""
     from jaxckpt.api.export import check_same_on_all
@@ -107,12 +107,12 @@ def _save_on_first_process(
             PreparedSave(whole, format, destination, changes).finish()
 
 
-def _changes(mapping: WeightMapping | None, dtype: Any) -> Choices | None:
+def _changes(mapping: WeightMapping | None, dtype: Any) -> TreeChanges | None:
     if mapping is None and dtype is None:
         return None
     if isinstance(dtype, str) and dtype == "like":
         raise MismatchError('dtype="like" is for restore. Name a dtype, such as "bfloat16".')
-    return Choices(dtype=dtype, mapping=mapping, backwards=True)
+    return TreeChanges(dtype=dtype, mapping=mapping, backwards=True)
 
 
 @explains_slips
@@ -183,7 +183,7 @@ class PreparedSave:
         source: Source,
         format: Format,
         destination: Destination,
-        changes: Choices | None = None,
+        changes: TreeChanges | None = None,
     ) -> None:
         self._started = time.monotonic()
         self._format = format
@@ -247,7 +247,7 @@ class PreparedSave:
         log_done("Saved", self._destination.store, nbytes, self._started)
 
 
-def _as_stored(state: Source, changes: Choices, destination: Destination) -> TransformedSource:
+def _as_stored(state: Source, changes: TreeChanges, destination: Destination) -> TransformedSource:
     try:
         changed = TransformedSource(state, changes)
         changed.check_ties()

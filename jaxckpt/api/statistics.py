@@ -12,7 +12,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.tree.dtypes import is_numeric, native
 from jaxckpt.tree.fitting import refuse_unreadable
 from jaxckpt.tree.outline import ArraySpec
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 Chunks = Iterator[np.ndarray]
 """An array's elements in C order, as flat arrays in this machine's byte order."""
@@ -122,7 +122,7 @@ def measure_leaves(
     """
     leaves = selected(source, select)
     wanted = ((leaf.path, leaf.array) for leaf in leaves)
-    refuse_unreadable(wanted, source.unreadable(), Choices(select=select or None), len(leaves))
+    refuse_unreadable(wanted, source.unreadable(), TreeChanges(select=select or None), len(leaves))
     specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
     found = {}
     with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:

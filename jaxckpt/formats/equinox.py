@@ -23,7 +23,7 @@ from jaxckpt.stores.base import FileReader
 from jaxckpt.text import printable
 from jaxckpt.tree import by_position
 from jaxckpt.tree.dtypes import named_dtype
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _LONGEST_LINE = 1 << 20
 
@@ -86,9 +86,9 @@ def _with_bfloat16(record: Lazy) -> Lazy:
     return Lazy(spec, lambda region: record.read(region).view(dtype))
 
 
-def _as_template(source: TreeSource, like: Any, choices: Choices) -> TreeSource | None:
+def _as_template(source: TreeSource, like: Any, changes: TreeChanges) -> TreeSource | None:
     """Give the records the paths of a template's leaves."""
-    root = by_position.as_template(range(len(source.arrays)), like, choices)
+    root = by_position.as_template(range(len(source.arrays)), like, changes)
     return None if root is None else source.with_root(root)
 
 

@@ -32,7 +32,7 @@ from jaxckpt.tree.dtypes import DType, is_numeric, little_endian
 from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
 from jaxckpt.tree.paths import KeyPath
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 CHUNK_BYTES = 1 << 30
 """Flax cuts a larger array into flat chunks."""
@@ -65,7 +65,7 @@ def _open(file: FileReader) -> TreeSource:
     return embedded_outline.applied(source, embedded)
 
 
-def _second_reading(tree: Any, source: TreeSource, like: Any, _: Choices) -> TreeSource | None:
+def _second_reading(tree: Any, source: TreeSource, like: Any, _: TreeChanges) -> TreeSource | None:
     """Let a template find its nodes as JAX has them, where Flax has stored them otherwise."""
     return None if like is None else source.with_tree(messagepack.mapped(tree, _as_in_jax))
 

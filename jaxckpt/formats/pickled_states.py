@@ -27,7 +27,7 @@ from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.record import Origin, Placeholder, Record
 from jaxckpt.tree.template_forms import TemplateForms
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _MAPPINGS = {"State": "_mapping", "FrozenDict": "_dict", "FlatMap": "_mapping"}
 """The classes of Flax and Haiku that only wrap a dict, with the attribute that holds it."""
@@ -197,10 +197,10 @@ def _whole_tree(file: PickledState, source: TreeSource) -> SecondTree:
 
 
 def _whole_source(
-    file: PickledState, source: TreeSource, like: Any, choices: Choices
+    file: PickledState, source: TreeSource, like: Any, changes: TreeChanges
 ) -> TreeSource | None:
     """Return all that a pickle holds. Only its parameters need a place in a template."""
-    if like is None and choices.at is None and choices.select is None:
+    if like is None and changes.at is None and changes.select is None:
         return None
     converter = _StateConverter(file, like)
     try:

@@ -16,7 +16,7 @@ from jaxckpt.text import some
 from jaxckpt.tree.dtypes import DType, is_floating, is_numeric, named_dtype, native
 from jaxckpt.tree.outline import ArraySpec, Child, Shape, Value, signature
 from jaxckpt.tree.paths import KeyPath, label
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _FLOAT32 = np.dtype(np.float32)
 _MOST_HINTS = 100
@@ -84,18 +84,18 @@ class _Given(NamedTuple):
 
 
 def plan_mapping(
-    root: Child, specs: Sequence[ArraySpec], choices: Choices, separator: str | None = None
+    root: Child, specs: Sequence[ArraySpec], changes: TreeChanges, separator: str | None = None
 ) -> MappingPlan:
-    """Plan `choices.mapping` on a tree, or raise a `MismatchError` with every entry that fails."""
-    entries, problems = parse_table(choices.mapping, choices.backwards)
-    planner = _Planner(root, specs, choices, separator)
+    """Plan `changes.mapping` on a tree, or raise a `MismatchError` with every entry that fails."""
+    entries, problems = parse_table(changes.mapping, changes.backwards)
+    planner = _Planner(root, specs, changes, separator)
     for entry in entries:
         try:
             planner.add(entry)
         except EntryError as problem:
             problems.append((entry.key, str(problem)))
     root = planner.result()
-    refuse(problems + planner.problems, len(choices.mapping))
+    refuse(problems + planner.problems, len(changes.mapping))
     return MappingPlan(root, planner.built, planner.ties)
 
 
@@ -103,10 +103,10 @@ class _Planner:
     """Goes through the entries, and collects what they take and give."""
 
     def __init__(
-        self, root: Child, specs: Sequence[ArraySpec], choices: Choices, separator: str | None
+        self, root: Child, specs: Sequence[ArraySpec], changes: TreeChanges, separator: str | None
     ) -> None:
-        self._root, self._specs, self._choices = root, list(specs), choices
-        self._may_be_missing = choices.allowed("allow_missing", separator)
+        self._root, self._specs, self._changes = root, list(specs), changes
+        self._may_be_missing = changes.allowed("allow_missing", separator)
         self._leaves = trees.leaves_by_name(root)
         self._index = NameIndex(self._leaves)
         self._taken: set[KeyPath] = set()
@@ -228,7 +228,7 @@ class _Planner:
             return dtypes.pop()
         if not all(map(is_floating, dtypes)):
             raise EntryError(f"cannot make one array of {names}.")
-        if self._choices.dtype is None:
+        if self._changes.dtype is None:
             raise EntryError(f"would make one array of {names}. Say which it is to be, with dtype.")
         return max(_FLOAT32, *dtypes, key=lambda one: one.itemsize)
 
@@ -236,7 +236,7 @@ class _Planner:
         new = _Given(entry.key, path, leaf)
         if (first := self._given.setdefault(name_of(path), new)) is new:
             return
-        if not self._choices.backwards:
+        if not self._changes.backwards:
             other = "" if first.key == entry.key else f": {first.key} gives it too"
             raise EntryError(f"gives {label(path)} twice{other}.")
         if first.leaf == leaf:
@@ -250,9 +250,9 @@ class _Planner:
 
     def result(self) -> Child:
         """Return the new tree, and note the entries whose leaves have no room in it."""
-        if self._choices.backwards:  # One entry loads a shared Variable, and so one writes it.
+        if self._changes.backwards:  # One entry loads a shared Variable, and so one writes it.
             self._taken |= trees.with_shared_paths(self._root, self._taken)
-        editor = trees.TreeEditor(self._root, self._taken, unbox=self._choices.backwards)
+        editor = trees.TreeEditor(self._root, self._taken, unbox=self._changes.backwards)
         for name, (key, path, leaf) in self._given.items():
             kept = [old for old, _ in self._leaves.get(name, ()) if old not in self._taken]
             if kept:

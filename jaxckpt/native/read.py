@@ -47,7 +47,7 @@ from jaxckpt.tree.outline import (
     whole,
 )
 from jaxckpt.tree.paths import format_path, label
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _SHARED_BUFFER = 1 << 20
 """Small leaves share buffers of about this size, so that one of them keeps little else alive."""
@@ -468,12 +468,12 @@ class NativeSource(Source):
         second = dataclasses.replace(self._second, small_arrays=())
         return Foreign(self.facts.separator, second=second)
 
-    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+    def second_reading(self, like: Any, changes: TreeChanges) -> Source | None:
         foreign = self.manifest.foreign
         if foreign is None:
             return None
         usual = self.manifest.outline
-        root = second_root(foreign, usual.root, like, choices)
+        root = second_root(foreign, usual.root, like, changes)
         if root is None:
             return None
         specs = list(usual.arrays)

@@ -35,7 +35,7 @@ from jaxckpt.text import printable
 from jaxckpt.tree.describe import as_metadata
 from jaxckpt.tree.encoding import decode_value, encode_value
 from jaxckpt.tree.paths import Patterns
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 State = TypeVar("State")
 Metrics = Mapping[str, Any] | None
@@ -362,9 +362,9 @@ class Run(HasFolder):
             >>> start
             101
         """
-        choices = Choices(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
+        changes = TreeChanges(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
         options = RestoreOptions(
-            to, choices, Donation() if donate else None, read_once, in_place=True
+            to, changes, Donation() if donate else None, read_once, in_place=True
         )
         self._decided = None
         state, start = self._saver.resume(state, options)

@@ -27,7 +27,7 @@ from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
 from jaxckpt.tree.outline import walk
 from jaxckpt.tree.paths import Patterns, Selection
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 
 def trim(state: RunState, number: int, select: Patterns) -> list[str]:
@@ -77,7 +77,7 @@ def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
         if patterns and not select:
             return []
     try:
-        kept = TransformedSource(source, Choices(select=select))
+        kept = TransformedSource(source, TreeChanges(select=select))
     except MismatchError as error:
         raise MismatchError(f"{step.folder}: {error}", **vars(error)) from None
     with pruning.declared_intent(state, "trimming", step.number) as intent:

@@ -19,7 +19,7 @@ from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import ArraySpec, Grid, Outline, Region, Value, extent
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.quantised import Quantisation, find_quantisation, may_be_quantised
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 T = TypeVar("T")
 
@@ -198,7 +198,7 @@ class Source(metaclass=_FreezesAfterInit):
         vars(other).update(attributes)
         return other
 
-    def second_reading(self, like: Any, choices: Choices) -> "Source | None":
+    def second_reading(self, like: Any, changes: TreeChanges) -> "Source | None":
         """Return the source to try when this one does not fit, if its file can be read otherwise.
 
         A pickle, for example, usually gives its parameters alone, and all that it holds when a

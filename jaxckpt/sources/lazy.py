@@ -42,7 +42,7 @@ from jaxckpt.tree.outline import (
     without_objects,
 )
 from jaxckpt.tree.paths import KeyPath, format_path, label
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _SMALL_ARRAYS = 256 << 10
 """How many bytes of arrays a conversion keeps for a second tree, outside the tree that it lists."""
@@ -78,13 +78,13 @@ class SecondReading(NamedTuple):
     """Another way to read a file, for when its usual tree does not fit.
 
     Attributes:
-        open: Given the usual source, a template or None, and the call's choices, returns the source
+        open: Given the usual source, a template or None, and the call's changes, returns the source
             to try, or None if there is none for them. See `TreeSource.with_tree`.
         describe: Given the usual source, returns the other tree in the form that a conversion
             stores, or None if there is nothing to store. See `TreeSource.as_second_tree`.
     """
 
-    open: Callable[["TreeSource", Any, Choices], "TreeSource | None"]
+    open: Callable[["TreeSource", Any, TreeChanges], "TreeSource | None"]
     describe: Callable[["TreeSource"], SecondTree | None] = lambda _: None
 
 
@@ -184,19 +184,19 @@ class TreeSource(Source):
             _exported_from=exported_from,
         )
 
-    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+    def second_reading(self, like: Any, changes: TreeChanges) -> Source | None:
         reading: TreeSource | None = None
         if self._exported_from is not None:
-            reading = self._second_reading_of_original(self._exported_from, like, choices)
+            reading = self._second_reading_of_original(self._exported_from, like, changes)
         elif self._second is not None:
             with parsing(self.facts.locations[0]):
-                reading = self._second.open(self, like, choices)
+                reading = self._second.open(self, like, changes)
         return None if reading is None else reading._copy_with(_close=None)
 
     def _second_reading_of_original(
-        self, original: Foreign, like: Any, choices: Choices
+        self, original: Foreign, like: Any, changes: TreeChanges
     ) -> Self | None:
-        root = second_root(original, self.outline.root, like, choices)
+        root = second_root(original, self.outline.root, like, changes)
         if root is None:
             return None
         spare = original.second.spare_arrays if original.second else ()

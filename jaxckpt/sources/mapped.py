@@ -28,7 +28,7 @@ from jaxckpt.tree.outline import Child, Grid, Outline, Region, Value, extent, wh
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.quantised import Quantisation
-from jaxckpt.tree.wanted import Choices, Fit, Wanted
+from jaxckpt.tree.wanted import Fit, TreeChanges, Wanted
 
 _WORKERS = 8
 _JOB_BYTES = 2 << 20
@@ -155,7 +155,7 @@ class MappedSource(SourceView):
         outline = Outline(self.outline.root, tuple(specs))
         return self._copy_with(outline=outline, _via_paths=MappingProxyType(paths)), new_leaves
 
-    def check_ties(self, wanted: Sequence[Wanted], choices: Choices) -> None:
+    def check_ties(self, wanted: Sequence[Wanted], changes: TreeChanges) -> None:
         """Refuse the entries that give one wanted leaf different values, in its final dtype."""
         dtypes = {leaf.array: leaf.dtype for leaf in wanted if type(leaf.array) is int}
         problems = []
@@ -164,7 +164,7 @@ class MappedSource(SourceView):
                 continue
             dtype = dtypes[tie.first]
             spec = self.outline.arrays[tie.second]
-            is_cast = choices.dtype is not None and is_floating(dtype) and is_floating(spec.dtype)
+            is_cast = changes.dtype is not None and is_floating(dtype) and is_floating(spec.dtype)
             if is_cast or spec.dtype == dtype:
                 pair, _ = self.with_final_dtypes([Wanted(tie.path, tie.second, spec, dtype, None)])
                 if pair._are_equal(tie.first, tie.second, dtype):
@@ -175,7 +175,7 @@ class MappedSource(SourceView):
                 "Make them equal, or give each a name of its own."
             )
             problems.append((second_key, problem))
-        refuse(problems, len(choices.mapping))
+        refuse(problems, len(changes.mapping))
 
     def _are_equal(self, first: int, second: int, dtype: DType) -> bool:
         """Tell whether two arrays are equal once both are rounded to a dtype."""
@@ -260,7 +260,7 @@ class MappedSource(SourceView):
 def fit_mapped(
     source: Source,
     like: Any,
-    choices: Choices,
+    changes: TreeChanges,
     reader: Reader | None,
     *,
     explain_unreadable: bool = False,
@@ -268,14 +268,14 @@ def fit_mapped(
     """Do what `fitting.fit` does, with the mapping after `rename`. Return the mapped source too."""
     tried: list[MappedSource] = []
 
-    def map_and_fit(root: Child, choices: Choices) -> Fit:
-        root = fitting.rearranged(root, like, choices, source, reader)
-        plan = plan_mapping(root, source.outline.arrays, choices, source.facts.separator)
+    def map_and_fit(root: Child, changes: TreeChanges) -> Fit:
+        root = fitting.rearranged(root, like, changes, source, reader)
+        plan = plan_mapping(root, source.outline.arrays, changes, source.facts.separator)
         tried.append(MappedSource(source, plan))
-        return fitting.fit_rearranged(plan.root, like, choices, tried[-1], reader)
+        return fitting.fit_rearranged(plan.root, like, changes, tried[-1], reader)
 
     try:
-        fit = with_either_naming(source.outline.root, source.facts.separator, choices, map_and_fit)
+        fit = with_either_naming(source.outline.root, source.facts.separator, changes, map_and_fit)
     except MismatchError as error:
         if explain_unreadable:
             raise fitting.explained(error, tried[-1] if tried else source) from None

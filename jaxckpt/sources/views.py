@@ -18,7 +18,7 @@ from jaxckpt.tree.foreign import Foreign, narrowed
 from jaxckpt.tree.outline import Outline, Value, fold, with_children
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.per_process import Reader
-from jaxckpt.tree.wanted import Choices, Fit, Wanted
+from jaxckpt.tree.wanted import Fit, TreeChanges, Wanted
 
 if TYPE_CHECKING:
     from jaxckpt.sources.mapped import MappedSource
@@ -43,14 +43,16 @@ class FittedSource(NamedTuple):
         return self.mapped or self.reading
 
 
-def fit_source(source: Source, like: Any, choices: Choices, reader: Reader | None) -> FittedSource:
-    """Decide what to read from a source, for a template or None and the choices of a call.
+def fit_source(
+    source: Source, like: Any, changes: TreeChanges, reader: Reader | None
+) -> FittedSource:
+    """Decide what to read from a source, for a template or None and the changes of a call.
 
     With no `reader`, every process's value of a `PerProcess` stays, as it must in a conversion.
     """
     if like is None:  # Only a template can lack a leaf.
-        choices = dataclasses.replace(choices, allow_extra=None)
-    fitted = _fit_either_reading(source, like, choices, reader)
+        changes = dataclasses.replace(changes, allow_extra=None)
+    fitted = _fit_either_reading(source, like, changes, reader)
 
     # These are generators, since most sources claim no ties, and so never look at them.
     wanted = (leaf.array for leaf in fitted.fit.leaves if type(leaf) is Wanted)
@@ -62,11 +64,11 @@ def fit_source(source: Source, like: Any, choices: Choices, reader: Reader | Non
     )
     checked = fitted.reading.with_ties_checked(stored)
     if checked is not fitted.reading:
-        fitted = _fit_reading(checked, like, choices, reader)
+        fitted = _fit_reading(checked, like, changes, reader)
 
-    if choices.dtype is not None:
+    if changes.dtype is not None:
         fitting.refuse_casts_of_codes(fitted.fit, fitted.reading.outline, fitted.source)
-    fitting.refuse_unreadable_leaves(fitted.fit, fitted.source, choices)
+    fitting.refuse_unreadable_leaves(fitted.fit, fitted.source, changes)
     if fitted.mapped is None:
         return fitted
     mapped, leaves = fitted.mapped.with_final_dtypes(fitted.fit.leaves)
@@ -74,47 +76,47 @@ def fit_source(source: Source, like: Any, choices: Choices, reader: Reader | Non
 
 
 def _fit_either_reading(
-    source: Source, like: Any, choices: Choices, reader: Reader | None
+    source: Source, like: Any, changes: TreeChanges, reader: Reader | None
 ) -> FittedSource:
     """Fit a source as it is, and its second reading if that fails or leaves something missing."""
     try:
-        fitted = _fit_reading(source, like, choices, reader, explain_unreadable=True)
+        fitted = _fit_reading(source, like, changes, reader, explain_unreadable=True)
     except MismatchError:
         # Behind a mapping, the template says nothing of the file's own tree.
-        second = source.second_reading(like if choices.mapping is None else None, choices)
+        second = source.second_reading(like if changes.mapping is None else None, changes)
         if second is None:
             raise
     else:
-        if not fitted.fit.missing or choices.mapping is not None:
+        if not fitted.fit.missing or changes.mapping is not None:
             return fitted
         # A leaf that may be missing must still get its value, if the second reading has one.
         try:
-            second = source.second_reading(like, choices)
+            second = source.second_reading(like, changes)
         except MismatchError:
             second = None
         if second is None:
             return fitted
-    return _fit_reading(second, like, choices, reader)
+    return _fit_reading(second, like, changes, reader)
 
 
 def _fit_reading(
     source: Source,
     like: Any,
-    choices: Choices,
+    changes: TreeChanges,
     reader: Reader | None,
     *,
     explain_unreadable: bool = False,
 ) -> FittedSource:
     """Fit one reading. With `explain_unreadable`, a mismatch says why its leaves cannot be read."""
-    if choices.mapping is not None:
+    if changes.mapping is not None:
         from jaxckpt.sources.mapped import fit_mapped  # Most programs do without it.
 
         mapped, fit = fit_mapped(
-            source, like, choices, reader, explain_unreadable=explain_unreadable
+            source, like, changes, reader, explain_unreadable=explain_unreadable
         )
         return FittedSource(fit, source, mapped)
     try:
-        return FittedSource(fitting.fit(source, like, choices, reader), source)
+        return FittedSource(fitting.fit(source, like, changes, reader), source)
     except MismatchError as error:
         if explain_unreadable:
             raise fitting.explained(error, source) from None
@@ -193,18 +195,18 @@ class CastView(SourceView):
 
 
 class TransformedSource(CastView):
-    """What some choices take of a source, as `convert` and `save` write it.
+    """What some changes take of a source, as `convert` and `save` write it.
 
     Its arrays keep their order. So a cast alone changes no array's number.
 
     Args:
         source: The whole.
-        choices: What to take, and in what dtype.
+        changes: What to take, and in what dtype.
         never_cast: A subtree of the source whose floats are only bits, such as random state.
     """
 
-    def __init__(self, source: Source, choices: Choices, never_cast: KeyPath = ()) -> None:
-        fitted = fit_source(source, None, choices, None)
+    def __init__(self, source: Source, changes: TreeChanges, never_cast: KeyPath = ()) -> None:
+        fitted = fit_source(source, None, changes, None)
         # A tied array is wanted at several leaves, of which the first counts.
         by_array: dict[Any, Wanted] = {
             leaf.array: leaf for leaf in reversed(fitted.fit.leaves) if type(leaf) is Wanted
@@ -230,7 +232,7 @@ class TransformedSource(CastView):
             metadata=source.facts.metadata,
         )
         super().__init__(fitted.source, wanted, outline, facts)
-        self._choices = choices
+        self._changes = changes
         self._reading = fitted.reading
         self._mapped = fitted.mapped
         shardings = self._source.shardings
@@ -245,12 +247,12 @@ class TransformedSource(CastView):
         whole = self._reading.foreign()
         if whole is None:
             return None
-        return narrowed(whole, self._choices, self._origins, len(self._reading.outline.arrays))
+        return narrowed(whole, self._changes, self._origins, len(self._reading.outline.arrays))
 
     def check_ties(self) -> None:
         """Refuse the entries of a mapping that write one name and disagree. This reads them."""
         if self._mapped is not None:
-            self._mapped.check_ties(self._wanted, self._choices)
+            self._mapped.check_ties(self._wanted, self._changes)
 
     def expect(self, requests: Sequence[Request]) -> None:
         self._source.expect(self._in_source(requests))

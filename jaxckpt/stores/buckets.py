@@ -19,7 +19,7 @@ from jaxckpt.stores.window import Window
 
 T = TypeVar("T")
 
-PATIENCE = Limit("JAXCKPT_RETRY_SECONDS", 180, "seconds")
+RETRY_SECONDS = Limit("JAXCKPT_RETRY_SECONDS", 180, "seconds")
 _FIRST_CONTACT = 20
 """A bucket that has never answered gets only these seconds: the settings are most likely wrong."""
 _LONGEST_PAUSE = 5.0
@@ -28,13 +28,13 @@ _SIGNATURE_LASTS = 600.0
 _first_user: dict[str, int] = {}
 
 
-class Patience:
+class Retrier:
     """Repeats the requests to one server."""
 
     has_answered = False
 
     def repeat(self, operation: Callable[[], T]) -> T:
-        """Run an operation until it has an answer, or patience ends."""
+        """Run an operation until it has an answer, or `RETRY_SECONDS` have passed."""
         started, pause = time.monotonic(), 0.1
         while True:
             try:
@@ -42,10 +42,10 @@ class Patience:
             except OSError as error:
                 if not failures.may_pass(error):
                     raise
-                patience = PATIENCE.value
-                if not self.has_answered and PATIENCE.variable not in os.environ:
-                    patience = _FIRST_CONTACT
-                left = started + patience - time.monotonic()
+                retry_seconds = RETRY_SECONDS.value
+                if not self.has_answered and RETRY_SECONDS.variable not in os.environ:
+                    retry_seconds = _FIRST_CONTACT
+                left = started + retry_seconds - time.monotonic()
                 if left <= 0:
                     raise
             # The module's own generator would disturb a stream that the user has seeded.
@@ -72,7 +72,7 @@ class Bucket:
         """`open_clients` returns the client, and then the uploaders from brief to patient."""
         self.url, self._open_clients = url, open_clients
         self._use(settings)
-        self._patience = Patience()
+        self._retrier = Retrier()
         self.uploads, self.downloads = Window(128 << 20, 512 << 20), Window(128 << 20, 192 << 20)
         self.needs_rmdir: bool | None = None
 
@@ -97,12 +97,12 @@ class Bucket:
         except (BaseError, OSError, NotImplementedError) as error:
             if getattr(error, "filename", None):
                 raise
-            is_unexplained = failures.is_bare_refusal(error) and not self._patience.has_answered
+            is_unexplained = failures.is_bare_refusal(error) and not self._retrier.has_answered
             if (failures.is_wrong_region(error) or is_unexplained) and self._follow_region(client):
                 return self.once(key, operation)
             hint = credentials.hint(self.url)
             raise failures.translate(error, f"{self.url}/{key}", hint) from None
-        self._patience.has_answered = True
+        self._retrier.has_answered = True
         return result
 
     def _follow_region(self, refused: Any) -> bool:
@@ -121,21 +121,21 @@ class Bucket:
         return self.client is not refused
 
     def call(self, key: str, operation: Callable[[], T]) -> T:
-        """Run an operation that is safe to repeat, until it has an answer or patience ends."""
+        """Run an operation that is safe to repeat, until it has an answer or the time is up."""
         return self.repeat(lambda: self.once(key, operation))
 
     def repeat(self, attempt: Callable[[], T]) -> T:
         """Like `call`, for an attempt that already raises its failures as ours."""
-        return self._patience.repeat(attempt)
+        return self._retrier.repeat(attempt)
 
 
 def connect(scheme: str, name: str) -> Bucket:
     """Return a bucket under the present environment. No request is made."""
-    return _connect(f"{scheme}://{name}", environment_for(scheme), PATIENCE.value)
+    return _connect(f"{scheme}://{name}", environment_for(scheme), RETRY_SECONDS.value)
 
 
 @functools.lru_cache(maxsize=16)
-def _connect(url: str, variables: frozenset[tuple[str, str]], patience: int) -> Bucket:
+def _connect(url: str, variables: frozenset[tuple[str, str]], retry_seconds: int) -> Bucket:
     try:
         from obstore.exceptions import BaseError
         from obstore.store import from_url
@@ -144,7 +144,7 @@ def _connect(url: str, variables: frozenset[tuple[str, str]], patience: int) -> 
             f"{url} needs obstore, which the extra `cloud` brings: pip install "
             "'obstore>=0.12,<0.13'"
         ) from None
-    longest = min(patience, _SIGNATURE_LASTS)
+    longest = min(retry_seconds, _SIGNATURE_LASTS)
     retries: list[Any] = [{"max_retries": 0}, _retrying(longest / 10), _retrying(longest)]
 
     def open_clients(**arguments: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.stores.base import Bytes, FileWriter
-from jaxckpt.stores.buckets import PATIENCE, Bucket
+from jaxckpt.stores.buckets import RETRY_SECONDS, Bucket
 from jaxckpt.stores.failures import may_pass
 
 PART = 5 << 20
@@ -99,7 +99,7 @@ class Upload(FileWriter):
                 self._bucket.repeat(lambda: self._attempt(operation))
         except OSError as error:
             self._failure = error
-            has_time_left = time.monotonic() - started < PATIENCE.value
+            has_time_left = time.monotonic() - started < RETRY_SECONDS.value
             if self._kept is None and may_pass(error) and has_time_left:
                 self._failure = _lost(error.strerror, error.filename)
             raise self._failure from None

@@ -20,7 +20,7 @@ from jaxckpt.runtime.context import progress
 from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import names
 from jaxckpt.stores.base import Entry, FileReader, Range, ReadOnlyStore, changed
-from jaxckpt.stores.buckets import Patience
+from jaxckpt.stores.buckets import Retrier
 from jaxckpt.stores.failures import tls_failure_behind
 from jaxckpt.stores.ranges import read_merged
 from jaxckpt.text import printable, without_secrets
@@ -47,7 +47,7 @@ class Site:
         import requests
 
         self.may_change = may_change
-        self._session, self._patience, self._query = requests.Session(), Patience(), query
+        self._session, self._retrier, self._query = requests.Session(), Retrier(), query
         self._session.headers.update({**(headers or {}), "Accept-Encoding": "identity"})
         self._files: dict[str, Resource] = {}
         weakref.finalize(self, self._session.close)
@@ -55,12 +55,12 @@ class Site:
     def file(self, url: str, *, anew: bool = False) -> "Resource":
         """Return what is at a URL. It is asked for once, unless it is seen to change, or `anew`."""
         if anew or url not in self._files or self._files[url].has_changed:
-            self._files[url] = self._patience.repeat(lambda: Resource(self, url))
+            self._files[url] = self._retrier.repeat(lambda: Resource(self, url))
         return self._files[url]
 
     def repeat(self, attempt: Callable[[], T]) -> T:
         """Make a request, and try again while the failure may pass."""
-        return self._patience.repeat(attempt)
+        return self._retrier.repeat(attempt)
 
     @contextlib.contextmanager
     def request(self, url: str, start: int, stop: int) -> Iterator[Any]:
@@ -71,7 +71,7 @@ class Site:
         whole = f"{url}?{self._query}" if self._query else url
         try:
             with self._session.get(whole, headers=wanted, stream=True, timeout=_TIMEOUTS) as answer:
-                self._patience.has_answered = True
+                self._retrier.has_answered = True
                 if answer.status_code not in (200, 206, 416):
                     raise failure(answer.status_code, shown)
                 yield answer

@@ -13,15 +13,15 @@ from jaxckpt.tree.describe import describe
 from jaxckpt.tree.matching import NUMBERS, TEMPLATES_OWN
 from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, with_children
 from jaxckpt.tree.paths import KeyPath
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 
-def as_template(row: Sequence[Child], like: Any, choices: Choices) -> Child | None:
+def as_template(row: Sequence[Child], like: Any, changes: TreeChanges) -> Child | None:
     """Return a tree of the template's structure, with the saved `row` at its leaves.
 
     This gives None without a template, and with `at` or `rename`, which refer to the row itself.
     """
-    if like is None or choices.at is not None or choices.rename is not None:
+    if like is None or changes.at is not None or changes.rename is not None:
         return None
     root = describe(like, "template").root
     paths = paths_of(root, len(row))

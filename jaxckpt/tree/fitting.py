@@ -16,61 +16,61 @@ from jaxckpt.tree.outline import Child, Outline, Value, has_node, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild
-from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
+from jaxckpt.tree.wanted import Fit, Fittable, TreeChanges, Wanted
 
 
-def fit(saved: Fittable, like: Any, choices: Choices, reader: Reader | None) -> Fit:
+def fit(saved: Fittable, like: Any, changes: TreeChanges, reader: Reader | None) -> Fit:
     """Apply `at`, `rename`, `select`, `dtype` and `like` to a saved tree, in that order.
 
     With no `reader`, every process's value of a `PerProcess` stays, as it must in a conversion.
     """
 
-    def attempt(root: Child, choices: Choices) -> Fit:
-        root = rearranged(root, like, choices, saved, reader)
-        return fit_rearranged(root, like, choices, saved, reader)
+    def attempt(root: Child, changes: TreeChanges) -> Fit:
+        root = rearranged(root, like, changes, saved, reader)
+        return fit_rearranged(root, like, changes, saved, reader)
 
     if saved.separator is None:
-        return attempt(saved.outline.root, choices)
-    return with_either_naming(saved.outline.root, saved.separator, choices, attempt)
+        return attempt(saved.outline.root, changes)
+    return with_either_naming(saved.outline.root, saved.separator, changes, attempt)
 
 
 def rearranged(
-    root: Child, like: Any, choices: Choices, saved: Fittable, reader: Reader | None
+    root: Child, like: Any, changes: TreeChanges, saved: Fittable, reader: Reader | None
 ) -> Child:
     """Do the first half of a fit: `at`, the choice of this process's values, and `rename`."""
-    if choices.at is not None:
-        root = rearrange.subtree(root, choices.at)
+    if changes.at is not None:
+        root = rearrange.subtree(root, changes.at)
     if not has_node(root, "per_process"):
         reader = None  # Which process reads makes no difference.
     if reader is not None:
-        root = per_process.own_values(root, reader, choices, saved)
-    if choices.rename is not None:
-        root = rearrange.renamed(root, choices.rename)
+        root = per_process.own_values(root, reader, changes, saved)
+    if changes.rename is not None:
+        root = rearrange.renamed(root, changes.rename)
     if like is None and reader is not None:
-        root = per_process.as_lists(root, reader, choices)
+        root = per_process.as_lists(root, reader, changes)
     return root
 
 
 def fit_rearranged(
-    root: Child, like: Any, choices: Choices, saved: Fittable, reader: Reader | None
+    root: Child, like: Any, changes: TreeChanges, saved: Fittable, reader: Reader | None
 ) -> Fit:
     """Do the second half of a fit: `select`, `dtype` and `like`. A mapping goes between the two."""
     if like is None:
-        return _fit_without_template(root, choices, saved)
+        return _fit_without_template(root, changes, saved)
     try:
-        return match(root, like, choices, saved, reader)
+        return match(root, like, changes, saved, reader)
     except TemplateMismatchError as error:
         raise _without_advice_on_scales(error, root, saved) from None
 
 
-def _fit_without_template(root: Child, choices: Choices, saved: Fittable) -> Fit:
-    if choices.follows_template:
+def _fit_without_template(root: Child, changes: TreeChanges, saved: Fittable) -> Fit:
+    if changes.follows_template:
         raise MismatchError('dtype="like" needs a template. Pass one as like=, or name a dtype.')
-    selection = choices.selection(saved.separator)
+    selection = changes.selection(saved.separator)
     if selection is not None:
         root = rearrange.pruned(root, selection, saved.separator)
     specs = saved.outline.arrays
-    floating = choices.floating_dtype()
+    floating = changes.floating_dtype()
     wanted: list[Any] = []
     opaque: KeyPath | None = None  # The path of the `Opaque` that the walk is inside of.
     for path, child in walk(root):
@@ -146,16 +146,19 @@ def refuse_casts_of_codes(fitted: Fit, stored: Outline, saved: Fittable) -> None
         raise quantised.cast_refusal(quantisation, list(dict.fromkeys(cast_paths)))
 
 
-def refuse_unreadable_leaves(fitted: Fit, saved: Fittable, choices: Choices) -> None:
+def refuse_unreadable_leaves(fitted: Fit, saved: Fittable, changes: TreeChanges) -> None:
     """Refuse a fit that wants an array which its source cannot read."""
     problems = saved.unreadable()
     if problems:
         wanted = ((leaf.path, leaf.array) for leaf in fitted.leaves if type(leaf) is Wanted)
-        refuse_unreadable(wanted, problems, choices, len(fitted.leaves))
+        refuse_unreadable(wanted, problems, changes, len(fitted.leaves))
 
 
 def refuse_unreadable(
-    wanted: Iterable[tuple[KeyPath, Any]], problems: Mapping[int, str], choices: Choices, total: int
+    wanted: Iterable[tuple[KeyPath, Any]],
+    problems: Mapping[int, str],
+    changes: TreeChanges,
+    total: int,
 ) -> None:
     """Refuse the wanted arrays, given by path and number, that their source cannot read.
 
@@ -171,7 +174,7 @@ def refuse_unreadable(
     if len(refused) > 1:
         text += f", and {len(refused) - 1:,} more cannot be read"
     names = tuple(map(format_path, refused))
-    select = choices.select_without(names)
+    select = changes.select_without(names)
     if len(refused) == total:
         raise UnsupportedError(f"{text}.", leaves=names)
     raise UnsupportedError(

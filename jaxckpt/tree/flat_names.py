@@ -15,7 +15,7 @@ from jaxckpt.tree import rearrange
 from jaxckpt.tree.mismatch_errors import TemplateMismatchError
 from jaxckpt.tree.outline import Child, leaves
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, parse_path, split_names
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 T = TypeVar("T")
 
@@ -24,30 +24,33 @@ _NESTED = "nested"
 
 
 def with_either_naming(
-    root: Child, separator: str | None, choices: Choices, attempt: Callable[[Child, Choices], T]
+    root: Child,
+    separator: str | None,
+    changes: TreeChanges,
+    attempt: Callable[[Child, TreeChanges], T],
 ) -> T:
     """Call `attempt` on a saved tree in the likelier form, and in the other if that does not fit.
 
     Args:
         root: The saved tree, with its names as the file has them.
         separator: What joins the levels of a flat name. None if the format has no such names.
-        choices: The arguments of the restore.
+        changes: The arguments of the restore.
         attempt: Applies the arguments to a tree, and raises `MismatchError` if they do not fit.
     """
     if separator is None:
-        return attempt(root, choices)
+        return attempt(root, changes)
     forms = [_FLAT, _NESTED]
     renames_by_function = False
-    if callable(choices.rename):
+    if callable(changes.rename):
         renames_by_function = True
         # The cache makes sure that the user's function is asked about each name only once.
-        choices = dataclasses.replace(choices, rename=functools.cache(choices.rename))
-        forms = _forms_for_function(root, separator, choices)
+        changes = dataclasses.replace(changes, rename=functools.cache(changes.rename))
+        forms = _forms_for_function(root, separator, changes)
 
     def attempt_as(form: str) -> T:
         if form == _FLAT:
-            return attempt(root, choices)
-        return attempt(rearrange.nested(root, separator, choices.at), choices)
+            return attempt(root, changes)
+        return attempt(rearrange.nested(root, separator, changes.at), changes)
 
     try:
         return attempt_as(forms[0])
@@ -70,20 +73,20 @@ def with_either_naming(
             raise
 
 
-def _forms_for_function(root: Child, separator: str, choices: Choices) -> list[str]:
+def _forms_for_function(root: Child, separator: str, changes: TreeChanges) -> list[str]:
     """Return the forms of the names that a `rename` function may be written for, likeliest first.
 
     The function is asked about the file's own names first. If it leaves each of them in one piece,
     it is asked about their nested form too. Otherwise a function that was written for that form
     would change nothing, and nobody would be told.
     """
-    rename: Any = choices.rename
+    rename: Any = changes.rename
 
     def is_flat(path: KeyPath) -> bool:
         return any(separator in key_text(key) for key in path)
 
     try:
-        subtree = root if choices.at is None else rearrange.subtree(root, choices.at)
+        subtree = root if changes.at is None else rearrange.subtree(root, changes.at)
     except MismatchError:  # `at` leads into a flat name.
         return [_NESTED]
     flat_paths = [path for path, _ in leaves(subtree) if is_flat(path)]

@@ -27,7 +27,7 @@ from jaxckpt.tree.encoding import (
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, with_children
 from jaxckpt.tree.template_forms import TemplateForms
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _NOTHING = Node("none", (), [])
 """Stands where a second tree had something that an export must not hold."""
@@ -72,15 +72,15 @@ class Foreign:
     second: SecondTree | None = None
 
 
-def second_root(foreign: Foreign, root: Child, like: Any, choices: Choices) -> Child | None:
+def second_root(foreign: Foreign, root: Child, like: Any, changes: TreeChanges) -> Child | None:
     """Return the tree to try when the usual one, `root`, does not fit, if there is another."""
     if foreign.is_nameless:
-        return by_position.as_template([leaf for _, leaf in leaves(root)], like, choices)
+        return by_position.as_template([leaf for _, leaf in leaves(root)], like, changes)
     second = foreign.second
-    if second is None or (like is None and choices.at is None and choices.select is None):
+    if second is None or (like is None and changes.at is None and changes.select is None):
         return None
     root = second.root
-    if isinstance(root, Node) and second.optional_items and like is not None and choices.at is None:
+    if isinstance(root, Node) and second.optional_items and like is not None and changes.at is None:
         asked = like if isinstance(like, Mapping) else ()
         unasked = set(second.optional_items).difference(asked)
         pairs = zip(root.keys, root.children, strict=True)
@@ -130,42 +130,42 @@ class _Leaf:
     child: Value | int
 
 
-def narrowed(foreign: Foreign, choices: Choices, kept: Sequence[int], total: int) -> Foreign:
-    """Return what holds for the part of a tree that some choices take.
+def narrowed(foreign: Foreign, changes: TreeChanges, kept: Sequence[int], total: int) -> Foreign:
+    """Return what holds for the part of a tree that some changes take.
 
     Args:
         foreign: What holds for the whole.
-        choices: Those of the conversion.
+        changes: Those of the conversion.
         kept: The arrays that are taken, in their new order.
         total: How many the whole has.
     """
-    if choices.mapping is not None:
+    if changes.mapping is not None:
         return Foreign()
-    is_whole = choices.at is None and choices.rename is None and choices.select is None
+    is_whole = changes.at is None and changes.rename is None and changes.select is None
     second = foreign.second
     if second is not None:
-        second = _part_of(second, foreign.separator, choices)
+        second = _part_of(second, foreign.separator, changes)
     if second is not None:
         second = _renumbered(second, kept, total)
     return Foreign(foreign.separator, foreign.is_nameless and is_whole, second)
 
 
-def _part_of(second: SecondTree, separator: str | None, choices: Choices) -> SecondTree | None:
+def _part_of(second: SecondTree, separator: str | None, changes: TreeChanges) -> SecondTree | None:
     """Return what `at`, `rename` and `select` take of a second tree, if they apply to it."""
 
-    def attempt(root: Child, choices: Choices) -> Child:
-        if choices.at is not None:
-            root = rearrange.subtree(root, choices.at)
-        if choices.rename is not None:
-            root = rearrange.renamed(root, choices.rename)
-        selection = choices.selection(separator)
+    def attempt(root: Child, changes: TreeChanges) -> Child:
+        if changes.at is not None:
+            root = rearrange.subtree(root, changes.at)
+        if changes.rename is not None:
+            root = rearrange.renamed(root, changes.rename)
+        selection = changes.selection(separator)
         return root if selection is None else rearrange.pruned(root, selection, separator)
 
     try:
-        root = with_either_naming(second.root, separator, choices, attempt)
-    except Exception:  # The choices are meant for the usual tree, and may hold the user's function.
+        root = with_either_naming(second.root, separator, changes, attempt)
+    except Exception:  # The changes are meant for the usual tree, and may hold the user's function.
         return None
-    optional = second.optional_items if choices.at is None else ()
+    optional = second.optional_items if changes.at is None else ()
     return dataclasses.replace(second, root=root, optional_items=optional)
 
 

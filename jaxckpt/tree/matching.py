@@ -37,7 +37,7 @@ from jaxckpt.tree.mismatch_errors import Misfit, nothing_matches, refusal
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import ArraySpec, Child, Node, Shape, Value, signature
 from jaxckpt.tree.path_matching import (
-    Choice,
+    LeafChoice,
     Paths,
     changed_nodes,
     choose,
@@ -49,7 +49,7 @@ from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild_like, update_template
 from jaxckpt.tree.record import Placeholder, Record
 from jaxckpt.tree.settings import Difference
-from jaxckpt.tree.wanted import Choices, Fit, Fittable, Wanted
+from jaxckpt.tree.wanted import Fit, Fittable, TreeChanges, Wanted
 from jaxckpt.tree.whole_parts import WholePart
 
 NUMBERS = (bool, int, float, complex)
@@ -239,13 +239,15 @@ def kind_of(leaf: Any) -> str:
     return signature(leaf) if _is_array_leaf(leaf) else type(leaf).__name__
 
 
-def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Reader | None) -> Fit:
+def match(
+    root: Child, like: Any, changes: TreeChanges, stored: Fittable, reader: Reader | None
+) -> Fit:
     """Fit a saved tree to a template, or raise a `MismatchError` that names each misfit.
 
     Args:
         root: The saved tree, after `at` and `rename`.
         like: The template.
-        choices: The other arguments of the restore.
+        changes: The other arguments of the restore.
         stored: The checkpoint, which knows the arrays to which `root` refers.
         reader: The process that restores. None keeps every process's value of a `PerProcess`.
     """
@@ -265,16 +267,16 @@ def match(root: Child, like: Any, choices: Choices, stored: Fittable, reader: Re
     warnings = []
     if reader is not None and "per_process" in aligned.saved.kinds:
         # `aligned.saved` still shows a `PerProcess` that lies inside an `Opaque`.
-        unusable = per_process.find_unusable(template, aligned.saved, choices)
+        unusable = per_process.find_unusable(template, aligned.saved, changes)
         if unusable:
-            warnings.append(per_process.pass_over(unusable, template, saved, choices, reader))
+            warnings.append(per_process.pass_over(unusable, template, saved, changes, reader))
 
-    chosen, extra = choose(template, saved, choices, stored, aligned.by_name)
-    matcher = _Matcher(template, saved, stored, choices)
+    chosen, extra = choose(template, saved, changes, stored, aligned.by_name)
+    matcher = _Matcher(template, saved, stored, changes)
     fitted = [matcher.fit_leaf(path, choice) for path, choice in chosen.items()]
     for path in extra:
         matcher.note_extra(path)
-    matcher.compare_settings(chosen, choices.selection(stored.separator), aligned)
+    matcher.compare_settings(chosen, changes.selection(stored.separator), aligned)
     matcher.refuse_unknown_orders(chosen, aligned.doubts)
     if matcher.misfits:
         raise matcher.error(chosen, aligned, leaf_count=len(chosen) + len(extra))
@@ -331,7 +333,7 @@ class _ResultBuilder:
     def __init__(
         self,
         template: Paths,
-        chosen: dict[KeyPath, Choice],
+        chosen: dict[KeyPath, LeafChoice],
         fitted: list[Any],
         has_references: bool,
     ) -> None:
@@ -374,14 +376,16 @@ class _Matcher:
         unread: The saved leaves that `allow_extra` lets pass.
     """
 
-    def __init__(self, template: Paths, saved: Paths, stored: Fittable, choices: Choices) -> None:
+    def __init__(
+        self, template: Paths, saved: Paths, stored: Fittable, changes: TreeChanges
+    ) -> None:
         self._template = template
         self._saved = saved
-        self._choices = choices
+        self._changes = changes
         self._specs = stored.outline.arrays
-        self._may_be_missing = choices.allowed("allow_missing", stored.separator)
-        self._may_be_extra = choices.allowed("allow_extra", stored.separator)
-        self._floating = choices.floating_dtype()
+        self._may_be_missing = changes.allowed("allow_missing", stored.separator)
+        self._may_be_extra = changes.allowed("allow_extra", stored.separator)
+        self._floating = changes.floating_dtype()
         self.misfits: list[Misfit] = []
         self.missing: list[KeyPath] = []
         self.unread: list[KeyPath] = []
@@ -391,7 +395,7 @@ class _Matcher:
         self._unwanted: list[KeyPath] = []
         self._changed_settings: list[tuple[str, str]] = []
 
-    def fit_leaf(self, path: KeyPath, choice: Choice) -> Any:
+    def fit_leaf(self, path: KeyPath, choice: LeafChoice) -> Any:
         """Return what is to stand at a leaf of the template.
 
         That is a `Wanted` array, a `WholePart`, or a finished value. A leaf that does not fit is
@@ -406,7 +410,7 @@ class _Matcher:
             return leaf
         try:
             if type(stored) is int:
-                follows = self._choices.follows_template
+                follows = self._changes.follows_template
                 return fit_array(path, stored, self._specs[stored], leaf, self._floating, follows)
             if stored is not None and callable(leaf):
                 self._compare_code(path, stored, leaf)
@@ -469,7 +473,7 @@ class _Matcher:
             form = kind_of(decode_value(stored.data))
         return Misfit(path, f"saved {form}, not in the template", "extra", form=form)
 
-    def fitting(self, chosen: dict[KeyPath, Choice]) -> list[KeyPath]:
+    def fitting(self, chosen: dict[KeyPath, LeafChoice]) -> list[KeyPath]:
         """Return the leaves of the template that get a saved value."""
         misfit_paths = {misfit.path for misfit in self.misfits}
         paths = []
@@ -482,7 +486,7 @@ class _Matcher:
         return paths
 
     def refuse_unknown_orders(
-        self, chosen: dict[KeyPath, Choice], doubts: dict[KeyPath, str]
+        self, chosen: dict[KeyPath, LeafChoice], doubts: dict[KeyPath, str]
     ) -> None:
         """Count as a misfit each node that is restored though its children cannot be told apart.
 
@@ -497,7 +501,7 @@ class _Matcher:
         self.misfits += [Misfit(path, doubts[path], "order") for path in doubts if path in refused]
 
     def compare_settings(
-        self, chosen: dict[KeyPath, Choice], selection: Selection | None, aligned: Aligned
+        self, chosen: dict[KeyPath, LeafChoice], selection: Selection | None, aligned: Aligned
     ) -> None:
         """Compare the classes and static data of the nodes from which something is restored.
 
@@ -524,7 +528,7 @@ class _Matcher:
                 self._changed_settings.append((label(path), difference.text))
 
     def _nodes_to_compare(
-        self, chosen: dict[KeyPath, Choice], selection: Selection | None
+        self, chosen: dict[KeyPath, LeafChoice], selection: Selection | None
     ) -> tuple[list[KeyPath], set[KeyPath]]:
         """Return the nodes with a class that are restored, and the nodes that lose some leaves."""
         paths = [
@@ -545,7 +549,9 @@ class _Matcher:
             incomplete |= ancestors({*chosen, *unselected}.difference(taken))
         return paths, incomplete
 
-    def error(self, chosen: dict[KeyPath, Choice], aligned: Aligned, leaf_count: int) -> Exception:
+    def error(
+        self, chosen: dict[KeyPath, LeafChoice], aligned: Aligned, leaf_count: int
+    ) -> Exception:
         """Return the error that lists all the misfits, with advice."""
         self._add_lookalikes(chosen)
         # The advice for a leaf of another form is a `select`, so its path is spelled as that needs.
@@ -556,9 +562,9 @@ class _Matcher:
         fitting = self.fitting(chosen)
         if aligned.names:
             fitting += [aligned.by_name(path) for path in fitting]
-        return refusal(misfits, fitting, leaf_count, self._choices)
+        return refusal(misfits, fitting, leaf_count, self._changes)
 
-    def _add_lookalikes(self, chosen: dict[KeyPath, Choice]) -> None:
+    def _add_lookalikes(self, chosen: dict[KeyPath, LeafChoice]) -> None:
         """Count as misfits the leaves that fit by chance, in a namedtuple that has become another.
 
         Many of Optax's states have a field `count`. If a chain has gained a step, advice that left
@@ -617,7 +623,7 @@ def _must_be_saved(leaf: Any) -> bool:
 
 
 def _with_references(
-    values: Sequence[Any], template: Paths, chosen: dict[KeyPath, Choice]
+    values: Sequence[Any], template: Paths, chosen: dict[KeyPath, LeafChoice]
 ) -> list[Any]:
     """Put each restored array in a new `jax.Ref` where the template has one."""
     # Paths that share a reference in the template, and get the same value, share the new one too.

@@ -13,7 +13,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument, printable, some, titled_text
 from jaxckpt.tree.outline import Outline
 from jaxckpt.tree.paths import KeyPath, Selection, ancestors, format_path, is_below, label
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _MOST_PATTERNS = 20
 _FEW_PATTERNS = 3
@@ -65,7 +65,7 @@ def nothing_matches(template: Sequence[KeyPath], saved: Sequence[KeyPath]) -> Te
 
 
 def refusal(
-    misfits: Sequence[Misfit], fitting: Collection[KeyPath], total: int, choices: Choices
+    misfits: Sequence[Misfit], fitting: Collection[KeyPath], total: int, changes: TreeChanges
 ) -> TemplateMismatchError:
     """Return the error for some misfits among `total` leaves. Those in `fitting` do fit."""
     paths = dict.fromkeys(misfit.path for misfit in misfits)
@@ -94,7 +94,7 @@ def refusal(
         lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
 
     # Advice that may give up saved values comes last, so that nobody follows it too early.
-    for text, cure in _advice_with_losses(misfits, fitting, choices):
+    for text, cure in _advice_with_losses(misfits, fitting, changes):
         lines.append(text)
         arguments |= cure
     return TemplateMismatchError(
@@ -107,7 +107,7 @@ def refusal(
 
 
 def _advice_with_losses(
-    misfits: Sequence[Misfit], fitting: Collection[KeyPath], choices: Choices
+    misfits: Sequence[Misfit], fitting: Collection[KeyPath], changes: TreeChanges
 ) -> list[_Advice]:
     """Advise on the leaves that no cast can cure. Advice without arguments comes first."""
     fitting_once_cast = [*fitting, *(misfit.path for misfit in misfits if misfit.kind == "dtype")]
@@ -115,24 +115,24 @@ def _advice_with_losses(
     reshaped = [misfit for misfit in misfits if misfit.kind == "form"]
     advice = []
     if unpaired:
-        advice.append(_advice_on_paths(unpaired, fitting_once_cast, choices))
+        advice.append(_advice_on_paths(unpaired, fitting_once_cast, changes))
     if reshaped:
-        advice.append(_advice_on_forms(reshaped, fitting_once_cast, choices))
+        advice.append(_advice_on_forms(reshaped, fitting_once_cast, changes))
     return sorted(advice, key=lambda text_and_arguments: bool(text_and_arguments[1]))
 
 
 def _advice_on_forms(
-    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices
+    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], changes: TreeChanges
 ) -> _Advice:
     """Advise on leaves that both sides have, in another shape or type."""
     groups = _covering_subtrees([misfit.path for misfit in misfits], fitting)
     if not fitting or len(groups) > _MOST_PATTERNS:
-        or_mapping = " or the mapping" if choices.mapping else ""
+        or_mapping = " or the mapping" if changes.mapping else ""
         return f"Change the template{or_mapping} to fit.", {}
     if any(misfit.abstract for misfit in misfits):
         reason = "An abstract leaf has no value to keep, so it cannot be left out."
         return f"Change the template to fit. {reason}", {}
-    select = choices.select_without(
+    select = changes.select_without(
         format_path(below[0]) if len(below) == 1 else f"{format_path(top)}/**"
         for top, below in groups.items()
     )
@@ -142,12 +142,12 @@ def _advice_on_forms(
 
 
 def _advice_on_paths(
-    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], choices: Choices
+    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], changes: TreeChanges
 ) -> _Advice:
     """Advise on leaves that only one side has."""
     missing = {misfit.path: misfit.form for misfit in misfits if misfit.kind == "missing"}
     extra = {misfit.path: misfit.form for misfit in misfits if misfit.kind == "extra"}
-    allow = _allow_arguments(list(missing), list(extra), fitting, choices)
+    allow = _allow_arguments(list(missing), list(extra), fitting, changes)
     text = ""
     if allow:
         effects = []
@@ -158,16 +158,16 @@ def _advice_on_paths(
         spelled = ", ".join(argument(name, value) for name, value in allow.items())
         text = f"To {' and '.join(effects)}, pass {spelled}."
 
-    if choices.mapping is not None:
+    if changes.mapping is not None:
         cure = "The saved paths are shown as the mapping gives them. It may lack an entry."
         return f"{cure} {text}".rstrip(), allow
-    if choices.rename is None:
-        by_renaming = _advice_to_rename(missing, extra, fitting, choices, alternative=text)
+    if changes.rename is None:
+        by_renaming = _advice_to_rename(missing, extra, fitting, changes, alternative=text)
         if by_renaming is not None:
             return by_renaming
     if allow:
         return text, allow
-    if choices.at is not None or choices.rename is not None:
+    if changes.at is not None or changes.rename is not None:
         return "The saved paths are shown as they are after moving. Make both sides agree.", {}
     return "Change the template to fit, or move the saved leaves with at= or rename=.", {}
 
@@ -176,7 +176,7 @@ def _advice_to_rename(
     missing: dict[KeyPath, str],
     extra: dict[KeyPath, str],
     fitting: Sequence[KeyPath],
-    choices: Choices,
+    changes: TreeChanges,
     alternative: str,
 ) -> _Advice | None:
     """Advise a `rename`, followed by the `alternative`, if the extra leaves seem to have moved."""
@@ -189,7 +189,7 @@ def _advice_to_rename(
     still_missing = [path for path in missing if path not in arrived]
     allow = {}
     if still_missing:
-        allow = _allow_arguments(still_missing, [], [*fitting, *arrived], choices)
+        allow = _allow_arguments(still_missing, [], [*fitting, *arrived], changes)
         if not allow:
             return None
     given = "".join(f", {argument(name, value)}" for name, value in allow.items())
@@ -198,7 +198,7 @@ def _advice_to_rename(
 
 
 def _allow_arguments(
-    missing: list[KeyPath], extra: list[KeyPath], fitting: Sequence[KeyPath], choices: Choices
+    missing: list[KeyPath], extra: list[KeyPath], fitting: Sequence[KeyPath], changes: TreeChanges
 ) -> dict[str, Any]:
     """Return the `allow_` arguments that let some leaves pass, if a few patterns do."""
     if not fitting:
@@ -210,7 +210,7 @@ def _allow_arguments(
         if len(patterns) > _MOST_PATTERNS:
             return {}
         if patterns:
-            arguments[name] = choices.also_allowing(name, patterns)
+            arguments[name] = changes.also_allowing(name, patterns)
     return arguments if all(arguments.values()) else {}
 
 

@@ -2,7 +2,7 @@
 
 A leaf usually gets the saved one at the same path. Failing that, it may get one at an "alias": a
 path that is spelled in another way and means the same, as `dense.kernel` does for
-`dense/kernel/value`. The outcome for each leaf is a `Choice`.
+`dense/kernel/value`. The outcome for each leaf is a `LeafChoice`.
 """
 
 import re
@@ -17,7 +17,7 @@ from jaxckpt.tree.encoding import pack
 from jaxckpt.tree.functions import is_function
 from jaxckpt.tree.outline import Child, Node, NodeKind, Value, walk
 from jaxckpt.tree.paths import KeyPath, ancestors, is_below, key_text, split_names
-from jaxckpt.tree.wanted import Choices, Fittable
+from jaxckpt.tree.wanted import Fittable, TreeChanges
 
 SameValues = Callable[[int, int], bool]
 """Tells whether two arrays of a checkpoint count as one, though they are stored apart."""
@@ -90,7 +90,7 @@ class Paths:
         return innermost.identity, path[depth:]
 
 
-class Choice(NamedTuple):
+class LeafChoice(NamedTuple):
     """What one leaf of a template gets."""
 
     saved_at: KeyPath | None
@@ -109,25 +109,25 @@ class Choice(NamedTuple):
 def follow(
     template: Paths,
     saved: Paths,
-    choices: dict[KeyPath, Choice],
+    changes: dict[KeyPath, LeafChoice],
     extra: list[KeyPath],
     same_values: SameValues,
-) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
+) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
     """Return the choices, and the saved leaves that no leaf gets, once every tie is accounted for.
 
     `nnx.state` lists a shared Variable under one path, and a module has it under all of them. A
     checkpoint of either must fit the other as a template.
     """
-    choices, extra = _merge_saved_ties(saved, choices, extra)
+    changes, extra = _merge_saved_ties(saved, changes, extra)
     if template.has_owners:
-        choices = choices | _references_in_modules(template, choices)
-    choices = choices | _choices_for_tied_leaves(template, saved, choices, same_values)
-    return choices, extra
+        changes = changes | _references_in_modules(template, changes)
+    changes = changes | _choices_for_tied_leaves(template, saved, changes, same_values)
+    return changes, extra
 
 
 def _merge_saved_ties(
-    saved: Paths, choices: dict[KeyPath, Choice], extra: list[KeyPath]
-) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
+    saved: Paths, changes: dict[KeyPath, LeafChoice], extra: list[KeyPath]
+) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
     """Deal with a saved module's ties, of whose paths the template has only some.
 
     The other paths are not extra, since their value is restored. `extra` holds only selected
@@ -136,25 +136,25 @@ def _merge_saved_ties(
     extra_slots = {saved.slot(path) for path in extra if saved.graph_of(path) is not None}
     extra_slots.discard(None)
     if not extra_slots:
-        return choices, extra
-    choices = dict(choices)
+        return changes, extra
+    changes = dict(changes)
     restored_slots = set()
-    for path, choice in choices.items():
+    for path, choice in changes.items():
         slot = None if choice.saved_at is None else saved.slot(choice.saved_at)
         if slot in extra_slots:
-            choices[path] = choice._replace(taken=True)
+            changes[path] = choice._replace(taken=True)
             restored_slots.add(slot)
     still_extra = [
         path
         for path in extra
         if saved.graph_of(path) is None or saved.slot(path) not in restored_slots
     ]
-    return choices, still_extra
+    return changes, still_extra
 
 
 def _references_in_modules(
-    template: Paths, choices: Mapping[KeyPath, Choice]
-) -> dict[KeyPath, Choice]:
+    template: Paths, changes: Mapping[KeyPath, LeafChoice]
+) -> dict[KeyPath, LeafChoice]:
     """Return choices for the unsaved paths of a bare `jax.Ref` that several modules hold."""
     groups: dict[int, list[KeyPath]] = defaultdict(list)
     for path, leaf in template.leaves.items():
@@ -163,17 +163,17 @@ def _references_in_modules(
     changed = {}
     for paths in groups.values():
         for path in paths:
-            if choices[path].saved_at is not None:
+            if changes[path].saved_at is not None:
                 continue
-            saved_at = _saved_path(template, path, paths, choices)
-            taken = any(choices[tied].taken for tied in paths if choices[tied].saved_at == saved_at)
-            changed[path] = Choice(saved_at, taken)
+            saved_at = _saved_path(template, path, paths, changes)
+            taken = any(changes[tied].taken for tied in paths if changes[tied].saved_at == saved_at)
+            changed[path] = LeafChoice(saved_at, taken)
     return changed
 
 
 def _choices_for_tied_leaves(
-    template: Paths, saved: Paths, choices: Mapping[KeyPath, Choice], same_values: SameValues
-) -> dict[KeyPath, Choice]:
+    template: Paths, saved: Paths, changes: Mapping[KeyPath, LeafChoice], same_values: SameValues
+) -> dict[KeyPath, LeafChoice]:
     """Return new choices for the leaves that a template has under several paths.
 
     The paths that were saved as one stay one, and are taken if any of them is. A path that the
@@ -186,15 +186,15 @@ def _choices_for_tied_leaves(
             groups[slot].append(path)
         elif type(leaf) is jax.Ref:
             groups[id(leaf)].append(path)
-    changed: dict[KeyPath, Choice] = {}
+    changed: dict[KeyPath, LeafChoice] = {}
     for paths in groups.values():
         if len(paths) == 1:
             continue
-        saved_paths = {path: _saved_path(template, path, paths, choices) for path in paths}
+        saved_paths = {path: _saved_path(template, path, paths, changes) for path in paths}
         for variant, members in enumerate(_split_into_variants(saved, saved_paths, same_values)):
-            taken = any(choices[path].taken for path in members)
+            taken = any(changes[path].taken for path in members)
             for path in members:
-                changed[path] = Choice(saved_paths[members[0]], taken, variant)
+                changed[path] = LeafChoice(saved_paths[members[0]], taken, variant)
     return changed
 
 
@@ -214,24 +214,24 @@ def _split_into_variants(
 
 
 def _saved_path(
-    template: Paths, path: KeyPath, tied: list[KeyPath], choices: Mapping[KeyPath, Choice]
+    template: Paths, path: KeyPath, tied: list[KeyPath], changes: Mapping[KeyPath, LeafChoice]
 ) -> KeyPath | None:
     """Return the saved leaf for one of some tied paths. Failing that, use the nearest other's."""
-    if choices[path].saved_at is not None:
-        return choices[path].saved_at
+    if changes[path].saved_at is not None:
+        return changes[path].saved_at
     graph = template.graph_of(path)
     if graph is None:
         return None
     candidates = [
         other
         for other in tied
-        if choices[other].saved_at is not None and _may_follow(template, graph, other)
+        if changes[other].saved_at is not None and _may_follow(template, graph, other)
     ]
     # The nearest is the one with the longest common prefix.
     for depth in reversed(range(len(path))):
         for other in candidates:
             if other[:depth] == path[:depth]:
-                return choices[other].saved_at
+                return changes[other].saved_at
     return None
 
 
@@ -266,13 +266,13 @@ def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: S
     return type(first) is type(second) and (first == second or same_values(first, second))
 
 
-def variants_of(template: Paths, choices: Mapping[KeyPath, Choice]) -> dict[Node, Hashable]:
+def variants_of(template: Paths, changes: Mapping[KeyPath, LeafChoice]) -> dict[Node, Hashable]:
     """Return a key for each Variable and module that comes apart. Equal keys mean the same copy.
 
     A node that is not in the result belongs to the first copy.
     """
     variants: dict[Node, set[Hashable]] = defaultdict(set)
-    for path, choice in choices.items():
+    for path, choice in changes.items():
         if choice.variant:
             for _, owner in template.owners(path):
                 variants[owner].add((template.slot(path), choice.variant))
@@ -384,22 +384,22 @@ def _levels(path: KeyPath) -> tuple[str, ...]:
 def choose(
     template: Paths,
     saved: Paths,
-    choices: Choices,
+    changes: TreeChanges,
     stored: Fittable,
     by_name: Callable[[KeyPath], KeyPath],
-) -> tuple[dict[KeyPath, Choice], list[KeyPath]]:
+) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
     """Return what each leaf of the template gets, and the selected saved leaves that none gets.
 
     `by_name` turns a path into the one that the patterns of `select` are matched with. It is
     `Aligned.by_name`.
     """
     # Many formats store every key as text, and the new paths of a `rename` are typed as text.
-    by_text = not stored.keeps_key_types or choices.rename is not None
+    by_text = not stored.keeps_key_types or changes.rename is not None
     aliases = _aliases(template, saved, by_text)
     saved_paths = {
         path: path if path in saved.leaves else aliases.get(path) for path in template.leaves
     }
-    for path in _in_other_classes(template, saved, choices, stored.separator):
+    for path in _in_other_classes(template, saved, changes, stored.separator):
         saved_paths[path] = None
     used = set(saved_paths.values())
     extra = [
@@ -408,9 +408,9 @@ def choose(
         if path not in used and not stored.is_spare(leaf)
     ]
 
-    selection = choices.selection(stored.separator)
+    selection = changes.selection(stored.separator)
     if selection is None:
-        chosen = {path: Choice(saved_at, True) for path, saved_at in saved_paths.items()}
+        chosen = {path: LeafChoice(saved_at, True) for path, saved_at in saved_paths.items()}
     else:
         all_paths = [*saved.nodes, *saved.leaves, *template.nodes, *template.leaves]
         spellings = [by_name(path) for path in all_paths]
@@ -419,14 +419,14 @@ def choose(
         rearrange.check_patterns(selection, spellings)
         extra = [path for path in extra if by_name(path) in selection]
         chosen = {
-            path: Choice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
+            path: LeafChoice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
             for path, saved_at in saved_paths.items()
         }
     return follow(template, saved, chosen, extra, stored.same_values)
 
 
 def _in_other_classes(
-    template: Paths, saved: Paths, choices: Choices, separator: str | None
+    template: Paths, saved: Paths, changes: TreeChanges, separator: str | None
 ) -> list[KeyPath]:
     """Return the template's leaves that must not get the saved leaf at their path.
 
@@ -434,8 +434,8 @@ def _in_other_classes(
     the change. Suppose that `clip` is put in front of an Optax chain. Every state moves along by
     one, and Adam's `count` would get the value that was saved for a schedule's.
     """
-    may_be_missing = choices.allowed("allow_missing", separator)
-    may_be_extra = choices.allowed("allow_extra", separator)
+    may_be_missing = changes.allowed("allow_missing", separator)
+    may_be_extra = changes.allowed("allow_extra", separator)
     if not (may_be_missing or may_be_extra):
         return []
 

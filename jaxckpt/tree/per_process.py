@@ -21,7 +21,7 @@ from jaxckpt.tree.encoding import pack
 from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
 from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath, Selection, format_path, label, parse_path
-from jaxckpt.tree.wanted import Choices, Fittable
+from jaxckpt.tree.wanted import Fittable, TreeChanges
 
 _INITIALIZE = "Call jax.distributed.initialize() at the start of each, so that each gets its own."
 
@@ -47,14 +47,14 @@ class Reader:
         return saved_by == self.count or (self.alone and saved_by == 1)
 
 
-def own_values(root: Child, reader: Reader, choices: Choices, stored: Fittable) -> Child:
+def own_values(root: Child, reader: Reader, changes: TreeChanges, stored: Fittable) -> Child:
     """Keep this process's value in each `PerProcess` that has one, or has only equal ones."""
     unchosen = _unchosen_nodes(root)
     if not unchosen or reader.lacks_coordination():
         return root
     # Comparing values reads their arrays, which is a waste for a node that `select` leaves out. But
     # after a `rename` or a mapping, its patterns name other paths than these, and cannot be used.
-    selection = choices.selection() if choices.rename is None and choices.mapping is None else None
+    selection = changes.selection() if changes.rename is None and changes.mapping is None else None
     chosen_child: dict[Node, int] = {}
     for node, path in unchosen.items():
         if reader.fits(len(node.children)):
@@ -122,16 +122,16 @@ def _form(root: Child, stored: Fittable) -> dict[KeyPath, Hashable]:
     return form
 
 
-def as_lists(root: Child, reader: Reader, choices: Choices) -> Child:
+def as_lists(root: Child, reader: Reader, changes: TreeChanges) -> Child:
     """Turn each `PerProcess` that has no value for this process into a list of all its values."""
     unchosen = _unchosen_nodes(root)
     if not unchosen:
         return root
     if reader.lacks_coordination():
-        selection = choices.selection()
+        selection = changes.selection()
         paths = [path for node, path in unchosen.items() if _is_selected(path, node, selection)]
         if paths:
-            raise _uncoordinated_error(paths, choices)
+            raise _uncoordinated_error(paths, changes)
 
     def on_node(node: Node, children: list[Child]) -> Child:
         if node in unchosen:
@@ -141,12 +141,12 @@ def as_lists(root: Child, reader: Reader, choices: Choices) -> Child:
     return fold(root, lambda leaf: leaf, on_node)
 
 
-def _uncoordinated_error(paths: Sequence[KeyPath], choices: Choices) -> MismatchError:
+def _uncoordinated_error(paths: Sequence[KeyPath], changes: TreeChanges) -> MismatchError:
     names = tuple(map(format_path, paths))
     problem = _uncoordinated(paths[0])
     if () in paths:  # The whole tree is a `PerProcess`, so there is no rest to restore.
         return MismatchError(problem, leaves=names, arguments={})
-    select = choices.select_without(names)
+    select = changes.select_without(names)
     cure = f" To restore the rest, pass {argument('select', select)}."
     return MismatchError(problem + cure, leaves=names, arguments={"select": select})
 
@@ -163,7 +163,7 @@ class Unusable(NamedTuple):
     """The template's leaves that get no value."""
 
 
-def find_unusable(template: Paths, saved: Paths, choices: Choices) -> list[Unusable]:
+def find_unusable(template: Paths, saved: Paths, changes: TreeChanges) -> list[Unusable]:
     """Return each unchosen `PerProcess` of which a template wants some part."""
     unusable = []
     for path, node in saved.nodes.items():
@@ -176,7 +176,7 @@ def find_unusable(template: Paths, saved: Paths, choices: Choices) -> list[Unusa
         above = (path[:depth] for depth in range(len(path)))
         top = next((ancestor for ancestor in above if ancestor in template.leaves), path)
         wanted = _at_or_below(top, template)
-        selection = choices.selection()
+        selection = changes.selection()
         if selection is not None:
             wanted = [leaf for leaf in wanted if leaf in selection]
         if wanted:
@@ -189,7 +189,11 @@ def _at_or_below(top: KeyPath, tree: Paths) -> list[KeyPath]:
 
 
 def pass_over(
-    unusable: Sequence[Unusable], template: Paths, saved: Paths, choices: Choices, reader: Reader
+    unusable: Sequence[Unusable],
+    template: Paths,
+    saved: Paths,
+    changes: TreeChanges,
+    reader: Reader,
 ) -> str:
     """Remove the unusable values from `saved.leaves`, and return a warning that says so.
 
@@ -199,9 +203,9 @@ def pass_over(
     lost = [path for part in unusable for path in _at_or_below(part.top, saved)]
     kept = [path for part in unusable for path in part.wanted]
     lacking: list[Literal["allow_missing", "allow_extra"]] = []
-    if not _covers(choices.allowed("allow_missing"), kept):
+    if not _covers(changes.allowed("allow_missing"), kept):
         lacking.append("allow_missing")
-    if not _covers(choices.allowed("allow_extra"), lost):
+    if not _covers(changes.allowed("allow_extra"), lost):
         lacking.append("allow_extra")
     problem = _problem(unusable, reader)
     if not lacking:
@@ -212,13 +216,13 @@ def pass_over(
     names = list(dict.fromkeys(format_path(part.top) for part in unusable))
     lines = [problem]
     if not reader.lacks_coordination():
-        lines.append(_to_keep_them(unusable[0], choices))
+        lines.append(_to_keep_them(unusable[0], changes))
     arguments: dict[str, Any] = {}
     # If these are all of the template's leaves, allowing their loss would only lead to the error
     # that nothing matches.
     if len(set(kept)) < len(template.leaves):
         is_abstract = any(isinstance(template.leaves[path], jax.ShapeDtypeStruct) for path in kept)
-        advice, arguments = _to_lose_them(names, lacking, is_abstract, choices)
+        advice, arguments = _to_lose_them(names, lacking, is_abstract, changes)
         lines.append(advice)
     raise MismatchError("\n".join(lines), leaves=tuple(names), arguments=arguments)
 
@@ -227,14 +231,14 @@ def _to_lose_them(
     names: list[str],
     lacking: Sequence[Literal["allow_missing", "allow_extra"]],
     is_abstract: bool,
-    choices: Choices,
+    changes: TreeChanges,
 ) -> tuple[str, dict[str, Any]]:
     """Return advice on how to go on without the saved values, and the arguments that do so.
 
     The paths in `names` must be added to the `lacking` arguments. `is_abstract` says that the
     template has no values of its own to go on with.
     """
-    arguments: dict[str, Any] = {name: choices.also_allowing(name, names) for name in lacking}
+    arguments: dict[str, Any] = {name: changes.also_allowing(name, names) for name in lacking}
     if all(arguments.values()):
         cure = "pass " + ", ".join(argument(name, value) for name, value in arguments.items())
     else:
@@ -268,11 +272,11 @@ def _problem(unusable: Sequence[Unusable], reader: Reader) -> str:
     )
 
 
-def _to_keep_them(first: Unusable, choices: Choices) -> str:
+def _to_keep_them(first: Unusable, changes: TreeChanges) -> str:
     """Return advice on how to get at the saved values after all."""
-    prefix = () if choices.at is None else parse_path(choices.at)
+    prefix = () if changes.at is None else parse_path(changes.at)
     at = format_path((*prefix, *first.path))
-    is_saved_path = choices.rename is None and choices.mapping is None
+    is_saved_path = changes.rename is None and changes.mapping is None
     call = f"restore(path, {argument('at', at)})" if at and is_saved_path else "restore(path)"
     return (
         f"To go on where they were, start {first.saved_by} processes. To share the values out "

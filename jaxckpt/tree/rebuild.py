@@ -24,7 +24,7 @@ from jaxckpt.tree.encoding import (
     unpack,
 )
 from jaxckpt.tree.outline import Child, Node, fold, leaves
-from jaxckpt.tree.path_matching import Choice, Paths
+from jaxckpt.tree.path_matching import LeafChoice, Paths
 from jaxckpt.tree.paths import KeyPath, ancestors
 from jaxckpt.tree.record import Origin, PerProcess, Placeholder, Record, origin_of
 
@@ -199,7 +199,7 @@ def _build_like(node: Node, children: list[Any]) -> Any:
 
 
 def update_template(
-    template: Paths, chosen: Mapping[KeyPath, Choice], values: Sequence[Any]
+    template: Paths, chosen: Mapping[KeyPath, LeafChoice], values: Sequence[Any]
 ) -> Any:
     """Give a template's mutable objects their values, and return a tree that holds those objects.
 
@@ -220,7 +220,10 @@ class _Keepers:
     """
 
     def __init__(
-        self, template: Paths, chosen: Mapping[KeyPath, Choice], variants: Mapping[Node, Hashable]
+        self,
+        template: Paths,
+        chosen: Mapping[KeyPath, LeafChoice],
+        variants: Mapping[Node, Hashable],
     ) -> None:
         self._template = template
         self._node_variants = variants
@@ -259,7 +262,7 @@ class _Keepers:
 
 def _update_references(
     template: Paths,
-    chosen: Mapping[KeyPath, Choice],
+    chosen: Mapping[KeyPath, LeafChoice],
     values: Mapping[KeyPath, Any],
     keepers: _Keepers,
 ) -> dict[KeyPath, Any]:

@@ -15,7 +15,7 @@ from jaxckpt.tree.quantised import Quantisation
 
 
 @dataclass(frozen=True)
-class Choices:
+class TreeChanges:
     """The arguments that say which leaves are wanted, under what paths and in what dtype.
 
     Each is the argument of that name of `restore` or `convert`, as the user has given it.
@@ -138,7 +138,7 @@ class Fit:
     """What a restore will return, before any array has been read.
 
     Attributes:
-        root: The saved tree, as the choices have left it.
+        root: The saved tree, as the changes have left it.
         leaves: The result's leaves in order. Each is a `Wanted`, or is passed to `build` as it is.
         build: Makes the result from `leaves`, with an array in the place of each `Wanted`.
         warnings: What to warn of, if the restore goes ahead.

@@ -21,7 +21,7 @@ from jaxckpt.sources import mapped, transposing
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.tree.outline import slices
 from jaxckpt.tree.paths import format_path
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 from tests.devices.meshes import assert_shards
 from tests.mapping.tables import assert_same, flat, nested
 
@@ -125,8 +125,8 @@ def test_a_table_runs_both_ways_on_any_sharding(case, name, data):
 )
 def test_any_regions_are_built_from_reads_of_any_size(case, backwards, gap, limit, data):
     stored, expected = (nested(case.ours), case.theirs) if backwards else (case.theirs, case.ours)
-    choices = Choices(mapping=case.table, backwards=backwards)
-    source, fitted = mapped.fit_mapped(LiveSource(stored), None, choices, None)
+    changes = TreeChanges(mapping=case.table, backwards=backwards)
+    source, fitted = mapped.fit_mapped(LiveSource(stored), None, changes, None)
     assert {format_path(one.path) for one in fitted.leaves} == expected.keys()
     chosen = data.draw(st.lists(st.sampled_from(fitted.leaves), min_size=1, max_size=3))
 

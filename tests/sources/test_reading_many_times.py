@@ -25,7 +25,7 @@ from jaxckpt.sources.live import LiveSource, Snapshot
 from jaxckpt.sources.read_once import ReadOnceSource
 from jaxckpt.sources.views import TransformedSource, fit_source
 from jaxckpt.tree.outline import walk
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 from tests.formats import writers
 
 
@@ -39,15 +39,15 @@ class Ask(NamedTuple):
 
     expected: Any
     like: Any = None
-    choices: Choices = Choices()
+    changes: TreeChanges = TreeChanges()
 
 
 def blank(tree):
     return jax.tree.map(lambda x: np.zeros_like(x) if isinstance(x, np.ndarray) else x, tree)
 
 
-def into_template(tree, **choices):
-    return Ask(tree, blank(tree), Choices(**choices))
+def into_template(tree, **changes):
+    return Ask(tree, blank(tree), TreeChanges(**changes))
 
 
 def asks_of_weights(at=None):
@@ -60,13 +60,13 @@ def asks_of_weights(at=None):
         "twice": From("w", via=(lambda x: 2 * x, lambda x: x / 2)),
     }
     return [
-        Ask(weights(), None, Choices(at=at)),
+        Ask(weights(), None, TreeChanges(at=at)),
         into_template(weights(), at=at),
-        Ask({"w": w}, None, Choices(at=at, select="w")),
+        Ask({"w": w}, None, TreeChanges(at=at, select="w")),
         into_template({"b": b}, at=at, allow_extra="w"),
-        Ask(None, {"w": np.zeros(3, "f4"), "x": b, "y": b}, Choices(at=at)),
+        Ask(None, {"w": np.zeros(3, "f4"), "x": b, "y": b}, TreeChanges(at=at)),
         into_template(halves, at=at, dtype="float16"),
-        Ask({"kernel": w.T, "bias": b, "twice": 2 * w}, None, Choices(at=at, mapping=table)),
+        Ask({"kernel": w.T, "bias": b, "twice": 2 * w}, None, TreeChanges(at=at, mapping=table)),
     ]
 
 
@@ -106,7 +106,7 @@ def restore_in_turn(path, asks):
         before = all_that_shows(source)
         for to in ("numpy", jax.devices()[0], shard_matrices, "numpy"):
             for ask in asks:
-                options = RestoreOptions(to, ask.choices, donation=None, read_once=False)
+                options = RestoreOptions(to, ask.changes, donation=None, read_once=False)
                 if ask.expected is None:
                     with pytest.raises(jaxckpt.MismatchError):
                         restore_from(source, ask.like, options)
@@ -139,9 +139,11 @@ def test_a_row_of_arrays_takes_the_names_of_each_template(tmp_path, is_converted
         Ask([b, w]),
         into_template({"first": b, "second": {"kernel": w}}),
         Ask(None, {"w": w}),
-        Ask(w, None, Choices(at="1")),
-        Ask([b.astype("f2"), w.astype("f2")], None, Choices(dtype="float16")),
-        Ask({"b": b, "w": w.T}, None, Choices(mapping={"b": "0", "w": From("1", "a b -> b a")})),
+        Ask(w, None, TreeChanges(at="1")),
+        Ask([b.astype("f2"), w.astype("f2")], None, TreeChanges(dtype="float16")),
+        Ask(
+            {"b": b, "w": w.T}, None, TreeChanges(mapping={"b": "0", "w": From("1", "a b -> b a")})
+        ),
     ]
     restore_in_turn(path, asks)
 
@@ -164,7 +166,7 @@ def test_an_export_in_which_another_tool_has_changed_a_tied_copy(tmp_path):
         safetensors.numpy.save_file({"a": w, "b": -w}, tmp_path / "theirs", file.metadata())
     asks = [
         Ask({"a": w, "b": -w}),
-        Ask(-w, None, Choices(at="b")),
+        Ask(-w, None, TreeChanges(at="b")),
         into_template({"a": w, "b": -w}),
     ]
     restore_in_turn(tmp_path / "theirs", asks)
@@ -188,7 +190,7 @@ def test_an_orbax_step_with_several_items(tmp_path, is_converted):
     asks = [
         into_template(trees | {"data": {"epoch": 2}}),
         Ask(trees),
-        Ask({"epoch": 2}, None, Choices(at="data")),
+        Ask({"epoch": 2}, None, TreeChanges(at="data")),
         *asks_of_weights("params"),
     ]
     restore_in_turn(path, asks)
@@ -206,7 +208,7 @@ def test_a_pickled_training_state(tmp_path, is_converted):
         path = jaxckpt.convert(path, tmp_path / "copy").dst
     asks = [
         into_template(state()),
-        Ask("mlp", None, Choices(at="name")),
+        Ask("mlp", None, TreeChanges(at="name")),
         *asks_of_weights("params"),
     ]
     restore_in_turn(path, asks)
@@ -219,13 +221,13 @@ def test_a_legacy_model(repository):
     asks = [
         Ask(params),
         into_template(params),
-        Ask(first, None, Choices(at="h0")),
+        Ask(first, None, TreeChanges(at="h0")),
         Ask(None, {"h0": {"W": np.zeros(1, "f4")}}),
-        Ask(first["W"].astype("f2"), None, Choices(at="h0/W", dtype="float16")),
+        Ask(first["W"].astype("f2"), None, TreeChanges(at="h0/W", dtype="float16")),
         Ask(
             {"W": first["W"].T, "b": first["b"]},
             None,
-            Choices(at="h0", mapping={"W": From("W", "a b -> b a"), "b": "b"}),
+            TreeChanges(at="h0", mapping={"W": From("W", "a b -> b a"), "b": "b"}),
         ),
     ]
     restore_in_turn(path, asks)
@@ -256,7 +258,7 @@ def test_a_restore_from_a_pickle_gives_tied_leaves_memory_of_their_own(tmp_path)
 
 def test_closing_a_second_reading_leaves_its_source_open(tmp_path):
     with open_source(writers.equinox(weights(), tmp_path / "a")) as source:
-        source.second_reading(weights(), Choices()).close()
+        source.second_reading(weights(), TreeChanges()).close()
         np.testing.assert_array_equal(source.read([(0, None)])[0], weights()["b"])
 
 
@@ -294,8 +296,8 @@ def test_every_kind_of_source_refuses_to_be_changed(tmp_path):
         Snapshot(live, [(0, None)]),
         SourceView(live),
         ReadOnceSource(live),
-        TransformedSource(live, Choices(dtype="float16")),
-        fit_source(live, None, Choices(mapping={"a": "b", "c": "w"}), None).source,
+        TransformedSource(live, TreeChanges(dtype="float16")),
+        fit_source(live, None, TreeChanges(mapping={"a": "b", "c": "w"}), None).source,
         open_source(writers.own(weights(), tmp_path / "own")),
         open_source(writers.npz(weights(), tmp_path / "npz")),
     ]

@@ -35,7 +35,9 @@ def store(request, tmp_path, monkeypatch):
     """A folder that does not exist yet, on each kind of store."""
     if request.param == "memory":
         found = in_memory()
-        monkeypatch.setattr("jaxckpt.stores._SCHEMES", ("memory",))  # So that its URL opens too.
+        monkeypatch.setattr(
+            "jaxckpt.stores.locations._SCHEMES", ("memory",)
+        )  # So that its URL opens too.
         monkeypatch.setattr("jaxckpt.stores.remote.connect", lambda *_: found._bucket)
         return found
     if request.param == "mount":

@@ -18,7 +18,7 @@ from jaxckpt.text import printable
 from jaxckpt.tree.foreign import SecondTree
 from jaxckpt.tree.outline import Value, leaves
 from jaxckpt.tree.paths import label
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 SUFFIX = ".index.json"
 EMBEDDED_KEY = "jaxckpt"
@@ -184,7 +184,7 @@ def _arrays_and_aliases(source: TreeSource) -> tuple[dict[Any, Lazy], dict[str, 
     return arrays, aliases
 
 
-def _with_aliases(source: TreeSource, like: Any, choices: Choices) -> TreeSource | None:
+def _with_aliases(source: TreeSource, like: Any, changes: TreeChanges) -> TreeSource | None:
     arrays, aliases = _arrays_and_aliases(source)
     if not aliases:
         return None

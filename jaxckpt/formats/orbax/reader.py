@@ -25,7 +25,7 @@ from jaxckpt.text import printable
 from jaxckpt.tree.foreign import Foreign, SecondTree
 from jaxckpt.tree.outline import Child, Node
 from jaxckpt.tree.paths import Selection, parse_path
-from jaxckpt.tree.wanted import Choices
+from jaxckpt.tree.wanted import TreeChanges
 
 _NAME = "orbax"
 _LARGEST_BYTES = 1 << 20
@@ -92,9 +92,9 @@ class _StepSource(JoinedSource):
         self._step = step
         self._others = tuple(others)
 
-    def second_reading(self, like: Any, choices: Choices) -> Source | None:
+    def second_reading(self, like: Any, changes: TreeChanges) -> Source | None:
         """Return a dict by the names of items, if an argument or the template names some."""
-        asked = _items_asked_for(like, choices)
+        asked = _items_asked_for(like, changes)
         wanted = [item for item in self._others if item.name in asked]
         names_the_lone_tree = len(self._names) == 1 and asked == set(self._names)
         if not wanted and not names_the_lone_tree:
@@ -117,12 +117,12 @@ class _StepSource(JoinedSource):
         return Foreign(second=SecondTree(root, optional_items=tuple(optional)))
 
 
-def _items_asked_for(like: Any, choices: Choices) -> set[Any]:
+def _items_asked_for(like: Any, changes: TreeChanges) -> set[Any]:
     """Return the first keys of the paths that a call names."""
-    if choices.at is not None:
-        return set(parse_path(choices.at)[:1])
-    if like is None and choices.select is not None:
-        patterns = Selection(choices.select).patterns
+    if changes.at is not None:
+        return set(parse_path(changes.at)[:1])
+    if like is None and changes.select is not None:
+        patterns = Selection(changes.select).patterns
         return {pattern.parts[0] for pattern in patterns if pattern.parts}
     return set(like) if isinstance(like, Mapping) else set()
 
