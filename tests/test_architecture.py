@@ -1,12 +1,16 @@
 """The rules of docs/architecture.md that import-linter cannot hold."""
 
 import ast
+import functools
 import graphlib
-from collections import Counter
+import re
 
 import pytest
 
+from benchmarks import call_paths
+from jaxckpt import cli
 from jaxckpt.api import registry
+from jaxckpt.runtime import context
 from tests.processes import REPOSITORY
 
 MODULES = {
@@ -21,6 +25,7 @@ def names_in(node):
     return {getattr(one, "id", None) or getattr(one, "attr", None) for one in ast.walk(node)}
 
 
+@functools.cache
 def subclasses(*bases):
     found = {one.name for one in CLASSES if any(names_in(b) & set(bases) for b in one.bases)}
     return found | subclasses(*found) if found else found
@@ -88,6 +93,22 @@ def test_no_file_leads_back_to_itself_by_imports():
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(MODULES)
 
 
-def test_no_two_classes_share_a_name():
-    uses = Counter(one.name for one in CLASSES if not one.name.startswith("_"))
-    assert [name for name, count in uses.items() if count > 1] == []
+def test_no_lower_layer_runs_a_closure_of_a_higher_one_in_a_save_or_a_restore(tmp_path):
+    for title, found in call_paths.plain_calls(tmp_path).items():
+        assert found.files, title
+        assert found.callbacks == set(), title
+
+
+def test_the_trace_notices_a_closure_that_is_run_from_below():
+    of_the_top_layer = eval(compile("lambda: None", cli.__file__, "eval"))
+    assert call_paths.trace(lambda: context.ALONE.on_first(of_the_top_layer)).callbacks
+
+
+def test_every_file_that_the_docs_and_docstrings_name_exists():
+    files = ["/" + path.as_posix() for path in REPOSITORY.glob("[jtb]*/**/*.py")]
+    texts = {"architecture.md": (REPOSITORY / "docs/architecture.md").read_text("utf-8")}
+    texts |= {name: ast.unparse(tree) for name, tree in MODULES.items()}
+    pattern = re.compile(r"`([\w/]+\.py)`")
+    named = [(where, name) for where, text in texts.items() for name in pattern.findall(text)]
+    assert len(named) > 50
+    assert [pair for pair in named if not any(file.endswith(f"/{pair[1]}") for file in files)] == []

@@ -169,7 +169,8 @@ class Saver:
         warnings = list(outcome.warnings)
         if outcome.pruned is not None:
             warnings += self._rule_warnings.after_pruning(outcome.step, outcome.pruned)
-        warn(*warnings)
+        if warnings:
+            warn(*warnings)
 
     def warn_at_end(self) -> None:
         """Warn of what only the end of a run shows."""
