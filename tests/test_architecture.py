@@ -4,9 +4,11 @@ import ast
 import functools
 import graphlib
 import re
+import typing
 
 import pytest
 
+import jaxckpt
 from benchmarks import call_paths
 from jaxckpt import cli
 from jaxckpt.api import registry
@@ -111,4 +113,21 @@ def test_every_file_that_the_docs_and_docstrings_name_exists():
     pattern = re.compile(r"`([\w/]+\.py)`")
     named = [(where, name) for where, text in texts.items() for name in pattern.findall(text)]
     assert len(named) > 50
-    assert [pair for pair in named if not any(file.endswith(f"/{pair[1]}") for file in files)] == []
+    missing = [
+        f"{where}: {name}"
+        for where, name in named
+        if not any(file.endswith(f"/{name}") for file in files)
+    ]
+    assert not missing, "\n".join(missing)
+
+
+def test_every_list_of_the_writable_formats_has_them_all(capsys):
+    writable = [one.name for one in registry.formats() if one is registry.OWN or one.write]
+    assert cli.main(["convert", "--help"]) == 0
+    lists = {
+        "FormatName in api/registry.py": typing.get_args(registry.FormatName),
+        "the docstring of save": re.findall(r'`"(\w+)"`', jaxckpt.save.__doc__),
+        "the help of convert in cli/commands.py": re.findall(r"\w+", capsys.readouterr().out),
+    }
+    for where, names in lists.items():
+        assert set(writable) <= set(names), f"Add the new format to {where}."

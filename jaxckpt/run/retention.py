@@ -6,7 +6,8 @@ of `RULES`, and deletes what none keeps. To add a rule, say `keep_x`:
 1. Give `KeepRules` a field `x`, and check the argument in `parse_rules`.
 2. Write the function, and list it in `RULES`. `Kept` explains the one choice that it has to make,
    from which `plan` works out the witnesses and the settled steps.
-3. Add the argument to `Run.__init__` and its docstring, and pass it on to `parse_rules`.
+3. Add the argument to `Run.__init__` and its docstring, and pass it on to `parse_rules`. Then pin
+   the new signature: `python -m tests.compatibility.surface > tests/compatibility/surface.txt`.
 
 Such a rule holds only for a job that is given it, as `keep_last` does. If it should also protect
 steps from a later job that leaves it out, it has to be stored: give `StoredRules` (in `runfolder`)

@@ -7,11 +7,15 @@ import jaxckpt
 from jaxckpt import errors
 from tests.compatibility.surface import surface
 
+HOW_TO_CHANGE = """
+The public surface has changed. A name may be added, and so may an optional argument, if that is
+keyword-only or comes last. Anything else breaks users' programs. To pin the new surface, run
+    python -m tests.compatibility.surface > tests/compatibility/surface.txt"""
+
 
 def test_public_surface_is_the_pinned_one():
-    """A line of surface.txt may be added, or gain an optional argument at its end. No more."""
     pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
-    assert list(surface()) == pinned
+    assert list(surface()) == pinned, HOW_TO_CHANGE
 
 
 def public(module=jaxckpt):

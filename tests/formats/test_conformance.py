@@ -31,13 +31,9 @@ WRITERS = [*writers.FILES, *writers.FOLDERS]
 each_writer = pytest.mark.parametrize("write", WRITERS)
 
 
-def npy(arrays, path):
-    with open(path, "wb") as file:
-        np.save(file, arrays["w"])
-    return path
-
-
-@pytest.fixture(params=[*WRITERS, npy, *KEPT], ids=lambda one: getattr(one, "__name__", one))
+@pytest.fixture(
+    params=[*WRITERS, *writers.ONE_ARRAY, *KEPT], ids=lambda one: getattr(one, "__name__", one)
+)
 def sample(request):
     """A writer, or the name of a kept checkpoint."""
     return request.param
@@ -62,7 +58,7 @@ def assert_all_tell_of(name, path, capsys):
 
 
 def test_the_suite_has_every_format(tmp_path, peer_files):
-    paths = [write(ARRAYS, tmp_path / write.__name__) for write in (*WRITERS, npy)]
+    paths = [write(ARRAYS, tmp_path / write.__name__) for write in WRITERS + writers.ONE_ARRAY]
     found = {jaxckpt.inspect(path).format for path in (*paths, *(peer_files / one for one in KEPT))}
     named_otherwise = {"legacy", "torch.distributed", "refused", "packed"}
     assert found == {one.name for one in registry.formats()} - named_otherwise | {"numpy"}

@@ -113,5 +113,13 @@ def pickled(arrays, path):
     return path
 
 
+def npy(arrays, path):
+    with open(path, "wb") as file:
+        np.save(file, arrays["w"])
+    return path
+
+
+# Every format is in one of these lists. The first two take a dict of arrays of any usual dtype.
 FILES = [safetensors_file, flax, npz, equinox, hdf5, keras, pickled]
 FOLDERS = [own, orbax, bare_orbax, zarr, t5x, hub_folder]
+ONE_ARRAY = [npy]

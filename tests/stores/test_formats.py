@@ -51,9 +51,28 @@ def test_a_new_format_takes_every_argument_of_restore(toy):
     assert_identical(found, jax.device_put(wanted, sharding) | {"head": like["head"]})
 
 
+def test_a_new_format_keeps_the_tree_and_accounts_for_every_byte(toy, store):
+    state = {"step": 3, "pair": (W, W[0])}
+    jaxckpt.save(state, toy, metadata={"note": "x"})  # Our own file is replaced by default.
+    assert_identical(jaxckpt.restore(toy), state)
+    assert jaxckpt.inspect(toy).metadata == {"note": "x"}
+    with pytest.raises(jaxckpt.UnsupportedError, match="toy format cannot hold 1 leaf"):
+        jaxckpt.save({"name": "text"}, toy)
+
+    data = store.get("model.toy")
+    with store.replace("model.toy") as file:
+        file.write(data + b"more")
+    with pytest.warns(jaxckpt.CheckpointWarning, match="4 B that follow"):
+        assert_identical(jaxckpt.restore(toy), state)
+    with store.replace("model.toy") as file:
+        file.write(data[:-1])
+    with pytest.raises(jaxckpt.CorruptError, match="cut short"):
+        jaxckpt.inspect(toy)
+
+
 def test_a_new_format_is_inspected_compared_converted_and_listed(toy, store, capsys):
     found = jaxckpt.inspect(toy)
-    assert (found.format, found.nbytes, found.tree["params/w"].shape) == ("toy", 332, (8, 8))
+    assert (found.format, found.nbytes, found.tree["params"]["w"].shape) == ("toy", 332, (8, 8))
     assert not jaxckpt.diff(toy, STATE)
     changed = jaxckpt.diff(toy, STATE | {"count": np.ones(3, "i4")}).changes
     assert [(one.path, one.count) for one in changed] == [("count", 2)]
