@@ -1,6 +1,7 @@
 """Equinox's `tree_serialise_leaves`: npy records in a row, perhaps after a line of JSON.
 
-The file holds no names. Without a template it is a list, and with one its leaves in JAX's order.
+The file holds no names. Without a template it is restored as a list. With one, its records become
+the template's leaves, in the order in which JAX flattens them.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ _LONGEST_LINE = 1 << 20
 
 
 def _first_record(file: FileReader) -> int | None:
-    """Return where the records start, if they follow nothing but JSON."""
+    """Return the offset of the first npy record, or None if anything but JSON precedes it."""
     if file.head.startswith(NPY):
         return 0
     if file.head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] != b"{":
@@ -39,8 +40,9 @@ def _first_record(file: FileReader) -> int | None:
 
 
 def _recognises(file: FileReader) -> bool:
-    """One record alone is an npy file, unless its name says otherwise."""
-    if (start := _first_record(file)) is None:
+    """Accept a row of records. A lone one counts as an npy file, unless its name ends in .eqx."""
+    start = _first_record(file)
+    if start is None:
         return False
     if start or file.name.lower().endswith(".eqx"):
         return True
@@ -57,6 +59,7 @@ def _open(file: FileReader) -> TreeSource:
         metadata = parse_json(file.read_bytes(0, offset), file) if offset else None
         records: list[Lazy] = []
         file.stream.seek(offset)
+        # A file that is cut inside the signature enters the loop too, and is reported as damaged.
         while (start := file.stream.read(len(NPY))) and NPY.startswith(start):
             file.stream.seek(offset)
             if npy.read_header(file.stream).dtype.hasobject:
@@ -80,7 +83,7 @@ def _open(file: FileReader) -> TreeSource:
 
 
 def _with_bfloat16(record: Lazy) -> Lazy:
-    """Equinox reads with `jnp.load`, to which two anonymous bytes are a bfloat16."""
+    """Read a dtype of two anonymous bytes as bfloat16, as Equinox does through `jnp.load`."""
     dtype = named_dtype(record.spec.dtype, np.dtype(ml_dtypes.bfloat16))
     spec = dataclasses.replace(record.spec, dtype=dtype)
     return Lazy(spec, lambda region: record.read(region).view(dtype))

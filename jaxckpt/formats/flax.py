@@ -55,8 +55,10 @@ def _open(file: FileReader) -> TreeSource:
     """Open a file, reading all but the data of its arrays."""
     with parsing(file):
         tree, embedded = messagepack.read_tree(file)
-        if not embedded and (references := t5x.references_in(tree)):
-            return t5x.with_arrays(file, tree, references)
+        if not embedded:
+            references = t5x.references_in(tree)
+            if references:
+                return t5x.with_arrays(file, tree, references)
         plain = tree if embedded else messagepack.mapped(tree, _without_placeholder)
         second = SecondReading(
             functools.partial(_second_reading, plain), functools.partial(_second_tree, plain)
@@ -78,24 +80,26 @@ def _second_tree(tree: Any, source: TreeSource) -> SecondTree | None:
 
 
 def _author_of(file: FileReader) -> Author | None:
-    """Only the start is read, so a file that has been cut short still tells."""
+    """Tell who wrote a file. Only its start is read, so this works on one that is cut short."""
     if not messagepack.begins(file.head):
         return None
     if file.head == msgpack.packb({}) or _has_our_lone_array(file.head):
         return "jaxckpt"
-    return (
-        "jaxckpt"
-        if messagepack.first_bytes(file).startswith(embedded_outline.PREFIX)
-        else "another"
-    )
+    if messagepack.first_bytes(file).startswith(embedded_outline.PREFIX):
+        return "jaxckpt"
+    return "another"
 
 
 def _has_our_lone_array(head: bytes) -> bool:
-    """It leaves no room for an outline, but spells a length at a width that Flax never would."""
-    found = _LONE_ARRAY.match(head)
-    if found is None:
+    """Tell whether a file is a single array that jaxckpt wrote.
+
+    Such a file has no room for an outline. So `_Writer` marks it by writing a length in more bytes
+    than it needs, which Flax never does.
+    """
+    match = _LONE_ARRAY.match(head)
+    if match is None:
         return False
-    return int.from_bytes(found["length"], "big") < 1 << 16 or found["name"] == _LONG_TEXT
+    return int.from_bytes(match["length"], "big") < 1 << 16 or match["name"] == _LONG_TEXT
 
 
 def _without_placeholder(node: Any) -> Any:
@@ -109,7 +113,8 @@ def _as_in_jax(node: Any) -> Any:
     if type(node) is dict and node.keys() == set(_PARTIAL):
         return [node[key] for key in _PARTIAL]
     if type(node) is dict and node.keys() == {"name", "fields", "values"}:
-        fields, values = node["fields"], node["values"]
+        fields = node["fields"]
+        values = node["values"]
         if type(fields) is type(values) is dict and fields.keys() == values.keys():
             return {fields[key]: values[key] for key in fields}
     return node
@@ -123,12 +128,18 @@ def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
     return f"is of dtype {spec.dtype}"
 
 
-_RULES = NamingRules("flax", texts, (bool, int, float, complex, str, bytes), _objection)
+_RULES = NamingRules(
+    format="flax",
+    name=texts,
+    value_types=(bool, int, float, complex, str, bytes),
+    objection=_objection,
+)
 
 
 def _is_partial(node: object) -> bool:
-    is_named = isinstance(node, Node) and node.name.endswith("tree_util:Partial")
-    return is_named and isinstance(node, Node) and tuple(node.keys) == (0, 1)
+    if not isinstance(node, Node):
+        return False
+    return node.name.endswith("tree_util:Partial") and tuple(node.keys) == (0, 1)
 
 
 def _write(source: Source, destination: Destination) -> None:
@@ -137,7 +148,9 @@ def _write(source: Source, destination: Destination) -> None:
 
     def name(path: KeyPath) -> tuple[str, ...]:
         keys: Any = enumerate(path)
-        return texts(tuple(_PARTIAL[key] if path[:n] in partials else key for n, key in keys))
+        return texts(
+            tuple(_PARTIAL[key] if path[:depth] in partials else key for depth, key in keys)
+        )
 
     def container(node: Node, items: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(_PARTIAL, items.values(), strict=True)) if _is_partial(node) else items
@@ -146,8 +159,11 @@ def _write(source: Source, destination: Destination) -> None:
     tree = nested_leaves(source.outline, entries, "flax", container)
     embedded = embedded_outline.encode(source, entries)
     if not (isinstance(tree, dict) and tree):
+        # The outline hides under the first key of a dict, and this tree has no such key.
         spec = next(iter(source.outline.arrays), None)
-        if source.facts.metadata != {} or (spec and spec.prng) or not (spec or tree == {}):
+        is_plain_array = spec is not None and not spec.prng
+        is_empty = spec is None and tree == {}
+        if source.facts.metadata != {} or not (is_plain_array or is_empty):
             refuse("flax", [((), "leaves no room for its type or metadata. Put it in a dict")])
     arrays = [entry for entry in entries if entry.array is not None]
     is_lone = isinstance(tree, NamedLeaf)
@@ -157,17 +173,29 @@ def _write(source: Source, destination: Destination) -> None:
 
 
 class _Writer:
+    """Encodes a tree as MessagePack, in parts, so that no more than a part is in memory.
+
+    Args:
+        data: The bytes of each array, in the order of the tree.
+        is_lone: Whether the whole tree is one array.
+    """
+
     def __init__(self, source: Source, data: Iterator[Iterable[memoryview]], is_lone: bool) -> None:
         self.is_lone = is_lone
-        self.specs, self.data, self.packer = source.outline.arrays, data, msgpack.Packer()
+        self.specs = source.outline.arrays
+        self.data = data
+        self.packer = msgpack.Packer()
 
     def encode(self, node: Any, embedded: bytes = b"") -> Iterator[bytes | memoryview]:
         pack = self.packer.pack
         if isinstance(node, dict):
-            yield self.packer.pack_map_header(len(node) + bool(node and embedded))
             if node and embedded:
-                # Of two values under one key, a reader keeps the second. So Flax never sees this.
+                # The first key is written twice, first with our outline. A reader keeps only the
+                # second value of a key, so Flax never sees the outline.
+                yield self.packer.pack_map_header(len(node) + 1)
                 yield pack(next(iter(node))) + pack(embedded)
+            else:
+                yield self.packer.pack_map_header(len(node))
             for key, child in node.items():
                 yield pack(key)
                 yield from self.encode(child)
@@ -176,16 +204,18 @@ class _Writer:
         elif node is not None and type(node.value) is complex:
             yield pack(msgpack.ExtType(COMPLEX, pack([node.value.real, node.value.imag])))
         else:
-            yield pack(node and node.value)
+            yield pack(None if node is None else node.value)
 
     def _array(self, spec: ArraySpec, parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
-        pack, itemsize = self.packer.pack, spec.dtype.itemsize
+        pack = self.packer.pack
+        itemsize = spec.dtype.itemsize
         if spec.nbytes <= CHUNK_BYTES:
             yield self._header(SCALAR if spec.kind == "scalar" else ARRAY, spec.shape, spec.dtype)
             yield from parts
             return
         step = CHUNK_BYTES // itemsize * itemsize
         shape = {str(axis): length for axis, length in enumerate(spec.shape)}
+        # 0x83 starts a map of three entries. The value of the last, "chunks", follows in parts.
         yield b"\x83" + b"".join(map(pack, [CHUNKED, True, "shape", shape, "chunks"]))
         yield self.packer.pack_map_header(-(-spec.nbytes // step))
         done = 0
@@ -194,15 +224,18 @@ class _Writer:
                 if done % step == 0:
                     length = min(step, spec.nbytes - done) // itemsize
                     yield pack(str(done // step)) + self._header(ARRAY, [length], spec.dtype)
-                chunk, part = part[: step - done % step], part[step - done % step :]
+                chunk = part[: step - done % step]
+                part = part[step - done % step :]
                 done += len(chunk)
                 yield chunk
 
     def _header(self, code: int, shape: Sequence[int], dtype: DType) -> bytes:
-        nbytes, pack = math.prod(shape) * dtype.itemsize, self.packer.pack
+        nbytes = math.prod(shape) * dtype.itemsize
+        pack = self.packer.pack
         name = pack(dtype.name)
         if self.is_lone:  # Every reader takes this spelling, and it shows who wrote the file.
             name = _LONG_TEXT + bytes([len(dtype.name)]) + dtype.name.encode()
+        # 0x93 starts a list of three, 0xC6 is bytes and 0xC9 an extension, with 32-bit lengths.
         fields = b"\x93" + pack(shape) + name + struct.pack(">BI", 0xC6, nbytes)
         return struct.pack(">BIB", 0xC9, len(fields) + nbytes, code) + fields
 

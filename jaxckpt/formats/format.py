@@ -18,22 +18,31 @@ Author = Literal["jaxckpt", "another"]
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """One format.
+    """How one format is recognised, opened and written. Only `name` is required.
+
+    A format of single files gives `recognises` and `open_file`, and a format of folders gives
+    `open_folder`. `npy.py` is the smallest example, and `npz.py` one that also writes.
 
     Attributes:
-        name: What `format=` takes.
+        name: What the argument `format=` takes.
         recognises: Tells by its content whether a file is in this format.
-        is_last_resort: Whether it gets every file that a user names, and no format before it knows.
-        open_file: Opens a file that it has recognised. The caller closes that with the source.
-        open_folder: Opens a folder, or returns None if that is not in this format.
+        is_last_resort: Whether to try this format, without asking `recognises`, on a file that the
+            user has named and that no earlier format in the registry recognises.
+        open_file: Opens a file that `recognises` has accepted. It need not close the file: the
+            caller does that when the source is closed.
+        open_folder: Opens a folder, or returns None if the folder is not in this format.
         write: Writes a source to a destination. Process 0 alone calls it, unless `is_folder`.
-        is_folder: Whether it writes a folder. Every process takes part, never in the background.
-        author_of: Tells who wrote a file that an export would replace, or gives None if that is no
-            checkpoint of this format. Without it, each that it recognises is another's.
-        may_split: Whether an index with its parts may stand in for the file.
-        own_metadata: Picks what, among a source's metadata, says how to read this format's arrays.
-        suffix: The end of a path that chooses this format for writing.
-        hub_file: What a Hugging Face folder calls its weights in this format.
+        is_folder: Whether `write` makes a folder. If so, every process calls it, and it never runs
+            in the background.
+        author_of: Tells who wrote a file that an export would replace, since by default a save
+            replaces only jaxckpt's own files. It returns None if the file is no checkpoint of this
+            format. Without this function, every recognised file counts as another program's.
+        may_split: Whether a checkpoint may also be stored as several parts and an index, in place
+            of the one file. An export then checks who wrote that index too.
+        own_metadata: Picks the entries of a source's metadata that tell this format's readers how
+            to interpret the arrays, so that a conversion can keep them.
+        suffix: The end of a path that chooses this format for writing, such as ".npz".
+        hub_file: The name of the weights file in a Hugging Face folder of this format.
     """
 
     name: str

@@ -14,12 +14,12 @@ def _open(file: FileReader) -> TreeSource:
     from jaxckpt.containers.hdf5 import Hdf5File
 
     with parsing(file):
-        found = Hdf5File(file.stream, printable(file))
-        source = TreeSource("hdf5", file, found.tree, stored=file.size, metadata=found.attributes)
+        opened = Hdf5File(file.stream, printable(file))
+        source = TreeSource("hdf5", file, opened.tree, stored=file.size, metadata=opened.attributes)
     with contextlib.ExitStack() as stack:
-        stack.callback(found.close)
+        stack.callback(opened.close)
         source = source.with_facts(
-            left_out=found.omissions(file), is_general_container=True, is_unordered=True
+            left_out=opened.omissions(file), is_general_container=True, is_unordered=True
         )
         return source.owning(stack)
 

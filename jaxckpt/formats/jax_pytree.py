@@ -23,7 +23,8 @@ from jaxckpt.stores.listing import Folder
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import require
 
-_TREE, _ARRAYS = "pytreedef.json", "array_store"
+_TREE = "pytreedef.json"
+_ARRAYS = "array_store"
 _LEAF, _NONE, _TUPLE, _LIST, _DICT, _CUSTOM = range(6)
 """The kinds of node."""
 _KIND, _CHILDREN, _KEYS, _CLASS, _STATIC = range(5)
@@ -40,7 +41,7 @@ def open_folder(folder: Folder) -> TreeSource | None:
     described = read_json(folder.store.child(_TREE))
     with parsing(folder):
         leaves = described["__jax_leaf_ids"]
-        names = [str(n) for n, leaf in enumerate(leaves) if leaf not in (None, "null")]
+        names = [str(number) for number, leaf in enumerate(leaves) if leaf not in (None, "null")]
         arrays = zarr.Arrays(folder.child(_ARRAYS))
         if names and zarr.DATABASE not in arrays.files:
             raise CorruptError(
@@ -65,18 +66,20 @@ class _TreeReader:
     """Reads JAX's FlatBuffer, in which each node is a table. Use it while `parsing`."""
 
     def __init__(self, data: bytes, name: str) -> None:
-        self._data, self._name, self._nodes = data, name, 0
+        self._data = data
+        self._name = name
+        self._nodes = 0
         self.left_out: list[Omission] = []
 
     def tree(self, leaves: list[Any]) -> Any:
         """Return the tree around some leaves. A node of a class becomes a dict or a list."""
         remaining = iter(leaves)
         try:
-            found = self._node(self._follow(0), remaining, 0)
+            root = self._node(self._follow(0), remaining, 0)
         except StopIteration:
             raise ValueError("its tree has more leaves than it lists") from None
         require(not list(remaining), "the number of its leaves")
-        return found
+        return root
 
     def _node(self, table: int, leaves: Iterator[Any], depth: int) -> Any:
         self._nodes += 1
@@ -86,13 +89,13 @@ class _TreeReader:
         kind = _LEAF if place is None else self._data[place]
         if kind == _LEAF:
             return next(leaves)
-        children = [self._node(one, leaves, depth + 1) for one in self._items(table, _CHILDREN)]
+        children = [self._node(place, leaves, depth + 1) for place in self._items(table, _CHILDREN)]
         if kind == _NONE:
             return None
         if kind in (_TUPLE, _LIST):
             return tuple(children) if kind == _TUPLE else children
         if kind == _DICT:
-            keys = [self._bytes(one).decode() for one in self._items(table, _KEYS)]
+            keys = [self._bytes(place).decode() for place in self._items(table, _KEYS)]
             require(len(set(keys)) == len(keys), "a key that it gives twice")
             return dict(zip(keys, children, strict=True))
         if kind != _CUSTOM:
@@ -103,7 +106,10 @@ class _TreeReader:
         return self._of_a_class(table, children)
 
     def _of_a_class(self, table: int, children: list[Any]) -> Any:
-        """JAX stores the keys of a namedtuple or an OrderedDict as JSON, and no other class's."""
+        """Return a class's children as a dict if their keys are known, and otherwise as a list.
+
+        JAX stores the keys of a namedtuple or an OrderedDict as JSON, and no other class's.
+        """
         static = self._text(table, _STATIC)
         with contextlib.suppress(ValueError, RecursionError):
             keys = json.loads(static)
@@ -126,7 +132,8 @@ class _TreeReader:
 
     def _field(self, table: int, field: int) -> int | None:
         """Return where a field lies, by the list of offsets that the table points to."""
-        offsets, entry = table - self._number("<i", table), 4 + 2 * field
+        offsets = table - self._number("<i", table)
+        entry = 4 + 2 * field
         if entry >= self._number("<H", offsets):
             return None
         offset = self._number("<H", offsets + entry)

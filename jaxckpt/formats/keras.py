@@ -35,7 +35,8 @@ _SETTINGS = "config.json", "metadata.json"
 
 
 def _recognises(file: FileReader) -> bool:
-    if (archive := zips.open_archive(file)) is None:
+    archive = zips.open_archive(file)
+    if archive is None:
         return file.name.lower().endswith(INDEX) or _is_weights(file)
     names = archive.namelist()
     return "config.json" in names and any(map(_WEIGHTS.fullmatch, names))
@@ -84,7 +85,7 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         if name in _SETTINGS or _WEIGHTS.fullmatch(name)
     }
     weights = [member for name, member in members.items() if name not in _SETTINGS]
-    parts = [Section(file, 0, one.size, one.fill) for one in weights]
+    parts = [Section(file, 0, member.size, member.fill) for member in weights]
     tree, left_out, _ = _joined(file, dict.fromkeys(parts, ()), stack)
     metadata = {}
     for name in filter(members.__contains__, _SETTINGS):
@@ -104,9 +105,11 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
 
 
 def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
-    listing, groups = index.folder.child(index.name), dict[str, list[str]]()
+    listing = index.folder.child(index.name)
+    groups: dict[str, list[str]] = {}
     for group, names in read_json(listing)["weight_map"].items():
-        for name in [names] if type(names) is str else names:
+        listed = [names] if type(names) is str else names
+        for name in listed:
             groups.setdefault(name, []).append(group)
     if not groups:
         raise weight_index.lists_nothing(index)
@@ -115,7 +118,7 @@ def _of_index(index: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         require_beside(listing, name)
         try:
             part = stack.enter_context(index.folder.open(name))
-            _ = part.size  # Only now is a bucket asked.
+            _ = part.size  # In a bucket, a missing file is noticed only at its first use.
         except FileNotFoundError:
             raise missing(index, name) from None
         parts[part] = groups[name]
@@ -142,8 +145,9 @@ def _joined(
         attributes |= opened.attributes
         datasets = dict(_datasets(opened.tree))
         held = {"/".join(names[:depth]) for names in datasets for depth in range(len(names))}
-        for group in (group for group in groups if group.strip("/") not in held):
-            raise weight_index.not_in_its_file(whole, group, part.name)
+        for group in groups:
+            if group.strip("/") not in held:
+                raise weight_index.not_in_its_file(whole, group, part.name)
         for names, dataset in datasets.items():
             keys = split_name("/".join(names), "/")
             require(keys not in values, "a weight that two of its files hold")

@@ -10,6 +10,7 @@ from jaxckpt.stores.base import FileReader
 
 def _recognises(file: FileReader) -> bool:
     file.stream.seek(0)
+    # An npy file that holds a pickle is left to the reader of legacy files.
     return signatures.kind_of(file.head) == "npy" and not npy.holds_pickle(file.stream)
 
 

@@ -1,4 +1,7 @@
-"""NumPy's npz files. Nothing is unpickled, and no header is believed unchecked."""
+"""NumPy's npz files: zip archives with one npy file for each array.
+
+Nothing is unpickled, and what a header declares is checked before any memory is allocated.
+"""
 
 import contextlib
 import io
@@ -29,12 +32,13 @@ from jaxckpt.tree.outline import ArraySpec
 
 _SUFFIX = ".npy"
 _LONGEST_FIELD = (1 << 16) - 1
-"""Of a name or a comment in a zip file."""
+"""The most bytes that a zip file allows in a name or a comment."""
 
 
 def _recognises(file: FileReader) -> bool:
-    """A pickle among its members makes an archive a legacy file."""
-    if (archive := open_archive(file)) is None:
+    """Accept a zip of npy files. One with a pickle in it is left to the reader of legacy files."""
+    archive = open_archive(file)
+    if archive is None:
         return False
     names = archive.namelist()
     has_arrays = not names or any(name.endswith(_SUFFIX) for name in names)
@@ -42,7 +46,8 @@ def _recognises(file: FileReader) -> bool:
 
 
 def _is_pickled(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
-    with contextlib.suppress(CheckpointError), parsing(info):  # Opening the archive will say why.
+    # A damaged member counts as no pickle here. `_open` reports the damage.
+    with contextlib.suppress(CheckpointError), parsing(info):
         check_member(info, info.filename)
         with archive.open(info) as stream:
             return npy.holds_pickle(stream)
@@ -50,20 +55,28 @@ def _is_pickled(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
 
 
 def _author_of(file: FileReader) -> Author | None:
-    """Only the directory is read. One that has been added to is no longer ours."""
+    """Tell who wrote an archive, from the zip's directory alone.
+
+    An archive of ours to which another program has added arrays or bytes is no longer ours.
+    """
     try:
         archive = open_archive(file)
-    except CheckpointError:  # Its directory is lost, but the name of its first member is not.
+    except CheckpointError:
+        # The directory at the end of the file is lost, but the header at its start still has the
+        # name of the first member.
         length = int.from_bytes(file.head[26:28], "little")
         return "another" if file.head[30 : 30 + length].endswith(_SUFFIX.encode()) else None
     if archive is None or not all(name.endswith(_SUFFIX) for name in archive.namelist()):
         return None
     names = [name.removesuffix(_SUFFIX) for name in archive.namelist()]
-    is_all = extent(archive, file.stream) == (0, file.size)
-    return "jaxckpt" if is_all and embedded_outline.lists(_comments(archive), names) else "another"
+    fills_the_file = extent(archive, file.stream) == (0, file.size)
+    if fills_the_file and embedded_outline.lists(_comments(archive), names):
+        return "jaxckpt"
+    return "another"
 
 
 def _comments(archive: zipfile.ZipFile) -> bytes:
+    """Return all of an archive's comments joined, which is where `_write` puts our outline."""
     members = (info for info in archive.infolist() if not info.is_dir())
     return archive.comment + b"".join(info.comment for info in members)
 
@@ -76,20 +89,23 @@ def _open(file: FileReader) -> TreeSource:
         archive = zipfile.ZipFile(file.stream)
         members = [info for info in archive.infolist() if not info.is_dir()]
         for info in members:
-            member, name = Member(archive, file, info), info.filename.removesuffix(_SUFFIX)
+            member = Member(archive, file, info)
+            name = info.filename.removesuffix(_SUFFIX)
             require(name not in tree, "a name that two members share")
             # No CRC covers the directory, and a wrong length there hides the members that follow.
             require(not _swallows_an_entry(info), "its directory")
             with member.open() as stream:
                 if name != info.filename or stream.read(len(NPY)) == NPY:
                     stream.seek(0)
-                    tree[name] = npy.lazy_array(stream, member.size, member.fill, member.name)
-                    end = stream.tell() + (tree[name].spec.nbytes if tree[name] else member.size)
-                    if end < member.size and not tree[name].problem:
+                    array = npy.lazy_array(stream, member.size, member.fill, member.name)
+                    tree[name] = array
+                    if array is None or array.problem:
+                        continue
+                    if stream.tell() + array.spec.nbytes < member.size:
                         left_out.append(
                             Omission(f"the end of {name}", "bytes that follow its array")
                         )
-                else:
+                else:  # Like `numpy.load`, give a member that is no npy file as its bytes.
                     data = ArraySpec((member.size,), np.dtype("u1"), "numpy")
                     tree[name] = strided.stored_array(data, member.fill, 0)
         source = TreeSource(
@@ -107,17 +123,20 @@ def _open(file: FileReader) -> TreeSource:
 
 
 def _swallows_an_entry(info: zipfile.ZipInfo) -> bool:
+    """Tell whether a member's comment or extra field has run over the next directory entry."""
     return b"PK\x01\x02" in info.comment or b"PK\x01\x02" in info.extra[28:]
 
 
 def _described(spec: ArraySpec) -> Any:
+    """Return an array's dtype in the form that an npy header holds."""
     with warnings.catch_warnings(action="ignore"):  # It warns that a dtype's metadata is dropped.
         return np.lib.format.dtype_to_descr(spec.dtype)
 
 
 def _header(spec: ArraySpec) -> bytes:
-    buffer, fields = io.BytesIO(), {"descr": _described(spec), "fortran_order": False}
-    np.lib.format.write_array_header_1_0(buffer, {**fields, "shape": spec.shape})
+    buffer = io.BytesIO()
+    fields = {"descr": _described(spec), "fortran_order": False, "shape": spec.shape}
+    np.lib.format.write_array_header_1_0(buffer, fields)
     return buffer.getvalue()
 
 
@@ -130,30 +149,35 @@ def _fits_in_header(spec: ArraySpec) -> bool:
 
 
 def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
+    """Say why a leaf cannot be written. `spec` is None for a Python value."""
     (text,) = name
     if leads_outside(text) or len(text.encode()) + len(_SUFFIX) > _LONGEST_FIELD:
         return "has a name that a zip file must not hold"
     if spec is not None and spec.dtype.names is not None and not _fits_in_header(spec):
         return "has more fields than a header of NumPy's can hold, or names outside Latin-1"
+    if spec is None:
+        return None
     # NumPy would write bfloat16 and its kin as anonymous bytes.
     with contextlib.suppress(TypeError, ValueError):
-        if spec is None or np.lib.format.descr_to_dtype(_described(spec)) == spec.dtype:
+        if np.lib.format.descr_to_dtype(_described(spec)) == spec.dtype:
             return None
-    return f"is of dtype {spec and spec.dtype}, which numpy.load would not give back"
+    return f"is of dtype {spec.dtype}, which numpy.load would not give back"
 
 
 _RULES = NamingRules(
-    "npz",
-    lambda path: ("/".join(texts(path)) if path else "arr_0",),
-    (bool, int, float, complex, str, bytes),
-    _objection,
+    format="npz",
+    name=lambda path: ("/".join(texts(path)) if path else "arr_0",),
+    value_types=(bool, int, float, complex, str, bytes),
+    objection=_objection,
 )
 
 
 def _write(source: Source, destination: Destination) -> None:
     """Write an uncompressed archive, with our outline spread over its comments."""
     entries = name_leaves(source.outline, _RULES)
-    embedded, room = embedded_outline.encode(source, entries), _LONGEST_FIELD * (len(entries) + 1)
+    embedded = embedded_outline.encode(source, entries)
+    # Each member has a comment, and so has the archive itself.
+    room = _LONGEST_FIELD * (len(entries) + 1)
     if len(embedded) > room:
         raise UnsupportedError(
             f"The metadata and Python values take {size(len(embedded))}, and this npz file has "

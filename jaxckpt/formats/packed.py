@@ -1,7 +1,7 @@
-"""Checkpoints inside a zip, a tar or a compressed stream. They are read only once unpacked.
+"""Refuse a checkpoint inside a zip, a tar or a compressed stream, and say to unpack it first.
 
-Their readers need a folder, or a file in which to seek. An old library's files are read in any
-wrapper, by `legacy`, which asks here about each thing that it finds inside one.
+The readers of these checkpoints need a folder, or a file in which they can seek. `legacy` does read
+an old library's files in any wrapper, and asks here about each thing that it finds inside one.
 """
 
 import re
@@ -53,7 +53,8 @@ class BytesFile(FileReader):
 
     def __init__(self, folder: Store, label: str, data: bytes | memoryview) -> None:
         super().__init__(folder, "")
-        self._label, self._data = label, np.frombuffer(data, np.uint8)
+        self._label = label
+        self._data = np.frombuffer(data, np.uint8)
 
     def __str__(self) -> str:
         return self._label
@@ -95,7 +96,8 @@ def refuse_by_name(archive: str, members: Iterable[str]) -> None:
         for part in member.split("/"):
             if part.startswith("._"):  # macOS stores the attributes of each file under such a name.
                 continue
-            what = next((one for name, one in _BY_NAME.items() if name.fullmatch(part)), None)
+            kinds = (kind for pattern, kind in _BY_NAME.items() if pattern.fullmatch(part))
+            what = next(kinds, None)
             if what or own_names.save_of(part):
                 raise unpack_first(archive, f"holds {what or _OWN} ({printable(member)})")
 
@@ -110,9 +112,10 @@ def refuse_torch(archive: str, members: Collection[str]) -> None:
 
 def _hidden_checkpoint(file: FileReader) -> UnsupportedError | None:
     """Return the error for a zip that looks like an npz, which would give a checkpoint as bytes."""
-    if (archive := zips.open_archive(file)) is None:
+    archive = zips.open_archive(file)
+    if archive is None:
         return None
-    others = [one for one in archive.infolist() if not one.filename.endswith((".npy", "/"))]
+    others = [info for info in archive.infolist() if not info.filename.endswith((".npy", "/"))]
     if not others or not npz.FORMAT.recognises(file):
         return None
     name = printable(file)
@@ -125,7 +128,8 @@ def _hidden_checkpoint(file: FileReader) -> UnsupportedError | None:
         zips.check_member(info, label)
         with parsing(label), archive.open(info) as member:
             start = BytesFile(file.folder, label, member.read(1 << 16))
-        if what := checkpoint_in(start) or _CONTAINERS.get(kind_of(start.head) or ""):
+        what = checkpoint_in(start) or _CONTAINERS.get(kind_of(start.head) or "")
+        if what:
             return unpack_first(label, f"is {what}")
         if _is_row_of_arrays(start, info.file_size):
             return unpack_first(label, "is an Equinox file")

@@ -116,8 +116,9 @@ def by_start(head: bytes) -> Refused | None:
 
 def by_content(name: str, head: bytes, end: bytes) -> Refused | None:
     """Return the format of a file that is no archive, from its first and last bytes."""
-    if found := by_start(head):
-        return found
+    refused = by_start(head)
+    if refused:
+        return refused
     name = name.rpartition("/")[2]
     # The data of a TensorFlow checkpoint is bare numbers, which only its name can tell.
     if end.endswith(_INDEX_END) or _TENSORFLOW_NAME.fullmatch(name):
@@ -134,29 +135,36 @@ def is_description(name: str) -> bool:
 
 def of_file(file: FileReader) -> Refused | None:
     """Return the format of a file, if it is one of these."""
-    if (archive := open_archive(file)) is not None:
+    archive = open_archive(file)
+    if archive is not None:
         marks = "/archive_format", "serialized_exported_program.json"
         return _EXPORT if any(name.endswith(marks) for name in archive.namelist()) else None
     end = file.read_bytes(max(0, file.size - len(_INDEX_END)), file.size)
     return by_content(file.name, file.head, end)
 
 
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    """Return a protocol buffer's integer and the position after it, or -1 if it is cut short."""
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    return -1, position
+
+
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
     """Yield the number and bytes of each field of a protocol buffer, as far as they are at hand."""
     position = 0
-
-    def number() -> int:
-        nonlocal position
-        value = 0
-        for index, byte in enumerate(message[position : position + 10]):
-            value |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                position += index + 1
-                return value
-        return -1
-
-    while (tag := number()) > 0 and tag & 7 in (0, 2) and (value := number()) >= 0:
-        length = value if tag & 7 == 2 else 0
+    while True:
+        tag, position = _varint(message, position)
+        wire_type = tag & 7  # 0 is an integer, and 2 a length that so many bytes follow.
+        if tag <= 0 or wire_type not in (0, 2):
+            return
+        value, position = _varint(message, position)
+        if value < 0:
+            return
+        length = value if wire_type == 2 else 0
         yield tag >> 3, message[position : position + length]
         position += length
 
@@ -207,7 +215,8 @@ def refuse_known(folder: Folder, prefix: str = "") -> None:
                 raise refused.error(folder, f"holds {printable(name)},")
     doubtful = [] if prefix else [name for name in names if name.endswith(_SHARED_SUFFIXES)]
     for name in doubtful[:_MOST_LOOKS]:
-        if found := by_start(folder.head(name)):
+        found = by_start(folder.head(name))
+        if found:
             raise found.error(folder, f"holds {printable(name)},")
 
 

@@ -1,6 +1,7 @@
-"""safetensors files, by the published layout.
+"""safetensors files: the length of a JSON header in 8 bytes, that header, and the arrays' bytes.
 
-The library maps whole files, reads no 8-bit floats into NumPy, and writes only from memory.
+They are read and written without the safetensors library, because that maps whole files into
+memory, cannot give 8-bit floats to NumPy, and writes only arrays that are all in memory at once.
 """
 
 import contextlib
@@ -43,13 +44,16 @@ from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.outline import ArraySpec
 
 FILE_BYTES = Limit("JAXCKPT_SAFETENSORS_FILE_BYTES", 5_000_000_000, "bytes in one file")
-"""A larger tree is split."""
+"""A tree that is larger than this is written as several files and an index."""
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
 _OUTLINE_ENTRY = b'"%b":"%b' % (weight_index.EMBEDDED_KEY.encode(), embedded_outline.PREFIX)
 _PART_OF = "a part of "
-"""A part has this and the name of the whole in place of the outline, which is in the index."""
+"""This and the whole model's file name mark one part of a split model, whose index has the outline.
+
+The mark stands in the part's metadata, where a single file has its outline.
+"""
 _FRAMEWORKS = ("pt", "tf", "flax", "np", "mlx")
 _DTYPES = {
     code: little_endian(np.dtype(dtype))
@@ -66,6 +70,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def _recognises(file: FileReader) -> bool:
+    # The header is shorter than 4 GiB, so the high half of its length is zero. JSON follows.
     return file.head[4:9] == b"\0\0\0\0{"
 
 
@@ -81,7 +86,8 @@ def _read_header(file: FileReader) -> tuple[Any, int]:
 def _open(file: FileReader) -> TreeSource:
     """Open one file as a flat dict, or as the tree that we saved in it."""
     with parsing(file):
-        (header, start), path = _read_header(file), str(file)
+        header, start = _read_header(file)
+        path = str(file)
         metadata = dict(header.pop(_METADATA, None) or {})
         embedded = metadata.pop(weight_index.EMBEDDED_KEY, "").encode()
         _check_offsets(header, file.size - start)
@@ -127,7 +133,10 @@ def _array(name: str, entry: dict[str, Any], fill: strided.Fill, start: int) -> 
 
 
 def _unpacking(fill: strided.Fill, start: int, ranges: Sequence[Range]) -> None:
-    """Fill buffers with a byte for each element, from bytes that hold two, the low half first."""
+    """Read 4-bit floats, which are stored two to a byte with the low half first.
+
+    The offsets in `ranges` count elements from `start`, and each buffer gets a byte per element.
+    """
     packed = [np.empty((at + len(out) + 1) // 2 - at // 2, np.uint8) for at, out in ranges]
     fill([(start + at // 2, data) for (at, _), data in zip(ranges, packed, strict=True)])
     for (at, out), data in zip(ranges, packed, strict=True):
@@ -135,6 +144,7 @@ def _unpacking(fill: strided.Fill, start: int, ranges: Sequence[Range]) -> None:
 
 
 def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
+    """Say why a leaf cannot be written. `spec` is None for a Python value."""
     if name == (_METADATA,):
         return "has the name that safetensors reserves"
     if spec is not None and little_endian(spec.dtype) not in _CODES:
@@ -143,20 +153,24 @@ def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
 
 
 _RULES = NamingRules(
-    "safetensors",
-    lambda path: (".".join(texts(path)) if path else "array",),
-    (bool, int, float),
-    _objection,
+    format="safetensors",
+    name=lambda path: (".".join(texts(path)) if path else "array",),
+    value_types=(bool, int, float),
+    objection=_objection,
 )
 
 
 def _write(source: Source, destination: Destination) -> None:
-    """Write one file, or several and an index. Either takes the place of both."""
+    """Write one file, or several and an index, and remove an earlier export of either form."""
     entries = name_leaves(source.outline, _RULES)
     embedded = embedded_outline.encode(source, entries).decode()
-    groups = list(batches(entries, lambda e: spec_of(source, e).nbytes, FILE_BYTES.value)) or [[]]
+    groups = list(
+        batches(entries, lambda entry: spec_of(source, entry).nbytes, FILE_BYTES.value)
+    ) or [[]]
     # With wider elements first, every array is aligned for the readers that map the file.
-    groups = [sorted(group, key=lambda e: -spec_of(source, e).dtype.itemsize) for group in groups]
+    groups = [
+        sorted(group, key=lambda entry: -spec_of(source, entry).dtype.itemsize) for group in groups
+    ]
     folder, name = destination.store.split()
     mark = embedded if len(groups) == 1 else _PART_OF + name
     metadata = _visible(source.facts.metadata) | {weight_index.EMBEDDED_KEY: mark}
@@ -167,7 +181,8 @@ def _write(source: Source, destination: Destination) -> None:
         for parts in bytes_of(source, groups[number], little_endian):
             file.writelines(parts)
 
-    # They are found before the writing, so that the parts of an export beside this one are not.
+    # The old parts are listed before anything is written, so that the parts of an export that
+    # runs at the same time as this one are not taken for old.
     old_parts = _old_parts(destination.store, source.facts.locations)
     if len(groups) == 1:
         with destination.replace() as file:
@@ -175,7 +190,7 @@ def _write(source: Source, destination: Destination) -> None:
     else:
         total = sum(spec_of(source, entry).nbytes for entry in entries)
         about = {"total_size": total, weight_index.EMBEDDED_KEY: embedded}
-        largest = max(sum(spec_of(source, e).nbytes for e in group) for group in groups)
+        largest = max(sum(spec_of(source, entry).nbytes for entry in group) for group in groups)
         _write_parts(destination, groups, about, fill, largest)
     if destination.may_replace:
         # A reader prefers the single file, so removing the other form never shows a mixture.
@@ -187,21 +202,26 @@ def _write(source: Source, destination: Destination) -> None:
 
 
 def _own_metadata(metadata: Any) -> dict[str, str]:
-    """By this entry, transformers decides whether to turn the matrices."""
+    """Keep the entry "format", by which transformers decides whether to transpose the matrices."""
     framework = metadata.get("format") if isinstance(metadata, dict) else None
     return {"format": framework} if type(framework) is str and framework in _FRAMEWORKS else {}
 
 
 def _visible(metadata: Any) -> dict[str, str]:
-    """Return the metadata that other readers can see, which is text under text."""
+    """Return the metadata that other readers can see. The format allows only strings in it."""
     items = metadata.items() if isinstance(metadata, dict) else ()
-    shown = {k: v for k, v in items if type(k) is type(v) is str and (k + v).isprintable()}
+    shown = {
+        key: value
+        for key, value in items
+        if type(key) is str and type(value) is str and (key + value).isprintable()
+    }
     shown.pop(weight_index.EMBEDDED_KEY, None)
-    # transformers refuses metadata without a format. Under this one it takes arrays as they are.
+    # transformers refuses metadata without a format. Under "pt" it takes the arrays as they are.
     return {"format": "pt", **shown}
 
 
 def _header(source: Source, entries: Sequence[NamedLeaf], metadata: dict[str, str]) -> bytes:
+    """Return all that precedes the arrays in a file, padded so that they start aligned."""
     header: dict[str, Any] = {_METADATA: metadata}
     offset = 0
     for entry in entries:
@@ -229,12 +249,23 @@ def _write_parts(
     fill: Callable[[IO[bytes], int], None],
     largest: int,
 ) -> None:
-    """Write every part, and only then give the parts their names, and last the index its own."""
-    (folder, name), total = destination.store.split(), len(groups)
-    stem, published = PurePath(name).stem, set[str]()
+    """Write a split model. The parts get their names once all are written, and the index last.
+
+    Args:
+        groups: The leaves of each part.
+        about: The metadata of the index.
+        fill: Writes the part with a given number to a stream.
+        largest: The bytes of the arrays in the largest part.
+    """
+    folder, name = destination.store.split()
+    total = len(groups)
+    stem = PurePath(name).stem
+    published: set[str] = set()
 
     def names(tag: str) -> list[str]:
-        return [f"{stem}{tag}-{n:05}-of-{total:05}.safetensors" for n in range(1, total + 1)]
+        return [
+            f"{stem}{tag}-{number:05}-of-{total:05}.safetensors" for number in range(1, total + 1)
+        ]
 
     @contextlib.contextmanager
     def part(name: str) -> Iterator[IO[bytes]]:
@@ -243,14 +274,20 @@ def _write_parts(
         published.add(name)
 
     # The old index must stay true until the new one replaces it, so no name is used twice.
-    chosen = names("" if folder.names().isdisjoint(names("")) else f"-{secrets.token_hex(4)}")
-    files = {entry.name[0]: n for n, group in zip(chosen, groups, strict=True) for entry in group}
+    tag = "" if folder.names().isdisjoint(names("")) else f"-{secrets.token_hex(4)}"
+    chosen = names(tag)
+    files = {
+        entry.name[0]: part_name
+        for part_name, group in zip(chosen, groups, strict=True)
+        for entry in group
+    }
     index = dataclasses.replace(destination, store=weight_index.index_of(destination.store))
     try:
         with index.replace() as listing:
             listing.write(json.dumps({"metadata": about, "weight_map": files}, indent=2).encode())
             with contextlib.ExitStack() as unnamed:
                 for number, part_name in enumerate(chosen):
+                    # The inner `with` closes only the stream. The stack gives the part its name.
                     with unnamed.enter_context(part(part_name)) as file:
                         fill(file, number)
             if not folder.names() >= published:
@@ -265,10 +302,10 @@ def _write_parts(
 
 
 def _old_parts(file: Store, sources: Sequence[str]) -> set[str]:
-    """Return the parts that a new export to a file makes useless, but for those that it reads.
+    """Return the parts of earlier exports to a file, except those that this export reads from.
 
-    They are named after the file. Its index lists them, or their headers say that they were written
-    for it, by an export that was then killed.
+    Such a part is named after the file. Either the file's index lists it, or its own header says
+    that it was written for that file, by an export that was killed before it wrote an index.
     """
     folder, name = file.split()
     named = re.compile(re.escape(PurePath(name).stem) + r"(-[0-9a-f]{8})?-\d+-of-\d+\.safetensors")
@@ -289,8 +326,8 @@ def _old_parts(file: Store, sources: Sequence[str]) -> set[str]:
     parts = listed
     with contextlib.suppress(OSError):  # The right to write a file gives none to list its folder.
         parts = listed | folder.names()
-    unread = (one for one in parts if named.fullmatch(one))
-    unread = (one for one in unread if os.path.realpath(folder.child(one).location) not in read)
+    unread = (part for part in parts if named.fullmatch(part))
+    unread = (part for part in unread if os.path.realpath(folder.child(part).location) not in read)
     return set(filter(is_old, unread))
 
 

@@ -19,7 +19,8 @@ from jaxckpt.text import printable
 from jaxckpt.tree.encoding import require
 
 FILE = "checkpoint"
-_IN_FLAX_FOLDER, _FLAX_FOLDER = "//GDAPlaceholder:", "_gda"
+_IN_FLAX_FOLDER = "//GDAPlaceholder:"
+_FLAX_FOLDER = "_gda"
 
 
 def _is_spec(node: Any) -> bool:
@@ -31,14 +32,14 @@ def _is_reference(node: Any) -> bool:
 
 
 def _replaced(node: Any, replace: Callable[[Any], Any]) -> Any:
-    return messagepack.mapped(node, lambda one: replace(one) if _is_reference(one) else one)
+    return messagepack.mapped(node, lambda leaf: replace(leaf) if _is_reference(leaf) else leaf)
 
 
 def references_in(tree: Any) -> list[Any]:
     """Return what stands in a tree in place of arrays."""
-    found: list[Any] = []
-    _replaced(tree, found.append)
-    return found
+    references: list[Any] = []
+    _replaced(tree, references.append)
+    return references
 
 
 def _name(reference: Any) -> str:
@@ -68,11 +69,16 @@ def with_arrays(file: FileReader, tree: Any, references: list[Any]) -> TreeSourc
     """Return the source of a file's tree, with the array of each reference in its place."""
     is_t5x = any(map(_is_spec, references))
     folder = Folder(file.folder if is_t5x else file.folder.child(file.name + _FLAX_FOLDER))
-    known = [one for one in references if not _is_spec(one) or _is_plain_zarr(one)]
+    known = [
+        reference
+        for reference in references
+        if not _is_spec(reference) or _is_plain_zarr(reference)
+    ]
     arrays = Arrays(folder)
-    opened = arrays.open({_name(one): _options(one, arrays) for one in known})
+    opened = arrays.open({_name(reference): _options(reference, arrays) for reference in known})
     folders = {path.rpartition("/")[0] for path in arrays.files}
-    if absent := [name for name in opened if name not in folders and opened[name].spec.nbytes]:
+    absent = [name for name in opened if name not in folders and opened[name].spec.nbytes]
+    if absent:
         raise CorruptError(
             f"{printable(file)} keeps an array in the folder {printable(absent[0])} beside it, "
             "which is missing. Copy or download the whole checkpoint."

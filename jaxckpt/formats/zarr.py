@@ -22,16 +22,21 @@ _CHUNK = re.compile(r"(c[./])?\d+([./]\d+)*|c")
 
 
 def _holds_arrays(top: Folder) -> bool:
-    """Look a little way into a folder. One that holds whole checkpoints, or steps, is not one."""
+    """Tell, from at most `_MOST_LOOKS` subfolders, whether a folder is one tree of Zarr arrays.
+
+    A folder of whole checkpoints or of steps is not, although there are arrays below it.
+    """
     if any(map(top.has_file, [zarr.DATABASE, ".zgroup", *zarr.DRIVERS])):
         return True
-    if any(one.prefix and one.is_usual for n in top.entries if (one := step_names.parse(n))):
+    steps = map(step_names.parse, top.entries)
+    if any(step and step.prefix and step.is_usual for step in steps):
         return False
     pending = [top]
     for _ in range(_MOST_LOOKS):
         if not pending:
             break
-        names = (folder := pending.pop()).entries.keys()
+        folder = pending.pop()
+        names = folder.entries.keys()
         if folder is not top and names & {orbax.TREE, orbax.STEP, zarr.DATABASE}:
             return False
         if folder is not top and folder.has_file(orbax.AGGREGATE):
@@ -39,13 +44,14 @@ def _holds_arrays(top: Folder) -> bool:
         if names & zarr.DRIVERS.keys():
             return True
         pending += [
-            one for one in folder.subfolders()[::-1] if not folder.entries[one.name].is_link
+            child for child in folder.subfolders()[::-1] if not folder.entries[child.name].is_link
         ]
     return False
 
 
 def _open_folder(folder: Folder) -> TreeSource | None:
-    if (saved_by_jax := jax_pytree.open_folder(folder)) is not None:
+    saved_by_jax = jax_pytree.open_folder(folder)
+    if saved_by_jax is not None:
         return saved_by_jax
     if not _holds_arrays(folder):
         return None
@@ -68,18 +74,22 @@ def _open_folder(folder: Folder) -> TreeSource | None:
 
 
 def _other_files(arrays: zarr.Arrays, names: set[str]) -> list[Omission]:
-    found = {}
+    """Name the files that are neither a description nor a chunk of one of the named arrays."""
+    omissions = {}
     for path in arrays.files:
         parts = path.split("/")
-        owners = (n for n in range(len(parts)) if "/".join(parts[:n]) in names)
-        if (depth := next(owners, None)) is not None and _CHUNK.fullmatch("/".join(parts[depth:])):
+        owners = (depth for depth in range(len(parts)) if "/".join(parts[:depth]) in names)
+        depth = next(owners, None)
+        if depth is not None and _CHUNK.fullmatch("/".join(parts[depth:])):
             continue
         if _CHUNK.fullmatch(parts[-1]):
             owner = "/".join(parts[:-1]) or path
-            found[owner] = Omission(owner, "the chunks of an array whose description is missing")
+            omissions[owner] = Omission(
+                owner, "the chunks of an array whose description is missing"
+            )
         elif not (_OWN_FILES.fullmatch(parts[-1]) or orbax.is_own_entry(parts[0])):
-            found[path] = of_file(path, "a file that is not read")
-    return sorted(found.values())
+            omissions[path] = of_file(path, "a file that is not read")
+    return sorted(omissions.values())
 
 
 FORMAT = Format(name="zarr", open_folder=_open_folder)

@@ -1,4 +1,9 @@
-"""Which file of a folder is its model, as Hugging Face's `from_pretrained` would choose."""
+"""A Hugging Face model folder: which file holds the model, and what the rest of the folder says.
+
+`choose` picks the file or index that `from_pretrained` would load. `known_as` explains the entries
+that are then not read, such as an optimiser's state or the same model in another format.
+`quantisation_scheme` tells from `config.json` whether the weights are quantised.
+"""
 
 import contextlib
 import re
@@ -17,6 +22,8 @@ _USUAL = (
     "model.weights.h5", "model.weights.json",
 )  # fmt: skip
 """The names that transformers, diffusers, PEFT and Keras look for, in their order."""
+# A file of weights, one part of it, or its index. A variant such as `.fp16` may stand in any of
+# three places, which are the groups `late`, `before` and `after`.
 _NAME = re.compile(
     r"(?P<stem>.+?)(?P<part>-\d+-of-\d+|_\d{5}(?=\.weights))?(?P<late>\.\w+)?"
     r"(?P<suffix>\.(?:safetensors|bin|msgpack|pt|pth|ckpt|eqx|keras)|(?<=\.weights)\.(?:h5|json))"
@@ -34,24 +41,33 @@ _OTHER_FORMS = re.compile(
 
 def model_of(name: str) -> str | None:
     """Return the name that a file of weights, a part or an index would have as one whole file."""
-    if name.startswith(".") or (found := _NAME.fullmatch(name)) is None:
+    if name.startswith("."):
         return None
-    variant = found["late"] or found["before"] or found["after"] or ""
-    return f"{found['stem']}{variant}{found['suffix'].replace('.json', '.h5')}"
+    match = _NAME.fullmatch(name)
+    if match is None:
+        return None
+    variant = match["late"] or match["before"] or match["after"] or ""
+    return f"{match['stem']}{variant}{match['suffix'].replace('.json', '.h5')}"
 
 
 def choose(folder: Folder) -> str | None:
     """Return the file or index to open, or refuse a folder that leaves a choice."""
     models: dict[str, list[str]] = {}
     for name in sorted(folder.entries):
-        if name != _OUR_OWN and not folder.entries[name].is_folder and (model := model_of(name)):
+        if name == _OUR_OWN or folder.entries[name].is_folder:
+            continue
+        model = model_of(name)
+        if model:
             models.setdefault(model, []).append(name)
-    if models and (named := _named_by_config(folder)):
-        return named
+    if models:
+        named = _named_by_config(folder)
+        if named:
+            return named
     usual = [[name] for name in _USUAL if name in models]
     variants = ([name for name in models if _is_variant(name, of)] for of in _USUAL)
     others = [name for name in models if not _TRAINING.fullmatch(name)]
     safe = [name for name in models if name.endswith(".safetensors")]
+    # The first group that is not empty wins.
     candidates = next(filter(None, [*usual, *variants, safe, others]), [])
     if len(candidates) > 1:
         raise UnsupportedError(
@@ -78,7 +94,8 @@ def _named_by_config(folder: Folder) -> str | None:
 
 def _entry_of(folder: Folder, names: list[str]) -> str:
     """Return a model's single file, or else its index."""
-    whole = [name for name in names if (found := _NAME.fullmatch(name)) and not found["part"]]
+    matches = map(_NAME.fullmatch, names)
+    whole = [match.string for match in matches if match and not match["part"]]
     if not whole:
         raise CorruptError(
             f"{printable(folder)} holds the parts of a split model ({some(names, 2)}) without "
@@ -88,8 +105,11 @@ def _entry_of(folder: Folder, names: list[str]) -> str:
 
 
 def known_as(name: str, used: Iterable[str]) -> str | None:
-    """Say why another entry of a model's folder is no loss, if its name tells."""
-    stems = {(model_of(one) or one).partition(".")[0] for one in used}
+    """Say what an unread entry of a model's folder is, if its name shows that it is no loss.
+
+    `used` has the names of the files that were read.
+    """
+    stems = {(model_of(file) or file).partition(".")[0] for file in used}
     is_adapter = any(stem.startswith("adapter_") for stem in stems)
     if _TRAINING.fullmatch(name):
         return "the state of its training"
@@ -106,7 +126,7 @@ def quantisation_scheme(folder: Store) -> str | None:
         config = read_json(folder.child("config.json"))
     if not isinstance(config, dict):
         return None
-    # A model of several parts may have quantised one alone.
+    # A model of several components may have the settings in just one component's section.
     for part in (config, *config.values()):
         settings = part.get("quantization_config") if isinstance(part, dict) else None
         if isinstance(settings, dict) and isinstance(settings.get("quant_method"), str):

@@ -48,17 +48,17 @@ def open_newest(folder: Folder, open_step: Callable[[Folder], Source]) -> Source
 
 def _steps_in(folder: Folder) -> list[Folder]:
     """Return the subfolders that are named by a word for a step and a number, oldest first."""
-    parsed = {one: step_names.parse(one.name) for one in folder.subfolders()}
-    usual = {one: name for one, name in parsed.items() if name is not None and name.is_usual}
+    parsed = {step: step_names.parse(step.name) for step in folder.subfolders()}
+    usual = {step: name for step, name in parsed.items() if name is not None and name.is_usual}
     if not all(name.prefix for name in usual.values()):
         return []  # Plain numbers may be a run's own steps, and the rest its exports.
-    named = {one: name for one, name in usual.items() if not name.is_temporary}
-    order = {one: (name.number, name.fraction) for one, name in named.items()}
+    named = {step: name for step, name in usual.items() if not name.is_temporary}
+    order = {step: (name.number, name.fraction) for step, name in named.items()}
     prefixes = {name.prefix for name in named.values()}
     if len(prefixes) > 1 or len(set(order.values())) < len(order):
         raise UnsupportedError(
             f"{printable(folder)} holds steps that are numbered in several ways "
-            f"({some([one.name for one in named], 5)}). Give the path of one step."
+            f"({some([step.name for step in named], 5)}). Give the path of one step."
         )
     return sorted(order, key=order.__getitem__)
 
@@ -69,7 +69,9 @@ def _refuse_unfinished(
     # A step of ours is whole once it has a manifest, and its files' names differ from save to save.
     if any(map(names.save_of, newest.entries)):
         return
-    lacking = sorted(n for n in before.entries.keys() - newest.entries.keys() if n[0] != ".")
+    lacking = sorted(
+        name for name in before.entries.keys() - newest.entries.keys() if name[0] != "."
+    )
     if not lacking:
         # A step that cannot be opened says nothing about the next.
         with contextlib.suppress(CheckpointError), open_step(before) as earlier:

@@ -43,8 +43,8 @@ def _begins_as_index(file: FileReader) -> bool:
 
 def read_index(index: Store) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the file of each array, and the index's metadata. Every file is inside the folder."""
-    found = read_json(index)
-    files = found.get("weight_map") if isinstance(found, dict) else None
+    content = read_json(index)
+    files = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(files, dict) or not all(type(name) is str for name in files.values()):
         raise CorruptError(
             f'{printable(index)} is no index of weights: it needs a "weight_map" from the name of '
@@ -52,7 +52,7 @@ def read_index(index: Store) -> tuple[dict[str, str], dict[str, Any]]:
         )
     for name in dict.fromkeys(files.values()):
         require_beside(index, name)
-    metadata = found.get("metadata")
+    metadata = content.get("metadata")
     return files, metadata if isinstance(metadata, dict) else {}
 
 
@@ -95,7 +95,8 @@ def open_index(index: Store, open_part: Callable[[Store], TreeSource]) -> TreeSo
             except FileNotFoundError:
                 raise _missing(index, name, files) from None
         source = _joined(index, files, list(parts.items()))
-        if isinstance(embedded := about.get(EMBEDDED_KEY), str):
+        embedded = about.get(EMBEDDED_KEY)
+        if isinstance(embedded, str):
             source = embedded_outline.applied(source, embedded.encode("ascii", "replace"))
         outputs_first = any(part.facts.outputs_first for part in parts.values())
         left_out = list(source.facts.left_out)
@@ -199,7 +200,7 @@ def _tree_with_aliases(source: TreeSource) -> SecondTree | None:
 
 
 ALIASES = SecondReading(_with_aliases, _tree_with_aliases)
-"""Lets a template ask for the names under which `safetensors.torch.save_model` dropped a tie.
+"""Lets a template ask for a tied weight by a name that `safetensors.torch.save_model` dropped.
 
-The file's metadata has each of them, with the name that was kept.
+That function stores a tied weight once, and maps each other name to the kept one in the metadata.
 """

@@ -1,6 +1,7 @@
 """The outline that keeps a pytree's classes, keys, values and metadata inside another format.
 
-It stands where that format's own reader does not look. The file is whole without it.
+A writer stores it where that format's own reader does not look, such as in a zip file's comments,
+so other programs read the file as usual. `encode` makes it, and `applied` uses it on opening.
 """
 
 import base64
@@ -33,10 +34,12 @@ def encode(source: Source, entries: Sequence[NamedLeaf]) -> bytes:
     tree = encoding.encode_tree(with_digests(source.outline.root))
     encoding.check_depth(tree, "The state")
     foreign = source.foreign()
-    foreign = foreign and without_content(foreign, len(source.outline.arrays))
+    if foreign is not None:
+        foreign = without_content(foreign, len(source.outline.arrays))
+    optional = {} if foreign is None else {"foreign": encode_foreign(foreign)}
     body = pack(
         {
-            **({"foreign": encode_foreign(foreign)} if foreign else {}),
+            **optional,
             **tree.as_fields(),
             "names": [names.get(path) for path, _ in leaves(source.outline.root)],
             "metadata": encode_value(source.facts.metadata),
@@ -49,8 +52,8 @@ def encode(source: Source, entries: Sequence[NamedLeaf]) -> bytes:
 def applied(source: TreeSource, embedded: bytes) -> TreeSource:
     """Return a source with the tree that its embedded outline describes.
 
-    One of a later version is ignored, and so is one that another tool has carried over into a
-    file with other contents.
+    The source is returned as it is if there is no outline, if that is of a later version, or if
+    another tool has carried it over into a file with other contents.
     """
     if not embedded.startswith(PREFIX):
         return source
@@ -66,16 +69,16 @@ def applied(source: TreeSource, embedded: bytes) -> TreeSource:
             for name, (_, leaf) in zip(body["names"], leaves(root), strict=True)
             if name is not None
         ]
-        found = {tuple(map(key_text, path)): leaf for path, leaf in leaves(source.outline.root)}
-        if found.keys() != dict(named).keys():
+        in_file = {tuple(map(key_text, path)): leaf for path, leaf in leaves(source.outline.root)}
+        if in_file.keys() != dict(named).keys():
             return source
-        if not all(_agrees(source, found[name], leaf, specs) for name, leaf in named):
+        if not all(_agrees(source, in_file[name], leaf, specs) for name, leaf in named):
             return source
         arrays: dict[int, Lazy] = {}
         claimed_ties: dict[int, dict[KeyPath, Lazy]] = {}
         for name, (path, leaf) in zip(body["names"], leaves(root), strict=True):
             if type(leaf) is int:
-                stored: Any = found[tuple(name)]
+                stored: Any = in_file[tuple(name)]
                 array = _as(specs[leaf], source.arrays[stored])
                 # Another tool may since have changed one of two tied arrays, and kept this outline.
                 if arrays.setdefault(leaf, array) is not array:
@@ -95,7 +98,7 @@ def applied(source: TreeSource, embedded: bytes) -> TreeSource:
 
 
 def lists(embedded: bytes, names: Iterable[str]) -> bool:
-    """Tell whether an embedded outline is sound, and has just these names of a flat format."""
+    """Tell whether an embedded outline is sound, and names exactly these leaves of a flat file."""
     if embedded.startswith(PREFIX):
         with contextlib.suppress(CheckpointError), parsing("It"):
             return {name[0] for name in _decoded(embedded)["names"] if name} == set(names)
@@ -115,6 +118,7 @@ def _checksum(body: bytes) -> bytes:
 def _agrees(
     source: TreeSource, stored: Value | int, noted: Value | int, specs: Sequence[ArraySpec]
 ) -> bool:
+    """Tell whether a leaf in the file (`stored`) fits what the outline says of it (`noted`)."""
     if isinstance(stored, Value):
         return isinstance(noted, Value)
     spec = source.outline.arrays[stored]

@@ -30,14 +30,16 @@ class NamedLeaf(NamedTuple):
 
 
 class NamingRules(NamedTuple):
-    """What a format can hold."""
+    """What a format can hold, and what it calls each leaf."""
 
     format: str
+    """The format's name, for messages."""
     name: Callable[[KeyPath], tuple[str, ...]]
+    """Gives the keys in the file for a leaf's path."""
     value_types: tuple[type, ...]
-    """The Python values that it has a form for."""
+    """The types of Python value that the format can store."""
     objection: Callable[[tuple[str, ...], ArraySpec | None], str | None]
-    """Says why a name, or the array under it, cannot be written."""
+    """Says why a leaf cannot be written, or returns None. The spec of a Python value is None."""
 
 
 def texts(path: KeyPath) -> tuple[str, ...]:
@@ -46,25 +48,34 @@ def texts(path: KeyPath) -> tuple[str, ...]:
 
 
 def name_leaves(outline: Outline, rules: NamingRules) -> list[NamedLeaf]:
-    """Return the entries of a tree, or refuse it and name every leaf that is in the way.
+    """Return the leaves to write, or refuse the tree and list each leaf that cannot be written.
 
-    Functions, and the settings of a class, are no data. Those that the format has no form for are
-    kept in the embedded outline alone.
+    A function, or a Python value inside an instance of a class, is a setting and not data. If the
+    format cannot store one, it is kept in the embedded outline alone, and is no reason to refuse.
     """
-    entries, problems = [], []
-    classes = {p for p, node in walk(outline.root) if isinstance(node, Node) and _is_class(node)}
+    entries = []
+    problems = []
+    classes = {
+        path for path, node in walk(outline.root) if isinstance(node, Node) and _is_class(node)
+    }
     for path, leaf in leaves(outline.root):
         if not isinstance(leaf, Value):
             entries.append(NamedLeaf(path, rules.name(path), leaf))
-        elif _is_plain(leaf) and type(value := decode_value(leaf.data)) in rules.value_types:
-            entries.append(NamedLeaf(path, rules.name(path), None, value))
-        elif not leaf.is_function and not any(path[:n] in classes for n in range(len(path))):
+            continue
+        if _is_plain(leaf):
+            value = decode_value(leaf.data)
+            if type(value) in rules.value_types:
+                entries.append(NamedLeaf(path, rules.name(path), None, value))
+                continue
+        if not leaf.is_function and not any(path[:depth] in classes for depth in range(len(path))):
             problems.append((path, f"is {_described(leaf)}"))
     for entry in entries:
         spec = None if entry.array is None else outline.arrays[entry.array]
         if not all(map(_is_unicode, entry.name)):
             problems.append((entry.path, "has a key that is not valid Unicode"))
-        elif problem := rules.objection(entry.name, spec):
+            continue
+        problem = rules.objection(entry.name, spec)
+        if problem:
             problems.append((entry.path, problem))
     refuse(rules.format, problems + clashes([(entry.path, entry.name) for entry in entries]))
     return entries
@@ -78,22 +89,24 @@ def nested_leaves(
 ) -> Any:
     """Return entries in the shape of their tree, for a format that nests under text keys.
 
-    A leaf with no entry is left out of its container.
+    A leaf with no entry is left out. `container` makes what stands for a node, from its children
+    by key.
     """
     paths = [path for path, _ in walk(outline.root)]
     problems = clashes([(path, texts(path)) for path in paths])
-    problems += [(p, "has a key that is not valid Unicode") for p in paths if _bad_key(p)]
-    problems += [(p, "is nested too deeply") for p in paths if len(p) == NESTING.value]
+    problems += [(path, "has a key that is not valid Unicode") for path in paths if _bad_key(path)]
+    problems += [(path, "is nested too deeply") for path in paths if len(path) == NESTING.value]
     refuse(format, problems)
     by_path = {entry.path: entry for entry in entries}
-    found = (by_path.get(path, ...) for path, _ in leaves(outline.root))
+    # None is a node of a pytree, so Ellipsis marks a leaf that has no entry.
+    in_order = (by_path.get(path, ...) for path, _ in leaves(outline.root))
 
     def on_node(node: Node, children: list[Any]) -> Any:
         items = zip(texts(tuple(node.keys)), children, strict=True)
         kept = {key: child for key, child in items if child is not ...}
         return None if node.kind == "none" else container(node, kept)
 
-    return fold(outline.root, lambda _: next(found), on_node)
+    return fold(outline.root, lambda _: next(in_order), on_node)
 
 
 def _is_class(node: Node) -> bool:
@@ -112,6 +125,7 @@ def _bad_key(path: KeyPath) -> bool:
 
 
 def _is_plain(leaf: Value) -> bool:
+    """Tell whether a value is None, a number of up to 64 bits, bytes, or valid Unicode text."""
     if type(leaf.data) is list:
         return leaf.data[:1] == ["complex"]
     return type(leaf.data) is not str or _is_unicode(leaf.data)
@@ -126,7 +140,8 @@ def clashes(named: Sequence[tuple[KeyPath, tuple[str, ...]]]) -> list[tuple[KeyP
     first: dict[tuple[str, ...], KeyPath] = {}
     problems = []
     for path, name in named:
-        if (other := first.setdefault(name, path)) != path:
+        other = first.setdefault(name, path)
+        if other != path:
             both = f"{other!r} and {path!r}" if label(other) == label(path) else label(other)
             problems.append((path, f"would share the name {'/'.join(name)!r} with {both}"))
     return problems
@@ -168,4 +183,6 @@ def bytes_of(
     arrays = source.stream_each(entry.array for entry in entries if entry.array is not None)
     for entry in entries:
         parts = [np.asarray(entry.value)] if entry.array is None else next(arrays)
-        yield encoded(parts, entry.array in source.changeable or None)
+        # An array that another thread may change is always copied. None copies only if needed.
+        copy = True if entry.array in source.changeable else None
+        yield encoded(parts, copy)

@@ -19,15 +19,23 @@ COMMITTED = "commit_success.txt"
 MARKER = "orbax.checkpoint"
 """The functions of Orbax's v1 write this file as a save begins, and `STEP` only as it ends."""
 DELETION = "_CHECKPOINT_DELETION"
-"""It names an item while Orbax deletes that, until `STEP` no longer does."""
+"""While Orbax deletes an item, this file names it, until the item is taken out of `STEP`."""
 DATABASE = "manifest.ocdbt"
 METRICS = "metrics"
 """The item, and the file in it, to which a manager with a `best_fn` writes a step's metrics."""
 STRINGS = "_strings.json"
 EMBEDDED = "_JAXCKPT"
 OWN_FILES = (
-    *(TREE, STEP, COMMITTED, MARKER, STRINGS, EMBEDDED),
-    *("_sharding", "array_metadatas", DATABASE, "descriptor"),
+    TREE,
+    STEP,
+    COMMITTED,
+    MARKER,
+    STRINGS,
+    EMBEDDED,
+    "_sharding",
+    "array_metadatas",
+    DATABASE,
+    "descriptor",
 )
 """What Orbax, or jaxckpt, writes beside the arrays of a tree."""
 
@@ -39,22 +47,26 @@ def is_own_entry(name: str) -> bool:
 
 def is_tree(folder: Folder) -> bool:
     """Tell whether a folder is one saved pytree."""
-    # TensorFlow keeps a text file under the same name as the aggregate.
+    # TensorFlow keeps a text file under the same name as the aggregate. MessagePack is told from
+    # that by its first byte, which is not ASCII.
     return folder.has_file(TREE) or folder.head(AGGREGATE)[:1] >= b"\x80"
 
 
 def items(step: Folder) -> list[Folder]:
     """Return the folders inside a step, but for hidden, unfinished and half deleted ones."""
-    for entry in step.entries.values() if STEP in step.entries else ():
-        if entry.error is not None:  # An item that cannot be looked at must not pass for no item.
-            raise entry.error
+    if STEP in step.entries:
+        for entry in step.entries.values():
+            # An item that cannot be looked at must not pass for no item.
+            if entry.error is not None:
+                raise entry.error
     found = [item for item in step.subfolders() if step_names.UNFINISHED not in item.name]
     deleted = _item_being_deleted(step)
     return [item for item in found if item.name != deleted]
 
 
 def _item_being_deleted(step: Folder) -> Any:
-    with contextlib.suppress(CorruptError):  # Then what is gone counts as lost.
+    # If this record is damaged, it excuses nothing, and an item that is gone counts as lost.
+    with contextlib.suppress(CorruptError):
         return own_json(step, DELETION).get("checkpointable_name")
     return None
 
@@ -67,13 +79,16 @@ def trees_in(folder: Folder) -> list[Folder]:
 def tree_items(step: Folder) -> list[Folder]:
     """Return the pytrees of a step.
 
-    A whole checkpoint that lies in the folder is one only if the folder is named as a step, and
-    the checkpoint is neither named so nor an export of ours.
+    A subfolder with a `STEP` file of its own is a whole checkpoint. It counts as an item only if
+    the outer folder is named as a step and has no such file, and the subfolder is neither named as
+    a step nor an export of ours.
     """
 
     def is_item(item: Folder) -> bool:
-        if STEP in step.entries and (entry := item.entries.get(TREE)) and entry.error:
-            raise entry.error
+        if STEP in step.entries:
+            entry = item.entries.get(TREE)
+            if entry and entry.error:
+                raise entry.error
         if not can_be_read_as_tree(item):
             return is_in_our_format(step, item)
         is_apart = (
@@ -95,13 +110,13 @@ def is_in_our_format(step: Folder, item: Folder) -> bool:
 
 def item_handlers(step: Folder) -> dict[str, Any]:
     """Return the handler of each item, if the step's record has them and can be read."""
-    found = _recorded_handlers(step)
-    return found if isinstance(found, dict) else {}
+    recorded = _recorded_handlers(step)
+    return recorded if isinstance(recorded, dict) else {}
 
 
 def _recorded_handlers(step: Folder) -> Any:
     """Return a dict by item, one name if the folder is itself the item, or before 2025 None."""
-    with contextlib.suppress(CorruptError):  # Whoever reads the step will hear of that.
+    with contextlib.suppress(CorruptError):  # The damage is reported when the step is opened.
         return own_json(step, STEP).get("item_handlers")
     return None
 
@@ -128,19 +143,20 @@ def own_json(folder: Folder, name: str) -> dict[str, Any]:
 
 def strings(tree: Folder) -> dict[str, str]:
     """Return a tree's texts by name. Orbax takes a name for a JSON Pointer, in which `/` nests."""
-    found, pending = {}, list(own_json(tree, STRINGS).items())
+    texts = {}
+    pending = list(own_json(tree, STRINGS).items())
     for name, value in pending:
         if isinstance(value, dict):
             pending += [(f"{name}/{key}", inner) for key, inner in value.items()]
         else:
-            found[name] = str(value)
-    return found
+            texts[name] = str(value)
+    return texts
 
 
 def state_of_save(step: Folder) -> Literal["ended", "unfinished"] | None:
     """Tell how far Orbax got with a step, or None if the folder is no step with a pytree.
 
-    One that has lost items has ended too. Opening it raises the damage.
+    A step that has lost items counts as ended too. Opening it raises the error for the damage.
     """
     trees = [step] if is_tree(step) else tree_items(step)
     if is_unfinished_step(step, trees):
@@ -185,7 +201,9 @@ def is_unfinished(step: Folder) -> bool:
         return True
     try:
         return own_json(step, STEP).get("commit_timestamp_nsecs", 0) is None
-    except CorruptError:  # Whoever reads the step will hear of that, and not get an older one.
+    except CorruptError:
+        # The step counts as finished, so that opening it reports the damage, and no older step is
+        # silently taken in its place.
         return False
 
 

@@ -24,7 +24,9 @@ class InPlace:
     """Writes the files of one export, whose `record` does not have its time of commit yet."""
 
     def __init__(self, store: Store, record: dict[str, Any], save: str) -> None:
-        self._store, self._record, self._save = store, record, save
+        self._store = store
+        self._record = record
+        self._save = save
 
     def begin(self, overwrite: bool | None) -> None:
         """Take the folder, which must be absent or hold only the remains of a failed export."""

@@ -20,11 +20,13 @@ def refuse_incomplete(folder: Folder, trees: list[Folder]) -> None:
         raise _unfinished(folder)
     if folder in trees:
         _refuse_part_of_unfinished(folder)
-    elif lost := folders.lost_items(folder):
+        return
+    lost = folders.lost_items(folder)
+    if lost:
         raise _lost(folder, lost, trees)
-    elif folders.has_lost_its_tree(folder):
+    if folders.has_lost_its_tree(folder):
         raise emptied(folder)
-    elif not trees and _has_only_unfinished_steps(folder):
+    if not trees and _has_only_unfinished_steps(folder):
         raise NotFoundError(
             f"{printable(folder)} has no finished step yet: Orbax's save of "
             f"{some(sorted(folder.entries))} did not finish. Wait for it, or check the path."
@@ -64,10 +66,14 @@ def _unfinished(step: Folder) -> NotFoundError:
 
 
 def _refuse_part_of_unfinished(tree: Folder) -> None:
-    """Without a description, the arrays that are there so far would pass for the whole tree."""
+    """Refuse an item that has no description yet, if the step around it is unfinished.
+
+    The arrays that are there so far would otherwise pass for the whole tree.
+    """
     if folders.is_tree(tree):
         return
-    step, is_unfinished = Folder(tree.store.split()[0]), False
+    step = Folder(tree.store.split()[0])
+    is_unfinished = False
     # The right to read an item gives none to list the folder above it.
     with contextlib.suppress(CheckpointError, PermissionError):
         is_unfinished = folders.is_unfinished(step)
@@ -76,7 +82,7 @@ def _refuse_part_of_unfinished(tree: Folder) -> None:
 
 
 def _has_only_unfinished_steps(run: Folder) -> bool:
-    """Tell whether all that a folder holds is such steps. Their arrays would pass for Zarr's."""
+    """Tell whether a folder holds only unfinished steps, which would else be opened as Zarr."""
     if not run.entries or not all(map(step_names.is_usual, run.entries)):
         return False
     return all(folders.is_unfinished_step(run.child(name), []) for name in run.entries)
@@ -88,7 +94,8 @@ def _lost(step: Folder, lost: list[str], trees: list[Folder]) -> CorruptError:
         f"{printable(step)} is damaged: it has lost the {what} {some(lost)}, which its "
         f"{folders.STEP} names. Copy or download the whole folder again, or use an earlier step."
     )
-    if rest := [tree for tree in trees if tree.name not in lost]:
+    rest = [tree for tree in trees if tree.name not in lost]
+    if rest:
         path = printable(json.dumps(str(rest[0]), ensure_ascii=False))
         text += (
             f" To do without the {what}, read each other pytree by its own path, as in "

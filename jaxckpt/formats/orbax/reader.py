@@ -180,7 +180,7 @@ def _open_tree(step: Folder, item: Folder) -> TreeSource:
 def _open_files(item: Folder) -> Source:
     """Open an item by its files. A lone file, as Grain and `JsonSave` write, is its value."""
     files = {name: entry for name, entry in files_under(item).items() if "/" not in name}
-    parts = {one.name: _open_item(item, one) for one in folders.items(item)}
+    parts = {inner.name: _open_item(item, inner) for inner in folders.items(item)}
     for name in sorted(files.keys() - {folders.COMMITTED, folders.STEP}):
         if name in records.JSON_FILES or name.endswith(".json"):
             content = read_json(item.store.child(name))

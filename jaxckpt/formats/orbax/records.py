@@ -19,14 +19,15 @@ def metadata_of(folder: Folder, trees: list[Folder], others: list[Folder]) -> An
     custom = folders.own_json(folder, folders.STEP).get("custom_metadata")
     if not custom and len(trees) == 1:
         custom = folders.own_json(trees[0], folders.TREE).get("custom_metadata")
-    found = _json_items(folder, others)
+    json_items = _json_items(folder, others)
     if custom is not None and not isinstance(custom, dict):
-        return {"custom_metadata": custom, **found} if found else custom
+        return {"custom_metadata": custom, **json_items} if json_items else custom
     of_manager = {}
     if step_names.parse(folder.name) is not None:
-        with contextlib.suppress(CheckpointError, PermissionError):  # It is not the step's own.
+        # The manager's metadata is no part of the step, so a fault in it must not stop a restore.
+        with contextlib.suppress(CheckpointError, PermissionError):
             of_manager = managers_metadata(folder.store.split()[0])
-    return of_manager | (custom or {}) | found
+    return of_manager | (custom or {}) | json_items
 
 
 def _json_items(step: Folder, items: list[Folder]) -> dict[str, Any]:
@@ -47,7 +48,9 @@ def managers_metadata(run: Store) -> dict[str, Any]:
 
 def metrics_of(step: Folder) -> Any:
     """Return the metrics of a step as they were given, or None."""
-    return _json_items(step, [step.child(METRICS)] * (METRICS in step.entries)).get(METRICS)
+    if METRICS not in step.entries:
+        return None
+    return _json_items(step, [step.child(METRICS)]).get(METRICS)
 
 
 def time_of(step: Folder) -> float | None:

@@ -13,7 +13,8 @@ from jaxckpt.formats.orbax import folders, reader
 from jaxckpt.stores import local, open_store
 from jaxckpt.stores.listing import Folder
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 _CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -53,7 +54,8 @@ def _is_only_a_checkpoint(folder: Folder) -> bool:
 
 def check_can_exchange(draft: Path, path: Path) -> None:
     """Try the exchange inside an empty draft, so that a refusal comes before the writing."""
-    first, second = draft / "first", draft / "second"
+    first = draft / "first"
+    second = draft / "second"
     first.mkdir()
     second.mkdir()
     _exchange(first, second, path)

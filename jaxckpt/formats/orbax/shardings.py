@@ -37,7 +37,8 @@ def saved_layouts(folder: Folder) -> dict[str, Layout]:
 
 
 def _mesh(saved: dict[str, Any]) -> MeshLayout:
-    names, shape = tuple(map(str, saved["axis_names"])), tuple(map(int, saved["shape"]))
+    names = tuple(map(str, saved["axis_names"]))
+    shape = tuple(map(int, saved["shape"]))
     types = [
         str(kind).rpartition(".")[2] for kind in saved.get("axis_types") or ["Auto"] * len(shape)
     ]
@@ -49,8 +50,9 @@ def _mesh(saved: dict[str, Any]) -> MeshLayout:
     # Ids have gaps between hosts, so a device is known by its rank among them.
     ids = [int(device["id"]) for device in grid]
     ranks = {number: rank for rank, number in enumerate(sorted(ids))}
-    known = len(ranks) == len(ids) == math.prod(shape)
-    return MeshLayout(names, shape, tuple(types), tuple(map(ranks.__getitem__, ids)) * known)
+    are_ids_known = len(ranks) == len(ids) == math.prod(shape)
+    order = tuple(ranks[number] for number in ids) if are_ids_known else ()
+    return MeshLayout(names, shape, tuple(types), order)
 
 
 def _axes(entry: Any, mesh: MeshLayout) -> tuple[str, ...] | str | None:
@@ -64,12 +66,15 @@ def saved_prngs(folder: Folder) -> dict[str, str]:
     kept = folder.child("array_metadatas")
     names = sorted(kept.entries) if kept.name in folder.entries else []
     records = [kept.store.child(name) for name in names if name.startswith("process_")]
-    found = {}
-    for item in read_json(records[0])["array_metadatas"] if records else ():
+    if not records:
+        return {}
+    prngs = {}
+    for item in read_json(records[0])["array_metadatas"]:
         array = item["array_metadata"]
-        if prng := (array.get("ext_metadata") or {}).get("random_key_impl"):
-            found[array["param_name"]] = prng_name(prng)
-    return found
+        prng = (array.get("ext_metadata") or {}).get("random_key_impl")
+        if prng:
+            prngs[array["param_name"]] = prng_name(prng)
+    return prngs
 
 
 def prng_name(text: str) -> str:

@@ -87,8 +87,10 @@ def is_storable(dtype: DType) -> bool:
 
 def strings_file(entries: Sequence[NamedLeaf]) -> str | None:
     """Return the content of `STRINGS`, in which each name is a JSON Pointer, so that `/` nests."""
-    texts = {".".join(e.name): e for e in entries if isinstance(e.value, str)}
-    parents = {name[:n] for name in texts for n, sign in enumerate(name) if sign == "/"}
+    texts = {".".join(entry.name): entry for entry in entries if isinstance(entry.value, str)}
+    parents = {
+        name[:position] for name in texts for position, sign in enumerate(name) if sign == "/"
+    }
     odd = [texts[name].path for name in texts if "~" in name or name in parents]
     refuse("orbax", [(path, "is text under a name that Orbax cannot look up") for path in odd])
     tree = nest({tuple(name.split("/")): entry.value for name, entry in texts.items()})
@@ -130,7 +132,8 @@ def write_leaves(
 
     numbers = [entry for entry in entries if not isinstance(entry.value, str)]
     for batch in batches(numbers, lambda entry: spec_of(source, entry).nbytes, STREAM_BYTES):
-        if (spec := spec_of(source, batch[0])).nbytes > STREAM_BYTES:
+        spec = spec_of(source, batch[0])
+        if spec.nbytes > STREAM_BYTES:
             assert batch[0].array is not None
             slabs = list(Grid.of_slabs(spec.shape, spec.dtype.itemsize, STREAM_BYTES))
             opened = create(batch[0], extent(slabs[0])).result()
@@ -139,10 +142,12 @@ def write_leaves(
                 put(opened[slices(slab)], values).result()
                 context.count_written(values.nbytes)
             continue
-        found = iter(source.read([(e.array, None) for e in batch if e.array is not None]))
+        arrays = iter(
+            source.read([(entry.array, None) for entry in batch if entry.array is not None])
+        )
         targets = _results(create(entry, spec_of(source, entry).shape) for entry in batch)
         _results(
-            put(opened, np.asarray(entry.value) if entry.array is None else next(found))
+            put(opened, np.asarray(entry.value) if entry.array is None else next(arrays))
             for entry, opened in zip(batch, targets, strict=True)
         )
         context.count_written(sum(spec_of(source, entry).nbytes for entry in batch))

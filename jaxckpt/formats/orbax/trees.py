@@ -37,7 +37,8 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
     description = (
         read_json(folder.store.child(folders.TREE)) if folders.TREE in opener.files else {}
     )
-    stored, strings = opener.stored_arrays(), folders.strings(folder)
+    stored = opener.stored_arrays()
+    strings = folders.strings(folder)
     if folders.is_tree(folder):
         kinds, values = _leaves(description, _aggregate(folder))
     else:  # Without its description, the names of its arrays are all that tells its shape.
@@ -46,7 +47,8 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
             raise incomplete.without_leaves(folder, opener.files)
         kinds = {split_name(name, "."): kind for name, kind in by_name.items()}
         values = dict.fromkeys(kinds)
-    prefix, left_out = f"{item}/" * bool(item), []
+    prefix = f"{item}/" if item else ""
+    left_out = []
     for keys in [keys for keys, kind in kinds.items() if kind == "placeholder"]:
         reason = "a PLACEHOLDER, of which Orbax has saved nothing"
         left_out.append(Omission(prefix + format_path(keys), reason, "aside"))
@@ -66,8 +68,11 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
         driver = stored.get(name.removesuffix("/"), usual)
         return {"driver": driver, "fill_missing_data_reads": driver == "zarr3" and not complete}
 
-    arrays = opener.open({names[k]: options(names[k]) for k in kinds if kinds[k] != "string"})
-    layouts, prngs = shardings.saved_layouts(folder), shardings.saved_prngs(folder)
+    arrays = opener.open(
+        {names[keys]: options(names[keys]) for keys in kinds if kinds[keys] != "string"}
+    )
+    layouts = shardings.saved_layouts(folder)
+    prngs = shardings.saved_prngs(folder)
     for keys, kind in kinds.items():
         name = names[keys]
         if kind == "string":
@@ -107,11 +112,13 @@ def _leaves(
     kinds: dict[Keys, str] = {}
     values: dict[Keys, Any] = {}
     by_text = {tuple(map(str, keys)): value for keys, value in aggregate.items()}
-    for keys, value in () if description else aggregate.items():
-        values[keys] = value
-        if isinstance(value, str) and value.startswith(messagepack.IN_ORBAX_FOLDER):
-            kinds[keys] = "Unknown"
-    for entry in description["tree_metadata"].values() if description else ():
+    if not description:
+        for keys, value in aggregate.items():
+            values[keys] = value
+            if isinstance(value, str) and value.startswith(messagepack.IN_ORBAX_FOLDER):
+                kinds[keys] = "Unknown"
+        return kinds, values
+    for entry in description["tree_metadata"].values():
         keys = tuple(
             int(key["key"]) if key["key_type"] == _SEQUENCE_KEY else str(key["key"])
             for key in entry["key_metadata"]
@@ -130,7 +137,7 @@ def _aggregate(folder: Folder) -> dict[Keys, Any]:
     """Return the leaves and empty containers of an old checkpoint's MessagePack file, by path."""
     if not folder.has_file(folders.AGGREGATE):
         return {}
-    found = {}
+    by_path = {}
     with folder.store.open(folders.AGGREGATE) as file:
         pending: list[tuple[Keys, Any]] = [((), messagepack.read_tree(file)[0])]
         for keys, node in pending:
@@ -139,14 +146,16 @@ def _aggregate(folder: Folder) -> dict[Keys, Any]:
             elif node and isinstance(node, list | tuple):
                 pending += [((*keys, position), child) for position, child in enumerate(node)]
             else:
-                found[keys] = in_memory(node.read(None)) if isinstance(node, Lazy) else node
-    return found
+                by_path[keys] = in_memory(node.read(None)) if isinstance(node, Lazy) else node
+    return by_path
 
 
 def _jax_array(array: Lazy, layout: Layout | None, prng: str | None) -> Lazy:
     spec = array.spec
     require(prng is None or (bool(spec.shape) and spec.dtype == "<u4"), "a PRNG key")
     if layout is not None:
-        axes = layout.spec[: len(spec.shape) - (prng is not None)]
+        # The layout of a PRNG key does not cover the last axis, which holds each key's data.
+        rank = len(spec.shape) if prng is None else len(spec.shape) - 1
+        axes = layout.spec[:rank]
         layout = dataclasses.replace(layout, spec=axes)
     return Lazy(dataclasses.replace(spec, kind="any", layout=layout, prng=prng), array.read)

@@ -62,11 +62,21 @@ def _objection(name: tuple[str, ...], spec: ArraySpec | None) -> str | None:
     return "has no elements" if spec is not None and not spec.nbytes else None
 
 
-_RULES = NamingRules("orbax", texts, (bool, int, float, str), _objection)
+_RULES = NamingRules(
+    format="orbax", name=texts, value_types=(bool, int, float, str), objection=_objection
+)
 
 
 class _Planned(NamedTuple):
-    """A tree that Orbax can hold."""
+    """A tree that Orbax can hold, ready to be written.
+
+    Attributes:
+        tree: The `entries`, nested in plain containers.
+        strings: The content of the file of texts, if there are any.
+        embedded: Our own outline.
+        custom: The metadata that Orbax can show.
+        started: When the save began, in nanoseconds since 1970.
+    """
 
     entries: list[NamedLeaf]
     tree: Any
@@ -78,16 +88,23 @@ class _Planned(NamedTuple):
 
 def write(source: Source, destination: Destination) -> None:
     """Write a folder. Every process of the meeting calls this."""
-    store, entries = destination.store, name_leaves(source.outline, _RULES)
+    store = destination.store
+    entries = name_leaves(source.outline, _RULES)
     store.tensorstore_spec()  # It refuses a store that TensorStore cannot reach.
     flat = [(entry.path, (".".join(entry.name).removesuffix("/"),)) for entry in entries]
     refuse("orbax", clashes(flat))
     tree = nested_leaves(source.outline, entries, "orbax", _container)
     if not entries or isinstance(tree, NamedLeaf):
         refuse("orbax", [((), "must be a dict or another container, with a leaf in it")])
-    strings, embedded = streamed.strings_file(entries), embedded_outline.encode(source, entries)
+    strings = streamed.strings_file(entries)
+    embedded = embedded_outline.encode(source, entries)
     planned = _Planned(
-        entries, tree, strings, embedded, _visible(source.facts.metadata), time.time_ns()
+        entries=entries,
+        tree=tree,
+        strings=strings,
+        embedded=embedded,
+        custom=_visible(source.facts.metadata),
+        started=time.time_ns(),
     )
     if store.path is not None:
         path = Path(os.path.realpath(store.path))
@@ -145,7 +162,8 @@ def _let_orbax_write(
         planned.tree,
         is_leaf=lambda node: isinstance(node, NamedLeaf),
     )
-    first, folder = 0 if meeting.count > 1 else this_process()[0], epath.Path(draft)
+    first = 0 if meeting.count > 1 else this_process()[0]
+    folder = epath.Path(draft)
     with orbax() as ocp, contextlib.closing(_handler(ocp, first)) as handler:
         handler.save(folder, args=ocp.args.PyTreeSave(item, custom_metadata=planned.custom))
 
@@ -180,12 +198,15 @@ def _to_bucket(planned: _Planned, to: Destination, source: Source) -> None:
     otherwise than AWS does, TensorStore would try them for ever.
     """
     specs = source.outline.arrays
-    keys = [e for e in planned.entries if e.array is not None and specs[e.array].prng]
+    keys = [
+        entry for entry in planned.entries if entry.array is not None and specs[entry.array].prng
+    ]
     arrays = _device_arrays(source, keys)
     others = [entry for entry in planned.entries if entry.path not in arrays]
     last = folders.STEP, folders.COMMITTED
     with names.new_save() as save, tempfile.TemporaryDirectory() as scratch:
-        draft, local = Path(scratch), open_store(scratch)
+        draft = Path(scratch)
+        local = open_store(scratch)
         folder = InPlace(to.store, _record(planned, None), save)
         folder.begin(to.overwrite)
         try:
@@ -213,8 +234,10 @@ def _container(node: Node, items: dict[str, Any]) -> Any:
 
 def _visible(metadata: Any) -> dict[str, Any] | None:
     """Return the metadata that Orbax can show, which is a dict of JSON."""
+    if not isinstance(metadata, dict):
+        return None
     shown: dict[str, Any] = {}
-    for key, value in metadata.items() if isinstance(metadata, dict) else ():
+    for key, value in metadata.items():
         with contextlib.suppress(TypeError, ValueError):
             shown |= json.loads(json.dumps({key: value}))
     return shown or None
@@ -226,12 +249,15 @@ def _device_arrays(source: Source, entries: Sequence[NamedLeaf]) -> dict[Any, An
     Among many hosts it takes only the arrays that span them all. Process 0 writes the others.
     """
     meeting = context.meeting()
-    found, alone = {}, this_process()[1] == 1
+    arrays = {}
+    alone = this_process()[1] == 1
     for entry in entries:
         if entry.array is None:
             continue
-        prng, array = source.outline.arrays[entry.array].prng, None
-        if (placed := source.on_devices(entry.array)) is not None:
+        prng = source.outline.arrays[entry.array].prng
+        array = None
+        placed = source.on_devices(entry.array)
+        if placed is not None:
             is_taken = alone or 1 < meeting.count == len(processes_of(placed.sharding))
             array = placed if is_taken else None
         # Orbax records the type of a key only when it is given one.
@@ -239,8 +265,8 @@ def _device_arrays(source: Source, entries: Sequence[NamedLeaf]) -> dict[Any, An
             array = _everywhere(source, entry.array)
         if array is not None:
             with jax.set_mesh(None):
-                found[entry.path] = jax.random.wrap_key_data(array, impl=prng) if prng else array
-    return found
+                arrays[entry.path] = jax.random.wrap_key_data(array, impl=prng) if prng else array
+    return arrays
 
 
 def _everywhere(source: Source, key: int) -> Any:

@@ -83,15 +83,15 @@ def _listings(folder: Folder) -> list[str]:
             f"{printable(folder)} is a torch.distributed.checkpoint without its hidden file "
             f"{_METADATA}, so its save or its copy did not finish. Copy that file too."
         )
-    found = []
+    listings = []
     for rank in range(max(int(match[1]) for match in matches) + 1):
-        found.append(f"__{rank}{_METADATA}")
-        if not folder.has_file(found[-1]):
+        listings.append(f"__{rank}{_METADATA}")
+        if not folder.has_file(listings[-1]):
             raise CorruptError(
-                f"{printable(folder)} is a torch.distributed.checkpoint without {found[-1]}, so "
+                f"{printable(folder)} is a torch.distributed.checkpoint without {listings[-1]}, so "
                 f"the save of rank {rank}, or the copy, did not finish. Copy that file too."
             )
-    return found
+    return listings
 
 
 def _numbers(size: Inert) -> tuple[int, ...]:
@@ -112,7 +112,8 @@ class _Reader:
     """Gathers the listings of a folder, and makes its tree. Use it while `parsing`."""
 
     def __init__(self, folder: Folder, stack: contextlib.ExitStack) -> None:
-        self._folder, self._stack = folder, stack
+        self._folder = folder
+        self._stack = stack
         self.files: dict[str, FileReader] = {}
         self._entries: dict[Keys, list[_Entry]] = {}
         self._spans: dict[str, list[tuple[int, int]]] = {}
@@ -138,7 +139,8 @@ class _Reader:
         for index, place in metadata["storage_data"].items():
             corner = None if index.get("offset") is None else _numbers(index["offset"])
             places.setdefault(index["fqn"], {})[corner] = self._place(place, listing)
-        paths, seen = pickles.as_dict(metadata.get("planner_data")) or {}, set[Keys]()
+        paths = pickles.as_dict(metadata.get("planner_data")) or {}
+        seen: set[Keys] = set()
         for name, description in metadata["state_dict_metadata"].items():
             keys = tuple(pickles.as_list(paths.get(name)) or [name])
             require(all(isinstance(key, str | int) for key in keys), "a path")
@@ -149,7 +151,8 @@ class _Reader:
         self._find_safetensors(metadata, places)
 
     def _place(self, place: Instance, listing: str) -> _Place:
-        name, (start, length) = place["relative_path"], naturals([place["offset"], place["length"]])
+        name = place["relative_path"]
+        start, length = naturals([place["offset"], place["length"]])
         if name not in self.files:
             if leads_outside(name) or not self._folder.store.stays_inside(name):
                 raise outside(self._folder.store.child(listing), name)
@@ -166,9 +169,11 @@ class _Reader:
     def _find_safetensors(
         self, metadata: Instance, places: dict[str, dict[tuple[int, ...] | None, _Place]]
     ) -> None:
-        """Open the safetensors file that may end each file, and at whose start all its tensors are.
+        """Open the tensors that are stored in the safetensors form, if this save uses it.
 
-        Nothing in the listing tells that form. A save has only one, so the first tensor decides.
+        In that form a `.distcp` file ends in one safetensors file, and the listing gives its start
+        as the offset of every tensor in it. The listing does not say which form is used. A save
+        has only one, so the search ends at the first tensor that is in the other.
         """
         entries = metadata["state_dict_metadata"]
         names = (name for name in entries if "chunks" in entries[name])
@@ -190,16 +195,20 @@ class _Reader:
 
     def _leaf(self, entries: list[_Entry]) -> Any:
         """Return a leaf from what each rank says of it. Ranks that disagree give a list."""
-        for place in (place for entry in entries for place in entry.places.values()):
-            if place.extensions not in ((), _ZSTANDARD):
-                names = " and ".join(place.extensions)
-                return unreadable(f"was written through {names}, which jaxckpt cannot undo")
+        for entry in entries:
+            for place in entry.places.values():
+                if place.extensions not in ((), _ZSTANDARD):
+                    names = " and ".join(place.extensions)
+                    return unreadable(f"was written through {names}, which jaxckpt cannot undo")
         if len(entries) > 1 and not self._agree(entries):
             return [self._leaf([entry]) for entry in entries]
         if "chunks" in entries[0].description:
             return self._tensor(entries)
-        saved, name = read_zip(self._content(entries[0].places[None])), entries[0].name
-        self._left_out += [one._replace(name=f"{name}/{one.name}") for one in saved.left_out]
+        saved = read_zip(self._content(entries[0].places[None]))
+        name = entries[0].name
+        self._left_out += [
+            omission._replace(name=f"{name}/{omission.name}") for omission in saved.left_out
+        ]
         return saved.tree
 
     def _agree(self, entries: list[_Entry]) -> bool:
@@ -209,17 +218,19 @@ class _Reader:
         copies: dict[object, list[_Place]] = {}
         for entry in entries:
             is_tensor = "chunks" in entry.description
-            for where, place in (_shards_of(entry) if is_tensor else entry.places).items():
+            stored = _shards_of(entry) if is_tensor else entry.places
+            for where, place in stored.items():
                 copies.setdefault(where, []).append(place)
         return all(
             len(places) == 1
-            or len({self._fingerprint(entries[0].name, one) for one in places}) == 1
+            or len({self._fingerprint(entries[0].name, place) for place in places}) == 1
             for places in copies.values()
         )
 
     def _fingerprint(self, name: str, place: _Place) -> object:
-        """Return what tells two copies apart. A zip file's checksums spare reading it."""
-        if (tensors := self._safetensors.get((place.file, place.start))) is not None:
+        """Return a value that is equal for equal copies. A zip file's checksums save reading it."""
+        tensors = self._safetensors.get((place.file, place.start))
+        if tensors is not None:
             return next(TreeSource("", place.file, tensors[name][1], stored=None).digests([0]))
         if not place.extensions:
             infos = zipfile.ZipFile(self._content(place).stream).infolist()
@@ -229,16 +240,20 @@ class _Reader:
         return digest(self.files[place.file], place.start, place.stop)
 
     def _tensor(self, entries: list[_Entry]) -> Lazy:
-        name, description = entries[0].name, entries[0].description
-        kind, shape = _dtype_name(description), _numbers(description["size"])
+        name = entries[0].name
+        description = entries[0].description
+        kind = _dtype_name(description)
+        shape = _numbers(description["size"])
         dtype = tensor_dtype(kind)
         if dtype is None:
             return unreadable(f"is of dtype torch.{kind}, which NumPy does not have")
-        places = {region: place for one in entries for region, place in _shards_of(one).items()}
+        places = {region: place for entry in entries for region, place in _shards_of(entry).items()}
         if kind == four_bits.NAME:
-            shape, dtype = four_bits.unpacked_shape(shape), four_bits.DTYPE
+            shape = four_bits.unpacked_shape(shape)
+            dtype = four_bits.DTYPE
             places = {four_bits.unpacked_region(region): places[region] for region in places}
-        spec, lock = declared(shape, dtype, self._folder), threading.Lock()
+        spec = declared(shape, dtype, self._folder)
+        lock = threading.Lock()
         opened: dict[Region, Lazy] = {}
 
         def open_shard(region: Region) -> Lazy:
@@ -252,7 +267,8 @@ class _Reader:
                 return [opened[region] for region in regions]
 
         def open_compressed(regions: list[Region]) -> list[Lazy]:
-            # These are in memory. A thread keeps its last ones, in which its next region may lie.
+            # A decompressed shard lies in memory, so each thread keeps only those of its last read.
+            # Its next region may well lie in the same ones.
             wanted = {places[region]: region for region in regions}
             last = getattr(self._recent, "shards", {})
             kept = {place: last[place] for place in wanted if place in last}
@@ -267,15 +283,16 @@ class _Reader:
         return shards.joined(spec, list(places), open_compressed if is_compressed else open_plain)
 
     def _shard(self, name: str, place: _Place, spec: ArraySpec) -> Lazy:
-        if (tensors := self._safetensors.get((place.file, place.start))) is not None:
-            found = tensors[name][1]
+        tensors = self._safetensors.get((place.file, place.start))
+        if tensors is not None:
+            shard = tensors[name][1]
         else:
             content = self._content(place)
             require(kind_of(content.read_bytes(0, 4)) == "zip", "a shard")
-            found = read_zip(content).tree
-        is_right = isinstance(found, Lazy) and found.spec.shape == spec.shape
-        require(is_right and found.spec.dtype == spec.dtype, "a shard's shape or dtype")
-        return found
+            shard = read_zip(content).tree
+        is_right = isinstance(shard, Lazy) and shard.spec.shape == spec.shape
+        require(is_right and shard.spec.dtype == spec.dtype, "a shard's shape or dtype")
+        return shard
 
     def _content(self, place: _Place) -> Section:
         """Return the `torch.save` at a place as a file."""
@@ -287,14 +304,17 @@ class _Reader:
 
     def omissions(self) -> list[Omission]:
         """Return what its values hold beside their trees, and the bytes that no shard takes."""
-        found = list(self._left_out)
+        omissions = list(self._left_out)
         for name, spans in self._spans.items():
-            file, end = self.files[name], 0
+            file = self.files[name]
+            end = 0
             for start, stop in [*sorted(spans), (file.size, file.size)]:
                 gap = stray_bytes(file, end, start, "belong to no tensor")
-                found += [one._replace(name=f"{name}, {one.name}") for one in gap]
+                omissions += [
+                    omission._replace(name=f"{name}, {omission.name}") for omission in gap
+                ]
                 end = max(end, stop)
-        return found
+        return omissions
 
 
 def _dtype_name(tensor: Instance) -> str:
@@ -310,12 +330,13 @@ def _form(description: Instance) -> object:
 
 def _shards_of(entry: _Entry) -> dict[Region, _Place]:
     """Return the place of each shard of a tensor that is stored and has elements."""
-    found = {}
+    places = {}
     for chunk in entry.description["chunks"]:
-        corner, shape = _numbers(chunk["offsets"]), _numbers(chunk["sizes"])
+        corner = _numbers(chunk["offsets"])
+        shape = _numbers(chunk["sizes"])
         if corner in entry.places and all(shape):
-            found[shards.region_at(corner, shape)] = entry.places[corner]
-    return found
+            places[shards.region_at(corner, shape)] = entry.places[corner]
+    return places
 
 
 def _decompressed(section: Section, stored: int) -> np.ndarray:

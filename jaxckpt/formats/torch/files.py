@@ -44,19 +44,23 @@ class OneSave(NamedTuple):
 
 
 def _recognises(file: FileReader) -> bool:
-    if (archive := zips.open_archive(file)) is None:
+    archive = zips.open_archive(file)
+    if archive is None:
         return re.match(_FIRST_PICKLE, file.head) is not None or tar.recognises(file)
     return _is_saved(archive)
 
 
 def _is_saved(archive: zipfile.ZipFile) -> bool:
-    members, folder = archive.namelist(), _folder_of(archive)
+    members = archive.namelist()
+    folder = _folder_of(archive)
     has_version = any(folder + name in members for name in ("version", ".data/version"))
     return has_version and folder + "data.pkl" in members
 
 
 def _folder_of(archive: zipfile.ZipFile) -> str:
-    return "".join(name.partition("/")[0] + "/" for name in archive.namelist()[:1])
+    """Return the folder, with its slash, under which PyTorch puts all members of an archive."""
+    names = archive.namelist()
+    return names[0].partition("/")[0] + "/" if names else ""
 
 
 def _open(file: FileReader) -> TreeSource:
@@ -96,8 +100,9 @@ def _saves(file: FileReader) -> list[OneSave]:
             saves.append(_read_pickles(file, saves[-1].end))
         return saves
     saves = [read_zip(file)]
-    while saves[0].start and zipfile.is_zipfile((rest := Section(file, 0, saves[0].start)).stream):
-        if not _is_saved(zipfile.ZipFile(rest.stream)):
+    while saves[0].start:
+        rest = Section(file, 0, saves[0].start)
+        if not zipfile.is_zipfile(rest.stream) or not _is_saved(zipfile.ZipFile(rest.stream)):
             break
         earlier = read_zip(rest)
         between = stray_bytes(file, earlier.end, saves[0].start, "lie between two saves")
@@ -121,7 +126,8 @@ def _as_state_dict(tree: Any) -> SecondReading | None:
 
 def read_zip(file: FileReader) -> OneSave:
     """Read the zip layout that ends a file. Call it while `parsing`."""
-    archive, name = zipfile.ZipFile(file.stream), printable(file)
+    archive = zipfile.ZipFile(file.stream)
+    name = printable(file)
     folder = _folder_of(archive)
     infos = {info.filename.removeprefix(folder): info for info in archive.infolist()}
     # With `set_crc32_options(False)`, PyTorch gives every member the same stand-in.
@@ -152,16 +158,19 @@ def read_zip(file: FileReader) -> OneSave:
             Omission("code", "the module's TorchScript, which is never run", "aside"),
         ]
         if constants:  # The code of a frozen or traced module calls them CONSTANTS.c0 and so on.
-            named = {f"c{number}": one for number, one in enumerate(constants)}
+            named = {f"c{number}": constant for number, constant in enumerate(constants)}
             tree = Record(origin_of(tree), [*tree.items(), (_CONSTANTS, named)])
     own = [info.filename for key, info in infos.items() if _OWN_MEMBERS.fullmatch(key)]
     left_out += zips.unread_members(archive, own)
-    return OneSave(tree, checked, left_out, *zips.extent(archive, file.stream))
+    start, end = zips.extent(archive, file.stream)
+    return OneSave(tree, checked, left_out, start, end)
 
 
 def _refuse_protocol_0(references: Iterable[pickles.Persistent], name: str) -> None:
-    """That protocol turns each reference to a storage into the text of a tuple."""
-    if any(isinstance(one.id, str) and one.id.startswith("('") for one in references):
+    """Refuse pickle protocol 0, which turns each reference to a storage into a tuple's text."""
+    if any(
+        isinstance(reference.id, str) and reference.id.startswith("('") for reference in references
+    ):
         raise UnsupportedError(
             f"{name} was saved with pickle_protocol=0, which PyTorch itself cannot load. Save it "
             "again without that argument."
@@ -169,11 +178,13 @@ def _refuse_protocol_0(references: Iterable[pickles.Persistent], name: str) -> N
 
 
 class _Counted(io.BytesIO):
-    """A pickle that may have been inflated, and so may be far more work than its size suggests."""
+    """A pickle whose opcodes count against a limit, since a small zip may inflate to very many."""
 
     def __init__(self, data: bytes, stored: int, name: str) -> None:
         super().__init__(data)
-        self._opcodes, self._stored, self._name = 0, stored, name
+        self._opcodes = 0
+        self._stored = stored
+        self._name = name
 
     def count_opcodes(self, count: int) -> None:
         self._opcodes += count
@@ -182,8 +193,12 @@ class _Counted(io.BytesIO):
 
 def _read_pickles(file: FileReader, first: int) -> OneSave:
     """Read the layout from before zip files. Its data is little-endian on every machine."""
-    stream, name, storages = file.stream, printable(file), {}
+    stream = file.stream
+    name = printable(file)
+    storages = {}
     stream.seek(first)
+    # The five are a magic number, a version, facts about the machine, the content, and the keys of
+    # the storages in the order in which their data follows.
     *_, content, keys = (pickles.read(stream, name) for _ in range(5))
     _refuse_protocol_0(content.persistents, name)
     ids = (reference.id for reference in content.persistents)

@@ -49,16 +49,17 @@ def _has_offsets(source: TreeSource) -> bool:
 def shards_in(source: TreeSource) -> dict[str, tuple[Region, Lazy]]:
     """Return each tensor of one file, with its place in the whole. Call it while `parsing`."""
     offsets = parse_json(source.facts.metadata[_OFFSETS].encode(), source.facts.locations[0])
-    found = {}
+    tensors = {}
     for number, path in sorted(source.outline.array_paths().items()):
-        name, array = str(path[0]), source.arrays[number]
+        name = str(path[0])
+        array = source.arrays[number]
         corner = (0,) * len(array.spec.shape)
         if name in offsets:
             corner = naturals(offsets[name]["saved_offsets"])
         if name in offsets and array.spec.dtype == four_bits.DTYPE:
             corner = (*corner[:-1], 2 * corner[-1])
-        found[name] = shards.region_at(corner, array.spec.shape), array
-    return found
+        tensors[name] = shards.region_at(corner, array.spec.shape), array
+    return tensors
 
 
 def open_folder(folder: Folder) -> TreeSource | None:
@@ -82,11 +83,14 @@ def open_folder(folder: Folder) -> TreeSource | None:
             for name, shard in shards_in(part).items():
                 by_name.setdefault(name, []).append(shard)
                 last_files[name] = file_name
-        tree = {name: _tensor(f"{name} in {folder}", found) for name, found in by_name.items()}
-        absent, most_shards = _absent_files(names), max(map(len, by_name.values()), default=0)
-        for name, found in by_name.items():
+        tree = {
+            name: _tensor(f"{name} in {folder}", its_shards) for name, its_shards in by_name.items()
+        }
+        absent = _absent_files(names)
+        most_shards = max(map(len, by_name.values()), default=0)
+        for name, its_shards in by_name.items():
             # A lost shard at a tensor's end leaves no gap, and only makes the tensor shorter.
-            lost = _later_file(last_files[name], absent) if len(found) < most_shards else None
+            lost = _later_file(last_files[name], absent) if len(its_shards) < most_shards else None
             if lost is not None and tree[name].problem is None:
                 tree[name] = unreadable(f"may lack a shard, since {lost} is not there")
         metadata = parts[names[0]].facts.metadata
@@ -109,14 +113,16 @@ def open_folder(folder: Folder) -> TreeSource | None:
         return source.with_facts(locations=locations).owning(stack, files)
 
 
-def _tensor(subject: str, found: list[tuple[Region, Lazy]]) -> Lazy:
-    if problem := next((array.problem for _, array in found if array.problem), None):
+def _tensor(subject: str, its_shards: list[tuple[Region, Lazy]]) -> Lazy:
+    problem = next((array.problem for _, array in its_shards if array.problem), None)
+    if problem:
         return unreadable(problem)
-    dtype = found[0][1].spec.dtype
-    require(all(array.spec.dtype == dtype for _, array in found), "a shard's dtype")
-    axes = zip(*(region for region, _ in found), strict=True)
+    dtype = its_shards[0][1].spec.dtype
+    require(all(array.spec.dtype == dtype for _, array in its_shards), "a shard's dtype")
+    axes = zip(*(region for region, _ in its_shards), strict=True)
     spec = declared([max(stop for _, stop in spans) for spans in axes], dtype, subject)
-    regions, arrays = [region for region, array in found if array.spec.nbytes], dict(found)
+    regions = [region for region, array in its_shards if array.spec.nbytes]
+    arrays = dict(its_shards)
     return shards.joined(spec, regions, lambda wanted: [arrays[region] for region in wanted])
 
 

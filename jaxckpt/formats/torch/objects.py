@@ -83,12 +83,14 @@ class TorchConverter(Converter):
     `Record` of its attributes.
 
     Attributes:
-        known: The tensor of each persistent id, in the layout that describes them apart.
+        known: The tensor of each persistent id. Only the tar layout, which describes its tensors
+            outside the pickle, sets this.
     """
 
     def __init__(self, stored: Callable[[str], Storage], big_endian: bool, name: str) -> None:
         super().__init__(name)
-        self._stored, self._big_endian = functools.cache(stored), big_endian
+        self._stored = functools.cache(stored)
+        self._big_endian = big_endian
         self._tensors: dict[Any, Lazy] = {}
         self._passed_over: list[tuple[Omission, Inert]] = []
         self._layouts: list[Inert] = []
@@ -99,9 +101,11 @@ class TorchConverter(Converter):
 
         Also name those of the file's `storages` for which nothing else accounts.
         """
-        seen, found = set(self.done), []
+        seen = set(self.done)
+        omissions = []
         for omission, top in self._passed_over:
-            pending, has_tensor = [top], False
+            pending = [top]
+            has_tensor = False
             for node in pending:
                 if type(node) in pickles.nodes.COMPOUND and id(node) not in seen:
                     seen.add(id(node))
@@ -109,18 +113,20 @@ class TorchConverter(Converter):
                         has_tensor = True
                     else:
                         pending += pickles.children(node)
-            found += [omission] * has_tensor
+            if has_tensor:
+                omissions.append(omission)
         unused = set(storages) - {identity[0] for identity in self._tensors}
         named = [
             node for node, value, _ in self.done.values() if type(value) is Lazy and value.problem
         ]
-        for node in pickles.walk(*named, *self._layouts, *(one for _, one in self._passed_over)):
+        passed_over = (node for _, node in self._passed_over)
+        for node in pickles.walk(*named, *self._layouts, *passed_over):
             if not unused:
                 break
             if type(node) is Persistent and self._is_tensor(node):
                 unused.discard(node.id[2])
         reason = "data that no tensor of its tree uses"
-        return found + [Omission(f"storage {key}", reason) for key in sorted(unused)]
+        return omissions + [Omission(f"storage {key}", reason) for key in sorted(unused)]
 
     def _is_tensor(self, node: Inert) -> bool:
         if type(node) is Instance and (node.class_name in _TENSORS or pickles.is_array(node)):
@@ -128,7 +134,9 @@ class TorchConverter(Converter):
         return type(node) is Persistent and type(node.id) is tuple and node.id[0] == "storage"
 
     def _pass_over(self, state: Inert, reason: str, kind: Any = "weights") -> None:
-        for part in state if type(state) is tuple else (state,):
+        """Note the attributes in a state that the tree will lack, for `omissions` to look into."""
+        parts = state if type(state) is tuple else (state,)
+        for part in parts:
             for key, node in (pickles.as_dict(part) or {}).items():
                 if type(node) in pickles.nodes.COMPOUND and node:
                     self.nodes += 1
@@ -149,16 +157,19 @@ class TorchConverter(Converter):
             return self.convert(
                 Instance(Global("torch", _TENSORS[0]), (node, 0, node.id[4:5], (1,)))
             )
-        if (array := to_numpy_scalar(node)) is not None:
+        array = to_numpy_scalar(node)
+        if array is not None:
             return in_memory(array, "scalar")
-        if (array := pickles.to_array(node)) is not None:
+        array = pickles.to_array(node)
+        if array is not None:
             return in_memory(array, "numpy")
         if "_parameters" in node and "_modules" in node:
             return self._state_dict(node)
         return self._of_torch(node) if node.module.partition(".")[0] == "torch" else NotImplemented
 
     def _of_torch(self, node: Instance) -> Any:
-        maker, args = node.class_name, node.args
+        maker = node.class_name
+        args = node.args
         if maker in _TENSORS:
             return self._tensor(maker, args)
         if maker in _WRAPPERS or maker == "Size":
@@ -182,15 +193,18 @@ class TorchConverter(Converter):
     def _wrapper_subclass(self, cls: Global, args: tuple[Inert, ...], state: Inert) -> Any:
         """Return a DTensor's values if this file has all of them. No other wrapper's are known."""
         parts = state if type(state) is tuple else (state,)
-        fields = {k: v for part in parts for k, v in (pickles.as_dict(part) or {}).items()}
+        fields = {
+            key: value for part in parts for key, value in (pickles.as_dict(part) or {}).items()
+        }
         if cls.name in _NOT_PLAIN:
             return unreadable(_NOT_PLAIN[cls.name])
         if cls.name != "DTensor" or "_local_tensor" not in fields:
             return unreadable(f"is a {cls.full_name}, whose own code makes its values")
-        local, layout = self.convert(fields["_local_tensor"]), fields["_spec"]
+        local = self.convert(fields["_local_tensor"])
+        layout = fields["_spec"]
         self._layouts.append(layout)  # Its mesh has a tensor of ranks.
         placements = pickles.as_list(layout["placements"]) or []
-        is_sum = any("Partial" in one.class_name for one in placements)
+        is_sum = any("Partial" in placement.class_name for placement in placements)
         if isinstance(local, Lazy) and local.problem:
             return local
         shape = naturals(pickles.as_list(args[2]))
@@ -204,32 +218,34 @@ class TorchConverter(Converter):
         return local
 
     def _state_dict(self, module: Instance) -> dict[str, Any]:
-        passing = set(pickles.as_list(module.get("_non_persistent_buffers_set")) or ())
-        self.nodes += len(passing)
-        found: dict[str, Any] = {}
+        transient = set(pickles.as_list(module.get("_non_persistent_buffers_set")) or ())
+        self.nodes += len(transient)
+        state_dict: dict[str, Any] = {}
         for part in _MODULE_PARTS:
             for key, item in (pickles.as_dict(module.get(part)) or {}).items():
-                if key in passing:
+                if key in transient:
                     self._pass_over({key: item}, "a buffer that is not persistent", "aside")
-                value = None if key in passing else self.under(key, item)
+                value = None if key in transient else self.under(key, item)
                 if isinstance(value, dict):
-                    found |= {f"{key}.{inner}": leaf for inner, leaf in value.items()}
+                    state_dict |= {f"{key}.{inner}": leaf for inner, leaf in value.items()}
                 elif value is not None:
-                    found[str(key)] = value
+                    state_dict[str(key)] = value
         others = {key: item for key, item in module.attrs.items() if key not in _MODULE_PARTS}
         self._pass_over(others, "a module's attribute that is no parameter or buffer")
-        return found
+        return state_dict
 
     def _tensor(self, maker: str, args: tuple[Inert, ...]) -> Lazy:
         reference, offset, shape, strides = args[:4]
         _, cls, key, _, _, *view = reference.id
         require(isinstance(key, str), "the name of a storage")
         if maker.endswith("v3"):
-            dtype, rest = tensor_dtype(args[6].name), args[7:]
+            dtype = tensor_dtype(args[6].name)
+            rest = args[7:]
             if dtype is None:
                 return unreadable(f"is of dtype {args[6].full_name}, which NumPy does not have")
         elif cls.name.removesuffix("Storage") in _STORAGES:
-            dtype, rest = storage_dtype(cls), args[6:]
+            dtype = storage_dtype(cls)
+            rest = args[6:]
         else:
             return unreadable(f"is kept in a {cls.full_name}, which jaxckpt does not know")
         # PyTorch 0.3 and earlier could make a storage of part of another.
@@ -243,12 +259,15 @@ class TorchConverter(Converter):
         self, key: str, dtype: DType, offset: int, shape: Any, steps: Any, flags: frozenset[str]
     ) -> Lazy:
         """Return the tensor at some place in a storage."""
-        spec, strides = declared(shape, dtype, self.name), naturals(steps)
+        spec = declared(shape, dtype, self.name)
+        strides = naturals(steps)
         # A state dict holds a new tensor object for each name of a tied weight.
         identity = key, offset, spec, strides, flags
         if identity not in self._tensors:
             data = self._stored(key)
-            last = offset + sum((n - 1) * step for n, step in zip(spec.shape, strides, strict=True))
+            last = offset + sum(
+                (length - 1) * step for length, step in zip(spec.shape, strides, strict=True)
+            )
             fits = offset >= 0 and (last + 1) * dtype.itemsize <= data.size
             require(not spec.nbytes or fits, "a tensor's extent")
             start = data.start + offset * dtype.itemsize

@@ -32,26 +32,37 @@ def joined(
 
     def read(region: Region | None) -> np.ndarray:
         wanted = whole(spec.shape) if region is None else region
-        parts = {one: part for one in regions if (part := overlap(one, wanted)) is not None}
+        parts = {}
+        for place in regions:
+            part = overlap(place, wanted)
+            if part is not None:
+                parts[place] = part
         shards = open_shards(list(parts))
         if len(parts) == 1:
             (only,) = parts
             return shards[0].read(relative(wanted, only))
         result = new_array(extent(wanted), spec.dtype)
-        for shard, (one, part) in zip(shards, parts.items(), strict=True):
-            result[slices(part, wanted)] = shard.read(relative(part, one))
+        for shard, (place, part) in zip(shards, parts.items(), strict=True):
+            result[slices(part, wanted)] = shard.read(relative(part, place))
         return result
 
     return Lazy(spec, read)
 
 
 def _cover_once(regions: Sequence[Region], shape: Shape) -> bool:
-    """Tell whether shards cover an array once. Then each corner but its own is met evenly often."""
-    box, odd = whole(shape), set[tuple[int, ...]]()
+    """Tell whether shards cover an array exactly once.
+
+    If they do, their sizes add up to the array's, and each point is a corner of an even number of
+    boxes, when the array itself is counted as one more box.
+    """
+    box = whole(shape)
+    odd: set[tuple[int, ...]] = set()
     if any(overlap(region, box) != region for region in regions):
         return False
-    axes = [n for n, span in enumerate(box) if any(region[n] != span for region in regions)]
+    axes = [
+        axis for axis, span in enumerate(box) if any(region[axis] != span for region in regions)
+    ]
     require(len(axes) <= 8, "the number of axes along which a tensor is cut")
     for region in [*regions, box]:
         odd ^= set(itertools.product(*(region[axis] for axis in axes)))
-    return not odd and sum(math.prod(extent(one)) for one in regions) == math.prod(shape)
+    return not odd and sum(math.prod(extent(region)) for region in regions) == math.prod(shape)

@@ -20,15 +20,15 @@ _MEMBERS = {"sys_info", "pickle", "tensors", "storages"}
 
 def _members(file: FileReader) -> tuple[dict[str, Section], int]:
     """Return the first members if all are PyTorch's, and where they end."""
-    found: dict[str, Section] = {}
+    members: dict[str, Section] = {}
     file.stream.seek(0)
     with tarfile.open(fileobj=file.stream, mode="r:") as archive:
         for info in archive:
-            if info.name not in _MEMBERS or info.name in found:
+            if info.name not in _MEMBERS or info.name in members:
                 break
-            found[info.name] = Section(file, info.offset_data, info.offset_data + info.size)
-            if len(found) == len(_MEMBERS):
-                return found, archive.offset
+            members[info.name] = Section(file, info.offset_data, info.offset_data + info.size)
+            if len(members) == len(_MEMBERS):
+                return members, archive.offset
     return {}, 0
 
 
@@ -40,9 +40,11 @@ def recognises(file: FileReader) -> bool:
 
 def read(file: FileReader) -> tuple[TorchConverter, Inert, int]:
     """Return a converter that knows the tensors, the pickle's root, and where the archive ends."""
-    (members, end), name = _members(file), printable(file)
+    members, end = _members(file)
+    name = printable(file)
     storages, dtypes = _storages(members["storages"], name)
-    converter, stream = TorchConverter(storages.__getitem__, False, name), members["tensors"].stream
+    converter = TorchConverter(storages.__getitem__, False, name)
+    stream = members["tensors"].stream
     known = {}
     for _ in range(_count(stream, name)):
         key, storage, _ = pickles.read(stream, name).root
@@ -50,9 +52,10 @@ def read(file: FileReader) -> tuple[TorchConverter, Inert, int]:
         require(0 <= axes <= MAX_AXES, "a tensor's shape")
         *numbers, offset = struct.unpack(f"<{2 * axes + 1}q", stream.read(16 * axes + 8))
         # There were no scalars yet, so a tensor without axes is an empty one.
-        shape, strides = numbers[:axes] or [0], numbers[axes:] or [1]
-        place = str(storage), dtypes[str(storage)], offset
-        known[str(key)] = converter.view(*place, shape, strides, frozenset())
+        shape = numbers[:axes] or [0]
+        strides = numbers[axes:] or [1]
+        dtype = dtypes[str(storage)]
+        known[str(key)] = converter.view(str(storage), dtype, offset, shape, strides, frozenset())
     for key, data in storages.items():
         length = data.size // dtypes[key].itemsize
         known.setdefault(key, converter.view(key, dtypes[key], 0, [length], [1], frozenset()))
@@ -69,7 +72,9 @@ def _count(stream: IO[bytes], name: str) -> int:
 
 
 def _storages(member: Section, name: str) -> tuple[dict[str, Storage], dict[str, DType]]:
-    stream, storages, dtypes = member.stream, dict[str, Storage](), dict[str, Any]()
+    stream = member.stream
+    storages: dict[str, Storage] = {}
+    dtypes: dict[str, Any] = {}
     for _ in range(_count(stream, name)):
         key, _, cls = pickles.read(stream, name).root
         dtype = dtypes[str(key)] = storage_dtype(cls)
@@ -79,8 +84,10 @@ def _storages(member: Section, name: str) -> tuple[dict[str, Storage], dict[str,
         storages[str(key)] = Storage(member.read, stream.tell(), nbytes)
         stream.seek(nbytes, 1)
     for key, whole, *place in pickles.read(stream, name).root:
-        data, dtype = storages[str(whole)], dtypes[str(whole)]
+        data = storages[str(whole)]
+        dtype = dtypes[str(whole)]
         start, size = (number * dtype.itemsize for number in naturals(place))
         require(start + size <= data.size, "a view of a storage")
-        storages[str(key)], dtypes[str(key)] = Storage(data.fill, data.start + start, size), dtype
+        storages[str(key)] = Storage(data.fill, data.start + start, size)
+        dtypes[str(key)] = dtype
     return storages, dtypes
