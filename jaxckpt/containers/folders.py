@@ -1,4 +1,4 @@
-"""Account for a folder: every file in it is its own, and each is read or named as left out."""
+"""Account for a folder: no file may lead out of it, and each is read or named as left out."""
 
 import contextlib
 import functools
@@ -20,11 +20,14 @@ _MOST_LOOKS = 200
 
 
 def files_under(top: Folder) -> dict[str, Entry]:
-    """Return every file below a folder by its path, once it is sure that all are its own."""
-    found, level = {}, [("", top)]
+    """Return every file below a folder by its path. Links out of it, and pipes, are refused."""
+    files = {}
+    level = [("", top)]
     while level:
+        # This lists the folders of one level side by side. Each keeps its listing.
         run_all(lambda item: item[1].entries, level, top.store.readers)
-        folders, level = level, []
+        folders = level
+        level = []
         for prefix, folder in folders:
             for name, entry in folder.entries.items():
                 if entry.is_link and (entry.is_folder or not top.store.stays_inside(prefix + name)):
@@ -36,8 +39,8 @@ def files_under(top: Folder) -> dict[str, Entry]:
                 if entry.is_folder:
                     level.append((f"{prefix}{name}/", folder.child(name)))
                 elif folder.has_file(name):
-                    found[prefix + name] = entry
-    return found
+                    files[prefix + name] = entry
+    return files
 
 
 def unread_entries(
@@ -50,22 +53,23 @@ def unread_entries(
 
     `known_as` says why an entry is no loss although it holds arrays, if that is so.
     """
-    found = []
+    omissions = []
     names = sorted(name for name in folder.entries.keys() - set(used) if not name.startswith("."))
     for number, name in enumerate(names):
         entry = folder.entries[name]
         reason = "a folder that is not read" if entry.is_folder else "a file that is not read"
-        if known := known_as(name):
-            found.append(Omission(prefix + name, known, "aside"))
+        known = known_as(name)
+        if known:
+            omissions.append(Omission(prefix + name, known, "aside"))
         elif entry.is_folder and (number > _MOST_LOOKS or _has_weights(folder.child(name))):
-            found.append(Omission(prefix + name, f"{reason}, and may hold weights"))
+            omissions.append(Omission(prefix + name, f"{reason}, and may hold weights"))
         elif not entry.is_folder and may_hold_weights(name):
             fingerprint = None if entry.error else functools.partial(_digest, folder.store, name)
             reason += ", and may hold weights"
-            found.append(Omission(prefix + name, reason, "weights", fingerprint))
+            omissions.append(Omission(prefix + name, reason, "weights", fingerprint))
         else:
-            found.append(Omission(prefix + name, reason, "aside"))
-    return found
+            omissions.append(Omission(prefix + name, reason, "aside"))
+    return omissions
 
 
 def _has_weights(folder: Folder) -> bool:
@@ -88,5 +92,5 @@ def find_pointer(store: Store) -> str | None:
                 if entry.size in _POINTER_SIZES and is_pointer(folder.head(name)):
                     return prefix + name
             inner = folder.subfolders()[: max(0, _MOST_LOOKS - len(pending))]
-            pending += [(f"{prefix}{one.name}/", one) for one in inner]
+            pending += [(f"{prefix}{child.name}/", child) for child in inner]
     return None

@@ -39,7 +39,9 @@ class _WithoutCollection:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+        self.read = stream.read
+        self.seek = stream.seek
+        self.tell = stream.tell
 
     def readinto(self, buffer: Any) -> int:
         was_on = gc.isenabled()
@@ -63,10 +65,14 @@ class Hdf5File:
     """
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
-        self.name, self.stored, self._stream = name, stream.seek(0, 2), stream
+        self.name = name
+        self.stored = stream.seek(0, 2)
+        self._stream = stream
         self.attributes: dict[str, Any] = {}
-        self.links, self.nulls = set[tuple[str, ...]](), set[tuple[str, ...]]()
-        self.soft_links, self._asides = set[tuple[str, ...]](), list[Omission]()
+        self.links: set[tuple[str, ...]] = set()
+        self.nulls: set[tuple[str, ...]] = set()
+        self.soft_links: set[tuple[str, ...]] = set()
+        self._asides: list[Omission] = []
         self.done: dict[Any, tuple[Any, int]] = {}
         self.open: set[Any] = set()
         self.loaded = 0
@@ -81,19 +87,25 @@ class Hdf5File:
 
     def omissions(self, file: FileReader) -> list[Omission]:
         """Return what the file holds beside its tree and its attributes."""
-        found = list(self._asides)
+        omissions = list(self._asides)
         if self.root.userblock_size:
-            found.append(Omission("its user block", "not part of HDF5's content", "aside"))
-        return found + stray_bytes(file, self.end(), file.size)
+            omissions.append(Omission("its user block", "not part of HDF5's content", "aside"))
+        return omissions + stray_bytes(file, self.end(), file.size)
 
     def end(self) -> int:
         """Return where in its stream the file ends."""
         # The superblock has the address of the end, after two others, at a place that varies.
         start = self._stream.seek(self.root.userblock_size)
         block = self._stream.read(128)
-        width, first = (block[9], 12) if block[8] > 1 else (block[13], 24 + 4 * block[8])
+        version = block[8]
+        if version > 1:
+            width = block[9]
+            first = 12
+        else:
+            width = block[13]
+            first = 24 + 4 * version
         base, _, end = (
-            int.from_bytes(block[first + n * width :][:width], "little") for n in range(3)
+            int.from_bytes(block[first + number * width :][:width], "little") for number in range(3)
         )
         return end - base + start
 
@@ -118,15 +130,18 @@ class Hdf5File:
 
     def _group(self, group: Any, keys: tuple[str, ...]) -> tuple[dict[str, Any], int]:
         self.open.add(group.id)
-        tree, total = {}, 1
+        tree = {}
+        total = 1
         for key in group:
             path = (*keys, _text(key))
             followed: list[bytes] = []
             item = self._follow(group, key.encode() if isinstance(key, str) else key, followed)
-            self.soft_links.update([path] * bool(followed))
+            if followed:
+                self.soft_links.add(path)
             if isinstance(item, str):
                 self.links.add(path)
-                tree[path[-1]], nodes = unreadable(item), 1
+                tree[path[-1]] = unreadable(item)
+                nodes = 1
             else:
                 tree[path[-1]], nodes = self._visit(item, path)
             total += nodes
@@ -135,9 +150,15 @@ class Hdf5File:
         return tree, total
 
     def _follow(self, group: Any, path: bytes, followed: list[bytes]) -> Any:
-        """Return the object at a path, or why there is none. HDF5 would follow every link."""
+        """Return the object at a path, or a text that says why there is none.
+
+        The path is walked key by key, because HDF5 itself would follow links to other files. Each
+        soft link on the way is added to `followed`.
+        """
         item = self.root if posixpath.isabs(path) else group
-        for key in (key for key in path.split(b"/") if key not in (b"", b".")):
+        for key in path.split(b"/"):
+            if key in (b"", b"."):
+                continue
             if isinstance(item, str):
                 break
             if not isinstance(item, h5py.Group) or not item.id.links.exists(key):
@@ -169,7 +190,8 @@ class Hdf5File:
             return None
         chunk = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
         # The elements of a dataset may be arrays themselves.
-        dtype, inner = _plain(dataset.dtype.base), dataset.dtype.shape
+        dtype = _plain(dataset.dtype.base)
+        inner = dataset.dtype.shape
         if dtype == "V2" and self.attributes.get("/".join((*keys, "dtype"))) == "bfloat16":
             dtype = np.dtype(ml_dtypes.bfloat16)  # As Keras 3 marks it.
         spec = declared(dataset.shape + inner, dtype, name)
@@ -184,7 +206,8 @@ class Hdf5File:
             limits.check_expansion(chunk, self.stored, name)
             region = whole(spec.shape) if region is None else region
             result = new_array(extent(region), dtype)
-            outer, rest = region[: dataset.ndim], region[dataset.ndim :]
+            outer = region[: dataset.ndim]
+            rest = region[dataset.ndim :]
             if inner:
                 result[...] = dataset[slices(outer)][(..., *slices(rest)[:-1])]
             elif result.size:
@@ -199,7 +222,8 @@ class Hdf5File:
 
     def _note_attributes(self, item: Any, keys: tuple[str, ...]) -> None:
         for key in item.attrs:
-            attribute, name = item.attrs.get_id(key), "/".join((*keys, _text(key)))
+            attribute = item.attrs.get_id(key)
+            name = "/".join((*keys, _text(key)))
             if not _has_dtype(attribute):
                 reason = "an attribute of a type that NumPy does not have"
                 self._asides.append(Omission(name, reason, "aside"))
@@ -260,18 +284,21 @@ class Hdf5File:
         else:
             self._load(region.get_select_hyper_nblocks() * box_bytes)
             corners = region.get_select_hyper_blocklist().tolist()
-        return [[[a, b + 1] for a, b in zip(first, last, strict=True)] for first, last in corners]
+        return [
+            [[low, high + 1] for low, high in zip(first, last, strict=True)]
+            for first, last in corners
+        ]
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
         """Each object's path by its address. HDF5 would search the file for every reference."""
-        found = {h5py.h5o.get_info(self.root["/"].id).addr: "/"}
+        paths = {h5py.h5o.get_info(self.root["/"].id).addr: "/"}
 
         def note(name: bytes, info: Any) -> None:
-            found[info.addr] = "/" + "/".join(map(_name, name.split(b"/")))
+            paths[info.addr] = "/" + "/".join(map(_name, name.split(b"/")))
 
         h5py.h5o.visit(self.root.id, note, info=True)
-        return found
+        return paths
 
 
 def _has_dtype(item: Any) -> bool:
@@ -308,4 +335,6 @@ def _needs_plugin(settings: Any) -> bool:
 
     For such a filter, HDF5 would search its plugin folders and load what it finds.
     """
-    return any(settings.get_filter(n)[0] not in _BUILT_IN for n in range(settings.get_nfilters()))
+    return any(
+        settings.get_filter(index)[0] not in _BUILT_IN for index in range(settings.get_nfilters())
+    )

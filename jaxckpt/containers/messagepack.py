@@ -21,7 +21,11 @@ from jaxckpt.tree.dtypes import DType, little_endian
 from jaxckpt.tree.encoding import decode_dtype, require
 from jaxckpt.tree.outline import ArraySpec
 
-ARRAY, COMPLEX, SCALAR, _TUPLE = 1, 2, 3, 4
+ARRAY = 1
+COMPLEX = 2
+SCALAR = 3
+_TUPLE = 4
+"""The codes of the extension types."""
 CHUNKED = "__msgpack_chunked_array__"
 IN_ORBAX_FOLDER = "PLACEHOLDER://"
 """What starts the text that stands for an array in the file of an old Orbax checkpoint."""
@@ -37,9 +41,12 @@ _CONTAINERS = {
     **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
     **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
 }
-# MessagePack has no signature. This is a text key or an array, within any containers.
-_TEXT_KEY, _LEAF = rb"[\xa0-\xbf\xd9-\xdb]", rb"([\xd7\xd8]|\xc7.|\xc8..|\xc9....)[\x01\x03]\x93"
-_MAP, _LIST = rb"([\x81-\x8f]|\xde..|\xdf\0...)", rb"([\x91-\x9f]|\xdc..)"
+# MessagePack has no signature. So a file is known by how it starts: with any nested lists and
+# maps, and then a text key or an array.
+_TEXT_KEY = rb"[\xa0-\xbf\xd9-\xdb]"
+_LEAF = rb"([\xd7\xd8]|\xc7.|\xc8..|\xc9....)[\x01\x03]\x93"
+_MAP = rb"([\x81-\x8f]|\xde..|\xdf\0...)"
+_LIST = rb"([\x91-\x9f]|\xdc..)"
 _INT_KEY = rb"([\x00-\x7f\xe0-\xff]|[\xcc\xd0].|[\xcd\xd1]..|[\xce\xd2].{4}|[\xcf\xd3].{8})"
 _START = rb"(?s)\x80\Z|(%b|%b%b)*(%b%b|%b)" % (_LIST, _MAP, _INT_KEY, _MAP, _TEXT_KEY, _LEAF)
 _NUMBER_WIDTHS = {0xCA: 4, 0xCB: 8, **{0xCC + n: 1 << n % 4 for n in range(8)}}
@@ -78,8 +85,12 @@ class _Reader:
     """Walks over the containers itself, because msgpack would load each array to get past it."""
 
     def __init__(self, file: FileReader) -> None:
-        self.file, self.size, self.fill = file.stream, file.size, file.read
-        self.name, self.embedded, self.nodes = printable(file), b"", 0
+        self.file = file.stream
+        self.size = file.size
+        self.fill = file.read
+        self.name = printable(file)
+        self.embedded = b""
+        self.nodes = 0
         self.offsets: dict[Lazy, int] = {}
         self.file.seek(0)
 
@@ -98,12 +109,13 @@ class _Reader:
         if kind == "list":
             return [self.read(depth + 1) for _ in range(length)]
         items = [(self.read(depth + 1), self.read(depth + 1)) for _ in range(length)]
+        # Our Flax writer stores its outline as an extra value of the root's first key.
         if depth == 0 and length > 1 and items[0][0] == items[1][0] and type(items[0][1]) is bytes:
             self.embedded = items.pop(0)[1]
-        found = dict(items)
-        require(len(found) == len(items), "a key that it gives twice")
-        require(not any(isinstance(key, Lazy) for key in found), "a key")
-        return self._joined(found) if CHUNKED in found else found
+        mapping = dict(items)
+        require(len(mapping) == len(items), "a key that it gives twice")
+        require(not any(isinstance(key, Lazy) for key in mapping), "a key")
+        return self._joined(mapping) if CHUNKED in mapping else mapping
 
     def first_bytes(self) -> bytes:
         require(self._length(self._take(1)[0])[0] == "map", "its root")
@@ -131,16 +143,17 @@ class _Reader:
         require(code in (ARRAY, COMPLEX, SCALAR, _TUPLE), f"its extension type {code}")
         limits.NESTING.check(depth, self.name)
         if code in (ARRAY, SCALAR):
-            found: Any = self._array(code, depth)
+            leaf: Any = self._array(code, depth)
         else:
             items = self.read(depth + 1)
-            found = complex(*items) if code == COMPLEX else tuple(items)
+            leaf = complex(*items) if code == COMPLEX else tuple(items)
         require(self.file.tell() == end, "the length of a leaf")
-        return found
+        return leaf
 
     def _array(self, code: int, depth: int) -> Lazy:
         require(self._take(1) == b"\x93", "an array's header")
-        shape, name = self.read(depth + 1), self.read(depth + 1)
+        shape = self.read(depth + 1)
+        name = self.read(depth + 1)
         spec = declared(shape, _dtype(name), self.name)
         kind, length = self._length(self._take(1)[0])
         require(kind == "bytes" and length == spec.nbytes, "an array's length")
@@ -151,10 +164,10 @@ class _Reader:
         self.offsets[array] = offset
         return array
 
-    def _joined(self, found: dict[str, Any]) -> Lazy:
-        shape, chunks = (
-            [found[key][str(n)] for n in range(len(found[key]))] for key in ("shape", "chunks")
-        )
+    def _joined(self, chunked: dict[str, Any]) -> Lazy:
+        """Return an array that Flax has cut into flat chunks."""
+        shape = _as_list(chunked["shape"])
+        chunks = _as_list(chunked["chunks"])
         offsets = [self.offsets[chunk] for chunk in chunks]
         spec = declared(shape, chunks[0].spec.dtype, self.name)
         starts = [0, *itertools.accumulate(chunk.spec.nbytes for chunk in chunks)]
@@ -166,13 +179,19 @@ class _Reader:
                 number = bisect.bisect_right(starts, offset) - 1
                 part = buffer[: starts[number + 1] - offset]
                 yield offsets[number] + offset - starts[number], part
-                offset, buffer = offset + len(part), buffer[len(part) :]
+                offset = offset + len(part)
+                buffer = buffer[len(part) :]
 
         def fill(ranges: Sequence[Range]) -> None:
-            parts = (part for one in ranges for part in in_chunks(*one))
+            parts = (part for offset, buffer in ranges for part in in_chunks(offset, buffer))
             self.fill(sorted(parts, key=lambda part: part[0]))
 
         return strided.stored_array(spec, fill, 0)
+
+
+def _as_list(numbered: dict[str, Any]) -> list[Any]:
+    """Return a list that Flax has stored as a dict with the keys "0", "1" and so on."""
+    return [numbered[str(index)] for index in range(len(numbered))]
 
 
 def _dtype(name: Any) -> DType:

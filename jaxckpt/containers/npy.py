@@ -22,10 +22,11 @@ from jaxckpt.tree.encoding import require
 
 _LONGEST_HEADER = 1 << 16
 _NONE = rb"\](q.|\x94)?Nat.{0,2}b\.\Z"
+"""Matches the end of NumPy's pickle of an object array whose only element is None."""
 
 
 class Header(NamedTuple):
-    """What an npy file says of its array, and the bytes in which it says so."""
+    """What an npy file says of its array. `data` is the header's own bytes."""
 
     shape: tuple[int, ...]
     fortran: bool
@@ -34,7 +35,7 @@ class Header(NamedTuple):
 
     @property
     def end(self) -> int:
-        """The length of the whole record."""
+        """The length of the header and the array together."""
         return len(self.data) + math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -45,7 +46,7 @@ def read_header(stream: IO[bytes]) -> Header:
     field = stream.read(2 if start[-2] == 1 else 4)
     require(int.from_bytes(field, "little") <= _LONGEST_HEADER, "the length of its npy header")
     text = stream.read(int.from_bytes(field, "little"))
-    npy, data = np.lib.format, start + field + text
+    data = start + field + text
     try:
         # NumPy warns of every header that Python 2 wrote, and Python of odd escapes in one.
         with warnings.catch_warnings(action="ignore"):
@@ -53,12 +54,18 @@ def read_header(stream: IO[bytes]) -> Header:
                 text = ascii(ast.literal_eval(text.decode())).encode()
                 field = len(text).to_bytes(4, "little")
             # NumPy writes float8_e5m2 as a float of one byte, and cannot read that back.
-            is_float8 = (plain := text.replace(b"'descr': '<f1'", b"'descr': '|V1'")) != text
-            parse = npy.read_array_header_1_0 if len(field) == 2 else npy.read_array_header_2_0
-            header = Header(
-                *parse(io.BytesIO(field + plain), max_header_size=_LONGEST_HEADER), data
+            readable = text.replace(b"'descr': '<f1'", b"'descr': '|V1'")
+            is_float8 = readable != text
+            if len(field) == 2:
+                parse = np.lib.format.read_array_header_1_0
+            else:
+                parse = np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = parse(
+                io.BytesIO(field + readable), max_header_size=_LONGEST_HEADER
             )
-            return header._replace(dtype=np.dtype(ml_dtypes.float8_e5m2)) if is_float8 else header
+            if is_float8:
+                dtype = np.dtype(ml_dtypes.float8_e5m2)
+            return Header(shape, fortran, dtype, data)
     except (SyntaxError, MemoryError, tokenize.TokenError):
         raise ValueError("its npy header is not valid") from None
 
@@ -70,14 +77,23 @@ def holds_pickle(stream: IO[bytes]) -> bool:
         stream.seek(0)
         if kind != "npy":
             return kind == "pickle"
-        # An uninitialised Chainer parameter is a pickled None, which hides nothing.
-        if (header := read_header(stream)).dtype.hasobject:
+        header = read_header(stream)
+        if header.dtype.hasobject:
+            # Chainer saves an uninitialised parameter as a pickled None. That one does not count.
             return header.shape != () or not re.search(_NONE, stream.read(512), re.DOTALL)
     return False
 
 
 def lazy_array(stream: IO[bytes], length: int, fill: strided.Fill, name: object) -> Lazy | None:
-    """Return the array that starts where a stream stands. Call it while `parsing`."""
+    """Return the array whose header is at a stream's position. Call it while `parsing`.
+
+    None stands for a pickled None. Otherwise the stream is left at the start of the array's data.
+
+    Args:
+        length: The size of the whole stream, in which the array must fit.
+        fill: Reads ranges of the same bytes as the stream has. It is called later, for the data.
+        name: What messages call the file.
+    """
     shape, fortran, dtype, _ = read_header(stream)
     offset = stream.tell()
     if dtype.hasobject:

@@ -20,7 +20,8 @@ class Converter:
     """
 
     def __init__(self, name: str) -> None:
-        self.name, self.nodes = name, 0
+        self.name = name
+        self.nodes = 0
         self.path: list[Any] = []
         self.done: dict[int, tuple[Inert, Any, int]] = {}
         self._open: set[int] = set()
@@ -69,31 +70,38 @@ class Converter:
         if type(node) is Blob:
             return pickles.as_text(node) if node.kind in ("string", "unicode") else bytes(node.data)
         if type(node) in (Instance, Persistent):
-            if (found := self.special(node)) is not NotImplemented:
+            value = self.special(node)
+            if value is not NotImplemented:
                 mask = mask_of(node)
-                return found if mask is None else {"data": found, "mask": in_memory(mask, "numpy")}
+                return value if mask is None else {"data": value, "mask": in_memory(mask, "numpy")}
             if node.class_name == "complex" and {type(part) for part in node.args} == {float}:
                 return complex(*node.args)
-            is_bytes = node.class_name in ("encode", "bytes")
-            if is_bytes and (data := pickles.as_bytes(node)) is not None:
-                return bytes(data)
-        if (mapping := pickles.as_dict(node)) is not None:
+            if node.class_name in ("encode", "bytes"):
+                data = pickles.as_bytes(node)
+                if data is not None:
+                    return bytes(data)
+        mapping = pickles.as_dict(node)
+        if mapping is not None:
             return self.items(mapping)
-        if (items := pickles.as_list(node)) is not None:
-            converted = [self.under(*item) for item in enumerate(items)]
+        items = pickles.as_list(node)
+        if items is not None:
+            converted = [self.under(index, item) for index, item in enumerate(items)]
             is_tuple = type(node) is tuple or getattr(node, "how", "") == "new"
             return tuple(converted) if is_tuple else converted
-        state = [*node.args, *([] if node.state is None else [node.state])]
+        state = list(node.args)
+        if node.state is not None:
+            state.append(node.state)
         children = self.items(node.attrs or dict(enumerate(state)))
         return self.wrap(node, children) if isinstance(children, dict) else children
 
     def items(self, mapping: dict[Inert, Inert]) -> Any:
         """Return a mapping as a dict. One whose keys are objects cannot be read."""
         keys = [self.convert(pickles.to_scalar(key)) for key in mapping]
-        parts = (part for key in keys for part in (key if type(key) is tuple else (key,)))
+        key_tuples = (key if type(key) is tuple else (key,) for key in keys)
+        parts = (part for key in key_tuples for part in key)
         if not all(part is None or isinstance(part, str | bytes | int | float) for part in parts):
             return unreadable("has an object as a key: save a state_dict() in its place")
         pairs = zip(keys, mapping.values(), strict=True)
-        found = {key: self.under(key, item) for key, item in pairs}
-        require(len(found) == len(mapping), "a key that it gives twice")
-        return found
+        converted = {key: self.under(key, item) for key, item in pairs}
+        require(len(converted) == len(mapping), "a key that it gives twice")
+        return converted

@@ -28,14 +28,16 @@ _KINDS = {
 def kind_of(head: bytes, stream: IO[bytes] | None = None) -> str | None:
     """Return the container that begins with some bytes, if they leave no doubt.
 
-    HDF5 may follow any power of two of the user's own bytes, which takes the `stream` to see.
+    An HDF5 file may begin with a block of the user's own bytes, whose size is a power of two.
+    Finding its signature after a block that is longer than `head` needs the `stream`.
     """
     found = next((kind for kind, start in _KINDS.items() if start.match(head)), None)
     if found is None and stream is not None and stream.seekable():
         position = stream.tell()
         for power in range(10, stream.seek(0, 2).bit_length()):
             stream.seek(1 << power)
-            found = "hdf5" if stream.read(len(_HDF5)) == _HDF5 else found
+            if stream.read(len(_HDF5)) == _HDF5:
+                found = "hdf5"
         stream.seek(position)
     return found
 

@@ -52,11 +52,12 @@ def new_context() -> Any:
 
 @contextlib.contextmanager
 def store_failures(location: object) -> Iterator[None]:
-    """Raise a failure of the disk or network as an `OSError`. TensorStore has `ValueError`."""
+    """Raise a failure of the disk or network as an `OSError`, not TensorStore's `ValueError`."""
     try:
         yield
     except ValueError as error:
-        if (failure := tensorstore_access.failure(error, location)) is not None:
+        failure = tensorstore_access.failure(error, location)
+        if failure is not None:
             raise failure from None
         raise
 
@@ -71,10 +72,12 @@ class Arrays:
     """
 
     def __init__(self, folder: Folder, *, or_unmerged: bool = False) -> None:
-        self._folder, self._place = folder, folder.store.tensorstore_spec(read_only=True)
+        self._folder = folder
+        self._place = folder.store.tensorstore_spec(read_only=True)
         self.files = files_under(folder)
         self.stored = sum(entry.size for entry in self.files.values()) * _COMPRESSION_CREDIT
-        self._context, self._recent = new_context(), threading.local()
+        self._context = new_context()
+        self._recent = threading.local()
         self.unmerged: list[str] = []
         if or_unmerged and DATABASE not in self.files:
             matches = map(PROCESS_DATABASE.fullmatch, sorted(self.files))
@@ -129,7 +132,10 @@ class Arrays:
 
     @functools.cached_property
     def _layers(self) -> dict[str, list[dict[str, Any]]]:
-        """By each path above it, a key that is not in the first process's database."""
+        """For each path, the layers that add the keys below it from other processes' databases.
+
+        The first process's database is the base, so its keys need no layer.
+        """
         found: dict[str, list[dict[str, Any]]] = {}
         for key, process in self.keys.items():
             if process != self.unmerged[0]:
@@ -169,7 +175,7 @@ class Arrays:
             name: tensorstore.open(spec, read=True, context=self._context)
             for name, spec in specs.items()
         }
-        found = {}
+        arrays = {}
         for name, future in opening.items():
             try:
                 opened = self._result(name, future)
@@ -177,8 +183,8 @@ class Arrays:
                 if skip_unknown:
                     continue
                 raise
-            found[name] = self._array(name, specs[name], opened)
-        return found
+            arrays[name] = self._array(name, specs[name], opened)
+        return arrays
 
     def _array(self, name: str, description: Any, opened: Any) -> Lazy:
         subject = f"{name} in {self._folder}"
@@ -193,7 +199,9 @@ class Arrays:
             )
             region = whole(spec.shape) if region is None else region
             spans = zip(region, chunk, spec.shape, strict=True)
-            cuts_chunks = any(a % step or (b % step and b < end) for (a, b), step, end in spans)
+            cuts_chunks = any(
+                start % step or (stop % step and stop < end) for (start, stop), step, end in spans
+            )
             origin = self._caching(name, description, opened, chunk) if cuts_chunks else opened
             return self._copy(name, origin[slices(region)], new_array(extent(region), spec.dtype))
 
@@ -215,7 +223,8 @@ class Arrays:
             pool = {"cache_pool": {"total_bytes_limit": row * 3 // 2 + (1 << 20)}}
             context = tensorstore.Context(pool, parent=self._context)
             opening = tensorstore.open(description, read=True, context=context)
-            self._recent.opened, self._recent.name = self._result(name, opening), name
+            self._recent.opened = self._result(name, opening)
+            self._recent.name = name
         return self._recent.opened
 
     def _result(self, name: str, future: Any) -> Any:

@@ -35,7 +35,8 @@ class Nodes:
     """The descriptions of a folder's groups and arrays. Use it while `parsing`."""
 
     def __init__(self, folder: Folder, arrays: Arrays) -> None:
-        self._folder, self._arrays = folder, arrays
+        self._folder = folder
+        self._arrays = arrays
         own = [key for key in arrays.keys if key.rpartition("/")[2] in (*DRIVERS, _ATTRIBUTES)]
         self._texts = arrays.read_descriptions(own)
         self._described = {key: self._parse(key) for key in own}
@@ -51,19 +52,19 @@ class Nodes:
     def _parse(self, key: str) -> dict[str, Any]:
         path = f"{self._folder}/{key}"
         with parsing(path):
-            found = parse_json(self._texts[key], path)
-        if not isinstance(found, dict):
+            content = parse_json(self._texts[key], path)
+        if not isinstance(content, dict):
             raise CorruptError(f"{printable(path)} is no JSON object. Copy or download it again.")
-        return found
+        return content
 
     def attributes(self) -> dict[str, object]:
         """Return the attributes under `object/attribute`, as those of an HDF5 file are."""
-        found: dict[str, object] = {}
+        attributes: dict[str, object] = {}
         for key, content in self._described.items():
             owner, _, file = key.rpartition("/")
             items = content if file == _ATTRIBUTES else content.get("attributes") or {}
-            found |= {f"{owner}/{name}".lstrip("/"): value for name, value in items.items()}
-        return found
+            attributes |= {f"{owner}/{name}".lstrip("/"): value for name, value in items.items()}
+        return attributes
 
     def open_arrays(self) -> dict[str, Any]:
         """Return each array by its name."""
@@ -99,7 +100,7 @@ class Nodes:
         return zarr_python.open_array(self._arrays, name, self._described[file], subject)
 
     def _has_fill_value(self, name: str) -> bool:
-        """Without one, an absent chunk has no values, though the libraries would give zeros."""
+        """Tell whether absent chunks have a value. If not, the libraries would make up zeros."""
         file = self._files[name]
         return file.endswith("zarr.json") or self._described[file].get("fill_value") is not None
 
@@ -112,11 +113,12 @@ class Nodes:
     @functools.cached_property
     def _stored_chunks(self) -> collections.Counter[str]:
         """How many chunks each array of Zarr 2 has."""
-        found = collections.Counter[str]()
+        counts: collections.Counter[str] = collections.Counter()
         for key in self._arrays.keys:
             parts = key.split("/")
             for depth in range(len(parts)):
-                owner, rest = "/".join(parts[:depth]), "/".join(parts[depth:])
+                owner = "/".join(parts[:depth])
+                rest = "/".join(parts[depth:])
                 if owner in self._files and _CHUNK_OF_VERSION_2.fullmatch(rest):
-                    found[owner] += 1
-        return found
+                    counts[owner] += 1
+        return counts

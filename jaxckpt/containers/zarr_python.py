@@ -37,12 +37,14 @@ def open_array(arrays: Arrays, name: str, description: dict[str, Any], subject: 
     """Return an array, or a leaf that says why it cannot be read. Call it while `parsing`."""
     spec = _spec_if_plain(description, subject)
     for codec in _codecs_of(description):
-        if (problem := _objection_to(codec, description["zarr_format"])) is not None:
+        problem = _objection_to(codec, description["zarr_format"])
+        if problem is not None:
             return unreadable(problem, spec)
     try:
         with warnings.catch_warnings(action="ignore"):  # It warns of all that is not standard.
             array: Any = zarr.Array.from_dict(StorePath(_Chunks(arrays), name), description)
-            dtype, chunk = array.dtype, math.prod(array.shards or array.chunks)
+            dtype = array.dtype
+            chunk = math.prod(array.shards or array.chunks)
     except (ValueError, TypeError, LookupError, NotImplementedError) as error:
         reason = f"neither TensorStore nor zarr-python knows ({str(error)[:160]})"
         return unreadable(f"has a dtype or a layout that {reason}", spec)
@@ -128,7 +130,7 @@ def _of_varying_length(values: np.ndarray) -> Any:
 
 
 def _damaged(error: CorruptError, spec: ArraySpec) -> Lazy:
-    """Return an array that has turned out to be damaged, and says so only to who reads it."""
+    """Return an array that raises its damage only when read, so that the others stay usable."""
 
     def read(_: Region | None) -> NoReturn:
         raise CorruptError(*error.args)

@@ -69,11 +69,15 @@ class Member:
         info: zipfile.ZipInfo,
         checked: bool = True,
     ) -> None:
-        self.name, self.size = printable(f"{info.filename} in {file}"), info.file_size
+        self.name = printable(f"{info.filename} in {file}")
+        self.size = info.file_size
         check_member(info, self.name)
-        self._archive, self._file, self._info = archive, file, info
+        self._archive = archive
+        self._file = file
+        self._info = info
         self._deflated = info.compress_type == zipfile.ZIP_DEFLATED
-        self._unchecked, self._lock = checked, threading.Lock()
+        self._unchecked = checked
+        self._lock = threading.Lock()
         self._was_checked = False
         self._stream: IO[bytes] | None = None
         self._start = self._data_offset()
@@ -108,7 +112,8 @@ class Member:
         with self._lock:
             if self._unchecked:
                 self._check(*ranges[0])
-                ranges, self._unchecked = ranges[1:], False
+                ranges = ranges[1:]
+                self._unchecked = False
             self._read(ranges)
 
     def check(self) -> None:
@@ -144,11 +149,13 @@ class Member:
 
     def _inflate(self, offset: int, buffer: np.ndarray) -> None:
         # The stream stays open between calls, so that reading in order inflates everything once.
-        stream, self._stream = self._stream or self.open(), None
+        stream = self._stream or self.open()
+        self._stream = None
         stream.seek(offset)
         for start in range(0, len(buffer), _STEP):
             part = buffer[start : start + _STEP]
-            if len(data := stream.read(len(part))) < len(part):
+            data = stream.read(len(part))
+            if len(data) < len(part):
                 raise EOFError
             part[:] = np.frombuffer(data, np.uint8)
         if offset + len(buffer) < self.size:
