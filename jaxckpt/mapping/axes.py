@@ -30,10 +30,14 @@ class Parted(NamedTuple):
 
 
 class Part(NamedTuple):
-    """An array, as a box of the one that has every part joined and every parenthesis opened.
+    """One array that an entry reads or writes, as a box inside the entry's whole array.
+
+    The whole array has all parts joined, and one dimension for each axis of the pattern, as if no
+    axes were grouped in parentheses.
 
     Attributes:
-        groups: For each of its dimensions, the numbers of that one's axes.
+        groups: For each dimension of this array, the numbers of the axes that it is made of.
+        box: Where it lies in the whole array.
     """
 
     groups: tuple[tuple[int, ...], ...]
@@ -61,7 +65,9 @@ def parse_axes(text: str) -> tuple[Groups, Groups]:
         raise EntryError(f'the axes {text!r} need one "->", as in "out in -> in out".')
     try:
         with warnings.catch_warnings(action="ignore"):  # It frowns on an axis that is called "in".
-            sides: list[Any] = [ParsedExpression(" ".join(s.split())) for s in text.split("->")]
+            sides: list[Any] = [
+                ParsedExpression(" ".join(side.split())) for side in text.split("->")
+            ]
     except EinopsError as error:
         raise EntryError(
             f"the axes {text!r} cannot be read: {' '.join(str(error).split())}"
@@ -92,15 +98,24 @@ def solve(
     given: Mapping[str, int],
     parted: Parted | None,
 ) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
-    """Return the arrays that are read, whose shapes are known, and those that they give."""
+    """Work out the size of every axis, and return the parts that are read and that are written.
+
+    Args:
+        reads: The axes of each array that is read.
+        writes: The axes of each array that is written.
+        shapes: The shape of each array that is read.
+        given: The sizes that the user has stated.
+        parted: The axis on which arrays are joined or split, if there is one.
+    """
     for groups, shape in zip(reads, shapes, strict=True):
-        named = len(groups) - (ANY in groups)
+        named = _count_named(groups)
         if len(shape) < named or (len(shape) > named and ANY not in groups):
             raise EntryError(f'"{spelled(groups)}" does not have the axes of the shape {shape}.')
-    unnamed = [(f"...{n}",) for n in range(len(shapes[0]) - len(reads[0]) + (ANY in reads[0]))]
-    if any(len(_written_out(g, unnamed)) != len(s) for g, s in zip(reads, shapes, strict=True)):
+    unnamed = [(f"...{number}",) for number in range(len(shapes[0]) - _count_named(reads[0]))]
+    reads = [_written_out(groups, unnamed) for groups in reads]
+    if any(len(groups) != len(shape) for groups, shape in zip(reads, shapes, strict=True)):
         raise EntryError(f'"..." stands for different axes in {" and ".join(map(str, shapes))}.')
-    reads, writes = ([_written_out(groups, unnamed) for groups in side] for side in (reads, writes))
+    writes = [_written_out(groups, unnamed) for groups in writes]
     sizes = _sizes(reads, shapes, given, parted)
     order = list(dict.fromkeys(axis for groups in (*reads, *writes) for axis in axes_in(groups)))
 
@@ -116,8 +131,20 @@ def solve(
     return parts(reads), parts(writes)
 
 
+def _count_named(groups: Groups) -> int:
+    """Return how many dimensions one side has apart from `...`."""
+    return len(groups) - 1 if ANY in groups else len(groups)
+
+
 def _written_out(groups: Groups, unnamed: Sequence[tuple[str, ...]]) -> Groups:
-    return tuple(one for group in groups for one in (unnamed if group == ANY else [group]))
+    """Return one side with the `unnamed` dimensions in place of `...`."""
+    written: list[tuple[str, ...]] = []
+    for group in groups:
+        if group == ANY:
+            written.extend(unnamed)
+        else:
+            written.append(group)
+    return tuple(written)
 
 
 def _spans(parted: Parted | None, count: int) -> list[dict[str, tuple[int, int]]]:
@@ -125,7 +152,7 @@ def _spans(parted: Parted | None, count: int) -> list[dict[str, tuple[int, int]]
     if parted is None:
         return [{}]
     sizes = parted.sizes if count > 1 else (sum(parted.sizes),)
-    return [{parted.axis: (sum(sizes[:n]), sum(sizes[: n + 1]))} for n in range(count)]
+    return [{parted.axis: (sum(sizes[:part]), sum(sizes[: part + 1]))} for part in range(count)]
 
 
 def _sizes(
@@ -134,6 +161,11 @@ def _sizes(
     given: Mapping[str, int],
     parted: Parted | None,
 ) -> dict[str, int]:
+    """Infer the size of each axis from the shapes.
+
+    A dimension with one unknown axis gives that axis's size. One with more waits for the next
+    round, in which other dimensions may have given the sizes that it lacks.
+    """
     sizes = dict(given)
     waiting = [
         (group, length, shape, {axis: stop - start for axis, (start, stop) in spans.items()})
@@ -141,10 +173,13 @@ def _sizes(
         for group, length in zip(groups, shape, strict=True)
     ]
     while waiting:
-        stuck, needs = [], []
+        stuck = []
+        needs = []
         for group, length, shape, own in waiting:
-            known = {axis: size for axis in group if (size := (sizes | own).get(axis)) is not None}
-            unknown, product = [a for a in group if a not in known], math.prod(known.values())
+            so_far = sizes | own
+            known = {axis: so_far[axis] for axis in group if axis in so_far}
+            unknown = [axis for axis in group if axis not in known]
+            product = math.prod(known.values())
             where = f"{spelled((group,))} is {length} in the shape {shape}"
             if len(unknown) > 1 or (unknown and not product and not length):
                 stuck.append((group, length, shape, own))

@@ -1,7 +1,8 @@
 """Which regions of stored arrays a region of a built one needs, and where their elements go.
 
-With its parentheses opened, a region is a few boxes. A rearrangement only permutes their axes, so
-each copy is between two views.
+To "open" a dimension is to reshape it into the axes that the pattern groups in it, as `(h k)` into
+`h` and `k`. With its dimensions opened, a region is a few boxes. A rearrangement only permutes
+their axes, so each copy is between two views.
 """
 
 import functools
@@ -65,9 +66,9 @@ def _cells(factors: Factors, region: Region) -> Iterator[tuple[Region, Region]]:
     """Cut a region into cells that are boxes once opened. Yield each cell, and its box."""
     along = []
     for sizes, (start, stop) in zip(factors, region, strict=True):
-        found = list(boxes(sizes, start, stop)) if sizes else [()]
-        edges = itertools.accumulate((math.prod(extent(box)) for box in found), initial=start)
-        along.append(list(zip(itertools.pairwise(edges), found, strict=True)))
+        opened = list(boxes(sizes, start, stop)) if sizes else [()]
+        edges = itertools.accumulate((math.prod(extent(box)) for box in opened), initial=start)
+        along.append(list(zip(itertools.pairwise(edges), opened, strict=True)))
     for chosen in itertools.product(*along):
         yield tuple(span for span, _ in chosen), tuple(span for _, box in chosen for span in box)
 
@@ -80,19 +81,26 @@ def plan_fills(
     fills = []
     order = axes_in(output.groups)
     order += [axis for axis in range(len(output.box)) if axis not in order]
-    for cell, box in _cells(output.factors, (*((n, n + 1) for n in index), *region)):
-        spans = itertools.zip_longest(order, box, fillvalue=(0, 1))
-        held = {a: (output.box[a][0] + s[0], output.box[a][0] + s[1]) for a, s in spans}  # type: ignore[index]
+    full_region = (*((position, position + 1) for position in index), *region)
+    for cell, box in _cells(output.factors, full_region):
+        # The axes that the output leaves out have the size 1, and come last in `order`.
+        spans = itertools.chain(box, itertools.repeat((0, 1)))
+        held = {
+            axis: (output.box[axis][0] + start, output.box[axis][0] + stop)
+            for axis, (start, stop) in zip(order, spans, strict=False)
+        }
         wanted = tuple(held[axis] for axis in range(len(order)))
         for number, part in enumerate(inputs):
-            if (shared := overlap(wanted, part.box)) is None:
+            shared = overlap(wanted, part.box)
+            if shared is None:
                 continue
             view = View(
                 slices(cell[len(index) :], region),
                 _taken(extent(wanted), order),
                 slices(_taken(relative(shared, wanted), order)),
             )
-            own, stored = relative(shared, part.box), axes_in(part.groups[stacked:])
+            own = relative(shared, part.box)
+            stored = axes_in(part.groups[stacked:])
             leading = axes_in(part.groups[:stacked])
             leading += [axis for axis in order if axis not in (*leading, *stored)]
             members = _members(_taken(extent(part.box), leading), _taken(own, leading))
@@ -119,7 +127,10 @@ def plan_slabs(needs: tuple[Need, ...], itemsize: int, gap: int, limit: int) -> 
     `limit` bytes.
     """
     covers = [_cover(need) for need in needs]
-    box = tuple((min(a for a, _ in s), max(b for _, b in s)) for s in zip(*covers, strict=True))
+    box = tuple(
+        (min(start for start, _ in spans), max(stop for _, stop in spans))
+        for spans in zip(*covers, strict=True)
+    )
     regions = [box]
     if box:
         skipped = -(-gap // (math.prod(extent(box[1:])) * itemsize))
@@ -128,8 +139,12 @@ def plan_slabs(needs: tuple[Need, ...], itemsize: int, gap: int, limit: int) -> 
     slabs = []
     for region in regions:
         for cell in Grid.of_slabs(extent(region), itemsize, limit):
-            slab = tuple((a + at, b + at) for (a, b), (at, _) in zip(cell, region, strict=True))
-            if copies := list(_copies(needs, slab)):
+            slab = tuple(
+                (start + origin, stop + origin)
+                for (start, stop), (origin, _) in zip(cell, region, strict=True)
+            )
+            copies = list(_copies(needs, slab))
+            if copies:
                 slabs.append(Slab(slab, copies))
     return slabs
 
@@ -137,7 +152,8 @@ def plan_slabs(needs: tuple[Need, ...], itemsize: int, gap: int, limit: int) -> 
 def _copies(needs: Sequence[Need], slab: Region) -> Iterator[tuple[int, View, tuple[Any, ...]]]:
     for number, need in enumerate(needs):
         for cell, box in _cells(need.factors, slab):
-            if (shared := overlap(box, need.box)) is not None:
+            shared = overlap(box, need.box)
+            if shared is not None:
                 view = View(slices(cell, slab), extent(box), slices(shared, box))
                 yield number, view, slices(shared, need.box)
 
@@ -151,20 +167,22 @@ def _cover(need: Need) -> Region:
 def _span(sizes: Shape, box: Sequence[tuple[int, int]]) -> tuple[int, int]:
     first = last = 0
     for size, (start, stop) in zip(sizes, box, strict=True):
-        first, last = first * size + start, last * size + stop - 1
+        first = first * size + start
+        last = last * size + stop - 1
     return first, last + 1
 
 
 def _runs_of_rows(need: Need, skipped: int) -> Iterator[tuple[int, int]]:
     """Yield the runs of rows that hold a need, cut wherever `skipped` rows or more lie between."""
-    sizes, box = need.factors[0], need.box[: len(need.factors[0])]
+    sizes = need.factors[0]
+    box = need.box[: len(need.factors[0])]
     outer = 0
     for axis in range(1, len(sizes)):
         start, stop = _span(sizes[axis:], box[axis:])
         if math.prod(sizes[axis:]) - (stop - start) >= skipped:
             outer = axis
     for corner in itertools.product(*itertools.starmap(range, box[:outer])):
-        yield _span(sizes, [*((n, n + 1) for n in corner), *box[outer:]])
+        yield _span(sizes, [*((index, index + 1) for index in corner), *box[outer:]])
 
 
 def _joined(runs: Sequence[tuple[int, int]], skipped: int) -> list[tuple[int, int]]:

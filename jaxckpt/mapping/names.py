@@ -34,8 +34,10 @@ class NamePattern:
 
     def __init__(self, text: str) -> None:
         keys = parse_path(text) if "\\" in text else filter(None, text.split("/"))
-        self.text, self._keys = text, list(map(str, keys))
-        self.between, self.numbers = [""], list[str | tuple[str, str]]()
+        self.text = text
+        self._keys = list(map(str, keys))
+        self.between = [""]
+        self.numbers: list[str | tuple[str, str]] = []
         try:
             parts = list(string.Formatter().parse(name_of(tuple(self._keys))))
         except ValueError:
@@ -57,7 +59,9 @@ class NamePattern:
             raise EntryError(
                 f"{text} has two numbers with nothing between them to tell them apart."
             )
-        self.placeholders = tuple(dict.fromkeys(n[0] for n in self.numbers if type(n) is tuple))
+        self.placeholders = tuple(
+            dict.fromkeys(number[0] for number in self.numbers if type(number) is tuple)
+        )
 
     def path(self, numbers: Mapping[str, int]) -> KeyPath:
         """Return the path for some numbers. A key that is just a placeholder is an integer."""
@@ -81,14 +85,20 @@ class NameIndex:
 
     def find(self, pattern: NamePattern, placeholders: Sequence[str]) -> dict[Numbers, str]:
         """Return each name that matches, by the values that it gives to some placeholders."""
-        free = [(n, *one) for n, one in enumerate(pattern.numbers) if type(one) is tuple]
+        free = [
+            (position, *number)
+            for position, number in enumerate(pattern.numbers)
+            if type(number) is tuple
+        ]
         found = {}
         for name, digits in self._candidates(pattern):
             values: dict[str, int] = {}
             for position, placeholder, width in free:
-                if len(written := digits[position]) > _LONGEST_NUMBER:
+                written = digits[position]
+                if len(written) > _LONGEST_NUMBER:
                     break
-                if values.setdefault(placeholder, number := int(written)) != number:
+                number = int(written)
+                if values.setdefault(placeholder, number) != number:
                     break
                 if format(number, width) != written:
                     cure = f"{placeholder}:0{len(written)}" if written[0] == "0" else placeholder
@@ -97,16 +107,23 @@ class NameIndex:
                         f"give back. Write {{{cure}}}."
                     )
             else:
-                found[tuple(values[one] for one in placeholders)] = name
+                found[tuple(values[placeholder] for placeholder in placeholders)] = name
         return found
 
     def _candidates(self, pattern: NamePattern) -> list[tuple[str, list[str]]]:
         """Return the names that differ from a pattern only where it has placeholders."""
-        fixed = {n: one for n, one in enumerate(pattern.numbers) if type(one) is str}
-        if (key := (tuple(pattern.between), tuple(fixed))) not in self._by_digits:
+        fixed = {
+            position: number
+            for position, number in enumerate(pattern.numbers)
+            if type(number) is str
+        }
+        key = (tuple(pattern.between), tuple(fixed))
+        if key not in self._by_digits:
             table = self._by_digits[key] = {}
             for name, digits in self._by_form.get(key[0], ()):
-                table.setdefault(tuple(digits[n] for n in fixed), []).append((name, digits))
+                table.setdefault(tuple(digits[position] for position in fixed), []).append(
+                    (name, digits)
+                )
         return self._by_digits[key].get(tuple(fixed.values()), [])
 
     @cached_property
@@ -114,8 +131,10 @@ class NameIndex:
         return [names[0][0] for names in self._by_form.values()]
 
     def closest(self, pattern: NamePattern) -> list[str]:
-        """Return a few names that read like a pattern. Of those that differ by number, one."""
+        """Return a few names that read like a pattern, but no two that differ only by number."""
         name = name_of(pattern.path(dict.fromkeys(pattern.placeholders, 0)))
         words = set(name.split("."))
-        examples = sorted(self._examples, key=lambda one: -len(words.intersection(one.split("."))))
+        examples = sorted(
+            self._examples, key=lambda example: -len(words.intersection(example.split(".")))
+        )
         return difflib.get_close_matches(name, examples[:_MOST_COMPARED], 3, 0.4) or examples[:3]

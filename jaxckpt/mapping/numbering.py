@@ -24,11 +24,14 @@ def stacks_of(
 
     `found` has the names that each part matches, by their paired and then their stacked numbers.
     """
-    # A number in a name may be of any size. Within this many, a range that is too long has a gap.
-    split, most = len(entry.rule.paired), max(map(len, found)) + 4
+    split = len(entry.rule.paired)
+    # A range may be huge, since a number in a name can be of any size. One that is longer than the
+    # list of names shows enough gaps for the message within this many numbers, so it is cut there.
+    most = max(map(len, found)) + 4
     for position, name in enumerate(entry.rule.paired):
         seen = {numbers[position] for names in found for numbers in names}
-        if gaps := [n for n in entry.rule.ranges.get(name, ())[:most] if n not in seen]:
+        gaps = [number for number in entry.rule.ranges.get(name, ())[:most] if number not in seen]
+        if gaps:
             raise EntryError(f"has a gap: nothing matches for {name} = {some(gaps, 3)}.")
     if len(found) == 1 and not entry.rule.reads.own:
         for paired, name in sorted(found[0].items()):
@@ -39,12 +42,15 @@ def stacks_of(
         for numbers in names:
             members[numbers[:split]][part].append(numbers[split:])
     for paired in sorted(members):
-        shapes, stacks = [], []
+        shapes = []
+        stacks = []
         for part, (pattern, names) in enumerate(zip(entry.reads, found, strict=True)):
             ranges = _ranges(entry, part, members[paired])
-            stacks.append(stack := list[str]())
-            for member in itertools.product(*(one[:most] for one in ranges)):
-                if (numbers := (*paired, *member)) not in names:
+            stack: list[str] = []
+            stacks.append(stack)
+            for member in itertools.product(*(span[:most] for span in ranges)):
+                numbers = (*paired, *member)
+                if numbers not in names:
                     raise _gap(entry, pattern, numbers)
                 stack.append(names[numbers])
             shapes.append(tuple(map(len, ranges)))
@@ -60,7 +66,7 @@ def _ranges(entry: TableEntry, part: int, members: Sequence[Sequence[Numbers]]) 
         }
         differs = len(axes) > 1 or (entry.rule.parted and entry.rule.parted.axis in axes.pop())
         alike = [members[part]] if differs else members
-        last = max((numbers[position] for one in alike for numbers in one), default=0)
+        last = max((numbers[position] for stack in alike for numbers in stack), default=0)
         ranges.append(entry.rule.ranges.get(name) or range(last + 1))
     return ranges
 
@@ -69,7 +75,7 @@ def _gap(entry: TableEntry, pattern: NamePattern, numbers: Numbers) -> EntryErro
     lacking = pattern.path(
         dict(zip((*entry.rule.paired, *entry.rule.reads.own), numbers, strict=True))
     )
-    free = [one for one in entry.rule.reads.own if one not in entry.rule.ranges]
+    free = [name for name in entry.rule.reads.own if name not in entry.rule.ranges]
     cure = f" Numbers start at 0, unless given, as in {free[0]}=range(1, 4)." if free else ""
     return EntryError(f"has a gap in its numbers: there is no {label(lacking)}.{cure}")
 
@@ -79,9 +85,18 @@ def unstacked(entry: TableEntry, shape: Shape) -> Iterator[tuple[Numbers, dict[s
     own = entry.rule.writes.own
     if len(shape) < len(own) or not 0 < math.prod(shape[: len(own)]) <= _MOST_UNSTACKED:
         raise EntryError(f"cannot unstack {' '.join(own)} from the shape {shape}.")
-    ranges = [entry.rule.ranges.get(name) or range(n) for name, n in zip(own, shape, strict=False)]
+    ranges = [
+        entry.rule.ranges.get(name) or range(length)
+        for name, length in zip(own, shape, strict=False)
+    ]
     for name, given, length in zip(own, ranges, shape, strict=False):
         if len(given) != length:
             raise EntryError(f"has {name}={given}, for an axis of {length} in the shape {shape}.")
     for index in itertools.product(*map(range, shape[: len(own)])):
-        yield index, {name: given[n] for name, given, n in zip(own, ranges, index, strict=True)}
+        yield (
+            index,
+            {
+                name: given[position]
+                for name, given, position in zip(own, ranges, index, strict=True)
+            },
+        )

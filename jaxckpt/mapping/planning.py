@@ -45,7 +45,8 @@ class Built(NamedTuple):
         own = axes_in(self.output.groups)
         stored = (axes_in(part.groups[self.stacked :]) for part in self.inputs)
         return any(
-            [a for a in own if a in axes] != [a for a in axes if a in own] for axes in stored
+            [axis for axis in own if axis in axes] != [axis for axis in axes if axis in own]
+            for axes in stored
         )
 
 
@@ -105,7 +106,9 @@ class _Planner:
     def __init__(
         self, root: Child, specs: Sequence[ArraySpec], changes: TreeChanges, separator: str | None
     ) -> None:
-        self._root, self._specs, self._changes = root, list(specs), changes
+        self._root = root
+        self._specs = list(specs)
+        self._changes = changes
         self._may_be_missing = changes.allowed("allow_missing", separator)
         self._leaves = trees.leaves_by_name(root)
         self._index = NameIndex(self._leaves)
@@ -139,11 +142,12 @@ class _Planner:
     ) -> dict[Numbers, str]:
         found = self._index.find(name, order)
         for position, placeholder in enumerate(order):
-            if (given := entry.rule.ranges.get(placeholder)) is not None:
+            given = entry.rule.ranges.get(placeholder)
+            if given is not None:
                 found = {
-                    numbers: one for numbers, one in found.items() if numbers[position] in given
+                    numbers: match for numbers, match in found.items() if numbers[position] in given
                 }
-        self._taken.update(path for one in found.values() for path, _ in self._leaves[one])
+        self._taken.update(path for match in found.values() for path, _ in self._leaves[match])
         return found
 
     def _is_allowed_to_miss(self, path: KeyPath) -> bool:
@@ -152,13 +156,16 @@ class _Planner:
     def _hint(self, name: NamePattern) -> str:
         self._hints += 1
         closest = self._index.closest(name) if self._hints <= _MOST_HINTS else []
-        return f"{name.text}." + f" Closest: {some(closest)}." * bool(closest)
+        if not closest:
+            return f"{name.text}."
+        return f"{name.text}. Closest: {some(closest)}."
 
     def _leaf(self, name: str) -> tuple[KeyPath, Value | int]:
-        if len(found := self._leaves[name]) > 1:
-            paths = " and ".join(repr(path) for path, _ in found)
+        leaves = self._leaves[name]
+        if len(leaves) > 1:
+            paths = " and ".join(repr(path) for path, _ in leaves)
             raise EntryError(f"{name} may mean {paths}. Move one of them with rename.")
-        return found[0]
+        return leaves[0]
 
     def _build(
         self,
@@ -168,17 +175,20 @@ class _Planner:
         stacks: list[list[Any]],
     ) -> None:
         specs = [[self._array(path, leaf) for path, leaf in part] for part in stacks]
-        # Most layers are alike.
+        # Most layers have the same shapes, so the axes are solved once for each set of shapes.
         forms = tuple((spec.shape, spec.dtype, spec.kind) for own in specs for spec in own)
-        if (key := (id(entry.rule), *lengths, forms)) not in self._solved:
+        key = (id(entry.rule), *lengths, forms)
+        if key not in self._solved:
             self._solved[key] = self._solve(entry, lengths, stacks, specs)
         inputs, results = self._solved[key]
         arrays = tuple(tuple(leaf for _, leaf in part) for part in stacks)
         for part, own_numbers, spec, output, position in results:
             built = Built(spec, inputs, arrays, len(lengths[0]), output, position, entry.rule.via)
-            # Arrays that are made alike are one, but `via` rounds each to its own dtype.
+            # Two arrays that are built in the same way share one number. That does not hold with
+            # `via`, whose result is rounded to each leaf's own dtype, so there the key is unique.
             same = built[1:] if entry.rule.via is None else len(self._specs)
-            if (number := self._numbers.setdefault(same, len(self._specs))) == len(self._specs):
+            number = self._numbers.setdefault(same, len(self._specs))
+            if number == len(self._specs):
                 self._specs.append(spec)
                 self.built.append(built)
             self._give(entry, entry.writes[part].path(numbers | own_numbers), number)
@@ -191,25 +201,30 @@ class _Planner:
         specs: list[list[ArraySpec]],
     ) -> tuple[tuple[Part, ...], list[_Result]]:
         for part, own in zip(stacks, specs, strict=True):
-            if (odd := next((n for n, s in enumerate(own) if s.shape != own[0].shape), 0)) > 0:
-                both = f"{label(part[0][0])}, {own[0].shape}, with {label(part[odd][0])}"
-                raise EntryError(f"cannot stack {both}, {own[odd].shape}.")
+            for (path, _), spec in zip(part, own, strict=True):
+                if spec.shape != own[0].shape:
+                    both = f"{label(part[0][0])}, {own[0].shape}, with {label(path)}"
+                    raise EntryError(f"cannot stack {both}, {spec.shape}.")
         dtype = self._dtype(entry, {spec.dtype for own in specs for spec in own})
         kind = "numpy" if specs[0][0].kind == "scalar" else specs[0][0].kind
-        shapes = [(*n, *own[0].shape) for n, own in zip(lengths, specs, strict=True)]
-        reads, writes = entry.rule.reads, entry.rule.writes
+        shapes = [(*stack, *own[0].shape) for stack, own in zip(lengths, specs, strict=True)]
+        reads = entry.rule.reads
+        writes = entry.rule.writes
         try:
             inputs, outputs = solve(
                 reads.groups, writes.groups, shapes, entry.rule.sizes, entry.rule.parted
             )
         except EntryError as problem:
-            stack = f" That shape starts with the stack, {' '.join(reads.own)}." * bool(reads.own)
-            raise EntryError(f"{problem}{stack}") from None
+            message = str(problem)
+            if reads.own:
+                message += f" That shape starts with the stack, {' '.join(reads.own)}."
+            raise EntryError(message) from None
         results = []
         for number, output in enumerate(outputs):
             spec = ArraySpec(output.shape[len(writes.own) :], dtype, kind)
             results += [
-                _Result(number, n, spec, output, at) for at, n in unstacked(entry, output.shape)
+                _Result(number, numbers, spec, output, position)
+                for position, numbers in unstacked(entry, output.shape)
             ]
         return inputs, results
 
@@ -220,7 +235,9 @@ class _Planner:
         return self._specs[leaf]
 
     def _dtype(self, entry: TableEntry, dtypes: set[DType]) -> DType:
-        dtypes = {native(named_dtype(one, _FLOAT32) if entry.rule.via else one) for one in dtypes}
+        dtypes = {
+            native(named_dtype(dtype, _FLOAT32) if entry.rule.via else dtype) for dtype in dtypes
+        }
         names = " and ".join(sorted(map(str, dtypes)))
         if entry.rule.via and not all(map(is_numeric, dtypes)):
             raise EntryError(f"via works on numbers, and not on {names}.")
@@ -230,18 +247,22 @@ class _Planner:
             raise EntryError(f"cannot make one array of {names}.")
         if self._changes.dtype is None:
             raise EntryError(f"would make one array of {names}. Say which it is to be, with dtype.")
-        return max(_FLOAT32, *dtypes, key=lambda one: one.itemsize)
+        return max(_FLOAT32, *dtypes, key=lambda dtype: dtype.itemsize)
 
     def _give(self, entry: TableEntry, path: KeyPath, leaf: Value | int) -> None:
         new = _Given(entry.key, path, leaf)
-        if (first := self._given.setdefault(name_of(path), new)) is new:
+        first = self._given.setdefault(name_of(path), new)
+        if first is new:
             return
         if not self._changes.backwards:
             other = "" if first.key == entry.key else f": {first.key} gives it too"
             raise EntryError(f"gives {label(path)} twice{other}.")
         if first.leaf == leaf:
             return
-        forms = [signature(self._specs[n]) if type(n) is int else n for n in (first.leaf, leaf)]
+        forms = [
+            signature(self._specs[side]) if type(side) is int else side
+            for side in (first.leaf, leaf)
+        ]
         if isinstance(first.leaf, Value) or isinstance(leaf, Value):
             raise EntryError(f"gives {label(path)} another value than {first.key} does.")
         if self._specs[first.leaf].shape != self._specs[leaf].shape:
@@ -250,7 +271,9 @@ class _Planner:
 
     def result(self) -> Child:
         """Return the new tree, and note the entries whose leaves have no room in it."""
-        if self._changes.backwards:  # One entry loads a shared Variable, and so one writes it.
+        if self._changes.backwards:
+            # One entry is enough to load a Variable that has several paths, so on the way back
+            # that entry takes all of them.
             self._taken |= trees.with_shared_paths(self._root, self._taken)
         editor = trees.TreeEditor(self._root, self._taken, unbox=self._changes.backwards)
         for name, (key, path, leaf) in self._given.items():
@@ -258,7 +281,9 @@ class _Planner:
             if kept:
                 reason = f"no entry names {label(kept[0])}, which therefore keeps its path"
                 self.problems.append((key, f"gives {label(path)} twice: {reason}."))
-            elif (blocked := editor.put(path, leaf)) is not None:
+                continue
+            blocked = editor.put(path, leaf)
+            if blocked is not None:
                 reason = f"{label(blocked)} would be both a leaf and a node"
                 self.problems.append((key, f"cannot give {label(path)}: {reason}."))
         return editor.result()
@@ -267,7 +292,7 @@ class _Planner:
 def _paths(entry: TableEntry) -> list[KeyPath]:
     """Return the first path that an entry would give under each of its names."""
     first = {
-        one: entry.rule.ranges.get(one, [0])[0]
-        for one in (*entry.rule.paired, *entry.rule.writes.own)
+        name: entry.rule.ranges.get(name, [0])[0]
+        for name in (*entry.rule.paired, *entry.rule.writes.own)
     }
     return [name.path(first) for name in entry.writes]

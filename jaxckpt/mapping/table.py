@@ -50,12 +50,17 @@ class From:
         via: tuple[Via, Via] | None = None,
         **sizes: int | Sequence[int],
     ) -> None:
-        self.names, self.axes, self.via, self.sizes = names, axes, via, sizes
+        self.names = names
+        self.axes = axes
+        self.via = via
+        self.sizes = sizes
 
     def __repr__(self) -> str:
-        given = [repr(one) for one in (self.names, self.axes) if one is not None]
-        named = self.sizes | ({} if self.via is None else {"via": self.via})
-        return f"From({', '.join([*given, *(f'{k}={v!r}' for k, v in named.items())])})"
+        arguments = [repr(value) for value in (self.names, self.axes) if value is not None]
+        arguments += [f"{name}={size!r}" for name, size in self.sizes.items()]
+        if self.via is not None:
+            arguments.append(f"via={self.via!r}")
+        return f"From({', '.join(arguments)})"
 
 
 WeightMapping = Mapping[Any, str | Sequence[str] | From]
@@ -74,7 +79,14 @@ class Side(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """What an entry does, apart from its names."""
+    """What an entry does, apart from its names.
+
+    Attributes:
+        paired: The placeholders that both sides have.
+        ranges: The numbers that the user has given for some placeholders.
+        sizes: The sizes that are known for some axes.
+        parted: The axis on which arrays are joined or split, if there is one.
+    """
 
     reads: Side
     writes: Side
@@ -104,11 +116,15 @@ def parse_table(table: WeightMapping, backwards: bool) -> tuple[list[TableEntry]
     """Return the sound entries of a table, and what is wrong with the others."""
     if not isinstance(table, Mapping):
         raise TypeError(f"mapping takes a dict of {{our_path: their_name}}, not {table!r:.60}.")
-    entries, problems, known = [], [], dict[Hashable, Rule]()
-    # A Mapping may make its values on demand. The list keeps each alive, and so its id its own.
+    entries = []
+    problems = []
+    known: dict[Hashable, Rule] = {}
+    # A Mapping may make its values on demand. `_entry` caches rules by `id`, so the list keeps
+    # every value alive, and no id is used twice.
     items = list(table.items())
     for key, value in items:
-        text = key if isinstance(key, str) else format_path(key if type(key) is tuple else [key])
+        path = key if type(key) is tuple else [key]
+        text = key if isinstance(key, str) else format_path(path)
         try:
             given = value if isinstance(value, From) else From(value)
             entries.append(_entry(text, given, backwards, known))
@@ -125,31 +141,39 @@ def _entry(key: str, value: From, backwards: bool, known: dict[Hashable, Rule]) 
     kind = placeholders, repr(value.axes), repr(value.sizes), id(value.via)
     if kind not in known:
         known[kind] = _rule(theirs, ours, value, backwards)
-    return TableEntry(key, *((ours, theirs) if backwards else (theirs, ours)), known[kind])
+    if backwards:
+        return TableEntry(key, reads=ours, writes=theirs, rule=known[kind])
+    return TableEntry(key, reads=theirs, writes=ours, rule=known[kind])
 
 
 def _rule(theirs: Names, ours: Names, value: From, backwards: bool) -> Rule:
     for names in (theirs, ours):
         if len({frozenset(name.placeholders) for name in names}) > 1:
-            raise EntryError(f"{' and '.join(n.text for n in names)} need the same placeholders.")
-    paired = tuple(one for one in theirs[0].placeholders if one in ours[0].placeholders)
-    stacked, unstacked = (
-        tuple(one for one in names[0].placeholders if one not in paired) for names in (theirs, ours)
-    )
+            raise EntryError(
+                f"{' and '.join(name.text for name in names)} need the same placeholders."
+            )
+    paired = tuple(name for name in theirs[0].placeholders if name in ours[0].placeholders)
+    stacked = tuple(name for name in theirs[0].placeholders if name not in paired)
+    unstacked = tuple(name for name in ours[0].placeholders if name not in paired)
     ranges, sizes, parted = _sizes(value.sizes, max(len(theirs), len(ours)))
-    patterns = _patterns(value.axes, () if stacked and unstacked else stacked or unstacked)
+    # Without a pattern, the stack's placeholders name the leading axes, if one side alone has any.
+    leading = () if stacked and unstacked else stacked + unstacked
+    patterns = _patterns(value.axes, leading)
     sides = [
         _side(theirs, [left for left, _ in patterns], stacked, parted),
         _side(ours, [right for _, right in patterns], unstacked, parted),
     ]
     axes = _common_axes(sides, parted)
-    for name in [*sizes, *([parted.axis] if parted else [])]:
+    sized = list(sizes)
+    if parted:
+        sized.append(parted.axis)
+    for name in sized:
         if name not in axes:
             raise EntryError(f"has a size for {name}, which its axes do not name.")
     for name, given in ranges.items():
         if name not in (*paired, *stacked, *unstacked):
             raise EntryError(f"has {name}={given}, and no placeholder {{{name}}}.")
-        if any(name in s.own and (name,) in s.groups[0] for s in sides):
+        if any(name in side.own and (name,) in side.groups[0] for side in sides):
             sizes[name] = len(given)
     if backwards:
         sides.reverse()
@@ -158,16 +182,21 @@ def _rule(theirs: Names, ours: Names, value: From, backwards: bool) -> Rule:
 
 def _texts(given: Any, complaint: str) -> Sequence[str]:
     texts = [given] if isinstance(given, str) else given
-    if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
+    if not (
+        isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts)
+    ):
         raise EntryError(f"{complaint}, not {given!r:.60}.")
     return texts
 
 
 def _alternatives(key: str) -> list[str]:
     """Return the paths that a key with `{q,k,v}` stands for."""
-    if (found := _ALTERNATIVES.search(key)) is None:
+    match = _ALTERNATIVES.search(key)
+    if match is None:
         return [key]
-    return [key[: found.start()] + one.strip() + key[found.end() :] for one in found[1].split(",")]
+    return [
+        key[: match.start()] + word.strip() + key[match.end() :] for word in match[1].split(",")
+    ]
 
 
 def _sizes(
@@ -178,7 +207,9 @@ def _sizes(
             isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
         )
 
-    ranges, sizes, parted = {}, {}, []
+    ranges = {}
+    sizes = {}
+    parted = []
     for name, value in given.items():
         if isinstance(value, range) and value and min(value[0], value[-1]) >= 0:
             ranges[name] = value
@@ -220,16 +251,17 @@ def _side(
     if len(groups) not in (1, parts):
         raise EntryError(f"has {len(groups)} patterns of axes. Give one, or one for each part.")
     if len(names) == 1 and len(set(groups)) > 1:
-        spellings = " and ".join(f'"{spelled(one)}"' for one in dict.fromkeys(groups))
+        spellings = " and ".join(f'"{spelled(pattern)}"' for pattern in dict.fromkeys(groups))
         raise EntryError(f"{names[0].text} is one array, whose axes are given as {spellings}.")
-    for one in groups:
+    for pattern in groups:
         for position, name in enumerate(own):
-            if name in axes_in(one) and name not in axes_in(one[position : position + 1]):
+            if name in axes_in(pattern) and name not in axes_in(pattern[position : position + 1]):
                 raise EntryError(
-                    f'"{spelled(one)}" must start with "{" ".join(own)}", as the numbers stand in '
+                    f'"{spelled(pattern)}" must start with "{" ".join(own)}", as the numbers '
+                    "stand in "
                     f"{names[0].text}."
                 )
-    return Side(tuple(groups[n % len(groups)] for n in range(len(names))), own)
+    return Side(tuple(groups[part % len(groups)] for part in range(len(names))), own)
 
 
 def _common_axes(sides: Sequence[Side], parted: Parted | None) -> set[str]:
@@ -248,8 +280,8 @@ def _common_axes(sides: Sequence[Side], parted: Parted | None) -> set[str]:
             if lacking:
                 raise EntryError(
                     f'its axes cannot run backwards: "{spelled(groups)}" lacks '
-                    f"{spelled(tuple((one,) for one in sorted(lacking)))}. An axis can be neither "
-                    "dropped nor repeated."
+                    f"{spelled(tuple((axis,) for axis in sorted(lacking)))}. An axis can be "
+                    "neither dropped nor repeated."
                 )
     return axes
 
@@ -259,4 +291,4 @@ def _via(via: Any, backwards: bool) -> Via | None:
         return None
     if not (isinstance(via, tuple | list) and len(via) == 2 and all(map(callable, via))):
         raise EntryError(f"via takes two functions, there and back, not {via!r:.60}.")
-    return via[backwards]
+    return via[1] if backwards else via[0]

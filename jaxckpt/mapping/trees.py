@@ -12,7 +12,7 @@ _CONTAINERS = ("dict", "OrderedDict", "defaultdict", "list", "tuple")
 
 
 def leaves_by_name(root: Child) -> dict[str, list[tuple[KeyPath, Value | int]]]:
-    """Return the leaves that each name may mean. That of a Variable means its array."""
+    """Return the leaves that each name may mean. An NNX Variable's name means its array."""
     found: dict[str, list[tuple[KeyPath, Value | int]]] = {}
     boxed = []
     for path, child in walk(root):
@@ -41,19 +41,32 @@ class _Changed:
     """A node that has lost or gained something. It no longer is an instance of its class."""
 
     def __init__(self, old: Node | None, items: dict[Hashable, "Child | _Changed"]) -> None:
-        self.old, self.items = old if old and old.kind in _CONTAINERS else None, items
+        self.old = old if old and old.kind in _CONTAINERS else None
+        self.items = items
 
     def own_key(self, key: Hashable) -> Hashable:
         """Return the key that is here already and reads the same, if there is one."""
         text = key_text(key)
         spellings = key, text, int(text) if text.isdecimal() and len(text) < 19 else key
-        return next((k for k in spellings if k in self.items and key_text(k) == text), key)
+        return next(
+            (
+                spelling
+                for spelling in spellings
+                if spelling in self.items and key_text(spelling) == text
+            ),
+            key,
+        )
 
     def as_node(self) -> Node:
-        items = {k: c.as_node() if isinstance(c, _Changed) else c for k, c in self.items.items()}
+        items = {
+            key: child.as_node() if isinstance(child, _Changed) else child
+            for key, child in self.items.items()
+        }
         # JAX sorts the keys of a dict, and cannot compare a number with a text.
         if len(set(map(type, items))) > 1 and len(set(map(key_text, items))) == len(items):
-            items = {key_text(key) if type(key) is int else key: one for key, one in items.items()}
+            items = {
+                key_text(key) if type(key) is int else key: child for key, child in items.items()
+            }
         return with_items(self.old, items)
 
 
@@ -68,7 +81,11 @@ class TreeEditor:
                 return children[0]
             if all(new is old for new, old in zip(children, node.children, strict=True)):
                 return node
-            items = {k: c for k, c in zip(node.keys, children, strict=True) if c is not None}
+            items = {
+                key: child
+                for key, child in zip(node.keys, children, strict=True)
+                if child is not None
+            }
             return _Changed(node, items) if items else None
 
         rest = fold(root, lambda leaf: leaf if next(stays) else None, on_node)
@@ -76,16 +93,20 @@ class TreeEditor:
 
     def put(self, path: KeyPath, leaf: Value | int) -> KeyPath | None:
         """Add a leaf, or return the path that is in its way."""
-        parent, keys = self._top, ("", *path)
+        parent = self._top
+        keys = ("", *path)
         for depth, key in enumerate(keys[:-1]):
-            child = parent.items.get(key := key if key in parent.items else parent.own_key(key))
+            if key not in parent.items:
+                key = parent.own_key(key)
+            child = parent.items.get(key)
             if child is None:
                 child = _Changed(None, {})
             elif isinstance(child, Node):
                 child = _Changed(child, dict(zip(child.keys, child.children, strict=True)))
             elif not isinstance(child, _Changed):
                 return path[:depth]
-            parent.items[key], parent = child, child
+            parent.items[key] = child
+            parent = child
         if parent.own_key(keys[-1]) in parent.items:
             return path
         parent.items[keys[-1]] = leaf

@@ -16,7 +16,7 @@ def apply_via(
     via: Via, values: np.ndarray, stored: DType, final: DType, path: KeyPath
 ) -> np.ndarray:
     """Return what `via` makes of part of a leaf, before that is rounded to the `final` dtype."""
-    exact = [one for one in (stored, final) if one.itemsize >= 4]
+    exact = [dtype for dtype in (stored, final) if dtype.itemsize >= 4]
     widened = cast(values, np.result_type(np.float32, *exact))
     if jnp.issubdtype(stored, jnp.integer):
         _require_exact(widened, path)
@@ -48,7 +48,7 @@ def _require_exact(integers: np.ndarray, path: KeyPath) -> None:
 
 
 def _probe(via: Via, values: np.ndarray, result: np.ndarray, path: KeyPath) -> None:
-    """Refuse a function that gives some values another result when it sees them in other company.
+    """Refuse a function that is not elementwise, by calling it again on small parts of the values.
 
     Real values are used, since a function need not be defined for any others.
     """
@@ -60,7 +60,9 @@ def _probe(via: Via, values: np.ndarray, result: np.ndarray, path: KeyPath) -> N
         trials = [(twice, np.repeat(result.reshape(1), 2))]
     else:
         lengths = [max(1, min(_PROBE_LENGTH, length // 2)) for length in values.shape]
-        corners = tuple(slice(n) for n in lengths), tuple(slice(-n, None) for n in lengths)
+        first_corner = tuple(slice(length) for length in lengths)
+        last_corner = tuple(slice(-length, None) for length in lengths)
+        corners = first_corner, last_corner
         trials = [(values[corner], result[corner]) for corner in corners]
     for part, expected in trials:
         try:
@@ -75,10 +77,11 @@ def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:
     """Compare loosely: a library may round an element by where it lies in a vector."""
     if found.tobytes() == expected.tobytes():
         return True
-    pair = found.astype(np.complex128), expected.astype(np.complex128)
+    found = found.astype(np.complex128)
+    expected = expected.astype(np.complex128)
     with np.errstate(all="ignore"):
-        largest = np.abs(pair[1][np.isfinite(pair[1])]).max(initial=0)
-        return np.allclose(*pair, rtol=1e-4, atol=1e-4 * largest, equal_nan=True)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        return np.allclose(found, expected, rtol=1e-4, atol=1e-4 * largest, equal_nan=True)
 
 
 def _not_elementwise(path: KeyPath, finding: str) -> MismatchError:
