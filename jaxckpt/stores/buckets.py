@@ -35,7 +35,8 @@ class Retrier:
 
     def repeat(self, operation: Callable[[], T]) -> T:
         """Run an operation until it has an answer, or `RETRY_SECONDS` have passed."""
-        started, pause = time.monotonic(), 0.1
+        started = time.monotonic()
+        pause = 0.1
         while True:
             try:
                 return operation()
@@ -70,16 +71,21 @@ class Bucket:
         self, url: str, open_clients: Callable[..., list[Any]], settings: Settings | None = None
     ) -> None:
         """`open_clients` returns the client, and then the uploaders from brief to patient."""
-        self.url, self._open_clients = url, open_clients
+        self.url = url
+        self._open_clients = open_clients
         self._use(settings)
         self._retrier = Retrier()
-        self.uploads, self.downloads = Window(128 << 20, 512 << 20), Window(128 << 20, 192 << 20)
+        self.uploads = Window(128 << 20, 512 << 20)
+        self.downloads = Window(128 << 20, 192 << 20)
         self.needs_rmdir: bool | None = None
 
     def _use(self, settings: Settings | None) -> None:
-        clients = self._open_clients(**settings.for_obstore()) if settings else self._open_clients()
+        arguments = settings.for_obstore() if settings else {}
+        clients = self._open_clients(**arguments)
         self.settings = settings or Settings(self.url)
-        self.client, self.brief_uploader, self.uploader = clients[0], clients[1], clients[-1]
+        self.client = clients[0]
+        self.brief_uploader = clients[1]
+        self.uploader = clients[-1]
 
     def once(self, key: str, operation: Callable[[], T]) -> T:
         """Run an operation of obstore, and raise its failure as an `OSError` with the key's URL."""

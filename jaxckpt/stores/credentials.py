@@ -39,7 +39,8 @@ class FromVendor(NamedTuple):
 def from_vendor(url: str) -> FromVendor:
     """Return the settings of a bucket that obstore cannot read itself, if there are any."""
     try:
-        if _is_left_to_vendor(scheme := url[:2]):
+        scheme = url[:2]
+        if _is_left_to_vendor(scheme):
             return _from_boto(url) if scheme == "s3" else _from_google(url)
     except UnsupportedError:
         raise
@@ -64,7 +65,8 @@ def _is_left_to_vendor(scheme: str) -> bool:
 
 
 def _has_aws_files() -> bool:
-    return any(os.path.exists(os.path.expanduser(os.getenv(*one))) for one in _AWS_FILES.items())
+    paths = (os.getenv(variable, default) for variable, default in _AWS_FILES.items())
+    return any(os.path.exists(os.path.expanduser(path)) for path in paths)
 
 
 def _from_boto(url: str) -> FromVendor:
@@ -86,7 +88,8 @@ def _from_boto(url: str) -> FromVendor:
         endpoint=services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url", ""),
         ca_bundle=config.get("ca_bundle", ""),
     )
-    if (keys := session.get_credentials()) is None:
+    keys = session.get_credentials()
+    if keys is None:
         return found
     # botocore renews a token only in its last 15 minutes.
     provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
@@ -94,7 +97,8 @@ def _from_boto(url: str) -> FromVendor:
 
 
 def _from_google(url: str) -> FromVendor:
-    file, kind = Path(os.getenv("GOOGLE_APPLICATION_CREDENTIALS", _GCLOUD_FILE)).expanduser(), None
+    file = Path(os.getenv("GOOGLE_APPLICATION_CREDENTIALS", _GCLOUD_FILE)).expanduser()
+    kind = None
     with contextlib.suppress(OSError, ValueError, AttributeError):  # Then obstore names the fault.
         kind = json.loads(file.read_bytes()).get("type")
     if kind in (None, "service_account", "authorized_user"):

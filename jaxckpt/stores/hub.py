@@ -1,6 +1,7 @@
 """A repository on Hugging Face's hub, through huggingface_hub, its cache and its token.
 
-A file's first looks are ranges. Once its arrays are wanted, it is downloaded into the cache.
+The headers of a large file are read by range. Once its arrays are wanted, it is downloaded into
+the cache.
 """
 
 import contextlib
@@ -30,11 +31,13 @@ class _Repository:
     """One commit of a repository.
 
     Attributes:
-        is_unlisted: Whether its listing was asked for in vain.
+        is_unlisted: Whether the hub could not list its files, so that only the cache is known.
     """
 
     def __init__(self, hub: Any, uri: Any, location: str) -> None:
-        self._hub, self._revision, self.location = hub, uri.revision, location
+        self._hub = hub
+        self._revision = uri.revision
+        self.location = location
         self._which = {"repo_id": uri.id, "repo_type": uri.type}
         self.is_unlisted = self._is_listing_recorded = False
 
@@ -51,7 +54,7 @@ class _Repository:
         with contextlib.suppress(self._hub.errors.CachedRepoTreeNotFoundError):
             recorded = self._hub.get_cached_repo_tree(**at)
             self._is_listing_recorded = True
-            return {one.path: one.size for one in recorded}
+            return {file.path: file.size for file in recorded}
         try:
             with self._translating(self.location):
                 listed = self._hub.list_repo_tree(**at, recursive=True)
@@ -70,7 +73,8 @@ class _Repository:
             entry = Entry(size, 0.0)
             while path:
                 path, name = posixpath.split(path)
-                found.setdefault(path, {})[name], entry = entry, Entry(0, 0.0, True)
+                found.setdefault(path, {})[name] = entry
+                entry = Entry(0, 0.0, True)
         return found
 
     def entries(self, path: str) -> dict[str, Entry]:
@@ -83,7 +87,8 @@ class _Repository:
         """Return a file's size, or None if it is certain that the commit has no such file."""
         if self._sizes is not None:
             return self._sizes.get(path)
-        if path and (file := self.cached(path)) is not None:
+        file = self.cached(path) if path else None
+        if file is not None:
             return os.path.getsize(file)
         if any(self.cached(str(above)) for above in PurePosixPath(path).parents[:-1]):
             return None  # Nothing lies under a file.
@@ -92,9 +97,11 @@ class _Repository:
     def _unknown(self, path: str) -> OSError:
         """Return the error for a path that only the listing could tell of.
 
-        The cache may hold any part of a commit. Its newest step, or its only model, proves nothing.
+        The cache may hold any part of a commit. So what looks like the newest step there, or the
+        only model, may not be, and the cache cannot stand in for the listing.
         """
-        snapshot, held = self._cached_snapshot(), list[str]()
+        snapshot = self._cached_snapshot()
+        held: list[str] = []
         if snapshot is not None:
             files = (file for file in snapshot.rglob("*") if file.is_file())
             held = sorted(file.relative_to(snapshot).as_posix() for file in files)
@@ -109,7 +116,11 @@ class _Repository:
         with contextlib.suppress(self._hub.errors.CacheNotFound):
             for repository in self._hub.scan_cache_dir(self._hub.constants.HF_HUB_CACHE).repos:
                 if (repository.repo_id, repository.repo_type) == tuple(self._which.values()):
-                    found = (r for r in repository.revisions if r.commit_hash == self.commit)
+                    found = (
+                        revision
+                        for revision in repository.revisions
+                        if revision.commit_hash == self.commit
+                    )
                     return next((revision.snapshot_path for revision in found), None)
         return None
 
@@ -130,7 +141,7 @@ class _Repository:
 
     def _download_all(self, paths: Sequence[str]) -> None:
         class TerminalBar(self._hub.utils.tqdm):  # type: ignore[misc, name-defined]
-            """The hub's own bar for the number of files is drawn into a log file too."""
+            """A bar that shows only on a terminal. The hub's own is drawn into a log file too."""
 
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{"disable": None, **options})
@@ -144,8 +155,9 @@ class _Repository:
         """Return where a folder is in the cache, once all its files are."""
         if self._sizes is None:
             raise self._unknown(path)
-        paths = [one for one in self._sizes if one.startswith(f"{path}/" if path else "")]
-        if absent := [one for one in paths if not self.cached(one)]:
+        paths = [file for file in self._sizes if file.startswith(f"{path}/" if path else "")]
+        absent = [file for file in paths if not self.cached(file)]
+        if absent:
             with self._translating(f"{self.location}/{path}"):
                 self._download_all(absent)
         return os.path.join(self.download(paths[0])[: -len(paths[0])], path)
@@ -184,9 +196,12 @@ class _Repository:
             raise _undelivered(location) from None
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            raise _denied(location) if status in (401, 403) else failure(status, location) from None
+            if status in (401, 403):
+                raise _denied(location) from None
+            raise failure(status, location) from None
         except (*away, errors.RevisionResolutionError) as error:
-            if (insecure := tls_failure_behind(error, "SSL_CERT_FILE", location)) is not None:
+            insecure = tls_failure_behind(error, "SSL_CERT_FILE", location)
+            if insecure is not None:
                 raise insecure from None
             reason = "The hub is out of reach, or offline mode is on, and this is not in the cache"
             raise ConnectionError(errno.EHOSTUNREACH, reason, location) from None
@@ -236,7 +251,8 @@ class HubStore(ReadOnlyStore):
     read_size = 4 << 20
 
     def __init__(self, repository: _Repository, path: str) -> None:
-        self._repository, self._path = repository, path
+        self._repository = repository
+        self._path = path
         self.location = f"{repository.location}/{path}".rstrip("/")
 
     @classmethod
@@ -252,8 +268,10 @@ class HubStore(ReadOnlyStore):
                 f"{url} needs huggingface_hub, which the extra `hub` brings: pip install "
                 "'huggingface_hub>=2.8'"
             ) from None
+        url = url.rstrip("/")
         try:
-            if (uri := parse_hf_uri(url := url.rstrip("/"))).is_bucket:
+            uri = parse_hf_uri(url)
+            if uri.is_bucket:
                 raise ValueError
         except ValueError:
             raise UnsupportedError(
@@ -293,7 +311,8 @@ class HubStore(ReadOnlyStore):
 
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
         file = self.child(name)
-        if (size := self._repository.size(file._path)) is None:
+        size = self._repository.size(file._path)
+        if size is None:
             raise FileNotFoundError(errno.ENOENT, "No such file in the repository", file.location)
         return _HubReader(self, name, file, size, in_bulk)
 
@@ -306,8 +325,11 @@ class _HubReader(FileReader):
         self, folder: HubStore, name: str, file: HubStore, size: int, in_bulk: bool
     ) -> None:
         super().__init__(folder, name)
-        self._folder, self._repository, self._path = folder, file._repository, file._path
-        self._size, self._lock = size, threading.Lock()
+        self._folder = folder
+        self._repository = file._repository
+        self._path = file._path
+        self._size = size
+        self._lock = threading.Lock()
         self._downloads = in_bulk or size <= _SMALL or bool(self._repository.cached(self._path))
         self._local: FileReader | None = None
 

@@ -10,7 +10,8 @@ class Folder:
     """A store with its listing. A file, or nothing, is a folder with no entries."""
 
     def __init__(self, store: Store, entries: dict[str, Entry] | None = None) -> None:
-        self.store, self._children = store, dict[str, Folder]()
+        self.store = store
+        self._children: dict[str, Folder] = {}
         if entries is not None:
             self.entries = entries
 
@@ -43,7 +44,8 @@ class Folder:
 
     def has_file(self, name: str) -> bool:
         """Tell whether a regular file is there. One that cannot be looked at raises its error."""
-        if (entry := self.entries.get(name)) is None:
+        entry = self.entries.get(name)
+        if entry is None:
             return False
         if entry.error is not None and entry.error.errno != errno.ENXIO:
             raise entry.error

@@ -48,7 +48,8 @@ class RemoteStore(Store):
     read_size = REQUEST
 
     def __init__(self, bucket: Bucket, prefix: str) -> None:
-        self._bucket, self._prefix = bucket, prefix
+        self._bucket = bucket
+        self._prefix = prefix
         self.location = f"{bucket.url}/{prefix}".rstrip("/")
         self._has_deleted = False
 
@@ -103,8 +104,10 @@ class RemoteStore(Store):
             pages = self._bucket.client.list(self._prefix, chunk_size=1000)
             return [*itertools.islice(itertools.chain.from_iterable(pages), _LISTED_AHEAD)]
 
-        items, start = self._bucket.call(self._prefix, request), len(self._key(""))
-        paths, found = [item["path"][start:] for item in items], dict[str, dict[str, Entry]]()
+        items = self._bucket.call(self._prefix, request)
+        start = len(self._key(""))
+        paths = [item["path"][start:] for item in items]
+        found: dict[str, dict[str, Entry]] = {}
         for path, item in zip(paths, items, strict=True):
             folder, *below = path.split("/", 2)
             if len(below) == 1:
@@ -114,6 +117,8 @@ class RemoteStore(Store):
                 found.setdefault(folder, {})[below[0]] = Entry(0, 0.0, True)
         if len(paths) < _LISTED_AHEAD:
             return {name: {} for name in known} | found
+        # The listing was cut short, so its last folder may be incomplete. If it is not in order,
+        # any folder may be.
         found.pop(paths[-1].partition("/")[0], None)
         return found if paths == sorted(paths) else {}
 
@@ -133,7 +138,8 @@ class RemoteStore(Store):
                 with self._bucket.downloads.hold(nbytes):
                     return self._bucket.once(key, lambda: request(self._bucket.client, key))
             except FileNotFoundError as error:
-                if (entry := self._list().get(name)) is None or entry.is_folder:
+                entry = self._list().get(name)
+                if entry is None or entry.is_folder:
                     raise
                 reason = "The server lists the object, but does not deliver it"
                 raise ConnectionError(errno.EAGAIN, reason, error.filename) from None
@@ -172,9 +178,10 @@ class RemoteStore(Store):
     def replace(self, name: str, *, overwrite: bool = True, size: int = 0) -> Iterator[IO[bytes]]:
         # An upload in parts cannot be made conditional, so the name is looked at around it.
         def etag() -> str | None:
-            if (found := self._head(self._key(name))) is not None and not overwrite:
+            found = self._head(self._key(name))
+            if found is not None and not overwrite:
                 raise already_there(self.child(name))
-            return found and found["e_tag"]
+            return None if found is None else found["e_tag"]
 
         upload = Upload(self._bucket, self._key(name), size, is_stream=True, replaces=etag())
         with contextlib.closing(upload):
@@ -192,7 +199,8 @@ class RemoteStore(Store):
     def link(self, other: Store, name: str, new_name: str) -> bool:
         if not isinstance(other, RemoteStore) or other._bucket is not self._bucket:
             return False
-        old, new = other._key(name), self._key(new_name)
+        old = other._key(name)
+        new = self._key(new_name)
         try:
             self._bucket.call(new, lambda: self._bucket.client.copy(old, new))
         except (ConnectionError, TimeoutError):
@@ -200,7 +208,8 @@ class RemoteStore(Store):
         except OSError:
             return False
         # Azure may return while it is still copying.
-        copy, original = self._head(new), self._head(old)
+        copy = self._head(new)
+        original = self._head(old)
         return bool(copy and original and copy["size"] == original["size"])
 
     def publish(self, name: str, data: bytes, *, replace: Replace, scratch: str) -> None:
@@ -213,10 +222,12 @@ class RemoteStore(Store):
         overtaken = FileExistsError(errno.EEXIST, "Another writer was first", f"{self}/{name}")
         if not replace(found is not None):
             raise overtaken
-        # GCS compares the version, and the others the ETag.
-        mode = (
-            "create" if found is None else {k: found[k] for k in ("e_tag", "version") if found[k]}
-        )
+        mode: str | dict[str, Any]
+        if found is None:
+            mode = "create"
+        else:
+            # GCS compares the version, and the others the ETag.
+            mode = {field: found[field] for field in ("e_tag", "version") if found[field]}
         try:
             self._put(name, data, mode, before)
         except FileNotFoundError:
@@ -228,7 +239,8 @@ class RemoteStore(Store):
 
     def _put(self, name: str, data: bytes, mode: Any, before: str | None) -> None:
         """Store a small object in one request. `before` is the ETag that its key has now."""
-        bucket, key = self._bucket, self._key(name)
+        bucket = self._bucket
+        key = self._key(name)
         unanswered: list[OSError] = []
 
         def attempt() -> bool:
@@ -261,7 +273,8 @@ class RemoteStore(Store):
 
     def delete(self, names: Iterable[str]) -> None:
         keys = [self._key(name) for name in names]
-        self._has_deleted |= bool(keys)
+        if keys:
+            self._has_deleted = True
         # GCS has no batches, so obstore would delete ten at a time, and stop at the first failure.
         if len(keys) > 1 and not self.location.startswith("gs:"):
             try:
@@ -278,7 +291,11 @@ class RemoteStore(Store):
             self._bucket.call(key, lambda: self._bucket.client.delete(key))
 
     def remove_if_empty(self) -> None:
-        """Remove the folder in a bucket that has real ones. In others this soon costs nothing."""
+        """Remove the folder, in a bucket that has real folders.
+
+        The first call after a deletion learns whether the bucket has them. If it has none, later
+        calls make no request.
+        """
         bucket = self._bucket
         # Only a folder that has just lost its objects can show which kind of bucket this is.
         may_stay = self._has_deleted if bucket.needs_rmdir is None else bucket.needs_rmdir
@@ -312,7 +329,9 @@ def _version(about: Any) -> str:
 class _Download(FileReader):
     def __init__(self, store: RemoteStore, name: str) -> None:
         super().__init__(store, name)
-        self._store, self._first = store, dict[str, str | None]()
+        self._store = store
+        # The version that was seen first. `setdefault` is atomic, so the threads need no lock.
+        self._first: dict[str, str | None] = {}
 
     @functools.cached_property
     def size(self) -> int:

@@ -6,7 +6,10 @@ from jaxckpt.stores.base import FileReader, Range
 
 
 class Section(FileReader):
-    """Some bytes that `fill` reads. It has the name of the whole, which it leaves open."""
+    """The bytes from `start` to `stop` of a file, which stays open when the section is closed.
+
+    It has that file's name. If `fill` is given, the bytes are read through it, and not the file.
+    """
 
     def __init__(
         self,
@@ -16,7 +19,9 @@ class Section(FileReader):
         fill: Callable[[Sequence[Range]], None] | None = None,
     ) -> None:
         super().__init__(whole.folder, whole.name)
-        self._fill, self._start, self._size = fill or whole.read, start, stop - start
+        self._fill = fill or whole.read
+        self._start = start
+        self._size = stop - start
 
     @property
     def size(self) -> int:

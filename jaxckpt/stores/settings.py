@@ -109,7 +109,8 @@ class Settings:
             found = Path(self.ca_bundle).read_bytes()
             reason = "holds no certificate in PEM format"
         except OSError as error:
-            found, reason = b"", f"cannot be read ({error.strerror})"
+            found = b""
+            reason = f"cannot be read ({error.strerror})"
         if b"-----BEGIN CERTIFICATE-----" not in found:
             raise UnsupportedError(
                 f"{self.url} is to trust {self.ca_bundle}, which {reason}. Correct "
@@ -156,6 +157,7 @@ class Settings:
             arguments["verify"] = False
         elif self.ca_bundle:
             arguments["verify"] = self.ca_bundle
-        if proxy := self.first_of("AWS_PROXY_URL"):
+        proxy = self.first_of("AWS_PROXY_URL")
+        if proxy:
             arguments["proxies"] = {"http": proxy, "https": proxy}
         return arguments

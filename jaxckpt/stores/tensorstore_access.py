@@ -147,13 +147,17 @@ def _gcs(settings: Settings, path: str, read_only: bool) -> dict[str, Any]:
 
 def _service_account(settings: Settings) -> dict[str, Any]:
     """Return the account that obstore was given. It has already refused a malformed one."""
-    if file := settings.first_of(*_GOOGLE_ACCOUNT_FILES):
+    file = settings.first_of(*_GOOGLE_ACCOUNT_FILES)
+    if file:
         return json.loads(Path(file).read_bytes())
     return json.loads(settings.first_of("GOOGLE_SERVICE_ACCOUNT_KEY") or "{}")
 
 
 def _check_google_identity(settings: Settings) -> None:
-    """TensorStore knows the application's default credentials, and the machine's own identity."""
+    """Refuse an identity that TensorStore cannot use.
+
+    It knows only the application's default credentials, and the machine's own identity.
+    """
     cure = "Unset it, and name a service account's key file in GOOGLE_APPLICATION_CREDENTIALS"
     for name in ("GOOGLE_SKIP_SIGNATURE", "GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"):
         if settings.is_on(name):
@@ -201,16 +205,18 @@ def _remove(file: str, owner: int) -> None:
 
 
 def failure(error: ValueError, location: object) -> OSError | None:
-    """Return a failure of the disk, the network or the rights, which TensorStore calls a value's.
+    """Return the `OSError` for a `ValueError` of TensorStore's about the disk, network or rights.
 
     None means that the fault is in what is stored. TensorStore's text may quote a signed request,
     so none of it is passed on.
     """
-    text, where = str(error), str(location)
+    text = str(error)
+    where = str(location)
     status = text.partition(":")[0]
     if status == "NOT_FOUND":
         return None
-    if code := re.search(r"\[os_error_code='(\d+)'\]", text):
+    code = re.search(r"\[os_error_code='(\d+)'\]", text)
+    if code:
         return OSError(int(code[1]), os.strerror(int(code[1])), where)
     if "://" not in where:
         return None

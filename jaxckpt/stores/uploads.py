@@ -15,7 +15,7 @@ from jaxckpt.stores.buckets import RETRY_SECONDS, Bucket
 from jaxckpt.stores.failures import may_pass
 
 PART = 5 << 20
-"""The smallest that S3 takes."""
+"""The smallest part of an upload that S3 takes."""
 _STREAM_PART = 8 << 20
 _PLANNED_PARTS = 9000
 """An object may have 10,000 parts, and its size is only an estimate."""
@@ -45,8 +45,11 @@ class Upload(FileWriter):
         is_stream: bool = False,
         replaces: str | None = None,
     ) -> None:
-        self._bucket, self._key, self._size = bucket, key, 0
-        self._replaces, self._ended = replaces, False
+        self._bucket = bucket
+        self._key = key
+        self._size = 0
+        self._replaces = replaces
+        self._ended = False
         self._part = max(_STREAM_PART if is_stream else PART, math.ceil(size / _PLANNED_PARTS))
         in_flight = min(bucket.uploads.size, _STREAM_BYTES) if is_stream else size
         self._at_once = max(2, 1 + in_flight // self._part)
@@ -74,10 +77,14 @@ class Upload(FileWriter):
     def end(self) -> None:
         if not self._ended:
             self._send(self._join)
-        self._ended, self._kept = True, None
+        self._ended = True
+        self._kept = None
 
     def _join(self) -> None:
-        bucket, key, found = self._bucket, self._key, None
+        """Have the server join the parts into the object."""
+        bucket = self._bucket
+        key = self._key
+        found = None
         try:
             bucket.once(key, self._writer.close)
         except FileNotFoundError:
@@ -136,7 +143,8 @@ class Upload(FileWriter):
         self._abort()
 
     def _abort(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         # Leaving as if by an exception is obstore's only way to abort, which frees the parts.
         if writer is not None:
             with contextlib.suppress(Exception):

@@ -47,7 +47,9 @@ class Site:
         import requests
 
         self.may_change = may_change
-        self._session, self._retrier, self._query = requests.Session(), Retrier(), query
+        self._session = requests.Session()
+        self._retrier = Retrier()
+        self._query = query
         self._session.headers.update({**(headers or {}), "Accept-Encoding": "identity"})
         self._files: dict[str, Resource] = {}
         weakref.finalize(self, self._session.close)
@@ -67,7 +69,8 @@ class Site:
         """Yield the answer to a request for a range. Any failure is an `OSError`."""
         from requests import exceptions
 
-        shown, wanted = without_secrets(url), {"Range": f"bytes={start}-{stop - 1}"}
+        shown = without_secrets(url)
+        wanted = {"Range": f"bytes={start}-{stop - 1}"}
         whole = f"{url}?{self._query}" if self._query else url
         try:
             with self._session.get(whole, headers=wanted, stream=True, timeout=_TIMEOUTS) as answer:
@@ -75,8 +78,10 @@ class Site:
                 if answer.status_code not in (200, 206, 416):
                     raise failure(answer.status_code, shown)
                 yield answer
-        except exceptions.RequestException as error:  # Its text holds the query.
-            if (insecure := tls_failure_behind(error, "REQUESTS_CA_BUNDLE", shown)) is not None:
+        except exceptions.RequestException as error:
+            # Its text holds the URL's query, which may be a secret, so it is not passed on.
+            insecure = tls_failure_behind(error, "REQUESTS_CA_BUNDLE", shown)
+            if insecure is not None:
                 raise insecure from None
             reason = f"The request failed ({type(error).__name__}). Check the URL and the network"
             if isinstance(error, ValueError | exceptions.TooManyRedirects):
@@ -104,24 +109,32 @@ class Resource:
     """
 
     def __init__(self, site: Site, url: str) -> None:
-        self._site, self._url, self.has_changed = site, url, False
+        self._site = site
+        self._url = url
+        self.has_changed = False
         self._copy: IO[bytes] | None = None
         self._lock = threading.Lock()
-        # The name of one of our data files is never used again.
+        # The name of one of our data files is never used again, so such a file cannot change.
         self._may_change = site.may_change and names.save_of(url.rpartition("/")[2]) is None
         with site.request(url, 0, _FIRST_BYTES) as answer:
             self._version = _version(answer)
             self.is_page = "text/html" in answer.headers.get("Content-Type", "")
-            if (span := _span(answer)) is not None:
-                self.size, self._first = span[1], answer.content[: span[1]]
+            span = _span(answer)
+            if span is not None:
+                self.size = span[1]
+                self._first = answer.content[: span[1]]
             elif answer.status_code == 206:
                 raise OSError(errno.EIO, "The server does not tell its size", without_secrets(url))
             elif answer.status_code == 416:
-                self.size, self._first = 0, b""
+                self.size = 0
+                self._first = b""
             else:
-                self._copy, self._first = self._download(answer), b""
+                self._copy = self._download(answer)
+                self._first = b""
                 self.size = self._copy.tell()
-        self.is_page &= self.read(0, min(self.size, 256)).tobytes().lstrip()[:1] in (b"<", b"\xef")
+        start = self.read(0, min(self.size, 256)).tobytes()
+        # Some servers call every file HTML, so the content must begin as a page too.
+        self.is_page &= start.lstrip()[:1] in (b"<", b"\xef")
 
     def _download(self, answer: Any) -> IO[bytes]:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
@@ -193,8 +206,10 @@ def _versions(answer: Any) -> tuple[str | None, str | None]:
 
 def _span(answer: Any) -> tuple[int, int] | None:
     """Return where an answer's range starts, and the size of the whole file."""
-    found = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
-    return (int(found[1] or 0), int(found[2])) if found and answer.status_code != 200 else None
+    match = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
+    if match is None or answer.status_code == 200:
+        return None
+    return int(match[1] or 0), int(match[2])
 
 
 class WebStore(ReadOnlyStore):
@@ -205,7 +220,9 @@ class WebStore(ReadOnlyStore):
     read_size = 8 << 20
 
     def __init__(self, site: Site, url: str) -> None:
-        self._site, self._url, self.location = site, url, without_secrets(url)
+        self._site = site
+        self._url = url
+        self.location = without_secrets(url)
 
     @classmethod
     def from_url(cls, url: str) -> "WebStore":
@@ -245,7 +262,8 @@ class WebStore(ReadOnlyStore):
                 return Entry(self.child(name).resource().size, 0.0)
             return None
 
-        found = zip(wanted := list(names), run_all(look, wanted, _READERS), strict=True)
+        wanted = list(names)
+        found = zip(wanted, run_all(look, wanted, _READERS), strict=True)
         return {name: entry for name, entry in found if entry is not None}
 
     def get(self, name: str) -> bytes:
@@ -255,22 +273,28 @@ class WebStore(ReadOnlyStore):
         is_file = False
         with contextlib.suppress(FileNotFoundError, PermissionError):
             is_file = not isinstance(self, _Above) and not self.resource().is_page
+        if is_file:
+            raise absent
         try:
             # A manifest is read again to learn whether it has been replaced.
-            if is_file or (found := self.child(name).resource(anew=True)).is_page:
+            resource = self.child(name).resource(anew=True)
+            if resource.is_page:
                 raise absent
         except PermissionError:
             with contextlib.suppress(FileNotFoundError):
                 self.resource()  # If this URL is refused too, it is the one to name.
             raise
-        return found.read(0, found.size).tobytes()
+        return resource.read(0, resource.size).tobytes()
 
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
         return WebReader(self, name, self.child(name).resource())
 
 
 class _Above(WebStore):
-    """The folder of a URL that the user typed. A signature holds only for that very spelling."""
+    """The folder above a URL that the user typed.
+
+    Its child of that name is the typed URL itself, as a signature holds only for that spelling.
+    """
 
     def __init__(self, site: Site, url: str, typed: WebStore) -> None:
         super().__init__(site, url)
