@@ -19,7 +19,8 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
     every = [one for path, sweep in zip(paths, found, strict=True) for one in sweep.runs or [path]]
     if len(paths) == 1 and every == list(paths):
         return None
-    if others := [other for sweep in found if sweep.runs for other in sweep.others]:
+    others = [other for sweep in found if sweep.runs for other in sweep.others]
+    if others:
         show_warning(f"Not a run, and so left out: {some(others)}.")
     by_metric: Comparison = {}
     without = []

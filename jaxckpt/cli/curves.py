@@ -37,7 +37,8 @@ _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
 
 def read(path: str, select: Sequence[str] | None) -> dict[str, Curve]:
     """Return the curves that `select` names, or all."""
-    if not (curves := every_curve(path)):
+    curves = every_curve(path)
+    if not curves:
         raise none_in(without_secrets(path))
     return selected(curves, select)
 
@@ -63,17 +64,21 @@ def selected(curves: dict[str, T], select: Sequence[str] | None) -> dict[str, T]
     """Return what some patterns name, or else all."""
     if not select:
         return curves
-    selection, paths = Selection(list(select)), {name: tuple(name.split("/")) for name in curves}
+    selection = Selection(list(select))
+    paths = {name: tuple(name.split("/")) for name in curves}
     check_patterns(selection, list(paths.values()))
-    if not (chosen := {name: curves[name] for name in curves if paths[name] in selection}):
+    chosen = {name: curves[name] for name in curves if paths[name] in selection}
+    if not chosen:
         raise MismatchError("select leaves no curve: its ! patterns drop them all.")
     return chosen
 
 
 def _of_run(path: str, heading: str) -> dict[str, Curve] | None:
-    if (state := whole_run(path)) is None:
+    state = whole_run(path)
+    if state is None:
         return None
-    journal, steps = state.journal, state.entries()
+    journal = state.journal
+    steps = state.entries()
     has_metrics = any(step.kind is Kind.OWN or step.metrics for step in steps)
     if not (has_metrics or journal.files or journal.damaged):
         return None

@@ -17,7 +17,11 @@ from jaxckpt.text import argument, printable, scrubbed, without_secrets
 
 P = ParamSpec("P")
 
-DIFFERENT, FAILED, DAMAGED, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
+DIFFERENT = 1
+FAILED = 2
+DAMAGED = 3
+INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 class FailedError(Exception):
@@ -64,7 +68,8 @@ def _import_jax() -> None:
 def report(error: BaseException, typed: Sequence[str] = ()) -> int:
     """Print what went wrong with the arguments that were `typed`, and return the exit status."""
     if isinstance(error, _UsageError):
-        error.show(usage := io.StringIO())
+        usage = io.StringIO()
+        error.show(usage)
         _complain(usage.getvalue().rstrip("\n"), typed, prefix="")
         return error.exit_code
     if sys.flags.dev_mode:

@@ -76,7 +76,8 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
         say(*body, *map(printable, _footer(listing)))
         if listing.source.facts.step_name and (run := run_state(open_store(path), Reach.ALL)):
             numbers = {one.name: one.number for one in run.entries() if one.is_readable}
-            if (step := numbers.get(listing.source.facts.step_name)) is not None:
+            step = numbers.get(listing.source.facts.step_name)
+            if step is not None:
                 say(f"This is step {step}, the newest of {len(numbers):,} in the folder.")
 
 
@@ -85,7 +86,8 @@ def _as_table(listing: _Listing) -> str:
         lines = list(rows.whole_paths(listing.leaves))
     else:
         lines = list(rows.indented(listing.leaves, listing.source.facts.separator))
-    leaves, sums = [row.leaf for row in lines], [totals(row.members) for row in lines]
+    leaves = [row.leaf for row in lines]
+    sums = [totals(row.members) for row in lines]
     paths = Column("leaf", [row.text for row in lines])
     # Nothing stands to the right of a Python value, so a long one may run on.
     widest = max([len("holds"), *(len(leaf.text) for leaf in listing.leaves if leaf.spec)])
@@ -112,14 +114,16 @@ def _as_table(listing: _Listing) -> str:
 
 def _footer(listing: _Listing) -> Iterator[str]:
     yield f"{listing.source.facts.format}: {totals_text(listing.leaves)}"
-    if (found := listing.source.quantisation()) is not None:
+    found = listing.source.quantisation()
+    if found is not None:
         yield f"quantised: {summary(found)}"
     layouts = (leaf.spec.layout for leaf in listing.leaves if leaf.spec and leaf.spec.layout)
     for platform, mesh in dict.fromkeys((one.platform, one.mesh) for one in layouts if one.mesh):
         yield f"mesh: {mesh_text(mesh)} ({platform})"
     ties = [leaf for leaf in listing.leaves if leaf.tied_to is not None]
     yield from _some([f"{label(leaf.path)} is {leaf.note}" for leaf in ties], "ties")
-    metadata, model = listing.source.facts.metadata, listing.model
+    metadata = listing.source.facts.metadata
+    model = listing.model
     if model is not None and model_of(listing.source) is None:
         parameters = count(len(parameter_rows(model.report)), "parameter")
         yield f"as a {model.library} model: {parameters}, {parameter_values(model.report)}"
@@ -170,13 +174,15 @@ def _as_json(listing: _Listing) -> dict[str, Any]:
 
 
 def _leaf_as_json(leaf: Leaf, statistics: dict[int, Statistics] | None) -> dict[str, Any]:
-    if (spec := leaf.spec) is None:
+    spec = leaf.spec
+    if spec is None:
         return {
             "path": format_path(leaf.path),
             "value": leaf.value and decode_value(leaf.value.data),
         }
     sharding = None
-    if layout := spec.layout:
+    layout = spec.layout
+    if layout:
         mesh = layout.mesh and dict(zip(layout.mesh.names, layout.mesh.shape, strict=False))
         where = {"mesh": mesh, "spec": layout.spec} if layout.mesh else {"device": layout.device}
         sharding = {"platform": layout.platform, **where}

@@ -25,7 +25,8 @@ def show_diff(a: str, b: str, *, json: bool) -> bool:
         fields = {key: value for key, value in plain(found).items() if value or key != "left_out"}
         say_json({"equal": not found, **fields})
         return bool(found)
-    if changes := found.changes:
+    changes = found.changes
+    if changes:
         leaves = Column("leaf", [one.path or "(the root)" for one in changes])
         what = Column("change", list(map(diff.what_changed, changes)))
         amounts = {

@@ -40,7 +40,8 @@ def indented(leaves: Sequence[Leaf], separator: str | None) -> Iterator[Row]:
     stack = [(members, 1, 0, 0) for members in _branches(leaves, paths, 0)]
     while stack:
         members, shared, shown, level = stack.pop()
-        path, indent = paths[members[0]], "  " * level
+        path = paths[members[0]]
+        indent = "  " * level
         if len(members) == 1:
             yield Row(indent + (text(path[shown:]) if path else label(path)), members[0], members)
         elif len(branches := _branches(members, paths, shared)) == 1:

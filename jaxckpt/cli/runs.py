@@ -87,7 +87,8 @@ def show(sweep: Sweep, *, json: bool) -> None:
         [Column(label(key), [_cell(r.config, key) for r in rows], widest=30)]
         for key in keys[:_MOST_KEYS]
     ]
-    names, total = Column("run", [row.name for row in rows]), sum(r.nbytes_on_disk for r in rows)
+    names = Column("run", [row.name for row in rows])
+    total = sum(r.nbytes_on_disk for r in rows)
     say(
         table(names, facts, *_metric_columns(rows), *configs),
         "",
@@ -111,7 +112,9 @@ def _read(name: str, path: str) -> _Row:
     state = RunState.of(open_store(path)).refresh(Reach.ALL, NO_KINDS)
     state = state.refresh(Reach.UNRECORDED, OURS_AND_ORBAXS)
     settings = retention.stored_settings(state)
-    rule, steps, best = settings.rules.best, _as_recorded(state), None
+    rule = settings.rules.best
+    steps = _as_recorded(state)
+    best = None
     while rule and (best := history.best(state.journal, steps, rule)) is not None:
         if steps[best].kind is not Kind.OWN or steps[best].is_open:
             break
@@ -142,7 +145,8 @@ def _read(name: str, path: str) -> _Row:
 
 def _as_recorded(state: RunState) -> dict[int, Step]:
     """Return a run's steps by number. Those of ours that are not open get the journal's metrics."""
-    steps, saves = history.counted(state), state.journal.all_expected()
+    steps = history.counted(state)
+    saves = state.journal.all_expected()
     for step in list(steps.values()):
         if step.kind is Kind.OWN and not step.is_open and (saved := saves.get(step.number)):
             known = dataclasses.replace(step, metrics=saved.metrics, first_save=saved.first_save)

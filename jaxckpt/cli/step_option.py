@@ -17,7 +17,8 @@ def chosen(path: str, step: str | None) -> str:
     """Return the path of the step that was typed, or with none the path itself."""
     if step is None:
         return path
-    typed, store = step.strip().lower(), open_store(path)
+    typed = step.strip().lower()
+    store = open_store(path)
     if typed != "best" and not re.fullmatch(r"[0-9]{1,19}|[0-9]{1,3}([,_][0-9]{3}){1,6}", typed):
         raise UnsupportedError(
             f"--step takes a whole number or best, not {step!r:.40}. For the newest, leave it out."
@@ -28,7 +29,8 @@ def chosen(path: str, step: str | None) -> str:
             f"--step is for a run, and {printable(store)} has no steps. Check the path."
         )
     number = _best(folder) if typed == "best" else int(typed.replace(",", ""))
-    if not (found := folder.numbered(number)):
+    found = folder.numbered(number)
+    if not found:
         numbers = [one.number for one in folder.entries() if one.is_readable]
         nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
         others = f" The nearest that it has: {some(nearest)}." * bool(nearest)
@@ -43,10 +45,12 @@ def _best(folder: RunState) -> int:
     for step in folder.entries():
         if step.kind is Kind.DAMAGED and folder.journal.expected(step.number):
             show_warning(f"Step {step.number} is damaged, and so cannot be the best.")
-    if (number := Run(folder.store).best) is not None:
+    number = Run(folder.store).best
+    if number is not None:
         return number
     run = printable(folder.store)
     cure = "Give the step's number; jaxckpt history lists the metrics."
-    if (rule := retention.stored_settings(folder).rules.best) is None:
+    rule = retention.stored_settings(folder).rules.best
+    if rule is None:
         raise NotFoundError(f"{run} has no stored keep_best, so no step is best. {cure}")
     raise NotFoundError(f"No step of {run} has a {printable(rule.metric)}. {cure}")

@@ -64,7 +64,8 @@ def show(path: str, *, json: bool) -> bool:
         for step in found
         if step.is_readable
     ]
-    own, on_disk = [step for step in steps if step.kind is Kind.OWN], bytes_on_disk(found)
+    own = [step for step in steps if step.kind is Kind.OWN]
+    on_disk = bytes_on_disk(found)
     if json:
         listed = [
             {"step": one.number, "time": _time(one), "nbytes": one.nbytes, "metrics": one.metrics}
@@ -89,7 +90,8 @@ def show(path: str, *, json: bool) -> bool:
     numbers = Column("step", [str(one.number) for one in steps], right=True)
     known = list(filter(None, times))
     span = f" over {duration(abs(known[-1] - known[0]))}" if len(known) > 1 else ""
-    total, sizes = sum(one.nbytes for one in own), [f"{size(on_disk)} on disk"]
+    total = sum(one.nbytes for one in own)
+    sizes = [f"{size(on_disk)} on disk"]
     if len(own) == len(steps):
         sizes = [size(total), *sizes * (on_disk < total)]
     newest = as_typed(f"{path.rstrip('/')}/{steps[-1].name}")
@@ -105,9 +107,11 @@ def show(path: str, *, json: bool) -> bool:
 
 
 def _conditions(steps: Sequence[Step]) -> Iterator[str]:
-    if trimmed := [step.number for step in steps if step.is_trimmed]:
+    trimmed = [step.number for step in steps if step.is_trimmed]
+    if trimmed:
         yield f"Trimmed: step {some(trimmed, 30)}"
-    if short := [step.number for step in steps if not step.has_all_files]:
+    short = [step.number for step in steps if not step.has_all_files]
+    if short:
         yield f"Files are missing or cut in step {some(short)}. jaxckpt verify names them."
 
 

@@ -36,7 +36,8 @@ def is_run(folder: RunState | None) -> bool:
 
 def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
     """Return a path if it is a run, and else the runs below it. Without any, it is no run."""
-    folder = run_state(store := open_store(path), Reach.NEWEST)
+    store = open_store(path)
+    folder = run_state(store, Reach.NEWEST)
     if is_run(folder):
         return Sweep([path], [])
     if folder is None or folder.is_checkpoint or not depth:
@@ -50,7 +51,8 @@ def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
             return Sweep([], [f"{child} ({getattr(error, 'strerror', None) or error})"])
 
     found = run_all(look, sorted(n for n in folder.names if n[0] != "."), store.readers)
-    if not (runs := [run for one in found for run in one.runs]):
+    runs = [run for one in found for run in one.runs]
+    if not runs:
         return Sweep([], [path])
     # A run's own folder of logs is not worth naming.
     return Sweep(runs, [other for one in found if not one.runs for other in one.others])

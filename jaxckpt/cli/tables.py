@@ -59,7 +59,8 @@ def table(first: Column, *groups: Sequence[Column]) -> str:
 def fits(*columns: Column) -> bool:
     """Tell whether columns fit side by side. An empty one takes no room."""
     rules = (column.lines[1] for column in columns if any(column.cells))
-    return (limit := terminal_width()) is None or len(_GAP.join(rules)) <= limit
+    limit = terminal_width()
+    return limit is None or len(_GAP.join(rules)) <= limit
 
 
 def _render(columns: Sequence[Column]) -> str:

@@ -68,7 +68,8 @@ def load(
 def interpreted(file: unpacking.UnpackedFile) -> tuple[Model, Inventory]:
     """Return the model of a file that has been read, and where its arrays lie."""
     inventory = Inventory(file)
-    model, trees = _interpret(inventory, None, None), set(map(id, inventory.inner.trees.values()))
+    model = _interpret(inventory, None, None)
+    trees = set(map(id, inventory.inner.trees.values()))
     for found, visit in inventory.under(lambda visit: id(visit.node) in trees):
         if found.role == "parameter":
             raise UnsupportedError(
@@ -203,7 +204,8 @@ def _build(inventory: Inventory, library: str, history: Curves) -> Model:
     names |= {
         o.path: o.name for o in report if o.role == "state" and o.name and o.path not in names
     }
-    file, architecture = inventory.file, inventory.architecture
+    file = inventory.file
+    architecture = inventory.architecture
     model_file = ModelFile(
         library,
         architecture if isinstance(architecture, Instance) else file.root,

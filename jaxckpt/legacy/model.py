@@ -98,7 +98,8 @@ class Model:
         from jaxckpt.legacy.forward.outputs import layers_of
 
         try:
-            layers, outputs = layers_of(self._file), self.outputs
+            layers = layers_of(self._file)
+            outputs = self.outputs
             rows = [
                 (
                     repr(one.path),

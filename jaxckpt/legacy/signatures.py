@@ -46,7 +46,10 @@ class Output:
         inputs: Callable[[], tuple[Input, ...]],
         missing: Callable[[], tuple[str, ...]],
     ) -> None:
-        self.path, self.name, self._inputs, self._missing = path, name, inputs, missing
+        self.path = path
+        self.name = name
+        self._inputs = inputs
+        self._missing = missing
 
     @functools.cached_property
     def inputs(self) -> tuple[Input, ...]:
@@ -61,7 +64,8 @@ class Output:
             return self._missing()
 
     def __repr__(self) -> str:
-        lacking = f", missing {', '.join(missing)}" if (missing := self.missing) else ""
+        missing = self.missing
+        lacking = f", missing {', '.join(missing)}" if missing else ""
         return printable(
             f"<Output {self.path!r} ({self.name}) of ({', '.join(map(str, self.inputs))}){lacking}>"
         )

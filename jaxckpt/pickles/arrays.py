@@ -82,7 +82,8 @@ def mask_of(node: Inert) -> np.ndarray | None:
         return None
     if type(state) is not tuple or len(state) != 7 or (array := to_array(node)) is None:
         return None
-    dtype, data = np.ma.make_mask_descr(array.dtype), as_bytes(state[5])
+    dtype = np.ma.make_mask_descr(array.dtype)
+    data = as_bytes(state[5])
     if data is None or len(data) != array.size * dtype.itemsize:
         raise damaged("A pickled masked array has a damaged mask.")
     if not np.frombuffer(data, np.uint8).any():
@@ -144,7 +145,8 @@ def become_array(node: Instance, state: Inert) -> None:
     """Turn a node, in place, into the call with which every version of NumPy rebuilds an array."""
     node.callable = Global("numpy.core.multiarray", "_reconstruct")
     node.args = (Global("numpy", "ndarray"), (0,), ByteString("b"))
-    node.how, node.state = "reduce", state
+    node.how = "reduce"
+    node.state = state
 
 
 def _is_numpy(node: Instance, *names: str) -> bool:
@@ -177,7 +179,8 @@ def _decode(shape: Inert, dtype_node: Inert, fortran: bool, data_node: Inert) ->
     axes = None
     if type(shape) is tuple and len(shape) == 2 and type(shape[0]) is tuple:
         shape, axes = shape
-    dtype, data = to_dtype(dtype_node), as_bytes(data_node)
+    dtype = to_dtype(dtype_node)
+    data = as_bytes(data_node)
     wanted = byte_count(shape, dtype)
     if data is None or dtype.hasobject or (len(data) != wanted and dtype.itemsize):
         raise damaged(
@@ -197,16 +200,21 @@ def _dtype(node: Inert, budget: list[int], depth: int) -> np.dtype[Any]:
     limits.NESTING.check(depth * 4 if budget[0] > 0 else limits.NESTING.value + 1, "A dtype")
     if not _is_numpy(node, "dtype"):
         raise UnsupportedError(f"Arrays of dtype {printable(node.full_name)} cannot be read.")
-    code, state = node.args[0], node.state
+    code = node.args[0]
+    state = node.state
     if type(code) is Global and _SMALL_TYPE.fullmatch(code.name):
         return np.dtype(getattr(ml_dtypes, code.name))
     if type(code) is Global and code.name == "record":
         code = "V0"
-    if not _TYPE_CODE.fullmatch(code := as_text(code) or ""):
+    code = as_text(code) or ""
+    if not _TYPE_CODE.fullmatch(code):
         raise ValueError(code)
     if code[0] == "O":
         return np.dtype(object)
-    order, subarray, names, fields = as_text(state[1]), state[2], state[3], state[4]
+    order = as_text(state[1])
+    subarray = state[2]
+    names = state[3]
+    fields = state[4]
     if order not in ("<", ">", "|", "="):
         raise ValueError(order)
     if subarray is not None:

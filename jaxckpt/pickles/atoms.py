@@ -23,7 +23,8 @@ class Atoms:
         self._file = file
         self._end: int | None = None
         if file.seekable():
-            start, self._end = file.tell(), file.seek(0, io.SEEK_END)
+            start = file.tell()
+            self._end = file.seek(0, io.SEEK_END)
             file.seek(start)
         self.crlf = False
         """Whether the last line ended as on Windows."""

@@ -203,7 +203,8 @@ def as_text(node: Inert) -> str | None:
     """Return a string of any kind as plain text, or None for another node."""
     if type(node) is str:
         return node
-    if (data := as_bytes(node)) is None:
+    data = as_bytes(node)
+    if data is None:
         return None
     if isinstance(node, Blob) and node.kind == "unicode":
         return str(data, "latin-1")
@@ -254,7 +255,8 @@ def as_dict(node: Inert) -> dict[Inert, Inert] | None:
         return None
     if node.entries is not None:
         return node.entries
-    if type(given := _base_content(node)) is dict:
+    given = _base_content(node)
+    if type(given) is dict:
         return given
     ordered = node.class_name in ("OrderedDict", "defaultdict")
     if node.how != "reduce" or len(node.args) != 1 or type(node.args[0]) is not list:

@@ -47,7 +47,9 @@ def read_all(file: IO[bytes], name: object = "The pickle") -> Iterator[Pickle]:
 
 class _Machine:
     def __init__(self, file: IO[bytes], name: object, depth: int = 0) -> None:
-        self.file, self.name, self.depth = file, name, depth
+        self.file = file
+        self.name = name
+        self.depth = depth
         self.count_opcodes = getattr(file, "count_opcodes", lambda count: None)
         self.atoms = Atoms(file)
         self.actions = self._actions()
@@ -81,7 +83,9 @@ class _Machine:
         return CorruptError(f"{self.name} {what}. {cure}")
 
     def _run(self, code: bytes) -> None:
-        read, actions, stop = self.file.read, self.actions, op.STOP
+        read = self.file.read
+        actions = self.actions
+        stop = op.STOP
         while True:
             for done in range(_OPCODES_PER_CHECK):
                 action = actions.get(code)
@@ -95,10 +99,14 @@ class _Machine:
             self.count_opcodes(_OPCODES_PER_CHECK)
 
     def _actions(self) -> dict[bytes, Callable[[], Any]]:
-        atoms, take, line, marked = self.atoms, self.atoms.take, self.atoms.line, self._marked
+        atoms = self.atoms
+        take = self.atoms.take
+        line = self.atoms.line
+        marked = self._marked
 
         def number(layout: str) -> Callable[[], Any]:
-            unpack, width = struct.Struct(layout).unpack, struct.calcsize(layout)
+            unpack = struct.Struct(layout).unpack
+            width = struct.calcsize(layout)
             return lambda: unpack(take(width))[0]
 
         def push(make: Callable[[], Inert]) -> Callable[[], None]:
@@ -112,7 +120,9 @@ class _Machine:
                 take(count) if count < 256 else atoms.buffer(count), "little", signed=True
             )
 
-        u1, u4, u8 = number("B"), number("<I"), number("<Q")
+        u1 = number("B")
+        u4 = number("<I")
+        u8 = number("<Q")
         return {
             op.PROTO: lambda: self._protocol(u1()),
             op.FRAME: u8,
@@ -222,7 +232,8 @@ class _Machine:
         self.stack.append(self.memo[index])
 
     def _global(self) -> Global:
-        module, name = self.atoms.line(), self.atoms.line()
+        module = self.atoms.line()
+        name = self.atoms.line()
         if self.atoms.crlf and self.pickle.protocol:
             raise ValueError("it is binary, and its line ends were changed as if it were text")
         return Global(str(module, "utf-8"), str(name, "utf-8"))
@@ -262,7 +273,8 @@ class _Machine:
         self.pickle.events.append(node)
 
     def _build(self) -> None:
-        state, node = self.stack.pop(), self.stack[-1]
+        state = self.stack.pop()
+        node = self.stack[-1]
         if type(node) is not Instance:
             raise ValueError("it sets the state of something that is no object")
         node.state = state
@@ -272,7 +284,8 @@ class _Machine:
 
     def _inline_array(self, node: Instance) -> None:
         """Make an ordinary array of joblib's wrapper, whose bytes follow it in the stream."""
-        shape, dtype = node["shape"], arrays.to_dtype(node["dtype"])
+        shape = node["shape"]
+        dtype = arrays.to_dtype(node["dtype"])
         if dtype.hasobject:
             limits.WRAPPERS.check(self.depth + 1, self.name)
             whole = _Machine(self.file, self.name, self.depth + 1).read(self.file.read(1))

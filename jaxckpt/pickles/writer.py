@@ -53,7 +53,9 @@ def write(pickle: Pickle, file: IO[bytes]) -> None:
 
 class _Writer:
     def __init__(self, file: IO[bytes], protocol: int, scheduled: set[int]) -> None:
-        self.emit, self.protocol, self.scheduled = file.write, protocol, scheduled
+        self.emit = file.write
+        self.protocol = protocol
+        self.scheduled = scheduled
         self.memo: dict[object, int] = {}
         self.emit(op.PROTO + bytes([protocol]))
 
@@ -117,7 +119,8 @@ class _Writer:
             self.emit(self._number(node))
             return
         key = id(node) if kind in COMPOUND or kind is Blob else (kind, node)
-        if (index := self.memo.get(key)) is not None:
+        index = self.memo.get(key)
+        if index is not None:
             self.emit(_numbered(op.BINGET, op.LONG_BINGET, index))
             return
         if kind is Global:
@@ -158,13 +161,17 @@ class _Writer:
             return
         kind: str
         if type(node) is Blob:
-            kind, data = node.kind, node.data
+            kind = node.kind
+            data = node.data
         elif type(node) is ByteString:
-            kind, data = "string", memoryview(node.encode("latin-1"))
+            kind = "string"
+            data = memoryview(node.encode("latin-1"))
         elif type(node) is str:
-            kind, data = "unicode", memoryview(node.encode("utf-8", "surrogatepass"))
+            kind = "unicode"
+            data = memoryview(node.encode("utf-8", "surrogatepass"))
         else:
-            kind, data = "bytes", memoryview(node)
+            kind = "bytes"
+            data = memoryview(node)
         self._count(kind, len(data))
         self.emit(data)
 

@@ -23,7 +23,9 @@ from jaxckpt.text import printable, without_secrets
 from jaxckpt.tree.paths import label
 
 _FORMATS = ("png", "svg", "pdf")
-_MOST_PICTURES, _MOST_HISTOGRAMS, _MOST_PANELS = 8, 12, 24
+_MOST_PICTURES = 8
+_MOST_HISTOGRAMS = 12
+_MOST_PANELS = 24
 _BINS = 51
 _HEADLINE_WORDS = ("loss", "objective", "cost", "nll", "misclass", "error", "accuracy")
 
@@ -54,7 +56,8 @@ def plot(paths: Sequence[str], output: str, *, history: bool, select: Sequence[s
         raise UnsupportedError(f"{printable(output)} must end in .png, .svg or .pdf.")
     path = paths[0]
     if history and (several := comparing.read(paths, select)):
-        drawn, every = _headlines_first(several), list(several)
+        drawn = _headlines_first(several)
+        every = list(several)
         draw: Callable[[], Figure] = functools.partial(
             figures.runs_figure, {metric: several[metric] for metric in drawn}
         )
@@ -119,10 +122,12 @@ def _that_fit(leaves: list[Leaf]) -> list[Leaf]:
 def _read(source: Source, leaf: Leaf, library: str) -> figures.Weights:
     first, second = values_of(source, [leaf.array] * 2)
     statistics = summarise(first)
-    low, high = float(statistics.min or 0), float(statistics.max or 0)
+    low = float(statistics.min or 0)
+    high = float(statistics.max or 0)
     if math.isclose(low, high, rel_tol=1e-12, abs_tol=1e-280):
         margin = max(0.5, abs(low) * 1e-3)
-        low, high = low - margin, high + margin
+        low = low - margin
+        high = high + margin
     counts = np.zeros(_BINS, np.int64)
     for chunk in second if math.isfinite(high - low) else ():
         values = real(chunk)

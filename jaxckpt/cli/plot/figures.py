@@ -19,8 +19,10 @@ from jaxckpt.cli.output import number
 from jaxckpt.cli.plot.tiles import Picture
 from jaxckpt.text import printable
 
-_WIDTH, _ACROSS = 10.5, 3
-_BLUE, _GREY = "#2f6db3", "#555555"
+_WIDTH = 10.5
+_ACROSS = 3
+_BLUE = "#2f6db3"
+_GREY = "#555555"
 _DASHES = "-", "--", ":", "-."
 _LARGEST = 1e300
 """Beyond this, matplotlib's own arithmetic on an axis overflows."""
@@ -82,7 +84,8 @@ def _short(name: str, most: int) -> str:
 
 
 def _draw_picture(axes: Axes, picture: Picture, title: str) -> None:
-    pixels, options = picture.pixels, dict[str, Any](interpolation="nearest")
+    pixels = picture.pixels
+    options = dict[str, Any](interpolation="nearest")
     if pixels.ndim == 3:
         pixels = np.nan_to_num((pixels + 1) / 2, nan=1)
     else:

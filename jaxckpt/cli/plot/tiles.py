@@ -18,7 +18,9 @@ _LONGEST_SIDE = 256
 _SHORTEST_SIDE = 5
 
 # The axes that are out, in, rows and columns.
-_OIHW, _HWIO, _IHWO = (0, 1, 2, 3), (3, 2, 0, 1), (3, 0, 1, 2)
+_OIHW = (0, 1, 2, 3)
+_HWIO = (3, 2, 0, 1)
+_IHWO = (3, 0, 1, 2)
 _OUT_FIRST = ("chainer", "cudamat")
 _KERNELS_OUT_FIRST = (*_OUT_FIRST, "theano", "aesara", "pytensor", "lasagne", "blocks", "pylearn2")
 
@@ -51,13 +53,15 @@ def picture(shape: Shape, read: Read, library: str, out_first: bool) -> Picture:
     """
     out_first |= library in _OUT_FIRST
     if len(shape) == 4:
-        if axes := _kernel_axes(shape, library, out_first or library in _KERNELS_OUT_FIRST):
+        axes = _kernel_axes(shape, library, out_first or library in _KERNELS_OUT_FIRST)
+        if axes:
             return _filters(shape, axes, read)
     elif len(shape) == 2:
         preferred = int(out_first)
         # A decoder's image is its output.
         for axis in (preferred, int(shape[1] > shape[0])):
-            if image := _image(shape[axis]):
+            image = _image(shape[axis])
+            if image:
                 return _units(shape, axis, image, read)
     return _matrix(shape, read)
 
@@ -66,12 +70,14 @@ def _kernel_axes(shape: Shape, library: str, out_first: bool) -> tuple[int, ...]
     orders = [_OIHW, _IHWO] if library == "pylearn2" else [_OIHW, _HWIO]
 
     def oddness(axes: tuple[int, ...]) -> tuple[bool, int, bool]:
-        rows, columns = shape[axes[2]], shape[axes[3]]
+        rows = shape[axes[2]]
+        columns = shape[axes[3]]
         known = 0 if out_first and axes == _OIHW else rows * columns
         return rows != columns, known, axes == _OIHW
 
     axes = min(orders, key=oddness)
-    rows, columns = shape[axes[2]], shape[axes[3]]
+    rows = shape[axes[2]]
+    columns = shape[axes[3]]
     return axes if rows * columns > 1 and max(rows, columns) <= _LONGEST_SIDE else None
 
 
@@ -146,6 +152,7 @@ def _grid(tiles: np.ndarray, across: int | None = None) -> np.ndarray:
     pixels = np.full((down * (rows + 1) - 1, across * (columns + 1) - 1, channels), np.nan)
     corners = itertools.product(range(down), range(across))
     for tile, (row, column) in zip(tiles, corners, strict=False):
-        top, left = row * (rows + 1), column * (columns + 1)
+        top = row * (rows + 1)
+        left = column * (columns + 1)
         pixels[top : top + rows, left : left + columns] = tile
     return pixels[..., 0] if channels == 1 else pixels

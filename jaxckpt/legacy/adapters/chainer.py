@@ -66,7 +66,8 @@ def _names(link: Instance, registry: str) -> list[str]:
 
 def _claim_link(visit: Visit, link: Instance, inventory: Inventory) -> None:
     for name in _names(link, "_params"):
-        if found := inventory.find(link.get(name)):
+        found = inventory.find(link.get(name))
+        if found:
             found.claim("parameter", "a parameter of a link", trainable=_is_updated(link[name]))
     for name in _names(link, "_persistent"):
         value = link.get(name)
@@ -85,10 +86,12 @@ def _claim_function(function: Instance, inventory: Inventory) -> bool:
     for name, found in weights:
         found.name = str(name)
         found.claim("parameter", "a parameter of a function")
-        if gradient := inventory.find(attrs[f"g{name}"]):
+        gradient = inventory.find(attrs[f"g{name}"])
+        if gradient:
             gradient.claim("left out", "the gradient of a parameter")
     for name in _STATISTICS if weights else ():
-        if statistic := inventory.find(attrs.get(name)):
+        statistic = inventory.find(attrs.get(name))
+        if statistic:
             statistic.claim("parameter", "a running statistic", trainable=False)
     return bool(weights)
 
@@ -107,7 +110,8 @@ def _claim_update_rule(visit: Visit, inventory: Inventory) -> None:
     slots = pickles.as_dict(attribute(rule, "_state")) or {}
     for name, node in slots.items():
         if isinstance(name, str) and (found := inventory.find(node)) and found.hidden:
-            found.visit, found.hidden = inventory.extend(visit, str(name), node), False
+            found.visit = inventory.extend(visit, str(name), node)
+            found.hidden = False
             found.claim("state", "an optimiser's state")
     count = attribute(rule, "t")
     if type(count) is int and 0 < count < 1 << 63:

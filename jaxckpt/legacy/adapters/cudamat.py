@@ -78,7 +78,8 @@ def _adapt_belief_nets(inventory: Inventory) -> Curves:
     history: Curves = {}
     for visit, node in inventory.objects():
         for key in ("losses_fine_tune_", "errors_fine_tune_"):
-            if values := numbers(node.get(key)):
+            values = numbers(node.get(key))
+            if values:
                 epochs: list[float] = list(range(1, len(values) + 1))
                 history[curve_name(visit.keys, key.rstrip("_"))] = {
                     "value": values,

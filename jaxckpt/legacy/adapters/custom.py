@@ -51,9 +51,11 @@ def impose(choice: ChosenLeaves, inventory: Inventory) -> None:
             found = Found(np.asarray(node), Visit(node), trainable=True)
             inventory.found.append(found)
         found.trainable |= found.role != "parameter"
-        found.role, found.reason = "parameter", "chosen by your adapter"
+        found.role = "parameter"
+        found.reason = "chosen by your adapter"
         found.visit = Visit(found.visit.node, keys=keys)
         chosen.add(found)
     for found in inventory.found:
         if found.role == "parameter" and found not in chosen:
-            found.role, found.reason = "state", "not chosen by your adapter"
+            found.role = "state"
+            found.reason = "not chosen by your adapter"

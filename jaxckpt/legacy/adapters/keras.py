@@ -160,7 +160,8 @@ def _adapt_hdf5(inventory: Inventory, given: Any) -> None:
     else:
         for layer, frozen in layers.within(model) if model else ():
             for name in layers.weights_of(layer):
-                if found := inventory.find(layer.get(name)):
+                found = inventory.find(layer.get(name))
+                if found:
                     _claim_weight(found, name, frozen)
     for found in inventory.found:
         if (found.name or "").startswith(_OPTIMIZER):
@@ -189,7 +190,8 @@ def _architecture(inventory: Inventory, given: Any, version: str) -> Instance | 
         configs = {"its config": config_files.parse(own, "The config in this file")}
     else:
         configs = config_files.beside(file.path)
-    fitting, problems = {}, []
+    fitting = {}
+    problems = []
     for name, config in configs.items():
         try:
             fitting[name] = _model(config, inventory, name)
@@ -237,7 +239,8 @@ def _note_conventions(model: Instance, config: Any, version: str, found: dict[st
     """Add what the config shows to the conventions that the user has chosen."""
     is_keras_0 = isinstance(config, dict) and not {"class_name", "input_layers"} & config.keys()
     version = version or str(config.get("keras_version", "") if isinstance(config, dict) else "")
-    if numbers := tuple(int(n) for n in re.findall(r"\d{1,4}", version)[:3]):
+    numbers = tuple(int(n) for n in re.findall(r"\d{1,4}", version)[:3])
+    if numbers:
         later = "variance_1.0.7" if numbers == (1, 0, 7) else "variance"
         found.setdefault("running_std", "deviation" if numbers < (1, 0, 7) else later)
     inside = [layer for layer, _ in layers.within(model)]

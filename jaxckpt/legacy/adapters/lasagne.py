@@ -89,7 +89,9 @@ def _prefix(
 
 
 def _names(network: list[Instance], visits: dict[int, Visit]) -> list[tuple[Instance, str]]:
-    named, kinds, taken = [], Counter[str](), Counter[str]()
+    named = []
+    kinds: Counter[str] = Counter()
+    taken: Counter[str] = Counter()
     for layer in network:
         visit = visits[id(layer)]
         name = pickles.as_text(layer.get("name"))
@@ -112,7 +114,8 @@ def _claim(layer: Instance, inventory: Inventory) -> list[tuple[Visit, str]]:
     for expression, tags in _tagged(layer).items():
         trainable = "trainable" in map(pickles.as_text, pickles.as_list(tags) or ())
         for variable in graphs.shared_inputs([expression], set()):
-            if found := inventory.find(variable.node):
+            found = inventory.find(variable.node)
+            if found:
                 found.claim("parameter", "a parameter of a layer", trainable=trainable)
                 key = keys.get(id(variable.node)) or keys.get(id(expression))
                 claimed.append((found.visit, clean(key or (found.name or "param").split(".")[-1])))

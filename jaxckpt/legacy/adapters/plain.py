@@ -22,7 +22,8 @@ _COUNTERS = re.compile(
 _STATISTICS = re.compile(r"(running|moving|avg|population)_(mean|var|std)", re.IGNORECASE)
 _RECORDS = re.compile(r"history_errs?|(train|valid|test)_errs?|uidx|zipped_params|classes_")
 """What the Theano tutorials save beside the weights, and the labels of an sklearn classifier."""
-_COUNTER, _NO_NUMBERS = "a counter or a setting", "not numbers"
+_COUNTER = "a counter or a setting"
+_NO_NUMBERS = "not numbers"
 
 
 def library(inventory: Inventory) -> str:
@@ -52,7 +53,8 @@ def adapt(inventory: Inventory) -> Curves:
         if found.hidden:
             found.claim("left out", found.reason)
         elif found.array is not None and not _is_numeric(found):
-            found.role, found.reason = "state", _NO_NUMBERS
+            found.role = "state"
+            found.reason = _NO_NUMBERS
     has_variables = any(found.variable and found.role != "state" for found in inventory.found)
     _follow_parameter_lists(inventory, has_variables)
     in_objects = {found for found, _ in inventory.under(_is_object)}
@@ -72,7 +74,8 @@ def keep_small_arrays(inventory: Inventory) -> None:
             is_member = inventory.file.named and found.visit.depth == 1
             is_scalar = found.reason == _COUNTER and not found.array.ndim
             if is_scalar or (is_member and found.reason == _NO_NUMBERS):
-                found.role, found.trainable = "parameter", False
+                found.role = "parameter"
+                found.trainable = False
 
 
 def _guess(found: Found, inventory: Inventory, has_variables: bool, in_object: bool) -> None:
@@ -100,7 +103,8 @@ def _guess(found: Found, inventory: Inventory, has_variables: bool, in_object: b
 def _is_counter(found: Found, label: str, inventory: Inventory) -> bool:
     """One integer is a counter, unless it stands in a list of weights, as the bias of one unit."""
     assert found.array is not None
-    if (is_named := _COUNTERS.search(label) is not None) or found.array.dtype.kind not in "iub":
+    is_named = _COUNTERS.search(label) is not None
+    if is_named or found.array.dtype.kind not in "iub":
         return is_named
     holder = found.visit.parent
     items = pickles.as_list(holder.node) if holder and type(found.visit.key) is int else None
@@ -126,7 +130,8 @@ def _follow_parameter_lists(inventory: Inventory, has_variables: bool) -> None:
             attrs = visit.node if type(visit.node) is dict and has_variables else {}
         for key in PARAMETER_LISTS:
             listed = listed_in(attrs.get(key), inventory)
-            if listed := [found for found in listed if found.variable or not has_variables]:
+            listed = [found for found in listed if found.variable or not has_variables]
+            if listed:
                 lists[id(visit)] = listed
                 return True
         return False
@@ -141,12 +146,15 @@ def _follow_parameter_lists(inventory: Inventory, has_variables: bool) -> None:
 
 def listed_in(node: Inert, inventory: Inventory) -> list[Found]:
     """Return the arrays in a list or dict of parameters, which may be nested."""
-    found, seen, pending = [], set(), [node]
+    found = []
+    seen = set()
+    pending = [node]
     for item in pending:
         if type(item) not in pickles.nodes.COMPOUND or id(item) in seen:
             continue
         seen.add(id(item))
-        if entry := inventory.find(item):
+        entry = inventory.find(item)
+        if entry:
             found.append(entry)
         elif (mapping := pickles.as_dict(item)) is not None:
             pending += (*mapping, *mapping.values())

@@ -16,6 +16,7 @@ def adapt(inventory: Inventory) -> None:
             name, scaler = pair if len(pair) == 2 else (None, None)
             if type(scaler) is pickles.Instance and scaler.class_name.endswith("Scaler"):
                 for key in _STATISTICS:
-                    if (found := inventory.find(scaler.get(key))) and found.role is None:
+                    found = inventory.find(scaler.get(key))
+                    if found and found.role is None:
                         found.claim("parameter", "a statistic of a scaler", trainable=False)
                         found.visit.keys = clean(pickles.as_text(name) or "scaler"), key

@@ -14,10 +14,7 @@ def library(inventory: Inventory) -> str | None:
 def adapt(inventory: Inventory) -> Curves:
     """Keep the arrays of `pkl_utils` under their names. The plain rules decide the roles."""
     for name, array in inventory.file.members.items():
-        if (
-            (found := inventory.find(array))
-            and not found.variable
-            and not name.startswith("array_")
-        ):
+        found = inventory.find(array)
+        if found and not found.variable and not name.startswith("array_"):
             found.name = name
     return {}

@@ -33,9 +33,11 @@ def values_in_inference(instances: Iterable[Instance]) -> dict[int, int]:
 
     A flag is known by a switch of which only one branch draws random numbers, or else by its name.
     """
-    by_name, by_switch = {}, {}
+    by_name = {}
+    by_switch = {}
     for node in instances:
-        if (variable := as_variable(node)) and variable.name and _is_scalar(node):
+        variable = as_variable(node)
+        if variable and variable.name and _is_scalar(node):
             for value, names in enumerate((_ON_IN_TRAINING, _ON_IN_INFERENCE)):
                 if names.fullmatch(variable.name):
                     by_name[id(stored_array(node))] = value
@@ -43,7 +45,8 @@ def values_in_inference(instances: Iterable[Instance]) -> dict[int, int]:
             flag, holds = _condition(inputs[0])
             if flag is not None and holds(0) != holds(1):
                 half = 1 + len(inputs) // 2
-                yes, no = _draws_near(inputs[1:half]), _draws_near(inputs[half:])
+                yes = _draws_near(inputs[1:half])
+                no = _draws_near(inputs[half:])
                 if yes > no or no > yes:
                     by_switch[id(stored_array(flag))] = int(holds(1) == (no > yes))
     return by_name | by_switch
@@ -69,14 +72,16 @@ def _owner(node: Inert) -> Inert:
 
 def _bare(node: Inert) -> Inert:
     for _ in range(8):
-        if _name(owner := _owner(node)) in _TRANSPARENT and _inputs(owner):
+        owner = _owner(node)
+        if _name(owner) in _TRANSPARENT and _inputs(owner):
             node = _inputs(owner)[0]
     return node
 
 
 def _condition(node: Inert) -> tuple[Inert, Callable[[Any], bool]]:
     """Return the one shared variable that a condition tests, if any, and the test."""
-    if _is_scalar(node := _bare(node)):
+    node = _bare(node)
+    if _is_scalar(node):
         return node, bool
     compare = _COMPARISONS.get(_name(_owner(node)))
     operands = list(map(_bare, _inputs(_owner(node))))
@@ -89,7 +94,8 @@ def _condition(node: Inert) -> tuple[Inert, Callable[[Any], bool]]:
 
 def _draws_near(variables: list[Inert]) -> set[int]:
     """Return the draws that some variables depend on, as far back as the switch before."""
-    pending, draws = list(map(_owner, variables)), set()
+    pending = list(map(_owner, variables))
+    draws = set()
     for application in itertools.islice(pending, _NEAR):
         if is_draw(attribute(application, "op")):
             draws.add(id(application))

@@ -21,7 +21,8 @@ LIBRARIES = ("pytensor", "aesara", "theano")
 
 def is_symbolic(node: Instance) -> bool:
     """Tell whether a node is an expression, a compiled function or another part of a graph."""
-    attrs, cls = node.attrs, node.cls
+    attrs = node.attrs
+    cls = node.cls
     if "type" in attrs and any(f"{_}owner" in attrs and f"{_}index" in attrs for _ in ("", "_")):
         return True
     return cls.module.startswith(LIBRARIES) and (
@@ -66,8 +67,10 @@ def shared_inputs(expressions: list[Inert], seen: set[int]) -> Iterator[Variable
         if type(node) is not Instance or id(node) in seen:
             continue
         seen.add(id(node))
-        if type(owner := owner_of(node)) is not Instance:
-            if variable := as_variable(node):
+        owner = owner_of(node)
+        if type(owner) is not Instance:
+            variable = as_variable(node)
+            if variable:
                 yield variable
         elif id(owner) not in seen:
             seen.add(id(owner))

@@ -49,7 +49,9 @@ class Found:
     def claim(self, role: Role, reason: str, *, trainable: bool = True) -> None:
         """Give it a role, unless it has one: the first claim stands."""
         if self.role is None:
-            self.role, self.reason, self.trainable = role, reason, trainable
+            self.role = role
+            self.reason = reason
+            self.trainable = trainable
 
 
 class Inventory:
@@ -71,7 +73,8 @@ class Inventory:
     """
 
     def __init__(self, file: UnpackedFile, config: object = None, as_stored: bool = False) -> None:
-        self.file, self.config = file, config
+        self.file = file
+        self.config = config
         self.inner = inner_trees.InnerTrees() if as_stored else inner_trees.find(file)
         self.instances = instances_of(file)
         self.packages = {node.module.partition(".")[0] for node in self.instances}
@@ -100,9 +103,12 @@ class Inventory:
 
     def add(self, node: Inert, visit: Visit, name: str | None = None) -> Found:
         """Return the entry of a variable or array node, making it at `visit` if there is none."""
-        if found := self.find(node):
+        found = self.find(node)
+        if found:
             return found
-        variable, stored, budget = as_variable(node), stored_array(node), self.file.budget
+        variable = as_variable(node)
+        stored = stored_array(node)
+        budget = self.file.budget
         # Arrays may share one buffer, and each would be copied in the end.
         self._bytes += 0 if stored is None else stored.nbytes
         if self._bytes > budget.size + budget.expanded:
@@ -250,7 +256,8 @@ class Inventory:
     def _add_hidden(self, node: Inert, holder: Visit, reason: str) -> None:
         if pickles.is_array(node) and not self.find(node) and id(node) not in self.inner.trees:
             found = self.add(node, self.extend(holder, None, node))
-            found.reason, found.hidden = reason, True
+            found.reason = reason
+            found.hidden = True
 
 
 _INSIDE = {
@@ -278,7 +285,9 @@ def _holds_only_atoms(node: Inert) -> bool:
 
 def instances_of(file: UnpackedFile) -> list[Instance]:
     """Return every instance, refusing a file in which very many share their large contents."""
-    instances, width, budget = [], 0, file.budget
+    instances = []
+    width = 0
+    budget = file.budget
     bound = limits.NODES.value + budget.size + budget.opcodes
     for node in pickles.walk(file.root, *(inner.root for inner in file.inner_files)):
         if type(node) is Instance:

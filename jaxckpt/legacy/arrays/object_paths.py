@@ -21,7 +21,11 @@ Edge = tuple[Key | None, Inert, float, Inert]
 PARAMETER_LISTS = ("params", "_params", "parameters", "_parameters")
 
 _LONGEST_PATH = 32
-_ATTRIBUTE, _ITEM, _ARGUMENT, _ALIAS, _DICT_KEY = 1.0, 1.1, 4.0, 20.0, 50.0
+_ATTRIBUTE = 1.0
+_ITEM = 1.1
+_ARGUMENT = 4.0
+_ALIAS = 20.0
+_DICT_KEY = 50.0
 # These list again what has a better name elsewhere.
 _ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "freeze_set", "updates", "state_updates"})
 _HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent, Blob})
@@ -62,7 +66,8 @@ def explore(root: Inert, trees: Mapping[int, Inert]) -> Iterator[Visit]:
 
     `trees` has, by its id, what to visit in place of a node.
     """
-    root, order = trees.get(id(root), root), itertools.count()
+    root = trees.get(id(root), root)
+    order = itertools.count()
     queue = [(0.0, next(order), Visit(root))]
     best: dict[int, float] = {}
     while queue:
@@ -86,7 +91,8 @@ def is_in_update(visit: Visit) -> bool:
     holder = visit.parent.node
     if visit.keyed_by is not None:
         return is_update(visit.keyed_by, visit.node)
-    if (mapping := pickles.as_dict(holder)) is not None:
+    mapping = pickles.as_dict(holder)
+    if mapping is not None:
         return is_update(visit.node, mapping.get(visit.node))
     in_list = visit.parent.parent is not None and type(visit.parent.parent.node) is list
     return in_list and type(holder) in (list, tuple) and len(holder) == 2 and is_update(*holder)
@@ -98,7 +104,8 @@ def _edges(node: Inert) -> Iterator[Edge]:
     elif type(node) in (list, tuple):
         yield from ((index, item, _ITEM, None) for index, item in enumerate(node))
     elif type(node) is Instance and not pickles.is_array(node):
-        if variable := as_variable(node):
+        variable = as_variable(node)
+        if variable:
             if not pickles.is_array(variable.data):
                 yield None, variable.data, _ITEM, None
         elif not is_symbolic(node):
@@ -106,12 +113,14 @@ def _edges(node: Inert) -> Iterator[Edge]:
 
 
 def _inside(node: Instance) -> Iterator[Edge]:
-    if (objects := pickles.object_items(node)) is not None:
+    objects = pickles.object_items(node)
+    if objects is not None:
         alone = len(objects) == 1 and type(objects[0]) in (dict, Instance)
         alone = alone and not pickles.is_array(objects[0])
         yield None, objects[0] if alone else objects, 0.0, None
         return
-    attrs, mapping = node.attrs, pickles.as_dict(node)
+    attrs = node.attrs
+    mapping = pickles.as_dict(node)
     items = None if mapping is not None else pickles.as_list(node)
     # Python 2 wrote attributes in the order of their hashes, which must not decide between routes.
     yield from sorted(_entries(attrs, _ATTRIBUTE), key=lambda edge: str(edge[0]))

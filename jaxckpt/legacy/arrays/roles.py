@@ -57,7 +57,8 @@ def other_arrays(findings: Sequence[Finding], fate: str) -> list[str]:
     """Count the arrays that are no parameters by their reason. `fate` titles the state."""
     lines = []
     for role, title in (("state", fate), ("left out", "left out")):
-        if reasons := Counter(one.reason for one in findings if one.role == role):
+        reasons = Counter(one.reason for one in findings if one.role == role)
+        if reasons:
             lines.append(f"{count(reasons.total(), 'array')} {title}")
             lines += [f"  {n:>6,}  {printable(reason)}" for reason, n in reasons.most_common()]
     return lines

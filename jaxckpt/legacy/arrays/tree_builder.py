@@ -36,7 +36,8 @@ class TreeBuilder:
             if not isinstance(branch.get(text, branch), _Subtree):
                 # A leaf that came first gives way, so that the subtree stays together.
                 branch[self._unused(branch, text)] = branch[text]
-                branch[text], branch.numbered = _Subtree(), False
+                branch[text] = _Subtree()
+                branch.numbered = False
             branch.numbered &= isinstance(key, int)
             branch = branch.setdefault(text, _Subtree())
         branch.numbered &= isinstance(keys[-1], int)

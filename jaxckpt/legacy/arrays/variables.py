@@ -28,8 +28,10 @@ def as_variable(node: Inert) -> Variable | None:
     """Return the variable that a node is, if it is one."""
     if type(node) is not Instance:
         return None
-    attrs, cls = node.attrs, node.cls
-    if type(container := attrs.get("container")) is Instance and "type" in attrs:
+    attrs = node.attrs
+    cls = node.cls
+    container = attrs.get("container")
+    if type(container) is Instance and "type" in attrs:
         storage = container.get("storage")
         if type(storage) is list and storage:
             return Variable("theano", node, pickles.as_text(attrs.get("name")), storage[0])

@@ -36,7 +36,10 @@ class _StreamsInARow:
     def __init__(
         self, kind: str, file: IO[bytes], budget: Budget, on_rest: Callable[[int], None]
     ) -> None:
-        self._kind, self._file, self._budget, self._on_rest = kind, file, budget, on_rest
+        self._kind = kind
+        self._file = file
+        self._budget = budget
+        self._on_rest = on_rest
         self._begin(file.read(_SIGNATURE_BYTES))
 
     def _begin(self, start: bytes) -> None:

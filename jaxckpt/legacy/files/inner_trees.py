@@ -69,13 +69,16 @@ def find(file: UnpackedFile) -> InnerTrees:
 
 class _Finder:
     def __init__(self, file: UnpackedFile) -> None:
-        self._file, self._budget = file, file.budget
+        self._file = file
+        self._budget = file.budget
         self.found = InnerTrees()
         self._noted = {keras.FORMAT: self.found.keras_models, equinox.FORMAT: self.found.nameless}
 
     def search(self, root: Inert, depth: int) -> bool:
         """Note the trees under a root, and tell whether it has any arrays."""
-        has_arrays, seen, pending = False, {id(root)}, [root]
+        has_arrays = False
+        seen = {id(root)}
+        pending = [root]
         for node in pending:
             if id(node) not in self.found.trees and (tree := self._tree(node, depth)) is not None:
                 self.found.trees[id(node)] = tree
@@ -93,13 +96,15 @@ class _Finder:
         """Return the tree that a node stands for, or None if it is only itself."""
         if type(node) is not Instance:
             return self._of_bytes(node, depth)
-        if (mask := mask_of(node)) is not None:
+        mask = mask_of(node)
+        if mask is not None:
             return {"data": pickles.to_array(node), "mask": mask}
         if type(node.state) is dict and "_is_group" in node and "model_weights" in node:
             return self._of_keras_groups(node.attrs, depth)
         if node.module.startswith("torch") and node.class_name.startswith("_rebuild") and node.args:
             return self._of_tensor(node, depth)
-        if (tree := self._of_bytes(node, depth)) is not None:
+        tree = self._of_bytes(node, depth)
+        if tree is not None:
             return tree
         # A call that is given a model's bytes and nothing else is how that model is loaded.
         is_filled_later = node.state is not None or node.elements or node.entries
@@ -116,7 +121,8 @@ class _Finder:
         """Under a plain `pickle.dump`, a tensor is a view of its storage's `torch.save`."""
         inner = node.args[0]
         if node.class_name.startswith("_rebuild_parameter") and type(inner) is Instance:
-            node, inner = inner, next(iter(inner.args), None)
+            node = inner
+            inner = next(iter(inner.args), None)
         is_plain = node.class_name in ("_rebuild_tensor", "_rebuild_tensor_v2")
         has_storage = type(inner) is Instance and len(inner.args) == 1
         # A seventh argument says that the values are to be negated or conjugated.
@@ -135,7 +141,8 @@ class _Finder:
 
     def _of_keras_groups(self, root: dict[Inert, Inert], depth: int) -> Inert:
         """Keras 2.2 and 2.3 pickle dicts that mirror their HDF5 file, and each array once more."""
-        arrays, seen = dict[Keys, Inert](), set()
+        arrays: dict[Keys, Inert] = {}
+        seen = set()
         pending = [("", root)]
         for prefix, group in pending:
             for name, item in group.items():
@@ -153,7 +160,8 @@ class _Finder:
         return tree
 
     def _of_bytes(self, node: Inert, depth: int) -> Inert:
-        if (data := _bytes_in(node)) is None or len(data) < _SHORTEST:
+        data = _bytes_in(node)
+        if data is None or len(data) < _SHORTEST:
             return None
         # An array of bytes is data of its own, unless it proves to be a model.
         is_array = pickles.is_array(node)
@@ -164,7 +172,8 @@ class _Finder:
                 raise
             if is_array and isinstance(error, CorruptError):
                 return None
-            tree, left_out = _unreadable(error), []
+            tree = _unreadable(error)
+            left_out = []
         if tree is not None and left_out:
             self.found.left_out[id(tree)] = left_out
         return tree
@@ -173,7 +182,8 @@ class _Finder:
         self, data: bytes | memoryview, depth: int, is_array: bool
     ) -> tuple[Inert, list[Omission]]:
         head = bytes(data[: signatures.HEAD])
-        if (kind := signatures.kind_of(head)) in compression.KINDS:
+        kind = signatures.kind_of(head)
+        if kind in compression.KINDS:
             assert kind is not None
             return self._open_compressed(kind, data, depth, is_array)
         file = packed.BytesFile(self._file.folder, _NAME, data)
@@ -243,7 +253,8 @@ class _Finder:
 
     def _open_legacy(self, file: packed.BytesFile, depth: int) -> tuple[Inert, list[Omission]]:
         inner = unpacking.read_inside(file, self._file, depth)
-        if (scalar := to_numpy_scalar(inner.root)) is not None:
+        scalar = to_numpy_scalar(inner.root)
+        if scalar is not None:
             return scalar, inner.left_out
         if not self.search(inner.root, depth):
             if inner.refusals:
@@ -278,7 +289,8 @@ def _spells_bytes(node: Inert) -> bool:
 def _bytes_in(node: Inert) -> bytes | memoryview | None:
     """Return what a string of bytes, a `BytesIO` or a flat array of bytes holds."""
     if type(node) is Instance:
-        if (array := pickles.to_array(node)) is not None:
+        array = pickles.to_array(node)
+        if array is not None:
             is_bytes = array.dtype.kind in "uSV" and array.dtype.names is None and array.nbytes > 0
             is_flat = array.size == 1 if array.itemsize > 1 else array.ndim == 1
             return array.reshape(-1).view(np.uint8).data if is_bytes and is_flat else None

@@ -52,12 +52,14 @@ class PartReader:
     """
 
     def __init__(self, budget: Budget, folder: Store) -> None:
-        self.budget, self._folder = budget, folder
+        self.budget = budget
+        self._folder = folder
         self.passed_over: list[Omission] = []
 
     def read(self, file: FileReader, *, raw: bool = False) -> Part:
         """Read one file. With `raw`, what lies inside its compression is kept as bytes."""
-        name, stream = printable(file), counted(file, self.budget)
+        name = printable(file)
+        stream = counted(file, self.budget)
         if raw:
             return Other(self._decompressed("zlib", stream, name).whole().getvalue())
         return self._part(stream, name, depth=0, required=True)
@@ -69,7 +71,8 @@ class PartReader:
 
     def _refuse_checkpoint(self, data: bytes, name: str, depth: int) -> None:
         """Refuse what begins as a checkpoint does that has a reader of its own."""
-        if (what := packed.checkpoint_in(packed.BytesFile(self._folder, name, data))) is None:
+        what = packed.checkpoint_in(packed.BytesFile(self._folder, name, data))
+        if what is None:
             return
         if depth:
             raise packed.unpack_first(name, f"is {what}")

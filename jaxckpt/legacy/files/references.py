@@ -77,7 +77,8 @@ def supply_side_files(pickle: Pickle, read: Callable[[str], Part], name: object)
 def open_side_file(file: FileReader, name: str) -> FileReader:
     """Open a side file, which must be a plain file in the pickle's own folder."""
     try:
-        if (side := file.folder.child(name)).kind() != "file":
+        side = file.folder.child(name)
+        if side.kind() != "file":
             raise missing_side_file(name, file)
     except UnicodeError:
         raise missing_side_file(name, file) from None

@@ -42,7 +42,8 @@ class Budget:
 
 class _CountedFile(io.RawIOBase):
     def __init__(self, file: FileReader, budget: Budget) -> None:
-        self._stream, self._budget = file.stream, budget
+        self._stream = file.stream
+        self._budget = budget
         self.seek(0)
 
     def readable(self) -> bool:
@@ -66,7 +67,9 @@ def counted(file: FileReader, budget: Budget) -> io.BufferedReader:
 
 class _Layer(io.RawIOBase):
     def __init__(self, inner: Any, name: object, budget: Budget) -> None:
-        self._inner, self._name, self._budget = inner, name, budget
+        self._inner = inner
+        self._name = name
+        self._budget = budget
 
     def readable(self) -> bool:
         return True

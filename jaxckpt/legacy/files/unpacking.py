@@ -127,7 +127,8 @@ def _completed(
     unread = []
     for name, data in _unread_members(contents.part):
         one = of_file(name, "a member of no known kind")
-        if other := refused.by_content(name, data[: 4 * signatures.HEAD], data[-8:]):
+        other = refused.by_content(name, data[: 4 * signatures.HEAD], data[-8:])
+        if other:
             reason = f"{other.what}, which jaxckpt does not read"
             one = Omission(name, reason, "aside" if refused.is_description(name) else "weights")
             contents.refusals.append(other.error(label or contents.budget.name, "holds"))
@@ -176,7 +177,8 @@ def _root(
     if isinstance(part, Archive):
         return _archive_root(part, contents)
     if isinstance(part, Datasets):
-        contents.named, contents.attributes = True, part.attributes
+        contents.named = True
+        contents.attributes = part.attributes
         return part.arrays
     if not isinstance(part, Pickles):
         return part.value if isinstance(part, Array) else None
@@ -215,7 +217,8 @@ def _archive_root(archive: Archive, contents: UnpackedFile) -> Inert:
         return root_of(key) if len(members) > 1 and not sides else roots[key]
     named = {key.removesuffix(".npy"): root for key, root in roots.items()}
     named = named if len(named) == len(roots) else roots
-    contents.several, contents.named = False, True
+    contents.several = False
+    contents.named = True
     if not named or not all(re.fullmatch(r"arr_\d{1,9}", key) for key in named):
         return named
     # `np.savez(file, *values)`, or `np.savez(file, values)` when their shapes differ.
@@ -228,7 +231,8 @@ def _refuse_stand_ins(members: dict[str, Part], name: object) -> None:
     """Say what an archive holds in place of a model, if that is plain to see."""
     for key, part in members.items():
         if isinstance(part, Other) and (len(members) == 1 or signatures.is_pointer(part.data)):
-            head, label = part.data[: signatures.HEAD], f"{printable(key)} in {name}"
+            head = part.data[: signatures.HEAD]
+            label = f"{printable(key)} in {name}"
             raise non_models.no_model(head, label) or non_models.unknown(head, label)
 
 

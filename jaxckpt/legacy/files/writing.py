@@ -63,6 +63,7 @@ def _write_zip(archive: Archive, file: IO[bytes]) -> None:
 def _write_tar(archive: Archive, file: IO[bytes]) -> None:
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as opened:
         for name, member in archive.members.items():
-            content, info = _in_memory(member), tarfile.TarInfo(name)
+            content = _in_memory(member)
+            info = tarfile.TarInfo(name)
             info.size = content.getbuffer().nbytes
             opened.addfile(info, content)

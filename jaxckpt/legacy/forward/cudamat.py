@@ -155,7 +155,8 @@ def _frames(config: Message, x: Array) -> Array:
 
 
 def _encoder_length(config: Message, frames: int) -> int:
-    past, future = config.dec_seq_length, config.future_seq_length
+    past = config.dec_seq_length
+    future = config.future_seq_length
     if past > 0 and frames in (past, past + future):
         return past
     if past <= 0 and frames > future:

@@ -78,7 +78,8 @@ def ends_of(net: Instance) -> list[Instance]:
 
 @rule("nolearn", "NeuralNet")
 def _nolearn(net: Stored, *inputs: Any) -> Any:
-    if (iterator := own_iterator(node_of(net))) is not None:  # Its `transform` sees every batch.
+    iterator = own_iterator(node_of(net))
+    if iterator is not None:  # Its `transform` sees every batch.
         inputs = tuple(Stored(iterator, scope_of(net))(x) for x in inputs)
     outputs = network.network_function(ends_of(node_of(net)))(scope_of(net), *inputs)
     return outputs[0] if len(outputs) == 1 else outputs
@@ -101,7 +102,8 @@ def unknown_in_sknn(layer: Instance) -> str | None:
     # Before it had `scale_factor`, it ran on pylearn2, which laid images out in another way.
     if layer.class_name == "Convolution" and "scale_factor" not in layer:
         return "Convolution"
-    return None if (kind := pickles.as_text(layer.get("type"))) in _ACTIVATIONS else str(kind)
+    kind = pickles.as_text(layer.get("type"))
+    return None if kind in _ACTIVATIONS else str(kind)
 
 
 @rule("sknn", "Regressor")
@@ -111,7 +113,8 @@ def _sknn(model: Stored, x: Array) -> Array:
         x = jnp.reshape(x, (x.shape[0], side, side)) if x.ndim == 2 else x
         x = x[:, None] if x.ndim == 3 else jnp.moveaxis(x, -1, 1)
     for layer, weights in zip(model.layers, model.weights, strict=True):
-        if (name := unknown_in_sknn(node_of(layer))) is not None:
+        name = unknown_in_sknn(node_of(layer))
+        if name is not None:
             raise model.unsupported("layer", name)
         x = _sknn_layer(layer, weights, x)
     return x
@@ -137,7 +140,9 @@ def _sknn_layer(layer: Stored, weights: list[Any], x: Array) -> Array:
 
 @rule("sknn", "Classifier")
 def _sknn_classifier(model: Stored, x: Array) -> Any:
-    scores, start, found = _sknn(model, x), 0, []
+    scores = _sknn(model, x)
+    start = 0
+    found = []
     for labels in model.label_binarizers:
         part = scores[:, start : (start := start + len(labels.classes_))]
         found.append(part / part.sum(1, keepdims=True))

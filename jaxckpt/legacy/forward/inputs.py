@@ -18,7 +18,8 @@ from jaxckpt.legacy.keras import layers as keras
 from jaxckpt.legacy.signatures import Input
 from jaxckpt.pickles import Inert, Instance
 
-_FLOAT, _INTEGER = np.dtype(np.float32), np.dtype(np.int32)
+_FLOAT = np.dtype(np.float32)
+_INTEGER = np.dtype(np.int32)
 
 
 def _input(name: Any, dtype: Any, lengths: Any, number: int = 0) -> Input:
@@ -62,15 +63,18 @@ def of_model(model: Instance) -> tuple[Input, ...]:
         return of_lasagne(estimators.ends_of(model))
     if kind.startswith("sknn."):
         return _of_sknn(model)
-    if type(space := model.get("input_space") or model.get("vis_space")) is Instance:
+    space = model.get("input_space") or model.get("vis_space")
+    if type(space) is Instance:
         return tuple(_input(None, *one, n) for n, one in enumerate(_of_space(space)))
-    if type(width := pickles.to_scalar(model.get("nvis"))) is int:
+    width = pickles.to_scalar(model.get("nvis"))
+    if type(width) is int:
         return (_input(None, _FLOAT, (None, width)),)
     if model.class_name in ("NFP", "GGNN"):
         bonds = (4,) * (model.class_name == "GGNN")
         adjacency = _input("adjacency", _FLOAT, (None, *bonds, None, None))
         return _input("atoms", _INTEGER, (None, None)), adjacency
-    if (own := _of_weights(model)) is not None:
+    own = _of_weights(model)
+    if own is not None:
         return (_input(None, *own),)
     found = (of_model(part) for part in layer_lists.inner_layers(model) if type(part) is Instance)
     return next(filter(None, found), ())
@@ -104,7 +108,8 @@ def _of_weights(model: Instance) -> tuple[Any, Sequence[Inert]] | None:
 
 
 def _of_sknn(model: Instance) -> tuple[Input, ...]:
-    weights, total = model["weights"][0], model["unit_counts"][0]
+    weights = model["weights"][0]
+    total = model["unit_counts"][0]
     first = value_of(weights[-1 if len(weights) > 2 else 0])
     if first is None or first.ndim != 4:
         return (_input(None, _FLOAT, (None, total)),)

@@ -52,7 +52,8 @@ def inner_layers(model: Instance) -> list[Instance | Global]:
 
 
 def _listed(node: Inert) -> list[Inert]:
-    return [node] if (items := pickles.as_list(node)) is None else items
+    items = pickles.as_list(node)
+    return [node] if items is None else items
 
 
 def _objects(nodes: list[Inert]) -> list[Instance | Global]:
@@ -65,7 +66,8 @@ def _walk(tops: list[Instance]) -> Iterator[tuple[Instance | Global, bool]]:
     pending: list[Instance | Global] = [*reversed(network.layers_of(tops) if are_lasagne else tops)]
     seen = set()
     while pending:
-        if (layer := pending.pop()) not in seen:
+        layer = pending.pop()
+        if layer not in seen:
             seen.add(layer)
             inner = inner_layers(layer) if type(layer) is Instance else []
             yield layer, bool(inner) and not network.is_layer(layer)

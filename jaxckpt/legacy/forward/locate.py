@@ -34,9 +34,11 @@ def members(node: Inert) -> dict[str, Inert]:
 def locate(root: Inert, path: TypedPath) -> Inert:
     """Return the node at `layers/0/output`, which may also be typed as `layers[0].output`."""
     pending = [key_text(key) for key in reversed(parse_path(path))]
-    node, reached = root, list[str]()
+    node = root
+    reached: list[str] = []
     while pending:
-        key, inside = pending.pop(), members(node)
+        key = pending.pop()
+        inside = members(node)
         chunks = re.findall(r"""[^.\[\]'"]+""", key)
         if key not in inside and chunks != [key]:
             pending.extend(reversed(chunks))

@@ -87,7 +87,8 @@ def _of_graphs(model_file: ModelFile) -> list[Output]:
                 functools.partial(inputs.of_graph, ends, given),
                 functools.partial(graphs.missing, ends, given),
             )
-            words, (dtype, ndim) = f"{path} {name}", declared_type(ends[0])
+            words = f"{path} {name}"
+            dtype, ndim = declared_type(ends[0])
             by_name = not ndim, bool(_FOR_TRAINING.search(words)), not _PREDICTS.search(words)
             is_float = dtype is not None and dtype.kind == "f"
             ranked.append((by_name, is_float, output, ends, given))

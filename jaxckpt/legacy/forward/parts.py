@@ -75,7 +75,8 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
         return link_function(outputs), tuple
     if outputs == "" and inputs is None and _means_the_whole(model_file):
         return whole.forward, functools.partial(_inputs_of_whole, model_file)
-    if (layer := _keras_layer(root, outputs)) is not None and inputs is None:
+    layer = _keras_layer(root, outputs)
+    if layer is not None and inputs is None:
         return (
             lambda scope, *values: Stored(root, scope)(*values, until=layer),
             functools.partial(of_model, root),
@@ -90,7 +91,8 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
     if nodes and all(map(is_variable, nodes)):
         if inputs is not None:
             fed = [_located(root, path, nodes) for path in _paths(model_file, inputs)]
-        forward, takes = graphs.graph_function(nodes, fed), functools.partial(of_graph, nodes, fed)
+        forward = graphs.graph_function(nodes, fed)
+        takes = functools.partial(of_graph, nodes, fed)
     elif nodes and all(map(network.is_layer, nodes)):
         if inputs is not None:
             fed = [_located(root, path, None) for path in _paths(model_file, inputs)]
@@ -137,7 +139,8 @@ def _refuse_a_holder_of_graphs(target: Instance | Global, path: Any) -> None:
     if isinstance(target, Global) or registry.find_rule(target.cls) or is_model(target):
         return
     found = [name for name, node in members(target).items() if graphs.is_graph(node)]
-    if paths := [format_path([*parse_path(path), name]) for name in found]:
+    paths = [format_path([*parse_path(path), name]) for name in found]
+    if paths:
         raise MismatchError(
             printable(f"{path!r} is an object, which holds graphs at ")
             + f"{listing(paths)}. Name one of those."
@@ -168,7 +171,8 @@ def _located(root: Inert, path: Any, outputs: list[Instance] | None) -> Inert:
     try:
         return locate(root, path)
     except MismatchError:
-        if not (found := _named(root, path) if outputs is None else graphs.named(outputs, path)):
+        found = _named(root, path) if outputs is None else graphs.named(outputs, path)
+        if not found:
             raise
     if len(found) > 1:
         raise MismatchError(

@@ -66,7 +66,8 @@ def check_index(x: Array, index: Any) -> None:
         is_known = not isinstance(entry, slice | jax.core.Tracer | None) and not is_mask
         if is_known and isinstance(length := x.shape[axis], int):
             values = np.asarray(entry)
-            if (outside := values[(values < -length) | (values >= length)]).size:
+            outside = values[(values < -length) | (values >= length)]
+            if outside.size:
                 raise IndexError(f"index {outside[0]} is outside axis {axis}, which has {length}")
         axis += entry.ndim if is_mask else entry is not None
 

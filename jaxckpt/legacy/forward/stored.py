@@ -48,9 +48,11 @@ class Scope:
             return type(node)(map(self.read, node))
         if isinstance(node, str):
             return str(node)
-        if (path := self.model_file.locate(node)) is not None:
+        path = self.model_file.locate(node)
+        if path is not None:
             return as_input(leaf_at(self.params, path))
-        if (value := value_of(node)) is not None:
+        value = value_of(node)
+        if value is not None:
             return value
         if type(node) is Instance:
             return self._read_instance(node)
@@ -61,7 +63,8 @@ class Scope:
     def _read_instance(self, node: Instance) -> Any:
         if is_variable(node):
             return self.evaluate(self, node)
-        if (scalar := pickles.to_scalar(node)) is not node:
+        scalar = pickles.to_scalar(node)
+        if scalar is not node:
             return scalar
         if node.module in ("builtins", "__builtin__") and node.class_name == "slice":
             return slice(*self.read(node.args))

@@ -27,10 +27,12 @@ from jaxckpt.text import printable
 
 def forward(scope: Scope, *inputs: Any) -> Any:
     """Run the model that a file stores, in inference mode."""
-    model_file, root = scope.model_file, scope.model_file.root
+    model_file = scope.model_file
+    root = scope.model_file.root
     if is_video_model(model_file):
         return _videos(model_file, scope.params, inputs)
-    if not (paths := models_in(root)):
+    paths = models_in(root)
+    if not paths:
         raise _no_architecture(model_file)
     if is_ensemble(model_file, paths):
         return jnp.stack([Stored(model, scope)(*inputs) for model in paths])
@@ -87,7 +89,8 @@ def _no_architecture(model_file: ModelFile) -> CheckpointError:
             "This file holds symbolic graphs, and does not say which is the forward pass. Choose "
             f"with model.function(PATH), from {listing(paths)}."
         )
-    if foreign := foreign_models(model_file.root):
+    foreign = foreign_models(model_file.root)
+    if foreign:
         name = printable(next(iter(foreign)).full_name)
         return UnsupportedError(
             f"This file stores its architecture as a {name}, which has no JAX version. Write it in "

@@ -17,7 +17,8 @@ _LARGEST = 20_000_000
 
 def read(path: Location) -> Any:
     """Return what a JSON or YAML file holds."""
-    (folder, name), shown = open_store(path).split(), printable(without_secrets(path))
+    folder, name = open_store(path).split()
+    shown = printable(without_secrets(path))
     try:
         with folder.open(name) as file:
             lines = typed_lines(file.stream.read()) if file.size <= _LARGEST else None

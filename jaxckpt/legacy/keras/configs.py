@@ -28,13 +28,16 @@ class Builder:
     def _layer(self, described: dict[str, Any], known: dict[str, Instance]) -> Instance:
         self._count(_NODES_PER_LAYER)
         if "class_name" in described:
-            kind, config = described["class_name"], described["config"]
+            kind = described["class_name"]
+            config = described["config"]
         else:  # Keras 0 calls the class `name`.
-            kind, known = described["name"], {}
+            kind = described["name"]
+            known = {}
             config = described | {"name": described.get("custom_name")}
         if isinstance(config, list):
             config = {"layers": config, "name": described.get("name")}
-        if (name := config.get("name")) and name in known:
+        name = config.get("name")
+        if name and name in known:
             return known[name]
         state = {key: self._setting(value) for key, value in config.items() if key not in _PARTS}
         state |= {

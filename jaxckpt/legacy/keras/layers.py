@@ -76,7 +76,8 @@ def flattened(model: Instance) -> list[Instance]:
 
 def within(layer: Instance, frozen: bool = False) -> Iterator[tuple[Instance, bool]]:
     """Yield a layer and all that lie in it, each once, and whether it is left out of training."""
-    seen, pending = set(), [(layer, frozen)]
+    seen = set()
+    pending = [(layer, frozen)]
     while pending:
         layer, frozen = pending.pop()
         if layer not in seen:

@@ -39,12 +39,14 @@ def _texts(value: Any) -> list[str]:
 
 def attach(model: Instance, arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
     """Set the weights of every layer, or raise a `MismatchError` that says what does not fit."""
-    if groups := groups_of(arrays, attributes):
+    groups = groups_of(arrays, attributes)
+    if groups:
         _attach_named(model, groups)
         return
     numbered: dict[str, dict[int, Any]] = {}
     for name, array in arrays.items():
-        if (found := _POSITIONAL.fullmatch(name)) and isinstance(array, np.ndarray):
+        found = _POSITIONAL.fullmatch(name)
+        if found and isinstance(array, np.ndarray):
             numbered.setdefault(found[1], {})[int(found[2])] = array
     is_keras_0 = any(
         "custom_name" in one or "name" not in one or not one["name"]
@@ -122,7 +124,8 @@ def _slots(owner: Instance, by_layer: bool) -> list[tuple[Instance, str]]:
 
 
 def _attach_in_order(owner: Instance, group: Group, by_layer: bool) -> None:
-    slots, shown = _slots(owner, by_layer), printable(layers.name_of(owner) or owner.class_name)
+    slots = _slots(owner, by_layer)
+    shown = printable(layers.name_of(owner) or owner.class_name)
     if not slots and not layers.inner_layers(owner):
         owner.state |= group
         return
@@ -131,7 +134,8 @@ def _attach_in_order(owner: Instance, group: Group, by_layer: bool) -> None:
             f"{shown} has {count(len(slots), 'weight')}, and the file has {len(group)} for it"
         )
     for (layer, attribute), (name, array) in zip(slots, group.items(), strict=True):
-        if (named := layers.split_name(name)) and named[1] != attribute:
+        named = layers.split_name(name)
+        if named and named[1] != attribute:
             raise MismatchError(f"{shown} has {attribute} where the file has {printable(name)}")
         _set(layer, attribute, array)
 

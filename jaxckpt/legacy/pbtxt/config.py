@@ -70,7 +70,8 @@ def find_config(weights: FilePath, given: FilePath | Message | None) -> Message 
     folder, name = open_store(weights).split()
     # The classifier saves its best weights as NAME_best.h5, under the config NAME.pbtxt.
     for stem in (Path(name).stem, Path(name).stem.removesuffix("_best")):
-        if (beside := folder.child(f"{stem}.pbtxt")).kind() == "file":
+        beside = folder.child(f"{stem}.pbtxt")
+        if beside.kind() == "file":
             return read_model(beside.location)
     return None
 
@@ -101,12 +102,14 @@ def check_file(
 def _read(path: FilePath, kind: str) -> Message:
     from google.protobuf import text_format
 
-    (folder, name), path = open_store(path).split(), without_secrets(path)
+    folder, name = open_store(path).split()
+    path = without_secrets(path)
     try:
         data = folder.get(name)
     except FileNotFoundError:
         raise NotFoundError(f"There is no config file at {path}.") from None
-    if (lines := typed_lines(data)) is None:
+    lines = typed_lines(data)
+    if lines is None:
         raise CorruptError(f"{path} is not text, or is cut short. A config is a .pbtxt file.")
     try:
         config = text_format.MergeLines(lines, new_message(kind))
@@ -127,8 +130,10 @@ def _explain(error: Exception, path: FilePath, lines: list[str]) -> Exception:
         )
     position = re.match(r"(\d+):", reason)
     line = lines[int(position[1]) - 1] if position and int(position[1]) <= len(lines) else ""
-    code, hint = line.partition("#")[0], ""
-    if odd := next((char for char in code if not char.isascii()), None):
+    code = line.partition("#")[0]
+    hint = ""
+    odd = next((char for char in code if not char.isascii()), None)
+    if odd:
         hint = f" That line has the character {odd!r}: type it in plain ASCII."
     elif number := re.search(r"\d+,\d+", code):
         hint = f" Write {number[0]} with a decimal point, and no separator of thousands."

@@ -72,8 +72,10 @@ def _describe(field: Any, text: str) -> None:
     if default:
         field.default_value = default
     if kind in _MESSAGES:
-        field.type, field.type_name = field.TYPE_MESSAGE, f".config.{kind}"
+        field.type = field.TYPE_MESSAGE
+        field.type_name = f".config.{kind}"
     elif kind in _ENUMS:
-        field.type, field.type_name = field.TYPE_ENUM, f".config.{_OWNERS[kind]}.{kind}"
+        field.type = field.TYPE_ENUM
+        field.type_name = f".config.{_OWNERS[kind]}.{kind}"
     else:
         field.type = getattr(field, f"TYPE_{kind.upper()}")

@@ -77,7 +77,8 @@ def rewrite(
     if device not in ("cpu", "gpu"):
         raise UnsupportedError(f"device must be 'cpu' or 'gpu', not {device!r}.")
     contents = unpacking.read_and_warn(src)
-    name, target = contents.budget.name, os.path.expanduser(os.fsdecode(dst))
+    name = contents.budget.name
+    target = os.path.expanduser(os.fsdecode(dst))
     both = contents.path, target
     if all(map(os.path.exists, both)) and os.path.samefile(*both):
         raise ExistsError(f"{name} is both the input and the output. Give the output another name.")

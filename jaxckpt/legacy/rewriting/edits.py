@@ -16,7 +16,8 @@ class Editor:
     """Edits one pickle, and counts the changes by class."""
 
     def __init__(self, pickle: Pickle, changes: Counter[str]) -> None:
-        self.pickle, self.changes = pickle, changes
+        self.pickle = pickle
+        self.changes = changes
         self._replaced: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._postponed: set[int] = set()
 
@@ -46,7 +47,10 @@ class Editor:
 
     def call_instead(self, node: Instance, function: str, *args: Inert) -> None:
         """Make a node the result of a call, which happens when its state would have been set."""
-        node.callable, node.args, node.how, node.state = named(function), args, "reduce", None
+        node.callable = named(function)
+        node.args = args
+        node.how = "reduce"
+        node.state = None
         self._postponed.add(id(node))
 
     def set_array(self, node: Instance | Persistent, array: np.ndarray) -> None:
@@ -66,7 +70,8 @@ class Editor:
         match = PERSISTENT_ID.fullmatch(pickles.as_text(node.id) or "")
         if match is None or on_gpu == (match["type"] in ("cuda_ndarray", "gpuarray")):
             return
-        mark, rest = match["mark"], match["rest"]
+        mark = match["mark"]
+        rest = match["rest"]
         kind = "cuda_ndarray" if on_gpu else "numpy_ndarray" if mark else "ndarray"
         text = f"{mark}{kind}.{'None.' + rest.partition('.')[2] if mark == '#1' else rest}"
         node.id = ByteString(text.encode(), "latin-1") if type(node.id) is ByteString else text

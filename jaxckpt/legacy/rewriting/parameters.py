@@ -26,12 +26,16 @@ def changed_arrays(file: UnpackedFile, params: Any) -> dict[int, np.ndarray]:
         format_path(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
         for path, leaf in jax.tree.leaves_with_path(params)
     }
-    changed, problems = {}, []
+    changed = {}
+    problems = []
     for found in inventory.found:
-        if (keys := model._file.locate(found.visit.node)) is None or found.array is None:
+        keys = model._file.locate(found.visit.node)
+        if keys is None or found.array is None:
             continue
-        old, path = found.array, format_path(keys)
-        if (new := np.asarray(given.pop(path)) if path in given else None) is None:
+        old = found.array
+        path = format_path(keys)
+        new = np.asarray(given.pop(path)) if path in given else None
+        if new is None:
             problems.append((path, "is not in params"))
         elif new.shape != old.shape:
             problems.append((path, f"is {signature(new)}, and in the file {signature(old)}"))
@@ -41,7 +45,8 @@ def changed_arrays(file: UnpackedFile, params: Any) -> dict[int, np.ndarray]:
                 problems.append((path, f"has values that {old.dtype} cannot hold"))
             stored: Any = stored_array(found.visit.node)
             changed[id(stored)] = values.reshape(stored.shape)
-    if problems := problems + [(path, "is not in the file") for path in given]:
+    problems = problems + [(path, "is not in the file") for path in given]
+    if problems:
         title = f"params does not fit {file.budget.name}, so nothing was written"
         raise MismatchError(
             f"{titled_text(title, problems)}\nPass a tree like legacy.load(src).params.",

@@ -16,8 +16,10 @@ def replace_pooling(editor: Editor, nodes: list[Instance]) -> bool:
     """
     found = [n for n in nodes if getattr(n.get("op"), "class_name", "") in _TENSORS]
     for node in found:
-        name, inputs = node["op"].class_name, list(pickles.as_list(node.get("inputs")) or ())
-        tensors, window = inputs[: _TENSORS[name]], inputs[_TENSORS[name] :]
+        name = node["op"].class_name
+        inputs = list(pickles.as_list(node.get("inputs")) or ())
+        tensors = inputs[: _TENSORS[name]]
+        window = inputs[_TENSORS[name] :]
         # Up to Theano 0.7 a descriptor holds the window, and then it comes as three inputs.
         descriptor = attribute(window[0], "owner", "op") if len(window) == 1 else None
         if descriptor is not None:
@@ -37,7 +39,8 @@ def replace_pooling(editor: Editor, nodes: list[Instance]) -> bool:
         elif mode == "max":
             cls = "pool.MaxPoolGrad"
         else:
-            cls, tensors = "pool.AveragePoolGrad", tensors[::2]
+            cls = "pool.AveragePoolGrad"
+            tensors = tensors[::2]
         op = new(
             f"theano.tensor.signal.{cls}",
             **dict(zip(("ds", "st", "padding"), settings, strict=True)),

@@ -60,14 +60,18 @@ def _unwrap(editor: Editor, wrapper: Instance) -> None:
     editor.changes[wrapper.class_name.removesuffix("_unpickler")] += 1
     array = wrapper.args[0]
     if type(array) is Instance:
-        wrapper.callable, wrapper.args, wrapper.how = array.callable, array.args, array.how
-        wrapper.state, wrapper.value = array.state, array.value
+        wrapper.callable = array.callable
+        wrapper.args = array.args
+        wrapper.how = array.how
+        wrapper.state = array.state
+        wrapper.value = array.value
     else:
         editor.call_instead(wrapper, "numpy.asarray", array)
 
 
 def _theano(editor: Editor, node: Instance, known: dict[str, Global]) -> None:
-    package, name = node.module.partition(".")[0], node.class_name
+    package = node.module.partition(".")[0]
+    name = node.class_name
     kind = re.sub("^(CudaNdarray|GpuArray)", "", name)
     if kind != name and kind in _THEANO_CLASSES:
         default = f"{package}.{_THEANO_CLASSES[kind]}"
@@ -145,5 +149,6 @@ def _device_fields(editor: Editor, node: Instance) -> None:
     if node.get("_cpu") is False:
         editor.change(node, _cpu=True, _device_id=None)
     for field in ("_device", "_dev_id"):  # chainer-chemistry keeps a GPU's number of its own.
-        if type(number := node.get(field)) is int and number >= 0:
+        number = node.get(field)
+        if type(number) is int and number >= 0:
             editor.change(node, None, (), **{field: -1})

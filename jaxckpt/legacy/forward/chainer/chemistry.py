@@ -22,7 +22,8 @@ def _mlp(model: Stored, x: Array) -> Array:
 def _graph_predictor(model: Stored, *inputs: Array) -> Array:
     y = model.graph_conv(*inputs)
     for name in ("mlp", "label_scaler"):
-        if (link := model.get(name)) is not None:
+        link = model.get(name)
+        if link is not None:
             y = link(y)
     return y
 
@@ -58,7 +59,8 @@ def _fingerprint(model: Stored, atoms: Array, adjacency: Array, is_real: Any = N
     if model.concat_hidden:
         raise model.unsupported("concat_hidden")
     readouts = model.get("read_out_layers") or model.readout_layers
-    hidden, total = _features(model, atoms), 0
+    hidden = _features(model, atoms)
+    total = 0
     for update, readout in zip(model.layers._children, readouts._children, strict=True):
         hidden = update(hidden, adjacency)
         total += readout(hidden, is_real)

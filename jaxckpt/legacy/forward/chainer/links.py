@@ -38,7 +38,8 @@ def _predict(model: Stored, *inputs: Any) -> Any:
 def linear(link: Stored, x: Array, n_batch_axes: int = 1) -> Array:
     """Apply a fully connected link to all axes after those of the batch."""
     y = primitives.flatten(x, n_batch_axes) @ link.W.T
-    return y if (bias := link.get("b")) is None else y + bias
+    bias = link.get("b")
+    return y if bias is None else y + bias
 
 
 def _convolution(link: Stored) -> Convolution:
@@ -122,7 +123,8 @@ def _group_norm(link: Stored, x: Array) -> Array:
 @rule("chainer", "EmbedID")
 @rule("chainer_chemistry", "EmbedAtomID")
 def _embed(link: Stored, ids: Array) -> Array:
-    if (ignored := link.get("ignore_label")) is None:
+    ignored = link.get("ignore_label")
+    if ignored is None:
         return primitives.take(link.W, ids)
     kept = ids != ignored
     return primitives.take(link.W, jnp.where(kept, ids, 0)) * kept[..., None]

@@ -34,7 +34,8 @@ def _has_channels_last(layer: Stored, x: Array) -> bool:
         f"{layer!r} does not store where its channels are, and the rest of this model does not "
         "show it."
     )
-    own, known = layer.get("dim_ordering"), scope_of(layer).model_file.conventions
+    own = layer.get("dim_ordering")
+    known = scope_of(layer).model_file.conventions
     return (own or known_or_assumed(known, "keras", "dim_ordering", "th", doubt)) == "tf"
 
 
@@ -61,7 +62,8 @@ def _kernel(layer: Stored, x: Array) -> Array:
     if x.ndim > 3:
         return jnp.moveaxis(kernel, (-1, -2), (0, 1)) if _has_channels_last(layer, x) else kernel
     # Up to 1.0.8 it is (out, in, length, 1), and then (length, 1, in, out).
-    out, length = layer.nb_filter, layer.filter_length
+    out = layer.nb_filter
+    length = layer.filter_length
     is_old = kernel.shape[0] == out and kernel.shape[2:] == (length, 1)
     return kernel[..., 0] if is_old else jnp.transpose(kernel[:, 0])
 
@@ -87,7 +89,9 @@ def _bias(layer: Stored) -> Any:
 @rule("keras", _names("Convolution", "AtrousConvolution"))
 @_channels_first
 def _convolve(layer: Stored, x: Array) -> Array:
-    kernel, axes, mode = _kernel(layer, x), x.ndim - 2, layer.border_mode
+    kernel = _kernel(layer, x)
+    axes = x.ndim - 2
+    mode = layer.border_mode
     strides = per_axis(layer.subsample_length if axes == 1 else layer.subsample, axes)
     dilation = per_axis(layer.get("atrous_rate", 1), axes)
     is_theano = math.prod(kernel.shape[2:]) == 1 or _is_theano(layer)
@@ -108,7 +112,9 @@ def _convolve(layer: Stored, x: Array) -> Array:
 @rule("keras", "Deconvolution2D")
 @_channels_first
 def _deconvolve(layer: Stored, x: Array) -> Array:
-    kernel, strides, mode = _kernel(layer, x), per_axis(layer.subsample, 2), layer.border_mode
+    kernel = _kernel(layer, x)
+    strides = per_axis(layer.subsample, 2)
+    mode = layer.border_mode
     shape = layer.get("output_shape_") or layer.output_shape
     size = shape[-3:-1] if _has_channels_last(layer, x) else shape[-2:]
     is_theano = _is_theano(layer)
@@ -121,7 +127,8 @@ def _deconvolve(layer: Stored, x: Array) -> Array:
 
 @rule("keras", "LocallyConnected1D LocallyConnected2D")
 def _locally_connected(layer: Stored, x: Array) -> Array:
-    is_last, axes = _has_channels_last(layer, x), x.ndim - 2
+    is_last = _has_channels_last(layer, x)
+    axes = x.ndim - 2
     window = (layer.filter_length,) if axes == 1 else (layer.nb_row, layer.nb_col)
     strides = per_axis(layer.subsample_length if axes == 1 else layer.subsample, axes)
     images = jnp.moveaxis(x, 1, -1) if not is_last else x
@@ -135,7 +142,8 @@ def _locally_connected(layer: Stored, x: Array) -> Array:
     patches = jnp.stack(parts, -2 if is_last else -1).reshape(x.shape[0], math.prod(steps), -1)
     y = jnp.einsum("bpi,pio->bpo", patches, layer.W).reshape(x.shape[0], *steps, -1)
     y = y if is_last else jnp.moveaxis(y, -1, 1)
-    return layer.activation(y if (bias := _bias(layer)) is None else y + bias.reshape(y.shape[1:]))
+    bias = _bias(layer)
+    return layer.activation(y if bias is None else y + bias.reshape(y.shape[1:]))
 
 
 @rule("keras", _names("MaxPooling", "AveragePooling"))
@@ -178,7 +186,8 @@ def _upsample(layer: Stored, x: Array) -> Array:
 @rule("keras", _names("ZeroPadding"))
 @_channels_first
 def _pad(layer: Stored, x: Array) -> Array:
-    axes, given = x.ndim - 2, layer.padding
+    axes = x.ndim - 2
+    given = layer.padding
     if isinstance(given, dict):
         given = [
             given.get(f"{side}_pad", 0) for side in ("top", "bottom", "left", "right")[-2 * axes :]

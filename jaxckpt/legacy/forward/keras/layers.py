@@ -116,7 +116,8 @@ def _thresholded_linear(layer: Stored, x: Array) -> Array:
 
 @rule("keras", "SReLU")
 def _s_shaped(layer: Stored, x: Array) -> Array:
-    left, width = layer.t_left, jnp.abs(layer.t_right)
+    left = layer.t_left
+    width = jnp.abs(layer.t_right)
     middle = jnp.minimum(leaky_relu(x - left, layer.a_left), width)
     return left + middle + layer.a_right * jax.nn.relu(x - left - width)
 
@@ -140,7 +141,8 @@ def _batch_norm(layer: Stored, x: Array) -> Array:
         # Before 0.3.2 there is no axis, and a weight for every element of an example.
         return along(value, x, layer.axis) if "axis" in layer else value
 
-    epsilon, meaning = layer.epsilon, _meaning_of_running_std(layer)
+    epsilon = layer.epsilon
+    meaning = _meaning_of_running_std(layer)
     if layer.mode == 1:
         variance = jnp.var(x, -1, keepdims=True) + epsilon * (meaning != "deviation")
         return (
@@ -149,10 +151,12 @@ def _batch_norm(layer: Stored, x: Array) -> Array:
         )
     if layer.mode == 2:
         axes = tuple(axis for axis in range(x.ndim) if axis != layer.axis % x.ndim)
-        mean, spreading = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+        mean = x.mean(axes, keepdims=True)
+        spreading = x.var(axes, keepdims=True)
         spreading = jnp.sqrt(spreading + epsilon) if meaning == "deviation" else spreading
     elif layer.mode == 0:
-        mean, spreading = spread(layer.running_mean), spread(layer.running_std)
+        mean = spread(layer.running_mean)
+        spreading = spread(layer.running_std)
     else:
         raise layer.unsupported("mode")
     if meaning == "variance":
@@ -180,7 +184,8 @@ def combine(mode: str, inputs: Any, axis: int = -1) -> Array:
 
 @rule("keras", "Merge")
 def _merge(layer: Stored, *inputs: Array) -> Array:
-    if isinstance(mode := layer.mode, Stored):
+    mode = layer.mode
+    if isinstance(mode, Stored):
         return mode(*inputs)
     if mode in ("concat", *_COMBINED):
         return combine(mode, inputs, layer.get("concat_axis", -1))

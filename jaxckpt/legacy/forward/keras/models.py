@@ -83,7 +83,8 @@ def _estimator(wrapper: Stored, *inputs: Any) -> Any:
 
 class _Runner:
     def __init__(self, scope: Scope, until: Instance | None) -> None:
-        self._scope, self._until = scope, until
+        self._scope = scope
+        self._until = until
 
     def call(self, layer: Instance, signals: Sequence[_Signal]) -> list[_Signal]:
         """Run a layer, or a model that serves as one."""
@@ -108,7 +109,8 @@ class _Runner:
 
     def _start(self, layer: Instance, given: Mapping[Hashable, _Signal]) -> list[_Signal]:
         """Run the first layer of a `Sequential`, which may merge other models."""
-        if branches := _branches(layer):
+        branches = _branches(layer)
+        if branches:
             return self.call(layer, [x for one in branches for x in self._start(one, given)])
         if layer.get("previous") is not None and not is_model(layer):
             raise UnsupportedError(
@@ -178,7 +180,8 @@ def _plain_layer(layer: Stored, signals: Sequence[_Signal]) -> list[_Signal]:
 
 
 def _mask_after(layer: Stored, signals: Sequence[_Signal], y: Any) -> Any:
-    kind, x = kind_of(layer).removeprefix("keras."), signals[0].values
+    kind = kind_of(layer).removeprefix("keras.")
+    x = signals[0].values
     if kind == "Embedding":
         return x != 0 if layer.get("mask_zero") else None
     if kind == "Masking":

@@ -26,7 +26,8 @@ def _gates(layer: Stored, gates: str) -> list[Array]:
 
 @rule("keras", "SimpleRNN")
 def _simple(layer: Stored, x: Array, mask: Any = None) -> Array:
-    recurrent, activation = layer.U, layer.activation
+    recurrent = layer.U
+    activation = layer.activation
     return _scan(
         layer, x @ layer.W + layer.b, mask, lambda row, h: (activation(row + h @ recurrent),), 1
     )
@@ -50,7 +51,8 @@ def _gru(layer: Stored, x: Array, mask: Any = None) -> Array:
 @rule("keras", "LSTM")
 def _lstm(layer: Stored, x: Array, mask: Any = None) -> Array:
     forward, recurrent, bias = _gates(layer, "ifco")
-    gate, squash = layer.inner_activation, layer.activation
+    gate = layer.inner_activation
+    squash = layer.activation
 
     def step(row: Array, h: Array, cell: Array) -> State:
         admit, forget, new, emit = jnp.split(row + h @ recurrent, 4, axis=1)
@@ -91,7 +93,8 @@ def _scan(layer: Stored, rows: Array, mask: Any, step: Callable[..., State], sta
 @rule("keras", "Bidirectional")
 def _both_ways(layer: Stored, x: Array, mask: Any = None) -> Any:
     options = {} if mask is None else {"mask": mask}
-    forward, backward = layer.forward_layer(x, **options), layer.backward_layer(x, **options)
+    forward = layer.forward_layer(x, **options)
+    backward = layer.backward_layer(x, **options)
     both = [forward, backward[:, ::-1] if layer.forward_layer.return_sequences else backward]
     return both if layer.merge_mode is None else combine(layer.merge_mode, both)
 

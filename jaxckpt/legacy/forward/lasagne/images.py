@@ -104,7 +104,8 @@ def _pool_features(layer: Stored, x: Array) -> Array:
 
 @rule("lasagne", "FeatureWTALayer")
 def _winner_takes_all(layer: Stored, x: Array) -> Array:
-    groups, axis = _feature_groups(layer, x), layer.axis + 1
+    groups = _feature_groups(layer, x)
+    axis = layer.axis + 1
     winners = jax.nn.one_hot(groups.argmax(axis), groups.shape[axis], dtype=x.dtype, axis=axis)
     return x * winners.reshape(x.shape)
 

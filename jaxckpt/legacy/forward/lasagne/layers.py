@@ -67,7 +67,8 @@ def _randomized_rectifier(layer: Stored, x: Array) -> Array:
 def _dense(layer: Stored, x: Array) -> Array:
     leading = min(layer.get("num_leading_axes", 1) % x.ndim, x.ndim - 1)
     y = primitives.flatten(x, leading) @ layer.W
-    return layer.nonlinearity(y if (bias := layer.b) is None else y + bias)
+    bias = layer.b
+    return layer.nonlinearity(y if bias is None else y + bias)
 
 
 @rule("lasagne", "NINLayer")
@@ -88,7 +89,8 @@ def _embedding(layer: Stored, indices: Array) -> Array:
 
 @rule("lasagne", "BiasLayer")
 def _bias(layer: Stored, x: Array) -> Array:
-    return x if (bias := layer.b) is None else x + shared_over(bias, x, layer.shared_axes)
+    bias = layer.b
+    return x if bias is None else x + shared_over(bias, x, layer.shared_axes)
 
 
 @rule("lasagne", "ScaleLayer")

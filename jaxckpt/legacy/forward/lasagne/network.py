@@ -27,7 +27,8 @@ def is_layer(node: Inert) -> bool:
 def output_layers(root: Inert, paths: dict[Instance, str]) -> list[Instance]:
     """Return the layers whose outputs are the model's, from those that lie at some paths."""
     for name in ("_output_layers", "_output_layer"):  # nolearn's own choice
-        if chosen := members(root).get(name):
+        chosen = members(root).get(name)
+        if chosen:
             return pickles.as_list(chosen) or [chosen]
     ends = ends_among(list(filter(is_layer, paths)))
     if len(ends) > 1 and pickles.as_list(root) != ends:

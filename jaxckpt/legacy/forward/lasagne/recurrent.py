@@ -97,7 +97,8 @@ def _scan(
             new = tuple(_masked(layer, valid, *pair) for pair in zip(new, old, strict=True))
         return new, new[0]
 
-    state, steps = tuple(map(initial, parts)), (x.swapaxes(0, 1), mask)
+    state = tuple(map(initial, parts))
+    steps = (x.swapaxes(0, 1), mask)
     state, outputs = jax.lax.scan(advance, state, steps, reverse=bool(layer.backwards))
     return state[0] if layer.get("only_return_final") else outputs.swapaxes(0, 1)
 

@@ -26,7 +26,8 @@ def _rectify(holder: Stored, x: Array) -> Array:
 def _convolve(transformer: Stored, x: Array) -> Array:
     kernel = transformer._filters
     if "input_axes" in transformer:  # cuda-convnet's class has the same name.
-        axes, kernel = transformer.input_axes, from_c01b(kernel)
+        axes = transformer.input_axes
+        kernel = from_c01b(kernel)
         stride = transformer.get("kernel_stride", 1)
         convolution = Convolution(stride, transformer.pad, cover_all=True)
     else:
@@ -46,7 +47,8 @@ def _normalized(layer: Stored, stage: str, x: Array) -> Array:
 def _convolve_and_pool(layer: Stored, x: Array) -> Array:
     y = add_bias(layer.transformer(x), layer.b)
     y = layer.nonlin(y) if "nonlin" in layer else _rectify(layer, y)
-    if (pool_type := layer.get("pool_type", "max")) is not None:
+    pool_type = layer.get("pool_type", "max")
+    if pool_type is not None:
         if pool_type not in ("max", "mean"):
             raise layer.unsupported("pool_type")
         mode = "max" if pool_type == "max" else "average_exc_pad"

@@ -26,7 +26,8 @@ plain_rules(
 
 @rule("theano", "BatchedDot GpuBatchedDot")
 def _batched_dot(_: Stored, x: Array, y: Array) -> Array:
-    left, right = ("bij" if x.ndim == 3 else "bj"), ("bjk" if y.ndim == 3 else "bj")
+    left = "bij" if x.ndim == 3 else "bj"
+    right = "bjk" if y.ndim == 3 else "bj"
     return jnp.einsum(f"{left},{right}->{left[:-1]}{right[2:]}", x, y)
 
 

@@ -137,7 +137,8 @@ def inner_graph(op: Stored, *values: Array) -> tuple[Any, ...]:
 
 @rule("theano", "IfElse")
 def _if_else(_: Stored, condition: Array, *branches: Array) -> Any:
-    yes, no = branches[: len(branches) // 2], branches[len(branches) // 2 :]
+    yes = branches[: len(branches) // 2]
+    no = branches[len(branches) // 2 :]
     if isinstance(condition, jax.core.Tracer):
         return jax.lax.cond(condition != 0, lambda: yes, lambda: no)
     return yes if condition else no
@@ -160,7 +161,8 @@ _with_gradient.defvjp(lambda _, x: (x, None), lambda change, _, gradient: (chang
 
 @rule("theano", "GradClip")
 def _clip_gradient(op: Stored, x: Array) -> Array:
-    low, high = op.clip_lower_bound, op.clip_upper_bound
+    low = op.clip_lower_bound
+    high = op.clip_upper_bound
     return _with_gradient(lambda gradient: jnp.clip(gradient, low, high), x)
 
 

@@ -36,7 +36,8 @@ def compiled_outputs(function: Instance) -> Inert:
     """Return a compiled function's output variable, or the list of them, as they were written."""
     maker = maker_settings(function)
     outputs = maker["outputs"]
-    if (several := pickles.as_list(outputs)) is None:
+    several = pickles.as_list(outputs)
+    if several is None:
         return [] if outputs is None else outputs["variable"]
     variables = [output["variable"] for output in several]
     return variables[0] if maker.get("unpack_single") else variables

@@ -56,7 +56,8 @@ class Graph:
     def __call__(self, scope: Scope, given: dict[Instance, Any]) -> list[Any]:
         """Return the outputs' values, from those of the inputs."""
         values = self.values(scope, given)
-        if unknown := unknown_among(values):
+        unknown = unknown_among(values)
+        if unknown:
             raise unknown.error()
         if any(isinstance(value, OpenEnded) for value in values):
             raise open_ended.refusal()
@@ -85,7 +86,8 @@ class Graph:
             return pickles.as_list(node.get("inputs")) or ()
         if node in self._inputs or (owner := owner_of(node)) is None:
             return ()
-        if (stable := stable_form(node, self._inputs)) is not None:
+        stable = stable_form(node, self._inputs)
+        if stable is not None:
             self._stable[node] = stable.fn
             return (stable.argument,)
         return (owner,)
@@ -108,7 +110,8 @@ def declared_type(variable: Instance) -> tuple[np.dtype[Any] | None, int]:
 
 def declared_shape(variable: Instance) -> list[int | None]:
     """Return the lengths that a variable's type fixes. An axis that may broadcast has 1."""
-    if (shape := attribute(variable, "type", "shape")) is not None:
+    shape = attribute(variable, "type", "shape")
+    if shape is not None:
         return list(map(pickles.to_scalar, pickles.as_list(shape) or ()))
     pattern = pickles.as_list(attribute(variable, "type", "broadcastable")) or ()
     return [1 if pickles.to_scalar(one) else None for one in pattern]
@@ -144,14 +147,16 @@ def _stored_value(scope: Scope, variable: Instance) -> Any:
     if "container" not in variable:
         constant = pickles.to_array(variable["data"])
         return cast(scope.read(variable["data"]) if constant is None else constant, variable)
-    if (stored := value_of(variable)) is None:  # A random generator is the one without an array.
+    stored = value_of(variable)
+    if stored is None:  # A random generator is the one without an array.
         is_generator = "Random" in variable.class_name or "CURAND" in variable.class_name
         return (
             sampling.state_of(variable["container"].get("storage"))
             if is_generator
             else Unknown(frozenset({variable.cls}))
         )
-    if (flag := scope.model_file.flags.get(id(stored_array(variable)))) is not None:
+    flag = scope.model_file.flags.get(id(stored_array(variable)))
+    if flag is not None:
         return cast(np.full(stored.shape, flag), variable)
     return cast(scope.read(variable), variable)
 
@@ -168,12 +173,15 @@ def without_rule(node: Instance) -> set[Global]:
 
 def _apply(scope: Scope, node: Instance, inputs: list[Any]) -> Any:
     """Return the values of an op's outputs."""
-    name, op = op_name(node), Stored(node["op"], scope)
+    name = op_name(node)
+    op = Stored(node["op"], scope)
     inputs = _without_untaken_branch(name, inputs)
-    lacking = [Unknown(frozenset(classes))] if (classes := without_rule(node)) else []
+    classes = without_rule(node)
+    lacking = [Unknown(frozenset(classes))] if classes else []
     # A graph inside an op may switch an unknown input off.
     passes_on = not lacking and name in ("Scan", "Composite")
-    if (unknown := unknown_among([*lacking, *inputs])) and not passes_on:
+    unknown = unknown_among([*lacking, *inputs])
+    if unknown and not passes_on:
         return unknown
     if open_ended.is_concerned(name, inputs):
         return [open_ended.apply(name, op, *inputs)]

@@ -28,12 +28,15 @@ def side_of_input(
     """Return the input that some square images of an area come from, and a side that fits."""
     windows: list[_Window] = []
     while images not in inputs:
-        if (node := owner_of(images)) is None:
+        node = owner_of(images)
+        if node is None:
             return None
-        name, op = op_name(node), node["op"]
+        name = op_name(node)
+        op = node["op"]
         if name in (*CONVOLUTIONS, *POOLS):
             kernel = shape_of(node["inputs"][1])[-1].find().value if name in CONVOLUTIONS else None
-            if (window := _window(op, kernel, node["inputs"][1:])) is None:
+            window = _window(op, kernel, node["inputs"][1:])
+            if window is None:
                 return None
             windows.insert(0, window)
         elif "Elemwise" not in op.class_name and "Gpu" not in name:
@@ -67,7 +70,8 @@ def _window(op: Instance, kernel: int | None, given: list[Instance]) -> _Window 
     size, stride, pad = [attribute(one, "data") for one in given] or map(
         op.get, ("ds", "st", "padding")
     )
-    if (size := last(size, None)) is None:
+    size = last(size, None)
+    if size is None:
         return None
     stride = last(stride, size)
     return (

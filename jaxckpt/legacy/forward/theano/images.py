@@ -16,7 +16,8 @@ _CONVOLUTIONS = "AbstractConv2d AbstractConv3d CorrMM Corr3dMM GpuCorrMM GpuCorr
 
 def border(op: Stored, name: str) -> Any:
     """Return the attribute that says how a convolution pads."""
-    if isinstance(value := getattr(op, name), str) and value not in BORDERS:
+    value = getattr(op, name)
+    if isinstance(value, str) and value not in BORDERS:
         raise op.unsupported(name)
     return value
 

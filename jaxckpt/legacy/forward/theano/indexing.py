@@ -39,9 +39,11 @@ def _read(op: Stored, x: Array, *indices: Any) -> Any:
     GpuAdvancedBooleanIncSubtensor""",
 )
 def _update(op: Stored, x: Array, values: Array, *indices: Any) -> Array:
-    x, index = jnp.asarray(x), index_of(op, indices)
+    x = jnp.asarray(x)
+    index = index_of(op, indices)
     check_index(x, index)
-    part, values = x.at[index], jnp.asarray(values).astype(x.dtype)
+    part = x.at[index]
+    values = jnp.asarray(values).astype(x.dtype)
     if all(isinstance(entry, int | slice) for entry in index) and part.get().size == x.size:
         # XLA ends the process where it meets a scatter into a whole array that is then reversed.
         turns = tuple(n for n, one in enumerate(index) if (getattr(one, "step", 1) or 1) < 0)

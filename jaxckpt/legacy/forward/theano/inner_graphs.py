@@ -59,7 +59,8 @@ def scan_form(op: Instance) -> ScanForm:
         recurrent = taps(info["mit_sot_in_slices"]) + taps(info["sit_sot_in_slices"])
     else:
         every = taps(info["tap_array"])
-        reads, recurrent = every[: info["n_mit_mot"]], every[info["n_mit_mot"] :]
+        reads = every[: info["n_mit_mot"]]
+        recurrent = every[info["n_mit_mot"] :]
     shared = next(
         value for name, value in info.items() if name.startswith(("n_shared", "n_untraced"))
     )

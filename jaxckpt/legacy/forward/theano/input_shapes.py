@@ -35,7 +35,8 @@ def input_shapes(
 
 class _Solver:
     def __init__(self, inputs: set[Instance]) -> None:
-        self._inputs, self._shapes = inputs, dict[Instance, Lengths]()
+        self._inputs = inputs
+        self._shapes: dict[Instance, Lengths] = {}
         self._numbers: dict[Instance, Lengths] = {}
         """The values of the integer scalars and vectors that are made of lengths."""
         self._flattened: list[tuple[Instance, Length]] = []
@@ -71,12 +72,14 @@ class _Solver:
     def _numbers_in(self, variable: Instance) -> Lengths:
         if variable in self._numbers:
             return self._numbers[variable]
-        if (numbers := _constant(variable)) is not None:
+        numbers = _constant(variable)
+        if numbers is not None:
             return [Length(number if number >= 0 else None) for number in numbers]
         return [Length() for _ in range(not declared_shape(variable))]
 
     def _follow_numbers(self, name: str, node: Instance) -> None:
-        (out, *_), inputs = node["outputs"], node["inputs"]
+        out, *_ = node["outputs"]
+        inputs = node["inputs"]
         if name == "Shape":
             self._numbers[out] = self.shape(inputs[0])
         elif name == "Shape_i":
@@ -113,11 +116,13 @@ class _Solver:
 
     def size_images(self) -> None:
         for images, width in self._flattened:
-            total, channels = width.find().value, self.shape(images)[1].find().value
+            total = width.find().value
+            channels = self.shape(images)[1].find().value
             if not (total and channels):
                 continue
             area = total // channels
-            if found := image_sizes.side_of_input(images, area, self._inputs, self.shape):
+            found = image_sizes.side_of_input(images, area, self._inputs, self.shape)
+            if found:
                 join(self.shape(found[0])[2:], [Length(found[1]), Length(found[1])])
 
     def _rule(self, name: str) -> Callable[..., Any] | None:
@@ -154,7 +159,8 @@ class _Solver:
                     join([own], [length])
 
     def _scan(self, node: Instance, _: Lengths, __: Lengths, *outer: Lengths) -> None:
-        form, (inputs, outputs) = scan_form(node["op"]), inner_variables(node["op"])
+        form = scan_form(node["op"])
+        inputs, outputs = inner_variables(node["op"])
         counts = [1] * form.sequences + list(map(len, form.reads + form.taps))
         rows = [
             shape[1:] for shape, count in zip(outer, counts, strict=False) for _ in range(count)
@@ -200,13 +206,15 @@ def _subtensor(node: Instance, out: Lengths, x: Lengths, *_: Lengths) -> None:
 
 
 def _reduction(node: Instance, out: Lengths, x: Lengths) -> None:
-    if (axes := pickles.as_list(node["op"].get("axis"))) is not None:
+    axes = pickles.as_list(node["op"].get("axis"))
+    if axes is not None:
         gone = {pickles.to_scalar(axis) % len(x) for axis in axes}
         join(out, [length for axis, length in enumerate(x) if axis not in gone])
 
 
 def _concatenation(node: Instance, out: Lengths, _: Lengths, *parts: Lengths) -> None:
-    if (axis := _constant(node["inputs"][0])) is not None:
+    axis = _constant(node["inputs"][0])
+    if axis is not None:
         for other in set(range(len(out))) - {axis[0] % len(out)}:
             join(*([shape[other]] for shape in (out, *parts)))
 
@@ -222,10 +230,12 @@ def _convolution(node: Instance, out: Lengths, x: Lengths, kernel: Lengths, *_: 
 
 
 def _constant(variable: Instance) -> list[int] | None:
-    if (maker := owner_of(variable)) is not None and op_name(maker) in ("Cast", "ScalarFromTensor"):
+    maker = owner_of(variable)
+    if maker is not None and op_name(maker) in ("Cast", "ScalarFromTensor"):
         variable = maker["inputs"][0]
     data = attribute(variable, "data")
-    if type(number := pickles.to_scalar(data)) is int:
+    number = pickles.to_scalar(data)
+    if type(number) is int:
         return [number]
     array = pickles.to_array(data)
     return None if array is None or array.dtype.kind not in "iu" else array.ravel().tolist()

@@ -7,7 +7,8 @@ class Length:
     """One length. Those that are known to be equal lead to the same one."""
 
     def __init__(self, value: int | None = None) -> None:
-        self.value, self.same = value, self
+        self.value = value
+        self.same = self
 
     def find(self) -> "Length":
         """Return the one that stands for all that are equal to this."""

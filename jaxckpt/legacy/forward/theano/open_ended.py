@@ -74,6 +74,7 @@ def apply(name: str, op: Stored, x: Any, *others: Any) -> Any:
         first, *rest = index_of(op, others)
         if not isinstance(first, slice):
             return x.row(first)[tuple(rest)]
-        if (start := first.start or 0) >= 0 and first.stop is None and first.step in (None, 1):
+        start = first.start or 0
+        if start >= 0 and first.stop is None and first.step in (None, 1):
             return OpenEnded(x.rows[:, *rest], x.length - start, x.first - start)
     raise refusal()

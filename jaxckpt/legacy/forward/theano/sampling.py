@@ -34,14 +34,16 @@ def state_of(generator: Inert) -> np.ndarray:
     """Return an array that stands for a generator that is an object, such as NumPy's."""
     digest = 0
     for node in pickles.walk([generator]):
-        if (array := pickles.to_array(node)) is not None:
+        array = pickles.to_array(node)
+        if array is not None:
             digest = zlib.crc32(array.tobytes(), digest)
     return np.array([digest >> 1, 0], np.int32)
 
 
 def _drawing(op: Stored, state: Any, draw: Callable[[Array], Any]) -> tuple[Any, Any]:
     """Return the next state, and a draw."""
-    if (key := scope_of(op).key) is None:
+    key = scope_of(op).key
+    if key is None:
         return state, Unknown()
     state = jnp.asarray(state)
     flat = jax.lax.bitcast_convert_type(state.reshape(-1), np.uint32)
@@ -104,7 +106,8 @@ def _distribution_of(op: Instance) -> str:
 
 def unknown_distribution(op: Instance) -> str | None:
     """Return the name of what a `RandomFunction` draws from, if that has no JAX version."""
-    return None if (name := _distribution_of(op)) in _DISTRIBUTIONS else name
+    name = _distribution_of(op)
+    return None if name in _DISTRIBUTIONS else name
 
 
 @rule("theano", DRAWING[0])

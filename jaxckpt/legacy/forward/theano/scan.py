@@ -47,8 +47,10 @@ class _Loop:
 
     def __init__(self, op: Stored, inputs: Sequence[Any]) -> None:
         self.form: ScanForm = scan_form(node_of(op))
-        self._scope, (self._inputs, outputs) = scope_of(op), inner_variables(node_of(op))
-        self._graph, form = Graph(outputs, self._inputs), self.form
+        self._scope = scope_of(op)
+        self._inputs, outputs = inner_variables(node_of(op))
+        self._graph = Graph(outputs, self._inputs)
+        form = self.form
         counts = form.sequences, len(form.reads), len(form.taps), form.shared, form.plain
         self.sequences, self.buffers, self.recurrent, self.shared, self.kept, self._constants = (
             _split(inputs, *counts)
@@ -65,7 +67,8 @@ class _Loop:
 
     def step(self, state: _State, number: Any, rows: list[Any]) -> tuple[_State, list[Any], Any]:
         """Return the next state, the new row of each output, and whether the loop is to end."""
-        form, values = self.form, _or(rows, self.sequences)
+        form = self.form
+        values = _or(rows, self.sequences)
         for buffer, taps in zip(_or(state.buffers, self.buffers), form.reads, strict=True):
             values += [_row(buffer, number + tap - min(taps)) for tap in taps]
         for window, taps in zip(_or(state.windows, self.recurrent), form.taps, strict=True):
@@ -80,7 +83,8 @@ class _Loop:
         for n, (taps, new) in enumerate(zip(form.writes, written, strict=True)):
             for tap, row in zip(taps, new, strict=True) if buffers[n] is not None else ():
                 buffers[n] = buffers[n].at[number + tap - min(form.reads[n])].set(row)
-        recurrent, shared = _like(recurrent, state.windows), _like(shared, state.shared)
+        recurrent = _like(recurrent, state.windows)
+        shared = _like(shared, state.shared)
         windows = [
             None if old is None else jnp.concatenate([old[1:], new[None]])
             for old, new in zip(state.windows, recurrent, strict=True)
@@ -91,7 +95,8 @@ class _Loop:
     def _note_unknown(
         self, written: list[list[Any]], recurrent: list[Any], shared: list[Any], ends: list[Any]
     ) -> None:
-        if unknown := unknown_among(ends):
+        unknown = unknown_among(ends)
+        if unknown:
             raise unknown.error()
         news = list(map(unknown_among, written)), recurrent, shared
         for olds, new in zip((self.buffers, self.recurrent, self.shared), news, strict=True):
@@ -122,7 +127,8 @@ def _row(array: Any, index: Any) -> Any:
 def _scan(op: Stored, steps: Any, *inputs: Any) -> list[Any]:
     loop = _Loop(op, inputs)
     count = len(loop.buffers) + len(loop.recurrent) + len(loop.kept) + len(loop.shared)
-    if unknown := unknown_among([steps, *loop.kept]):
+    unknown = unknown_among([steps, *loop.kept])
+    if unknown:
         return [unknown] * count
     is_traced = isinstance(steps, jax.core.Tracer)
     open_ended = sum(isinstance(one, OpenEnded) for one in inputs)
@@ -137,7 +143,8 @@ def _scan(op: Stored, steps: Any, *inputs: Any) -> list[Any]:
 
 def _for_steps(loop: _Loop, steps: Any) -> list[Any]:
     """Run a loop whose greatest number of steps is known."""
-    form, first = loop.form, loop.first_state()
+    form = loop.form
+    first = loop.first_state()
     if isinstance(steps, int) and steps < 0:
         raise ValueError(f"it is asked for {steps} steps")
 
@@ -201,7 +208,8 @@ def _for_traced_steps(loop: _Loop, steps: Any) -> list[Any]:
     """Run a loop with no sequence for a number of steps that is traced, and keep its last rows."""
     if loop.sequences or loop.buffers:
         raise refusal()
-    first, recurrent = loop.first_state(), len(loop.recurrent)
+    first = loop.first_state()
+    recurrent = len(loop.recurrent)
 
     def step(carry: tuple[Any, Any, _State, list[Any]]) -> tuple[Any, Any, _State, list[Any]]:
         state, rows, has_ended = loop.step(carry[2], carry[0], [])

@@ -96,7 +96,8 @@ def calculate(name: str, op: Any, inputs: Sequence[np.ndarray]) -> np.ndarray | 
         return inputs[0]
     if name in _WHOLE:
         return as_sizes(_WHOLE[name](op, *inputs))
-    if (fn := _ELEMENTWISE.get(name.removeprefix("Scalar"))) is None:
+    fn = _ELEMENTWISE.get(name.removeprefix("Scalar"))
+    if fn is None:
         return None
     operands = np.broadcast_arrays(*inputs)
     try:

@@ -42,12 +42,15 @@ def stable_form(variable: Instance, inputs: Collection[Instance]) -> StableForm 
         value = None if operand in inputs else pickles.to_array(operand.get("data"))
         return value is not None and value.size == 1 and bool(np.all(value == 1))
 
-    if not (logged := operands(variable, "Log")):
+    logged = operands(variable, "Log")
+    if not logged:
         return None
-    if found := operands(logged[0], "Softmax"):
+    found = operands(logged[0], "Softmax")
+    if found:
         axis = attribute(owner_of(logged[0]), "op").get("axis", -1)
         return StableForm(lambda x: jax.nn.log_softmax(x, axis), found[0])
-    if found := operands(logged[0], *_SIGMOIDS):
+    found = operands(logged[0], *_SIGMOIDS)
+    if found:
         return StableForm(jax.nn.log_sigmoid, found[0])
     terms = operands(logged[0], "Sub")
     if terms and is_one(terms[0]) and (found := operands(terms[1], *_SIGMOIDS)):
