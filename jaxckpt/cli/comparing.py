@@ -30,7 +30,8 @@ def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | Non
         except (NotFoundError, UnsupportedError) as error:  # A wildcard may match anything.
             show_warning(printable(f"In {name}: {error}"))
             continue
-        without += [name] * (not own)
+        if not own:
+            without.append(name)
         for metric, curve in own.items():
             by_metric.setdefault(metric, {})[name] = curve
     if not by_metric:

@@ -100,9 +100,13 @@ def _of_model(path: str, source: Source) -> dict[str, Curve]:
     stored = source.facts.metadata["history"] if is_legacy(source.facts.metadata) else None
     if not isinstance(stored, Mapping):
         return {}
-    # Python 2 kept a monitor's channels in no order.
-    names = sorted(stored, key=str)
-    return {str(name): curve for name in names if (curve := _checked(stored[name]))}
+    # The names are sorted because Python 2 pickled pylearn2's curves in an arbitrary order.
+    curves = {}
+    for name in sorted(stored, key=str):
+        curve = _checked(stored[name])
+        if curve:
+            curves[str(name)] = curve
+    return curves
 
 
 def _checked(stored: Any) -> Curve | None:
@@ -113,7 +117,10 @@ def _checked(stored: Any) -> Curve | None:
             type(point) is float or (type(point) is int and abs(point) < 1e308) for point in points
         )
 
-    if not isinstance(stored, Mapping) or not numbers(values := stored.get("value")) or not values:
+    if not isinstance(stored, Mapping):
+        return None
+    values: Any = stored.get("value")
+    if not numbers(values) or not values:
         return None
     axes = [a for a in AXES if numbers(stored.get(a)) and len(stored[a]) == len(values)]
     return {name: stored[name] for name in ("value", *axes)}

@@ -126,8 +126,9 @@ def _settle_output() -> None:
 
 
 def _complain(message: str, typed: Sequence[str] = (), prefix: str = "jaxckpt: ") -> None:
-    for one in typed:  # Only here is it known where a URL with a space in it ends.
-        message = message.replace(one, without_secrets(one))
+    # A URL may hold a space, so only the arguments as typed tell where one ends in the message.
+    for word in typed:
+        message = message.replace(word, without_secrets(word))
     text = "\n".join(map(printable, scrubbed(message).split("\n")))
     with contextlib.suppress(OSError):
         print(prefix + text, file=sys.stderr, flush=True)

@@ -74,9 +74,13 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
     else:
         body = [_as_table(listing), ""] if listing.leaves else []
         say(*body, *map(printable, _footer(listing)))
-        if listing.source.facts.step_name and (run := run_state(open_store(path), Reach.ALL)):
+        step_name = listing.source.facts.step_name
+        if not step_name:
+            return
+        run = run_state(open_store(path), Reach.ALL)
+        if run:
             numbers = {one.name: one.number for one in run.entries() if one.is_readable}
-            step = numbers.get(listing.source.facts.step_name)
+            step = numbers.get(step_name)
             if step is not None:
                 say(f"This is step {step}, the newest of {len(numbers):,} in the folder.")
 
@@ -100,7 +104,7 @@ def _as_table(listing: _Listing) -> str:
         Column("sharding", [leaf.sharding if leaf else "" for leaf in leaves]),
         Column("original name", [(leaf and leaf.name) or "" for leaf in leaves]),
     ]
-    # The size follows from the rest, so it makes way for a listing that is not split.
+    # The size follows from the dtype and shape, so it is dropped if the table then fits.
     if not fits(paths, *facts, *notes) and fits(paths, *facts[:-1], *notes):
         facts.pop()
     found = [(listing.statistics or {}).get(leaf.array) if leaf else None for leaf in leaves]
@@ -153,8 +157,9 @@ def _metadata_lines(metadata: Any) -> Iterator[str]:
 
 
 def _some(lines: list[str], what: str) -> list[str]:
-    rest = f"and more, {len(lines):,} {what} in all, which --json prints"
-    return lines[:_MOST_LINES] + [rest] * (len(lines) > _MOST_LINES)
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[:_MOST_LINES], f"and more, {len(lines):,} {what} in all, which --json prints"]
 
 
 def _as_json(listing: _Listing) -> dict[str, Any]:

@@ -39,8 +39,11 @@ def plain(data: Any) -> Any:
     if dataclasses.is_dataclass(data):
         names = (field.name for field in dataclasses.fields(data))
         return {name: plain(getattr(data, name)) for name in names if not name.startswith("_")}
-    if hasattr(data, "tolist") and type(values := data.tolist()) is not type(data):
-        return plain(values)
+    if hasattr(data, "tolist"):
+        values = data.tolist()
+        # A `longdouble` gives itself back, and would be converted without end.
+        if type(values) is not type(data):
+            return plain(values)
     return str(data)
 
 

@@ -36,7 +36,8 @@ def indented(leaves: Sequence[Leaf], separator: str | None) -> Iterator[Row]:
     def text(keys: KeyPath) -> str:
         return joint.join(format_path([key]) for key in keys)
 
-    # Each entry is some leaves, how many keys they share, and how many of those are on show above.
+    # Each entry has some leaves, the number of leading keys that their paths share, how many of
+    # those keys the rows above have printed, and the level of indentation.
     stack = [(members, 1, 0, 0) for members in _branches(leaves, paths, 0)]
     while stack:
         members, shared, shown, level = stack.pop()
@@ -44,7 +45,9 @@ def indented(leaves: Sequence[Leaf], separator: str | None) -> Iterator[Row]:
         indent = "  " * level
         if len(members) == 1:
             yield Row(indent + (text(path[shown:]) if path else label(path)), members[0], members)
-        elif len(branches := _branches(members, paths, shared)) == 1:
+            continue
+        branches = _branches(members, paths, shared)
+        if len(branches) == 1:
             stack.append((members, shared + 1, shown, level))
         else:
             inner = [branch for branch in branches if len(paths[branch[0]]) > shared]

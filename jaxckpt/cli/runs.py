@@ -89,14 +89,16 @@ def show(sweep: Sweep, *, json: bool) -> None:
     ]
     names = Column("run", [row.name for row in rows])
     total = sum(r.nbytes_on_disk for r in rows)
-    say(
+    lines = [
         table(names, facts, *_metric_columns(rows), *configs),
         "",
         f"{count(len(rows), 'run')}, {size(total)} on disk",
-        *[f"The configs differ at {len(keys):,} keys, which --json lists."]
-        * (len(keys) > _MOST_KEYS),
-        *[f"Not a run: {some(sweep.others)}"] * bool(sweep.others),
-    )
+    ]
+    if len(keys) > _MOST_KEYS:
+        lines.append(f"The configs differ at {len(keys):,} keys, which --json lists.")
+    if sweep.others:
+        lines.append(f"Not a run: {some(sweep.others)}")
+    say(*lines)
 
 
 def _divergence(row: _Row) -> str:
@@ -148,7 +150,10 @@ def _as_recorded(state: RunState) -> dict[int, Step]:
     steps = history.counted(state)
     saves = state.journal.all_expected()
     for step in list(steps.values()):
-        if step.kind is Kind.OWN and not step.is_open and (saved := saves.get(step.number)):
+        if step.kind is not Kind.OWN or step.is_open:
+            continue
+        saved = saves.get(step.number)
+        if saved:
             known = dataclasses.replace(step, metrics=saved.metrics, first_save=saved.first_save)
             steps[step.number] = known
     return steps
@@ -193,7 +198,9 @@ def _differing(configs: Sequence[Any]) -> list[KeyPath]:
 def _cell(config: Any, key: KeyPath) -> str:
     for part in key:
         config = config.get(part, _ABSENT) if isinstance(config, Mapping) else _ABSENT
-    return "" if config is _ABSENT else config if isinstance(config, str) else brief(config)
+    if config is _ABSENT:
+        return ""
+    return config if isinstance(config, str) else brief(config)
 
 
 def _as_json(row: _Row) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def chosen(path: str, step: str | None) -> str:
     if not found:
         numbers = [one.number for one in folder.entries() if one.is_readable]
         nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
-        others = f" The nearest that it has: {some(nearest)}." * bool(nearest)
+        others = f" The nearest that it has: {some(nearest)}." if nearest else ""
         raise NotFoundError(f"{printable(store)} has no step {number}.{others}")
     if found[0].is_lost and found[0].error:
         raise found[0].error

@@ -78,11 +78,9 @@ def show(path: str, *, json: bool) -> bool:
         return True
     times = list(map(_time, steps))
     saved = [f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}" if time else "" for time in times]
-    facts = [
-        Column("saved", saved),
-        Column("size", [size(one.nbytes) * (one.kind is Kind.OWN) for one in steps], right=True),
-        Column("by", [one.kind.name.title() * one.is_anothers for one in steps]),
-    ]
+    step_sizes = [size(step.nbytes) if step.kind is Kind.OWN else "" for step in steps]
+    writers = [step.kind.name.title() if step.is_anothers else "" for step in steps]
+    facts = [Column("saved", saved), Column("size", step_sizes, right=True), Column("by", writers)]
     metrics = [
         [Column(_title(name), [number(one.metrics.get(name)) for one in steps], right=True)]
         for name in dict.fromkeys(name for one in steps for name in one.metrics)
@@ -93,7 +91,7 @@ def show(path: str, *, json: bool) -> bool:
     total = sum(one.nbytes for one in own)
     sizes = [f"{size(on_disk)} on disk"]
     if len(own) == len(steps):
-        sizes = [size(total), *sizes * (on_disk < total)]
+        sizes = [size(total), *sizes] if on_disk < total else [size(total)]
     newest = as_typed(f"{path.rstrip('/')}/{steps[-1].name}")
     say(
         table(numbers, facts, *metrics),
@@ -137,7 +135,7 @@ def _files(step: Step) -> Mapping[str, Entry]:
     if step.kind is Kind.FLAX:
         return step.folder.split()[0].entries([step.name])
     if step.kind is Kind.ORBAX:
-        with contextlib.suppress(CorruptError):  # It has a link that leads out of it.
+        with contextlib.suppress(CorruptError):  # Raised for a link that leads out of the step.
             return files_under(Folder(step.folder, dict(step.files)))
     own = (name for name in step.files if name == manifest.NAME or names.save_of(name))
     return {name: step.files[name] for name in own if step.kind is Kind.OWN}

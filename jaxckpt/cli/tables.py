@@ -49,7 +49,8 @@ def table(first: Column, *groups: Sequence[Column]) -> str:
     panels = [[first]]
     for group in groups:
         used = [column for column in group if any(column.cells)]
-        for together in [used] if fits(first, *used) else [[one] for one in used]:
+        pieces = [used] if fits(first, *used) else [[column] for column in used]
+        for together in pieces:
             if together and len(panels[-1]) > 1 and not fits(*panels[-1], *together):
                 panels.append([first])
             panels[-1] += together

@@ -100,18 +100,15 @@ class Model:
         try:
             layers = layers_of(self._file)
             outputs = self.outputs
-            rows = [
-                (
-                    repr(one.path),
-                    one.name,
-                    ", ".join(map(str, one.inputs)),
-                    f"missing: {', '.join(missing)}" if (missing := one.missing) else "",
-                )
-                for one in outputs[:_OUTPUTS]
-            ]
+            rows = []
+            for output in outputs[:_OUTPUTS]:
+                inputs = ", ".join(map(str, output.inputs))
+                missing = output.missing
+                note = f"missing: {', '.join(missing)}" if missing else ""
+                rows.append((repr(output.path), output.name, inputs, note))
         except CheckpointError as error:
             return [(f"It cannot be run. {error}", (), [])]
-        more = f", of {len(outputs):,}" * (len(outputs) > _OUTPUTS)
+        more = f", of {len(outputs):,}" if len(outputs) > _OUTPUTS else ""
         tables: list[Table] = [
             (count(len(layers), "layer"), ("name", "class", "activation"), layers),
             (

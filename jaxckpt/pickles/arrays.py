@@ -37,8 +37,10 @@ _SMALL_TYPE = re.compile(r"bfloat16|float[468]_e\w+|u?int[24]")
 def unwrap(node: Inert) -> Inert:
     """Return the array inside a GPU library's wrapper. Any other node is returned as it is."""
     is_call = type(node) is Instance and node.args and type(node.callable) is Global
-    if is_call and ((name := node.callable.full_name) in GPU_WRAPPERS or name == "numpy.asarray"):
-        return node.args[0]
+    if is_call:
+        name = node.callable.full_name
+        if name in GPU_WRAPPERS or name == "numpy.asarray":
+            return node.args[0]
     return node
 
 
@@ -80,7 +82,10 @@ def mask_of(node: Inert) -> np.ndarray | None:
         state = node.args[2]
     else:
         return None
-    if type(state) is not tuple or len(state) != 7 or (array := to_array(node)) is None:
+    if type(state) is not tuple or len(state) != 7:
+        return None
+    array = to_array(node)
+    if array is None:
         return None
     dtype = np.ma.make_mask_descr(array.dtype)
     data = as_bytes(state[5])
@@ -108,7 +113,7 @@ def to_scalar(node: Inert) -> Inert:
         return node
     try:
         return array.item()
-    except (ValueError, SystemError):  # NumPy raises the latter for a code point that is none.
+    except (ValueError, SystemError):  # NumPy raises SystemError for an invalid code point.
         raise damaged("A pickled NumPy string is damaged.") from None
 
 

@@ -111,7 +111,8 @@ class Atoms:
         return _join_text(str(chunk, "raw-unicode-escape") for chunk in chunks)
 
     def _without_line_end(self, line: bytes) -> bytes:
-        # Text may end in a space or a carriage return, so only what other lines have gained goes.
+        # A transfer as text may have padded every line. A string can itself end in a space or a
+        # carriage return, so no more is stripped than the padding that other lines have shown.
         return line[: max(len(line[:-1].rstrip(self._padding)), len(line) - 1 - len(self._padding))]
 
     def _chunks(self, count: int) -> Iterator[bytes]:

@@ -53,7 +53,8 @@ class _Machine:
         self.count_opcodes = getattr(file, "count_opcodes", lambda count: None)
         self.atoms = Atoms(file)
         self.actions = self._actions()
-        # It outlives a pickle, since a pickler that dumps again refers back to what it has dumped.
+        # The memo is kept from one pickle of a file to the next, since a pickler that dumps
+        # again refers back to what it has dumped before.
         self.memo: dict[int, Inert] = {}
         self.whole_bytes = 0
 
@@ -183,7 +184,7 @@ class _Machine:
             op.NEWOBJ: lambda: self._call("new", *self._top(2)),
             op.NEWOBJ_EX: lambda: self._call("new", *self._top(3)),
             op.INST: lambda: self._call("old-style", self._global(), tuple(marked())),
-            op.OBJ: lambda: self._call("old-style", (top := marked())[0], tuple(top[1:])),
+            op.OBJ: self._old_style_call,
             op.BUILD: self._build,
             op.PERSID: lambda: self._persistent(str(line(), "latin-1")),
             op.BINPERSID: lambda: self._persistent(self.stack.pop()),
@@ -243,11 +244,17 @@ class _Machine:
             args = ()
         if type(args) is not tuple or not (kwargs is None or type(kwargs) is dict):
             raise ValueError("a call has no arguments")
-        self.stack.append(node := Instance(maker, args, how, kwargs=kwargs))
+        node = Instance(maker, args, how, kwargs=kwargs)
+        self.stack.append(node)
         self.pickle.events.append(node)
 
+    def _old_style_call(self) -> None:
+        items = self._marked()
+        self._call("old-style", items[0], tuple(items[1:]))
+
     def _set(self, kind: Any, items: list[Inert]) -> None:
-        self.stack.append(node := Instance(_SETS[kind], (), kind, elements=items))
+        node = Instance(_SETS[kind], (), kind, elements=items)
+        self.stack.append(node)
         self.pickle.events.append(node)
 
     def _append(self, items: list[Inert]) -> None:

@@ -134,8 +134,10 @@ class _Writer:
         self.emit(_numbered(op.BINPUT, op.LONG_BINPUT, index))
 
     def _number(self, value: float | None) -> bytes:
-        if value is None or type(value) is bool:
-            return op.NONE if value is None else op.NEWTRUE if value else op.NEWFALSE
+        if value is None:
+            return op.NONE
+        if type(value) is bool:
+            return op.NEWTRUE if value else op.NEWFALSE
         if isinstance(value, float):
             return op.BINFLOAT + struct.pack(">d", value)
         if -(1 << 31) <= value < 1 << 31:
@@ -178,7 +180,8 @@ class _Writer:
     def _count(self, kind: str, length: int) -> None:
         for code, width in zip(_COUNTED[kind], (1, 4, 8), strict=True):
             # Python 2 reads a length of four bytes as signed.
-            if code and length < 1 << (8 * width - (kind == "string" and width == 4)):
+            bits = 31 if kind == "string" and width == 4 else 8 * width
+            if code and length < 1 << bits:
                 self.emit(code + length.to_bytes(width, "little"))
                 return
         raise UnsupportedError("Python 2 cannot read a binary pickle with an array of 2 GiB.")
@@ -186,9 +189,15 @@ class _Writer:
 
 def _contents(node: Inert) -> Iterator[tuple[bytes, list[Inert], bytes]]:
     is_instance = type(node) is Instance
-    elements = node.elements if is_instance else node if type(node) is list else None
-    entries = node.entries if is_instance else node if type(node) is dict else None
-    how = node.how if is_instance else None
+    elements = entries = how = None
+    if is_instance:
+        elements = node.elements
+        entries = node.entries
+        how = node.how
+    elif type(node) is list:
+        elements = node
+    elif type(node) is dict:
+        entries = node
     if elements and how != "frozenset":
         yield op.MARK, elements, op.ADDITEMS if how == "set" else op.APPENDS
     if entries:

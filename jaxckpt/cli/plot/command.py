@@ -55,7 +55,8 @@ def plot(paths: Sequence[str], output: str, *, history: bool, select: Sequence[s
     if format not in _FORMATS:
         raise UnsupportedError(f"{printable(output)} must end in .png, .svg or .pdf.")
     path = paths[0]
-    if history and (several := comparing.read(paths, select)):
+    several = comparing.read(paths, select) if history else None
+    if several:
         drawn = _headlines_first(several)
         every = list(several)
         draw: Callable[[], Figure] = functools.partial(
@@ -87,7 +88,8 @@ def _plan_weights(path: str, source: Source, select: Sequence[str] | None) -> _P
     model = as_model(path, source)
     described = (model or source).facts.metadata
     library = str(described["library"]) if is_legacy(described) else ""
-    # Patterns name what `ls` lists. Without any, a model's parameters say more than all its file.
+    # Patterns match the paths that `ls` lists, which are the file's. Without patterns, a legacy
+    # model's parameters are more useful to see than every array of its file.
     if model and model.outline.arrays and not select:
         source = model
     every = [
@@ -97,7 +99,8 @@ def _plan_weights(path: str, source: Source, select: Sequence[str] | None) -> _P
     ]
     if not every:
         shown = printable(without_secrets(path))
-        raise UnsupportedError(f"{shown} has no array of numbers to draw{' there' * bool(select)}.")
+        where = " there" if select else ""
+        raise UnsupportedError(f"{shown} has no array of numbers to draw{where}.")
     chosen = _that_fit(every if select else _parameters(every))
     weights = []
     with progress("Reading", totals(chosen)[2]) as advance:
@@ -126,12 +129,13 @@ def _read(source: Source, leaf: Leaf, library: str) -> figures.Weights:
     high = float(statistics.max or 0)
     if math.isclose(low, high, rel_tol=1e-12, abs_tol=1e-280):
         margin = max(0.5, abs(low) * 1e-3)
-        low = low - margin
-        high = high + margin
+        low -= margin
+        high += margin
     counts = np.zeros(_BINS, np.int64)
-    for chunk in second if math.isfinite(high - low) else ():
-        values = real(chunk)
-        counts += np.histogram(values[np.isfinite(values)], _BINS, (low, high))[0]
+    if math.isfinite(high - low):
+        for chunk in second:
+            values = real(chunk)
+            counts += np.histogram(values[np.isfinite(values)], _BINS, (low, high))[0]
     picture = None
     if tiles.has_picture(leaf.shape):
         picture = tiles.picture(

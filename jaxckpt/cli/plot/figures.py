@@ -85,7 +85,7 @@ def _short(name: str, most: int) -> str:
 
 def _draw_picture(axes: Axes, picture: Picture, title: str) -> None:
     pixels = picture.pixels
-    options = dict[str, Any](interpolation="nearest")
+    options: dict[str, Any] = {"interpolation": "nearest"}
     if pixels.ndim == 3:
         pixels = np.nan_to_num((pixels + 1) / 2, nan=1)
     else:
@@ -98,12 +98,16 @@ def _draw_picture(axes: Axes, picture: Picture, title: str) -> None:
 
 
 def _draw_histogram(axes: Axes, leaf: Weights, heading: str) -> None:
-    found = leaf.statistics
-    facts = [f"mean {number(found.mean, 3)}, norm {number(found.norm, 3)}"] * (
-        found.min is not None
-    )
-    facts += [f"{n:,} {name}" for name, n in (("NaN", found.nans), ("inf", found.infs)) if n]
-    axes.set_title(heading + ", ".join(facts), color="#c0392b" if found.nans + found.infs else "k")
+    statistics = leaf.statistics
+    facts = []
+    if statistics.min is not None:
+        facts.append(f"mean {number(statistics.mean, 3)}, norm {number(statistics.norm, 3)}")
+    if statistics.nans:
+        facts.append(f"{statistics.nans:,} NaN")
+    if statistics.infs:
+        facts.append(f"{statistics.infs:,} inf")
+    colour = "#c0392b" if statistics.nans or statistics.infs else "k"
+    axes.set_title(heading + ", ".join(facts), color=colour)
     if max(map(abs, leaf.span)) < _LARGEST:
         axes.stairs(
             leaf.counts, np.linspace(*leaf.span, len(leaf.counts) + 1), fill=True, color=_BLUE
@@ -174,7 +178,7 @@ def _draw_curves(axes: Axes, title: str, lines: Sequence[tuple[Curve, dict[str, 
         (line,) = axes.plot(ticks, values, marker=marker, **style)
         drawn = np.flatnonzero(np.isfinite(values))
         if drawn.size and drawn[-1] + 1 < len(values):
-            # The line stops where its values do, and would pass for one that has ended well.
+            # Without a label, a curve that turned to NaN would look like one that ended well.
             end = ticks[drawn[-1]], values[drawn[-1]]
             axes.annotate(" diverged", end, color=line.get_color(), va="bottom")
     _choose_scale(axes)

@@ -17,7 +17,7 @@ _MOST_CHANNELS = 16
 _LONGEST_SIDE = 256
 _SHORTEST_SIDE = 5
 
-# The axes that are out, in, rows and columns.
+# For each layout of a kernel, the positions of its axes of outputs, inputs, rows and columns.
 _OIHW = (0, 1, 2, 3)
 _HWIO = (3, 2, 0, 1)
 _IHWO = (3, 0, 1, 2)
@@ -51,15 +51,17 @@ def picture(shape: Shape, read: Read, library: str, out_first: bool) -> Picture:
         library: The old library that wrote it, if any, which breaks ties.
         out_first: Whether its format or its name suggests that the outputs come first.
     """
-    out_first |= library in _OUT_FIRST
+    out_first = out_first or library in _OUT_FIRST
     if len(shape) == 4:
         axes = _kernel_axes(shape, library, out_first or library in _KERNELS_OUT_FIRST)
         if axes:
             return _filters(shape, axes, read)
     elif len(shape) == 2:
-        preferred = int(out_first)
-        # A decoder's image is its output.
-        for axis in (preferred, int(shape[1] > shape[0])):
+        # The image is usually the layer's input. In a decoder it is the output, which is then
+        # the longer axis.
+        input_axis = 1 if out_first else 0
+        longer_axis = 1 if shape[1] > shape[0] else 0
+        for axis in (input_axis, longer_axis):
             image = _image(shape[axis])
             if image:
                 return _units(shape, axis, image, read)
@@ -95,7 +97,8 @@ def _corner(shape: Shape, limits: dict[int, int]) -> Region:
 
 
 def _some(shown: int, total: int, what: str) -> str:
-    what += "s" * (total != 1)
+    if total != 1:
+        what += "s"
     return f"{total:,} {what}" if shown == total else f"{shown} of {total:,} {what}"
 
 
@@ -117,7 +120,7 @@ def _units(shape: Shape, axis: int, image: tuple[int, int], read: Read) -> Pictu
     values = np.moveaxis(read(_corner(shape, {1 - axis: _MOST_TILES})), axis, 1)
     interleaved = values.reshape(-1, side, side, channels)
     planar = values.reshape(-1, channels, side, side).transpose(0, 2, 3, 1)
-    # In the true order of the colours, neighbouring pixels are alike.
+    # Colours may be interleaved or in planes. The right guess gives the smoother picture.
     tiles = min(_scaled(interleaved), _scaled(planar), key=_roughness)
     return Picture(_grid(tiles), f"{_some(len(tiles), shape[1 - axis], 'unit')} as {side}x{side}")
 

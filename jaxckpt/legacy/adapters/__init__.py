@@ -46,8 +46,19 @@ _ADAPTERS: tuple[Adapter, ...] = (
     plain,
 )
 _LIBRARIES = (
-    *("aesara", "blocks", "chainer", "cudamat", "gnumpy", "keras"),
-    *("lasagne", "numpy", "pylearn2", "pytensor", "sknn", "theanets", "theano"),
+    "aesara",
+    "blocks",
+    "chainer",
+    "cudamat",
+    "gnumpy",
+    "keras",
+    "lasagne",
+    "numpy",
+    "pylearn2",
+    "pytensor",
+    "sknn",
+    "theanets",
+    "theano",
 )
 _OTHER_NAMES = {
     "chainer-chemistry": "chainer",
@@ -58,7 +69,11 @@ _OTHER_NAMES = {
 
 def choose(inventory: Inventory) -> tuple[Adapter, str]:
     """Return the first adapter that recognises a file, and the library's name."""
-    return next((one, name) for one in _ADAPTERS if (name := one.library(inventory)))
+    for adapter in _ADAPTERS:
+        name = adapter.library(inventory)
+        if name:
+            return adapter, name
+    raise AssertionError("The plain adapter recognises every file.")
 
 
 def is_state(library: str, inventory: Inventory) -> bool:
@@ -77,12 +92,12 @@ def could_be(expect: str, library: str, inventory: Inventory) -> bool:
     if given == "nolearn" and "nolearn" in inventory.packages:
         return True
     if wanted == "lasagne" and library in ("numpy", "theano"):
-        # Its dumps are bare lists, which name no library or only Theano.
+        # Lasagne's parameters are usually saved as a bare list, which names Theano at most.
         return all(f.visit.depth <= 2 and isinstance(f.visit.key, int) for f in inventory.found)
     if wanted == "chainer" and library == "numpy" and inventory.file.named:
-        # The names of a single link have no prefix to tell it by.
+        # The file of a single link has only bare names such as `W`, and so passes for NumPy's.
         return chainer.has_only_its_names(inventory.file.root)
-    # A file of these also counts as one of what they are built on.
+    # A file of these libraries also counts as one of Theano or NumPy, which they are built on.
     is_built_on = library in ("keras", "sknn", "theanets") and wanted == (
         "theano" if "theano" in inventory.packages else "numpy"
     )

@@ -73,7 +73,9 @@ def _claim_link(visit: Visit, link: Instance, inventory: Inventory) -> None:
         value = link.get(name)
         if type(value) is int and abs(value) < 1 << 63:
             _add_count(value, visit, str(name), inventory)
-        elif (found := inventory.find(value)) and name != "N":
+            continue
+        found = inventory.find(value)
+        if found and name != "N":
             found.name = found.name or str(name)
             found.claim("parameter", "a persistent value of a link", trainable=False)
 
@@ -82,18 +84,21 @@ def _claim_function(function: Instance, inventory: Inventory) -> bool:
     """Claim the weights of a function of Chainer 1.4 or older, where `gW` lies beside `W`."""
     attrs = function.attrs
     names = [name for name in attrs if isinstance(name, str) and f"g{name}" in attrs]
-    weights = [(name, found) for name in names if (found := inventory.find(attrs[name]))]
+    candidates = [(name, inventory.find(attrs[name])) for name in names]
+    weights = [(name, found) for name, found in candidates if found]
+    if not weights:
+        return False
     for name, found in weights:
         found.name = str(name)
         found.claim("parameter", "a parameter of a function")
         gradient = inventory.find(attrs[f"g{name}"])
         if gradient:
             gradient.claim("left out", "the gradient of a parameter")
-    for name in _STATISTICS if weights else ():
+    for name in _STATISTICS:
         statistic = inventory.find(attrs.get(name))
         if statistic:
             statistic.claim("parameter", "a running statistic", trainable=False)
-    return bool(weights)
+    return True
 
 
 def _update_rule(parameter: pickles.Inert) -> Instance | None:
@@ -109,7 +114,8 @@ def _claim_update_rule(visit: Visit, inventory: Inventory) -> None:
     rule = _update_rule(visit.node)
     slots = pickles.as_dict(attribute(rule, "_state")) or {}
     for name, node in slots.items():
-        if isinstance(name, str) and (found := inventory.find(node)) and found.hidden:
+        found = inventory.find(node) if isinstance(name, str) else None
+        if found and found.hidden:
             found.visit = inventory.extend(visit, str(name), node)
             found.hidden = False
             found.claim("state", "an optimiser's state")
@@ -125,7 +131,8 @@ def _add_count(count: int, holder: Visit, key: str, inventory: Inventory) -> Non
 
 def _adapt_serialized(inventory: Inventory) -> Curves:
     names = inventory.file.root
-    in_snapshot = {name: match for name in names if (match := _IN_SNAPSHOT.fullmatch(name))}
+    matches = {name: _IN_SNAPSHOT.fullmatch(name) for name in names}
+    in_snapshot = {name: match for name, match in matches.items() if match}
     models = {match[1] for match in in_snapshot.values()}
     is_snapshot = any(name.startswith("updater/") for name in names)
     is_optimizer = "t" in names and "epoch" in names
@@ -141,9 +148,12 @@ def _adapt_serialized(inventory: Inventory) -> Curves:
             found.claim("parameter", "a parameter of a link")
 
     def path(visit: Visit) -> Keys | None:
-        if visit.depth == 1 and (match := in_snapshot.get(str(visit.key))):
+        if visit.depth != 1:
+            return None
+        match = in_snapshot.get(str(visit.key))
+        if match:
             return split(match[2] if len(models) == 1 else f"{match[1]}/{match[2]}")
-        return visit.keys if visit.depth == 1 else None
+        return visit.keys
 
     inventory.rename(path)
     return _history(names.get("extensions/LogReport/_log"))

@@ -24,7 +24,9 @@ def adapt(inventory: Inventory) -> Curves:
     """Name a dataset `lstm_1:b` as `lstm_1/b`, and a pickle by its entry in the list of names."""
     if inventory.file.named:
         _adapt_datasets(inventory)
-    elif names := _saved_names(inventory):
+        return _adapt_belief_nets(inventory)
+    names = _saved_names(inventory)
+    if names:
         inventory.rename(
             lambda visit: (names[visit.key],) if visit.depth == 1 and visit.key in names else None
         )

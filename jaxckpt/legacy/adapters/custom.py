@@ -29,16 +29,25 @@ def choose(adapter: Callable[[Any], Any], root: Any) -> ChosenLeaves:
             choice.append((keys, node))
         elif isinstance(node, np.generic | jax.Array):
             choice.append((keys, np.asarray(node)))
-        elif (mapping := pickles.as_dict(node)) is not None:
-            pending += [((*keys, str(key)), child) for key, child in mapping.items()]
-        elif (items := pickles.as_list(node) if node is not None else []) is not None:
-            pending += [((*keys, index), child) for index, child in enumerate(items)]
         else:
-            raise UnsupportedError(
-                f"The adapter returned a {type(node).__name__} at {label(keys)}. It must return "
-                "dicts and lists of the file's variables and arrays, or of NumPy arrays."
-            )
+            pending += _children(keys, node)
     return choice
+
+
+def _children(keys: Keys, node: Any) -> ChosenLeaves:
+    """Return the items of a dict or list that the adapter returned at `keys`. `None` has none."""
+    if node is None:
+        return []
+    mapping = pickles.as_dict(node)
+    if mapping is not None:
+        return [((*keys, str(key)), child) for key, child in mapping.items()]
+    items = pickles.as_list(node)
+    if items is not None:
+        return [((*keys, index), child) for index, child in enumerate(items)]
+    raise UnsupportedError(
+        f"The adapter returned a {type(node).__name__} at {label(keys)}. It must return "
+        "dicts and lists of the file's variables and arrays, or of NumPy arrays."
+    )
 
 
 def impose(choice: ChosenLeaves, inventory: Inventory) -> None:
@@ -50,7 +59,8 @@ def impose(choice: ChosenLeaves, inventory: Inventory) -> None:
         if found is None or found in chosen:
             found = Found(np.asarray(node), Visit(node), trainable=True)
             inventory.found.append(found)
-        found.trainable |= found.role != "parameter"
+        if found.role != "parameter":
+            found.trainable = True
         found.role = "parameter"
         found.reason = "chosen by your adapter"
         found.visit = Visit(found.visit.node, keys=keys)

@@ -44,11 +44,16 @@ def from_rows(
     """
     history: Curves = {}
     for row in rows:
-        moment = {
-            axis: at for key, axis in axes.items() if (at := number(row.get(key))) is not None
-        }
+        moment = {}
+        for key, axis in axes.items():
+            time = number(row.get(key))
+            if time is not None:
+                moment[axis] = time
         for key, node in row.items():
-            if isinstance(key, str) and key not in axes and (value := number(node)) is not None:
+            if not isinstance(key, str) or key in axes:
+                continue
+            value = number(node)
+            if value is not None:
                 curve = history.setdefault(curve_name(prefix, key), {})
                 for axis, point in {"value": value, **moment}.items():
                     curve.setdefault(axis, []).append(point)

@@ -79,13 +79,17 @@ def _adapt_pickle(inventory: Inventory) -> None:
     for visit, model in models:
         for outer in layers.flattened(model):
             for layer, frozen in layers.within(outer, not model.get("trainable", True)):
-                if layer not in seen:
-                    seen.add(layer)
-                    names = dict.fromkeys(clean(layers.name_of(one)) for one in (outer, layer))
-                    claimed = _claim(layer, frozen, inventory)
-                    outermost += [visit] * bool(claimed and visit not in outermost)
-                    # Keras 0 gives its layers no names of their own, so their places stay.
-                    for found, key in claimed if "inbound_nodes" in layer else ():
+                if layer in seen:
+                    continue
+                seen.add(layer)
+                names = dict.fromkeys(clean(layers.name_of(part)) for part in (outer, layer))
+                claimed = _claim(layer, frozen, inventory)
+                if claimed and visit not in outermost:
+                    outermost.append(visit)
+                # Only the layers of Keras 1, which have `inbound_nodes`, have names of their own.
+                # Those of Keras 0 keep the paths at which they were found.
+                if "inbound_nodes" in layer:
+                    for found, key in claimed:
                         paths.setdefault(id(found), (*visit.keys, *names, key))
     if len(outermost) == 1:
         paths = {found: keys[len(outermost[0].keys) :] for found, keys in paths.items()}
@@ -118,7 +122,8 @@ def _claim(layer: Instance, frozen: bool, inventory: Inventory) -> list[tuple[Vi
     }
     claimed = []
     for node in [*(layer.get(name) for name in layers.weights_of(layer)), *listed]:
-        if id(node) in own and (found := inventory.find(node)):
+        found = inventory.find(node) if id(node) in own else None
+        if found:
             key = own.pop(id(node))
             _claim_weight(found, key, frozen)
             claimed.append((found.visit, clean(key)))
@@ -139,7 +144,7 @@ def _adapt_hdf5(inventory: Inventory, given: Any) -> None:
         for name, array in arrays.items():
             owner, key = layers.split_name(name) or (group, name.removeprefix(f"{group}_"))
             paths.setdefault(id(array), (*dict.fromkeys(map(clean, (group, owner))), clean(key)))
-            if name.endswith(":0"):  # Only TensorFlow ends a variable's name so.
+            if name.endswith(":0"):  # Only TensorFlow gives variables this suffix.
                 inventory.conventions.setdefault("backend", "tensorflow")
 
     def path(visit: Visit) -> Keys | None:
@@ -158,11 +163,12 @@ def _adapt_hdf5(inventory: Inventory, given: Any) -> None:
             raise
         inventory.architecture = error  # The parameters load all the same.
     else:
-        for layer, frozen in layers.within(model) if model else ():
-            for name in layers.weights_of(layer):
-                found = inventory.find(layer.get(name))
-                if found:
-                    _claim_weight(found, name, frozen)
+        if model:
+            for layer, frozen in layers.within(model):
+                for name in layers.weights_of(layer):
+                    found = inventory.find(layer.get(name))
+                    if found:
+                        _claim_weight(found, name, frozen)
     for found in inventory.found:
         if (found.name or "").startswith(_OPTIMIZER):
             found.claim("state", "an optimiser's state")
@@ -186,8 +192,9 @@ def _architecture(inventory: Inventory, given: Any, version: str) -> Instance | 
         configs = {str(given): config_files.read(given)}
     elif given is not None:
         configs = {"config": given}
-    elif isinstance(own := file.attributes.get("model_config"), str):
-        configs = {"its config": config_files.parse(own, "The config in this file")}
+    elif isinstance(file.attributes.get("model_config"), str):
+        stored = file.attributes["model_config"]
+        configs = {"its config": config_files.parse(stored, "The config in this file")}
     else:
         configs = config_files.beside(file.path)
     fitting = {}
@@ -220,10 +227,12 @@ def _model(config: Any, inventory: Inventory, name: str) -> Instance:
     cure = "Name the config that was saved with them: legacy.load(path, config=...)."
     if not config_files.is_architecture(config):
         raise MismatchError(f"{shown} is not what Keras' to_json or to_yaml writes.")
-    if isinstance(config, dict) and _is_later(version := str(config.get("keras_version", ""))):
-        raise UnsupportedError(
-            f"{shown} is of Keras {printable(version)}, and only 0.3 to 1.2 are run."
-        )
+    if isinstance(config, dict):
+        version = str(config.get("keras_version", ""))
+        if _is_later(version):
+            raise UnsupportedError(
+                f"{shown} is of Keras {printable(version)}, and only 0.3 to 1.2 are run."
+            )
     try:
         model = Builder().model(config)
         weights.attach(model, inventory.file.root, inventory.file.attributes)
@@ -245,6 +254,7 @@ def _note_conventions(model: Instance, config: Any, version: str, found: dict[st
         found.setdefault("running_std", "deviation" if numbers < (1, 0, 7) else later)
     inside = [layer for layer, _ in layers.within(model)]
     _note_generation(inside, is_keras_0, found)
-    orders = {order for layer in inside if isinstance(order := layer.get("dim_ordering"), str)}
+    orderings = [layer.get("dim_ordering") for layer in inside]
+    orders = {order for order in orderings if isinstance(order, str)}
     if len(orders) == 1:
         found.setdefault("dim_ordering", orders.pop())

@@ -38,14 +38,21 @@ def adapt(inventory: Inventory) -> Curves:
 
 
 def _is_layer(node: Instance) -> bool:
-    linked = any(f"input_layer{s}" in node and f"input_shape{s}" in node for s in ("", "s"))
-    linked |= node.module.startswith("lasagne") and any(link in node for link in _LINKS)
-    return linked or (node.module.startswith("lasagne.layers") and "input_var" in node)
+    if any(f"input_layer{s}" in node and f"input_shape{s}" in node for s in ("", "s")):
+        return True
+    if node.module.startswith("lasagne") and any(link in node for link in _LINKS):
+        return True
+    return node.module.startswith("lasagne.layers") and "input_var" in node
 
 
 def _inputs(layer: Instance, visits: dict[int, Visit]) -> list[Instance]:
-    linked = [layer.get(link) for link in _LINKS]
-    nodes = [node for link in linked for node in (link if type(link) in (list, tuple) else [link])]
+    nodes = []
+    for link in _LINKS:
+        linked = layer.get(link)
+        if type(linked) in (list, tuple):
+            nodes.extend(linked)
+        else:
+            nodes.append(linked)
     return [node for node in nodes if id(node) in visits]
 
 

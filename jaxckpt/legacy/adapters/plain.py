@@ -42,7 +42,9 @@ def claim_random_state(inventory: Inventory) -> None:
 
 def claim_flags(inventory: Inventory) -> None:
     """Set aside the switches between training and inference, which may be floats too."""
-    for found in inventory.found if inventory.flags else ():
+    if not inventory.flags:
+        return
+    for found in inventory.found:
         if id(stored_array(found.visit.node)) in inventory.flags:
             found.claim("state", "a switch between training and inference")
 
@@ -156,7 +158,9 @@ def listed_in(node: Inert, inventory: Inventory) -> list[Found]:
         entry = inventory.find(item)
         if entry:
             found.append(entry)
-        elif (mapping := pickles.as_dict(item)) is not None:
+            continue
+        mapping = pickles.as_dict(item)
+        if mapping is not None:
             pending += (*mapping, *mapping.values())
         else:
             pending += pickles.as_list(item) or pickles.object_items(item) or ()

@@ -42,18 +42,29 @@ def adapt(inventory: Inventory) -> Curves:
 
 
 def _age(inventory: Inventory) -> dict[str, str]:
-    """Tell how images became rows. Until 2013-06-25 they kept their own order of axes."""
+    """Tell which convention for flattening images the file follows, if its age shows.
+
+    Until 2013-06-25, pylearn2 flattened images in their own order of axes. A file records no
+    version, so it is dated by attributes that pylearn2 gained or lost around that time.
+    """
     is_old = is_new = False
     for node in inventory.instances:
-        is_new |= "validate_callbacks" in node  # It came on 2013-12-17.
-        is_old |= "use_dropout" in node and "dropout_scales" in node  # They went on 2013-04-02.
-        is_old |= node.class_name == "Monitor" and "topo" in node  # It went earlier in June.
-        if node.module.startswith("pylearn2.") and node.class_name in (
-            "ConvRectifiedLinear",
-            "MaxoutConvC01B",
+        if "validate_callbacks" in node:  # Added on 2013-12-17.
+            is_new = True
+        if "use_dropout" in node and "dropout_scales" in node:  # Removed on 2013-04-02.
+            is_old = True
+        if node.class_name == "Monitor" and "topo" in node:  # Removed earlier in June 2013.
+            is_old = True
+        if (
+            node.module.startswith("pylearn2.")
+            and node.class_name in ("ConvRectifiedLinear", "MaxoutConvC01B")
+            and "kernel_stride" not in node  # Added in May 2013.
+            and "kernel_shape" in node
         ):
-            is_old |= "kernel_stride" not in node and "kernel_shape" in node  # It came in May.
-    return {} if is_old == is_new else {"flatten": "old" if is_old else "new"}
+            is_old = True
+    if is_old == is_new:
+        return {}
+    return {"flatten": "old" if is_old else "new"}
 
 
 def _claim_parameters(inventory: Inventory) -> None:

@@ -9,9 +9,12 @@ _STATISTICS = ("mean_", "scale_", "std_", "min_", "center_")
 
 def adapt(inventory: Inventory) -> None:
     """Beside a library's own parameters, claim what the scalers need, as in `scale/mean_`."""
-    for _, pipeline in inventory.objects() if inventory.closed else ():
-        is_pipeline = pipeline.module.startswith("sklearn.") and pipeline.class_name == "Pipeline"
-        for step in pickles.as_list(pipeline.get("steps")) or () if is_pipeline else ():
+    if not inventory.closed:
+        return
+    for _, pipeline in inventory.objects():
+        if not (pipeline.module.startswith("sklearn.") and pipeline.class_name == "Pipeline"):
+            continue
+        for step in pickles.as_list(pipeline.get("steps")) or ():
             pair = pickles.as_list(step) or []
             name, scaler = pair if len(pair) == 2 else (None, None)
             if type(scaler) is pickles.Instance and scaler.class_name.endswith("Scaler"):

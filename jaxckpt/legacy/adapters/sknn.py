@@ -14,7 +14,10 @@ def library(inventory: Inventory) -> str | None:
 def adapt(inventory: Inventory) -> Curves:
     """Claim the weights, which keep their places, as in `weights/0/1`."""
     for _, model in inventory.objects():
-        if model.module.startswith("sknn.") and (weights := pickles.as_list(model.get("weights"))):
+        if not model.module.startswith("sknn."):
+            continue
+        weights = pickles.as_list(model.get("weights"))
+        if weights:
             for layer, arrays in zip(
                 pickles.as_list(model.get("layers")) or (), weights, strict=False
             ):

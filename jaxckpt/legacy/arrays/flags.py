@@ -41,7 +41,10 @@ def values_in_inference(instances: Iterable[Instance]) -> dict[int, int]:
             for value, names in enumerate((_ON_IN_TRAINING, _ON_IN_INFERENCE)):
                 if names.fullmatch(variable.name):
                     by_name[id(stored_array(node))] = value
-        elif _name(node) in ("Switch", "IfElse") and len(inputs := _inputs(node)) >= 3:
+        elif _name(node) in ("Switch", "IfElse"):
+            inputs = _inputs(node)
+            if len(inputs) < 3:
+                continue
             flag, holds = _condition(inputs[0])
             if flag is not None and holds(0) != holds(1):
                 half = 1 + len(inputs) // 2

@@ -120,7 +120,8 @@ class Inventory:
 
     def extend(self, parent: Visit, key: Key | None, node: Inert) -> Visit:
         """Return a new visit under `parent`."""
-        self.visits.append(visit := parent.child(key, node))
+        visit = parent.child(key, node)
+        self.visits.append(visit)
         return visit
 
     def objects(self) -> Iterator[tuple[Visit, Instance]]:
@@ -148,7 +149,11 @@ class Inventory:
 
     def _find_all(self) -> None:
         visits = list(self.visits)
-        variables = [(visit, found) for visit in visits if (found := as_variable(visit.node))]
+        variables = []
+        for visit in visits:
+            variable = as_variable(visit.node)
+            if variable:
+                variables.append((visit, variable))
         entries = [
             visit
             for visit in visits
@@ -220,7 +225,8 @@ class Inventory:
             holder = holder.parent
         holder = holder.parent if holder and holder.parent else entry
         key: Key = clean(variable.name) if variable.name else self._unnamed[id(holder)]
-        self._unnamed[id(holder)] += not variable.name
+        if not variable.name:
+            self._unnamed[id(holder)] += 1
         visit = self.extend(holder, key, variable.node)
         if pickles.is_array(variable.data):
             self.add(variable.node, visit)

@@ -26,7 +26,7 @@ _ITEM = 1.1
 _ARGUMENT = 4.0
 _ALIAS = 20.0
 _DICT_KEY = 50.0
-# These list again what has a better name elsewhere.
+# These attributes list objects that usually have a better name elsewhere in the file.
 _ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "freeze_set", "updates", "state_updates"})
 _HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent, Blob})
 _MAY_HOLD = _HOLDERS | {bytes, ByteString}
@@ -147,7 +147,9 @@ def _entries(mapping: dict[Inert, Inert], cost: float) -> Iterator[Edge]:
             continue
         if as_variable(key):
             yield _name(key) or index, value, _ALIAS, key
-        elif key in PARAMETER_LISTS and (named := _by_name(value)):
+            continue
+        named = _by_name(value) if key in PARAMETER_LISTS else None
+        if named:
             yield from ((name, item, _ALIAS, None) for name, item in named.items())
         else:
             yield _key(key, index), value, _ALIAS if key in _ALIASES else cost, None
@@ -156,7 +158,11 @@ def _entries(mapping: dict[Inert, Inert], cost: float) -> Iterator[Edge]:
 def _by_name(node: Inert) -> dict[str, Inert] | None:
     """Return a list of variables as a dict, if each has a name of its own."""
     items = node if type(node) in (list, tuple) else []
-    named = {name: item for item in items if (name := _name(item))}
+    named = {}
+    for item in items:
+        name = _name(item)
+        if name:
+            named[name] = item
     return named if len(named) == len(items) else None
 
 

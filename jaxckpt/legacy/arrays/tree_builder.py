@@ -34,13 +34,15 @@ class TreeBuilder:
         for key in keys[:-1]:
             text = str(key)
             if not isinstance(branch.get(text, branch), _Subtree):
-                # A leaf that came first gives way, so that the subtree stays together.
+                # A leaf already has this name. It is renamed, so that the subtree stays together.
                 branch[self._unused(branch, text)] = branch[text]
                 branch[text] = _Subtree()
                 branch.numbered = False
-            branch.numbered &= isinstance(key, int)
+            if not isinstance(key, int):
+                branch.numbered = False
             branch = branch.setdefault(text, _Subtree())
-        branch.numbered &= isinstance(keys[-1], int)
+        if not isinstance(keys[-1], int):
+            branch.numbered = False
         branch[self._unused(branch, str(keys[-1]))] = leaf
 
     def _unused(self, branch: _Subtree, asked: str) -> str:

@@ -59,7 +59,7 @@ def optimizer(config: Message, *, decay: bool = False) -> Transformation:
             else jnp.zeros_like(gradient)
             for name, gradient in gradients.items()
         }
-        counts = {name: count + (name in settings) for name, count in counts.items()}
+        counts = {name: count + (1 if name in settings else 0) for name, count in counts.items()}
         return nest(steps), MomentumState(nest(last | steps), nest(counts))
 
     return Transformation(_at_rest, update)

@@ -80,13 +80,16 @@ class _Finder:
         seen = {id(root)}
         pending = [root]
         for node in pending:
-            if id(node) not in self.found.trees and (tree := self._tree(node, depth)) is not None:
-                self.found.trees[id(node)] = tree
+            if id(node) not in self.found.trees:
+                tree = self._tree(node, depth)
+                if tree is not None:
+                    self.found.trees[id(node)] = tree
             if id(node) in self.found.trees or pickles.is_array(node):
                 has_arrays = True
             elif not _spells_bytes(node):
                 for child in pickles.children(node):
-                    has_arrays |= type(child) is np.ndarray
+                    if type(child) is np.ndarray:
+                        has_arrays = True
                     if type(child) in _CANDIDATES and id(child) not in seen:
                         seen.add(id(child))
                         pending.append(child)
@@ -113,8 +116,10 @@ class _Finder:
         return None
 
     def _of_argument(self, node: Inert, depth: int) -> Inert:
-        if id(node) not in self.found.trees and (tree := self._of_bytes(node, depth)) is not None:
-            self.found.trees[id(node)] = tree
+        if id(node) not in self.found.trees:
+            tree = self._of_bytes(node, depth)
+            if tree is not None:
+                self.found.trees[id(node)] = tree
         return self.found.trees.get(id(node))
 
     def _of_tensor(self, node: Instance, depth: int) -> Inert:
@@ -188,8 +193,10 @@ class _Finder:
             return self._open_compressed(kind, data, depth, is_array)
         file = packed.BytesFile(self._file.folder, _NAME, data)
         if kind is None and packed.checkpoint_in(file) is None:
-            if not is_array and len(data) >= _SHORTEST_REFUSED and (other := refused.of_file(file)):
-                raise other.error(_NAME)
+            if not is_array and len(data) >= _SHORTEST_REFUSED:
+                other = refused.of_file(file)
+                if other:
+                    raise other.error(_NAME)
             return None, []
         limits.WRAPPERS.check(depth, self._budget.name)
         self._budget.count_opcodes(_OPCODES_PER_MODEL)

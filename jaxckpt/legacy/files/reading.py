@@ -91,7 +91,8 @@ class PartReader:
         """Read one layer. Unless it is `required`, one of no known kind is kept as bytes."""
         limits.WRAPPERS.check(depth, name)
         head = file.peek(signatures.HEAD)[: signatures.HEAD]
-        if depth and (context := _CONTEXT_NAME.match(head)):
+        context = _CONTEXT_NAME.match(head) if depth else None
+        if context:
             head = head[len(file.read(context.end())) :]
         self._refuse_checkpoint(head, name, depth)
         kind = signatures.kind_of(head, file)
@@ -111,8 +112,10 @@ class PartReader:
             whole = file.whole()
             self._refuse_checkpoint(whole.getvalue(), name, depth)
             return self._unmarked(whole, head, name)
-        if kind is None and (other := refused.by_start(head)):
-            raise other.error(name)
+        if kind is None:
+            other = refused.by_start(head)
+            if other:
+                raise other.error(name)
         return _pickles(file, head, name, certain=kind == "pickle")
 
     def _unmarked(self, file: io.BytesIO, head: bytes, name: str) -> Part:
@@ -163,7 +166,8 @@ class PartReader:
         with zipfile.ZipFile(file) as opened:
             packed.refuse_by_name(name, opened.namelist())
             for info in opened.infolist():
-                archive.deflated |= info.compress_type != zipfile.ZIP_STORED
+                if info.compress_type != zipfile.ZIP_STORED:
+                    archive.deflated = True
                 zips.check_member(info, f"{printable(info.filename)} in {name}")
                 if not info.filename.endswith("/"):
                     with opened.open(info) as member:
@@ -202,8 +206,10 @@ def _after_checksum(part: Part, stream: Stream) -> Part:
 
 
 def _pickles(file: Any, head: bytes, name: str, certain: bool) -> Pickles:
-    if not certain and (error := non_models.no_model(head, name)):
-        raise error
+    if not certain:
+        refusal = non_models.no_model(head, name)
+        if refusal:
+            raise refusal
     if head.startswith(codecs.BOM_UTF8):
         file.read(len(codecs.BOM_UTF8))
     found: list[pickles.Pickle] = []

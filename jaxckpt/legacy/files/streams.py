@@ -55,7 +55,8 @@ class _CountedFile(io.RawIOBase):
         return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: Any, /) -> int:
-        self._budget.consumed += (count := self._stream.readinto(buffer))
+        count = self._stream.readinto(buffer)
+        self._budget.consumed += count
         return count
 
 

@@ -83,8 +83,10 @@ def read(path: Location) -> UnpackedFile:
             return reader.read(side, raw=name.endswith(".z"))
 
     with _open(path) as file:
-        if signatures.kind_of(file.head, file.stream) is None and (other := refused.of_file(file)):
-            raise other.error(file)
+        if signatures.kind_of(file.head, file.stream) is None:
+            other = refused.of_file(file)
+            if other:
+                raise other.error(file)
         reader = PartReader(Budget(printable(file)), file.folder)
         file.expect_bulk()
         contents = UnpackedFile(str(file), reader.read(file), reader.budget, file.folder)

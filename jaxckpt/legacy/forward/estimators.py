@@ -144,6 +144,8 @@ def _sknn_classifier(model: Stored, x: Array) -> Any:
     start = 0
     found = []
     for labels in model.label_binarizers:
-        part = scores[:, start : (start := start + len(labels.classes_))]
+        end = start + len(labels.classes_)
+        part = scores[:, start:end]
+        start = end
         found.append(part / part.sum(1, keepdims=True))
     return found[0] if len(found) == 1 else found

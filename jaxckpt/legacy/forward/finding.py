@@ -11,7 +11,15 @@ from jaxckpt.pickles import Inert, Instance
 from jaxckpt.tree.paths import parse_path
 
 _LIBRARIES = (
-    *("sklearn", "nolearn", "sknn", "blocks", "keras", "dbn", "gdbn", "deepnet", "neon"),
+    "sklearn",
+    "nolearn",
+    "sknn",
+    "blocks",
+    "keras",
+    "dbn",
+    "gdbn",
+    "deepnet",
+    "neon",
     "theanets",
 )
 

@@ -65,13 +65,17 @@ def of_model(model: Instance) -> tuple[Input, ...]:
         return _of_sknn(model)
     space = model.get("input_space") or model.get("vis_space")
     if type(space) is Instance:
-        return tuple(_input(None, *one, n) for n, one in enumerate(_of_space(space)))
+        return tuple(
+            _input(None, dtype, lengths, number)
+            for number, (dtype, lengths) in enumerate(_of_space(space))
+        )
     width = pickles.to_scalar(model.get("nvis"))
     if type(width) is int:
         return (_input(None, _FLOAT, (None, width)),)
     if model.class_name in ("NFP", "GGNN"):
-        bonds = (4,) * (model.class_name == "GGNN")
-        adjacency = _input("adjacency", _FLOAT, (None, *bonds, None, None))
+        # A GGNN takes one adjacency matrix for each of the four types of bond.
+        shape = (None, 4, None, None) if model.class_name == "GGNN" else (None, None, None)
+        adjacency = _input("adjacency", _FLOAT, shape)
         return _input("atoms", _INTEGER, (None, None)), adjacency
     own = _of_weights(model)
     if own is not None:
@@ -91,9 +95,14 @@ def _of_space(space: Instance) -> list[tuple[Any, Sequence[Inert]]]:
 
 def _of_weights(model: Instance) -> tuple[Any, Sequence[Inert]] | None:
     """Return what a link of Chainer's or a scaler of sklearn's takes."""
-    if model.module.startswith("sklearn.") and (scale := value_of(model.get("scale_"))) is not None:
-        return _FLOAT, (None, *scale.shape)
-    if "_persistent" not in model or (weights := value_of(model.get("W"))) is None:
+    if model.module.startswith("sklearn."):
+        scale = value_of(model.get("scale_"))
+        if scale is not None:
+            return _FLOAT, (None, *scale.shape)
+    if "_persistent" not in model:
+        return None
+    weights = value_of(model.get("W"))
+    if weights is None:
         return None
     if "Embed" in model.class_name:
         return _INTEGER, (None,)
@@ -122,8 +131,8 @@ def _of_keras(model: Instance) -> tuple[Input, ...]:
     found = []
     for number, (place, name, settings) in enumerate(entrances(model)):
         shape = settings.get("batch_input_shape") or settings.get("_input_shape")
-        if shape is None and (rest := settings.get("input_shape")) is not None:
-            shape = (None, *rest)
+        if shape is None and settings.get("input_shape") is not None:
+            shape = (None, *settings.get("input_shape"))
         dtype = pickles.as_text(settings.get("input_dtype") or settings.get("dtype")) or ""
         is_embedding = attribute(place, "mask_zero") is not None
         is_integer = is_embedding or dtype.startswith(("int", "uint"))

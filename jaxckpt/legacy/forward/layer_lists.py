@@ -30,10 +30,12 @@ class LayerRow(NamedTuple):
 def inner_layers(model: Instance) -> list[Instance | Global]:
     """Return the layers that a model or a wrapper calls, in order as far as that is known."""
     if network.is_layer(model):
-        ends = [one for name in ("input_to_hidden", "hidden_to_hidden") if (one := model.get(name))]
+        ends = [end for end in (model.get("input_to_hidden"), model.get("hidden_to_hidden")) if end]
         return [layer for layer in network.layers_of(ends) if "input_var" not in layer]
     if model.module.startswith("keras.") or keras.is_model(model):
-        return [*keras.inner_layers(model), *_objects([model.get("model")] * ("build_fn" in model))]
+        # Keras' wrappers for scikit-learn have a `build_fn`, and hold the model that it built.
+        wrapped = [model.get("model")] if "build_fn" in model else []
+        return [*keras.inner_layers(model), *_objects(wrapped)]
     if "batch_iterator_test" in model:
         return [
             *filter(None, [estimators.own_iterator(model)]),
@@ -102,8 +104,9 @@ def missing(tops: list[Instance]) -> tuple[str, ...]:
         used = [v for k, v in attributes.items() if has_our_rule and _FUNCTIONS.fullmatch(str(k))]
         # Chainer's bare containers compute nothing. The link that holds one calls its parts.
         is_holder = layer_class.name in ("ChainList", "Chain") and layer not in tops
-        is_called = "input_var" not in attributes and not is_holder
-        classes = map(_class_of, _objects([*[layer] * is_called, *used]))
+        if "input_var" not in attributes and not is_holder:
+            used.insert(0, layer)
+        classes = map(_class_of, _objects(used))
         found += [cls.name for cls in classes if registry.find_rule(cls) is None]
     return tuple(dict.fromkeys(filter(None, found)))
 

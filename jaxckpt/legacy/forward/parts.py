@@ -59,13 +59,16 @@ def _naming_shapes(takes: Takes, values: Sequence[Any]) -> Iterator[None]:
                 expected = takes()
         except CheckpointError:
             raise error from error.__cause__
-        wrong = [
-            f"It takes {one}, and got the shape {shape}."
-            for one, value in zip(expected, values, strict=False)
-            if (shape := getattr(value, "shape", None)) is not None
-            if len(shape) != len(one.shape)
-            or any(n not in (None, m) for n, m in zip(one.shape, shape, strict=True))
-        ]
+        wrong = []
+        for declared, value in zip(expected, values, strict=False):
+            shape = getattr(value, "shape", None)
+            if shape is None:
+                continue
+            if len(shape) != len(declared.shape) or any(
+                wanted not in (None, length)
+                for wanted, length in zip(declared.shape, shape, strict=True)
+            ):
+                wrong.append(f"It takes {declared}, and got the shape {shape}.")
         raise MismatchError(" ".join([*wrong, str(error)]), **vars(error)) from error.__cause__
 
 
@@ -85,7 +88,9 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
     target: Inert = found[0] if _is_one_path(model_file, outputs) else found
     fed = None
     if graphs.is_compiled(target):
-        target, fed = graphs.compiled_outputs(target), graphs.compiled_inputs(target)
+        compiled = target
+        target = graphs.compiled_outputs(compiled)
+        fed = graphs.compiled_inputs(compiled)
     several = pickles.as_list(target)
     nodes = [target] if several is None else several
     if nodes and all(map(is_variable, nodes)):

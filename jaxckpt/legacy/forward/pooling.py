@@ -31,11 +31,15 @@ class Pooling:
         """Pool a batch."""
         x = jnp.asarray(x)
         lead = (1,) * (x.ndim - len(self.size))
-        window = lead + self.size, lead + self._strides, self._padding(x.shape)
+        window = lead + self.size
+        strides = lead + self._strides
+        padding = self._padding(x.shape)
         if self.mode == "max":
             lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-            return jax.lax.reduce_window(x, np.array(lowest, x.dtype), jax.lax.max, *window)
-        total = jax.lax.reduce_window(x, np.zeros((), x.dtype), jax.lax.add, *window)
+            initial = np.array(lowest, x.dtype)
+            return jax.lax.reduce_window(x, initial, jax.lax.max, window, strides, padding)
+        zero = np.zeros((), x.dtype)
+        total = jax.lax.reduce_window(x, zero, jax.lax.add, window, strides, padding)
         return total if self.mode == "sum" else total / self._areas(x.shape).astype(x.dtype)
 
     def spread(self, x: Array, gradient: Array) -> Array:

@@ -61,15 +61,20 @@ def take(x: Array, index: Any) -> Array:
 def check_index(x: Array, index: Any) -> None:
     """Raise if an index is out of range, as far as its values are known."""
     axis = 0
-    for entry in index if isinstance(index, tuple) else (index,):
+    entries = index if isinstance(index, tuple) else (index,)
+    for entry in entries:
         is_mask = getattr(entry, "dtype", None) == np.bool_
         is_known = not isinstance(entry, slice | jax.core.Tracer | None) and not is_mask
-        if is_known and isinstance(length := x.shape[axis], int):
+        if is_known and isinstance(x.shape[axis], int):
+            length = x.shape[axis]
             values = np.asarray(entry)
             outside = values[(values < -length) | (values >= length)]
             if outside.size:
                 raise IndexError(f"index {outside[0]} is outside axis {axis}, which has {length}")
-        axis += entry.ndim if is_mask else entry is not None
+        if is_mask:
+            axis += entry.ndim
+        elif entry is not None:
+            axis += 1
 
 
 def split_groups(x: Array, size: int, axis: int) -> Array:

@@ -54,12 +54,14 @@ def forward(scope: Scope, *inputs: Any) -> Any:
 
 
 def _warn_of_neighbours(model_file: ModelFile, path: str) -> None:
-    """A dict may hold a model beside the mean that its inputs need."""
-    beside = [
-        key
-        for key, node in (members(model_file.root) if path else {}).items()
-        if (array := stored_array(node)) is not None and array.dtype.kind == "f" and array.size > 1
-    ]
+    """Warn of arrays that lie beside the model, such as a mean to subtract from its inputs."""
+    if not path:
+        return
+    beside = []
+    for key, node in members(model_file.root).items():
+        array = stored_array(node)
+        if array is not None and array.dtype.kind == "f" and array.size > 1:
+            beside.append(key)
     if beside:
         warn(
             f"Beside the model, this file holds arrays at {listing(beside)}, which apply does not "

@@ -24,7 +24,7 @@ def is_positional(name: str) -> bool:
 
 def groups_of(arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Group]:
     """Return the group of every layer that Keras 1 has listed, in order."""
-    prefix = "model_weights/" * ("model_weights/layer_names" in attributes)
+    prefix = "model_weights/" if "model_weights/layer_names" in attributes else ""
     groups = {}
     for layer in _texts(attributes.get(f"{prefix}layer_names")):
         names = _texts(attributes.get(f"{prefix}{layer}/weight_names"))
@@ -117,10 +117,9 @@ def _slots(owner: Instance, by_layer: bool) -> list[tuple[Instance, str]]:
         for layer, frozen in layers.within(owner)
         for name in layers.weights_of(layer)
     ]
-    return [
-        (layer, name)
-        for _, layer, name in (found if by_layer else sorted(found, key=lambda one: one[0]))
-    ]
+    if not by_layer:
+        found.sort(key=lambda slot: slot[0])
+    return [(layer, name) for _, layer, name in found]
 
 
 def _attach_in_order(owner: Instance, group: Group, by_layer: bool) -> None:

@@ -133,8 +133,9 @@ def _explain(error: Exception, path: FilePath, lines: list[str]) -> Exception:
     code = line.partition("#")[0]
     hint = ""
     odd = next((char for char in code if not char.isascii()), None)
+    number = re.search(r"\d+,\d+", code)
     if odd:
         hint = f" That line has the character {odd!r}: type it in plain ASCII."
-    elif number := re.search(r"\d+,\d+", code):
+    elif number:
         hint = f" Write {number[0]} with a decimal point, and no separator of thousands."
     return CorruptError(f"{path} is not a valid config, at line {reason}.{hint}")

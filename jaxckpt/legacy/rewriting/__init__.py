@@ -79,8 +79,8 @@ def rewrite(
     contents = unpacking.read_and_warn(src)
     name = contents.budget.name
     target = os.path.expanduser(os.fsdecode(dst))
-    both = contents.path, target
-    if all(map(os.path.exists, both)) and os.path.samefile(*both):
+    both_exist = os.path.exists(contents.path) and os.path.exists(target)
+    if both_exist and os.path.samefile(contents.path, target):
         raise ExistsError(f"{name} is both the input and the output. Give the output another name.")
     found = pickles_within(contents.part)
     if params is not None and any(isinstance(part, Datasets) for part in within(contents.part)):
@@ -98,10 +98,14 @@ def rewrite(
         for pickle in found:
             editor = Editor(pickle, changes)
             parameters.put_into_pickle(editor, changed)
-            (to_cpu if device == "cpu" else to_gpu)(editor)
+            if device == "cpu":
+                to_cpu(editor)
+            else:
+                to_gpu(editor)
             editor.finish(contents.part)
     _check(found, device, changes, name)
-    changes.update({"parameter": len(changed)} if changed else {})
+    if changed:
+        changes["parameter"] += len(changed)
     with replace_file(target) as file:
         write_part(contents.part, file)
         _check_replacing(target, contents.part, overwrite)

@@ -40,8 +40,9 @@ class Editor:
             node.args = (named(cls), *node.args[1:])
         if type(node.state) is not dict:
             node.state = dict(node.attrs) if node.attrs or values else None
-        for name in drop if node.state else ():
-            node.state.pop(name, None)
+        if node.state:
+            for name in drop:
+                node.state.pop(name, None)
         for name, value in values.items():
             node.state[ByteString(name)] = value
 
@@ -72,7 +73,12 @@ class Editor:
             return
         mark = match["mark"]
         rest = match["rest"]
-        kind = "cuda_ndarray" if on_gpu else "numpy_ndarray" if mark else "ndarray"
+        if on_gpu:
+            kind = "cuda_ndarray"
+        elif mark:
+            kind = "numpy_ndarray"
+        else:
+            kind = "ndarray"
         text = f"{mark}{kind}.{'None.' + rest.partition('.')[2] if mark == '#1' else rest}"
         node.id = ByteString(text.encode(), "latin-1") if type(node.id) is ByteString else text
         self.changes[match["type"]] += 1
@@ -89,9 +95,10 @@ class Editor:
             for index, node in enumerate(self.pickle.events)
             if id(node) not in self._postponed or last[id(node)] == index
         ]
-        for part in within(file) if self._replaced else ():
-            if isinstance(part, Array) and id(part.value) in self._replaced:
-                part.value = self._replaced[id(part.value)][1]
+        if self._replaced:
+            for part in within(file):
+                if isinstance(part, Array) and id(part.value) in self._replaced:
+                    part.value = self._replaced[id(part.value)][1]
 
 
 def named(cls: str | Global) -> Global:

@@ -58,9 +58,9 @@ def replace_pooling(editor: Editor, nodes: list[Instance]) -> bool:
 def _constant_vector(variable: Inert) -> tuple[int, ...] | None:
     maker = attribute(variable, "owner")
     is_made = getattr(attribute(maker, "op"), "class_name", "") == "MakeVector"
-    parts = [
-        pickles.to_array(attribute(one, "data"))
-        for one in (maker["inputs"] if is_made else [variable])
-    ]
-    arrays = [one for one in parts if one is not None and one.dtype.kind in "iu"]
-    return tuple(int(n) for one in arrays for n in one.flat) if len(arrays) == len(parts) else None
+    elements = maker["inputs"] if is_made else [variable]
+    arrays = [pickles.to_array(attribute(element, "data")) for element in elements]
+    integers = [array for array in arrays if array is not None and array.dtype.kind in "iu"]
+    if len(integers) != len(arrays):
+        return None
+    return tuple(int(value) for array in integers for value in array.flat)

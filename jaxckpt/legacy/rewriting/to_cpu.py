@@ -99,7 +99,7 @@ def _reshape_random_state(editor: Editor, nodes: list[Instance], known: dict[str
     draws = [n for n in nodes if getattr(n.get("op"), "class_name", "") == "GPU_mrg_uniform"]
     ends = [pickles.as_list(draw.get(side)) for draw in draws for side in ("inputs", "outputs")]
     states = [end[0] for end in ends if end and type(end[0]) is Instance]
-    arrays = {id(array): array for one in states if (array := _stored(one)) is not None}
+    arrays = {id(array): array for array in map(_stored, states) if array is not None}
     holders = [n for n in nodes if id(_stored(n)) in arrays] if arrays else []
     cls = known.get("TensorType", "theano.tensor.type.TensorType")
     matrix = new(cls, broadcastable=(False, False), name=None, **_type_fields("int32"))

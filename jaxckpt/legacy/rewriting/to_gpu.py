@@ -16,7 +16,8 @@ def to_gpu(editor: Editor) -> None:
     nodes = editor.instances()
     host_types = {id(node): node["type"] for node in nodes if _is_movable(node)}
     moved = [node for node in nodes if id(node) in host_types]
-    arrays = {id(array := node["container"]["storage"][0]): array for node in moved}
+    stored = [node["container"]["storage"][0] for node in moved]
+    arrays = {id(array): array for array in stored}
     wrapped = {key: _on_gpu(editor, array) for key, array in arrays.items()}
     for node in moved:
         cls = f"{_CUDA}.var.CudaNdarraySharedVariable"
@@ -25,10 +26,12 @@ def to_gpu(editor: Editor) -> None:
     on_host = {id(node): transfer.to_host(node, host_types[id(node)]) for node in moved}
     for node in nodes:
         _move_storage(node, wrapped)
-        if node.class_name == "Apply" and type(inputs := node.get("inputs")) is list:
+        inputs = node.get("inputs")
+        if node.class_name == "Apply" and type(inputs) is list:
             inputs[:] = [on_host.get(id(one), one) for one in inputs]
         for field, target in (("default_update", node), ("update", node.get("variable"))):
-            if id(target) in on_host and type(value := node.get(field)) is Instance:
+            value = node.get(field)
+            if id(target) in on_host and type(value) is Instance:
                 node.attrs[field] = transfer.to_gpu(on_host.get(id(value), value), target["type"])
 
 

@@ -160,12 +160,13 @@ def _pool(layer: Stored, x: Array) -> Array:
     if _is_theano(layer):
         pad = [length - 2 if length % 2 and length > 2 else length - 1 for length in size]
         return _cropped(Pooling(size, strides, pad, mode)(x), x, strides)
-    window = (1, 1, *size), (1, 1, *strides), "SAME"
+    window = (1, 1, *size)
+    steps = (1, 1, *strides)
     if mode == "max":
-        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, *window)
-    total, area = (
-        jax.lax.reduce_window(one, 0.0, jax.lax.add, *window) for one in (x, jnp.ones_like(x))
-    )
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, steps, "SAME")
+    ones = jnp.ones_like(x)
+    total = jax.lax.reduce_window(x, 0.0, jax.lax.add, window, steps, "SAME")
+    area = jax.lax.reduce_window(ones, 0.0, jax.lax.add, window, steps, "SAME")
     return total / area
 
 

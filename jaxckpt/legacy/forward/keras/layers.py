@@ -71,7 +71,8 @@ def _masking(layer: Stored, x: Array) -> Array:
 
 @rule("keras", "Reshape")
 def _reshape(layer: Stored, x: Array) -> Array:
-    return jnp.reshape(x, (x.shape[0], *(layer.dims if "dims" in layer else layer.target_shape)))
+    shape = layer.dims if "dims" in layer else layer.target_shape
+    return jnp.reshape(x, (x.shape[0], *shape))
 
 
 @rule("keras", "Permute")
@@ -144,7 +145,9 @@ def _batch_norm(layer: Stored, x: Array) -> Array:
     epsilon = layer.epsilon
     meaning = _meaning_of_running_std(layer)
     if layer.mode == 1:
-        variance = jnp.var(x, -1, keepdims=True) + epsilon * (meaning != "deviation")
+        variance = jnp.var(x, -1, keepdims=True)
+        if meaning != "deviation":
+            variance = variance + epsilon
         return (
             layer.gamma * (x - x.mean(-1, keepdims=True)) / (jnp.sqrt(variance) + epsilon)
             + layer.beta

@@ -121,14 +121,13 @@ class _Runner:
 
     def _functional(self, model: Instance, given: Mapping[Hashable, _Signal]) -> list[_Signal]:
         def calls(holder: Instance, layers: str, prefix: str) -> list[tuple[Instance, int]]:
-            rows = (
-                holder[layers],
-                holder[f"{prefix}node_indices"],
-                holder[f"{prefix}tensor_indices"],
-            )
+            called = holder[layers]
+            numbers = holder[f"{prefix}node_indices"]
+            tensors = holder[f"{prefix}tensor_indices"]
             found = []
-            for layer, number, tensor in zip(*rows, strict=True):
-                owners[node := layer["inbound_nodes"][number]] = layer
+            for layer, number, tensor in zip(called, numbers, tensors, strict=True):
+                node = layer["inbound_nodes"][number]
+                owners[node] = layer
                 found.append((node, tensor))
             return found
 

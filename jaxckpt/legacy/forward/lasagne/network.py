@@ -90,7 +90,9 @@ def _incoming(layer: Instance) -> list[Instance]:
 
 def _match(layers: Sequence[Instance], values: Sequence[Any]) -> dict[Instance, Any]:
     if len(values) == 1 and isinstance(values[0], Mapping):  # By name, as nolearn takes them.
-        values = [values[0][name] for layer in layers if (name := layer.get("name")) in values[0]]
+        by_name = values[0]
+        names = [layer.get("name") for layer in layers]
+        values = [by_name[name] for name in names if name in by_name]
     if len(values) != len(layers):
         raise MismatchError(f"After params, pass an array for each of {_describe(layers)}.")
     given = dict(zip(layers, values, strict=True))

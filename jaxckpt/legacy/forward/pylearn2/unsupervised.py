@@ -17,7 +17,9 @@ def _reconstruct(model: Stored, x: Array, *, encode: bool = False) -> Array:
     stack = _stack(model)
     for level in stack:
         x = _activate(level.act_enc, x @ level.weights + level.hidbias)
-    for level in [] if encode else reversed(stack):
+    if encode:
+        return x
+    for level in reversed(stack):
         x = _activate(level.act_dec, x @ level.w_prime + level.visbias)
     return x
 

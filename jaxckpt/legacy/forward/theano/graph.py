@@ -84,7 +84,8 @@ class Graph:
     def _feeds(self, node: Instance) -> Sequence[Instance]:
         if not is_variable(node):
             return pickles.as_list(node.get("inputs")) or ()
-        if node in self._inputs or (owner := owner_of(node)) is None:
+        owner = None if node in self._inputs else owner_of(node)
+        if owner is None:
             return ()
         stable = stable_form(node, self._inputs)
         if stable is not None:
@@ -166,8 +167,10 @@ def without_rule(node: Instance) -> set[Global]:
     op = node.get("op")
     classes = [n.cls for n in (op, op.get("scalar_op"), op.get("core_op")) if type(n) is Instance]
     found = {cls for cls in classes if not registry.find_rule(cls)}
-    if op_name(node) == "RandomFunction" and (name := sampling.unknown_distribution(op)):
-        found.add(Global(op.module, f"{op.class_name}({name})"))
+    if op_name(node) == "RandomFunction":
+        name = sampling.unknown_distribution(op)
+        if name:
+            found.add(Global(op.module, f"{op.class_name}({name})"))
     return found
 
 
@@ -202,8 +205,10 @@ def _apply_to_sizes(name: str, op: Stored, node: Instance, inputs: list[Any]) ->
     dtype, ndim = declared_type(node["outputs"][0])
     are_sizes = all(isinstance(x, np.ndarray) and x.dtype.kind in "Obiu" for x in inputs)
     gives_sizes = ndim <= 1 and dtype is not None and dtype.kind in "biu"
-    if are_sizes and gives_sizes and (result := sizes.calculate(name, op, inputs)) is not None:
-        return [result]
+    if are_sizes and gives_sizes:
+        result = sizes.calculate(name, op, inputs)
+        if result is not None:
+            return [result]
     if not (_TAKING_SIZES.fullmatch(name) or name in sampling.DRAWING):
         inputs = list(map(sizes.traced, inputs))
     return _as_sequence(op(*inputs))

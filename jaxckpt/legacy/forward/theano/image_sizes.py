@@ -58,7 +58,9 @@ def _window(op: Instance, kernel: int | None, given: list[Instance]) -> _Window 
     def last(value: Any, default: Any) -> Any:
         array = pickles.to_array(value)
         items = pickles.as_list(value) if array is None else array.ravel().tolist()
-        return pickles.to_scalar(items[-1]) if items else default if value is None else value
+        if items:
+            return pickles.to_scalar(items[-1])
+        return default if value is None else value
 
     if op.class_name in CONVOLUTIONS:
         mode = last(op.get("border_mode", op.get("out_mode")), "valid")

@@ -86,9 +86,11 @@ class _Solver:
             self._numbers[out] = [self.shape(inputs[0])[pickles.to_scalar(node["op"]["i"])]]
         elif name == "MakeVector" or (name == "Cast" and inputs[0] in self._numbers):
             self._numbers[out] = [length for one in inputs for length in self._numbers_in(one)]
-        elif name == "Mul" and len(factors := [x for x in inputs if _constant(x) != [1]]) == 1:
+        elif name == "Mul":
             # `tensordot` multiplies lengths together, starting from 1.
-            self._numbers[out] = self._numbers_in(factors[0])
+            factors = [x for x in inputs if _constant(x) != [1]]
+            if len(factors) == 1:
+                self._numbers[out] = self._numbers_in(factors[0])
         elif name == "Subtensor" and inputs[0] in self._numbers and not declared_shape(out):
             index = (
                 _constant(inputs[1])
@@ -126,7 +128,9 @@ class _Solver:
                 join(self.shape(found[0])[2:], [Length(found[1]), Length(found[1])])
 
     def _rule(self, name: str) -> Callable[..., Any] | None:
-        if name in _UNCHANGED or (name := name.removeprefix("Gpu")) in _UNCHANGED:
+        if name not in _UNCHANGED:
+            name = name.removeprefix("Gpu")
+        if name in _UNCHANGED:
             return lambda _, out, x, *__: join(out, x)
         if name in (*image_sizes.CONVOLUTIONS, "AbstractConv3d", "DnnConv", "Conv"):
             return _convolution

@@ -11,10 +11,13 @@ class Length:
         self.same = self
 
     def find(self) -> "Length":
-        """Return the one that stands for all that are equal to this."""
+        """Return the length that represents all those known to be equal to this one."""
         length = self
         while length.same is not length:
-            length.same, length = length.same.same, length.same
+            # Each link is pointed past its successor, which shortens the chain for the next call.
+            following = length.same
+            length.same = following.same
+            length = following
         return length
 
 

@@ -36,7 +36,7 @@ class _BecameUnknownError(Exception):
     """A step has shown that more of the state is unknown, so the loop must be traced again."""
 
 
-def _split(values: Iterable[Any], *counts: int) -> list[list[Any]]:
+def _split(values: Iterable[Any], counts: Sequence[int]) -> list[list[Any]]:
     """Return runs of some lengths, and then the rest."""
     remaining = iter(values)
     return [*(list(itertools.islice(remaining, count)) for count in counts), list(remaining)]
@@ -51,9 +51,9 @@ class _Loop:
         self._inputs, outputs = inner_variables(node_of(op))
         self._graph = Graph(outputs, self._inputs)
         form = self.form
-        counts = form.sequences, len(form.reads), len(form.taps), form.shared, form.plain
+        counts = [form.sequences, len(form.reads), len(form.taps), form.shared, form.plain]
         self.sequences, self.buffers, self.recurrent, self.shared, self.kept, self._constants = (
-            _split(inputs, *counts)
+            _split(inputs, counts)
         )
         self.plain: list[Unknown | None] = [None] * form.plain
         """Which of the plain outputs are unknown."""
@@ -75,13 +75,15 @@ class _Loop:
             values += [_row(window, tap) for tap in taps]
         values += _or(state.shared, self.shared) + self._constants
         results = self._graph.values(self._scope, dict(zip(self._inputs, values, strict=True)))
-        counts = *map(len, form.writes), len(form.taps), form.plain, form.shared
-        *written, recurrent, plain, shared, ends = _split(results, *counts)
+        counts = [*map(len, form.writes), len(form.taps), form.plain, form.shared]
+        *written, recurrent, plain, shared, ends = _split(results, counts)
         self._note_unknown(written, recurrent, shared, ends)
         self.plain = [unknown_among([one]) for one in plain]
         buffers = list(state.buffers)
         for n, (taps, new) in enumerate(zip(form.writes, written, strict=True)):
-            for tap, row in zip(taps, new, strict=True) if buffers[n] is not None else ():
+            if buffers[n] is None:
+                continue
+            for tap, row in zip(taps, new, strict=True):
                 buffers[n] = buffers[n].at[number + tap - min(form.reads[n])].set(row)
         recurrent = _like(recurrent, state.windows)
         shared = _like(shared, state.shared)
@@ -132,7 +134,9 @@ def _scan(op: Stored, steps: Any, *inputs: Any) -> list[Any]:
         return [unknown] * count
     is_traced = isinstance(steps, jax.core.Tracer)
     open_ended = sum(isinstance(one, OpenEnded) for one in inputs)
-    if open_ended > is_traced * sum(isinstance(one, OpenEnded) for one in loop.recurrent):
+    # An open-ended input is allowed only as the recurrent buffer of a loop of traced length.
+    allowed = sum(isinstance(buffer, OpenEnded) for buffer in loop.recurrent) if is_traced else 0
+    if open_ended > allowed:
         raise refusal()
     while True:
         try:
@@ -170,7 +174,10 @@ def _for_steps(loop: _Loop, steps: Any) -> list[Any]:
         [one if one is None else one[:steps] for one in _known(loop.sequences)],
     )
     (last, done, _), rows = jax.lax.scan(step, (first, 0, False), given)
-    done = steps if not form.is_while else done if isinstance(done, jax.core.Tracer) else int(done)
+    if not form.is_while:
+        done = steps
+    elif not isinstance(done, jax.core.Tracer):
+        done = int(done)
     outputs = []
     for given_buffer, start, end, new in zip(
         loop.recurrent, first.windows, last.windows, rows, strict=False

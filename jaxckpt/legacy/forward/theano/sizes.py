@@ -69,7 +69,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Mod": operator.mod,
     "Sqr": lambda x: x * x,
     "Abs": lambda x: jax.core.max_dim(x, -x),
-    "Sgn": lambda x: (x > 0) - (x < 0),
+    "Sgn": _sign,
     "LT": operator.lt,
     "GT": operator.gt,
     "LE": operator.le,
@@ -81,6 +81,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 _UNCHANGED = """Cast Identity ViewOp DeepCopyOp Rebroadcast Unbroadcast SpecifyShape Assert
     CheckAndRaise ScalarFromTensor TensorFromScalar""".split()  # noqa: SIM905
+
+
+def _sign(x: Any) -> int:
+    if x > 0:
+        return 1
+    return -1 if x < 0 else 0
+
+
 _WHOLE: dict[str, Callable[..., Any]] = {
     "MakeVector": lambda _, *items: integers(*items),
     "Join": lambda _, __, *parts: integers(*parts),

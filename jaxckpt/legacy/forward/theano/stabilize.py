@@ -53,9 +53,13 @@ def stable_form(variable: Instance, inputs: Collection[Instance]) -> StableForm 
     if found:
         return StableForm(jax.nn.log_sigmoid, found[0])
     terms = operands(logged[0], "Sub")
-    if terms and is_one(terms[0]) and (found := operands(terms[1], *_SIGMOIDS)):
-        return StableForm(lambda x: jax.nn.log_sigmoid(-x), found[0])
+    if terms and is_one(terms[0]):
+        found = operands(terms[1], *_SIGMOIDS)
+        if found:
+            return StableForm(lambda x: jax.nn.log_sigmoid(-x), found[0])
     terms = sorted(operands(logged[0], "Add"), key=is_one)
-    if len(terms) == 2 and is_one(terms[1]) and (found := operands(terms[0], "Exp")):
-        return StableForm(jax.nn.softplus, found[0])
+    if len(terms) == 2 and is_one(terms[1]):
+        found = operands(terms[0], "Exp")
+        if found:
+            return StableForm(jax.nn.softplus, found[0])
     return None
