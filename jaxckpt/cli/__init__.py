@@ -1,4 +1,10 @@
-"""The `jaxckpt` command. JAX is imported only once a command needs it."""
+"""The `jaxckpt` command.
+
+`commands.py` declares each command and its help with Typer, and imports what a command needs only
+when it runs, so that `--help` does not wait for JAX. The other modules turn what the library
+returns into text, through `output.py` and `tables.py`. A command fails by raising: `main` catches
+the error, and `failures.py` makes a short message and an exit status of it.
+"""
 
 import io
 import sys

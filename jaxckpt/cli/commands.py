@@ -192,7 +192,8 @@ def plot(
         raise jaxckpt.UnsupportedError("Pictures need matplotlib: pip install 'jaxckpt[plot]'")
     from jaxckpt.cli.plot import command
 
-    (say_json if json else say)(command.plot(paths, output, history=history, select=select))
+    show = say_json if json else say
+    show(command.plot(paths, output, history=history, select=select))
 
 
 @_command
@@ -305,6 +306,5 @@ def rewrite(
       jaxckpt rewrite cpu.pkl back.pkl --device gpu
     """
     check_output(src, dst, overwrite)
-    (say_json if json else say)(
-        jaxckpt.legacy.rewrite(src, dst, device=device, overwrite=overwrite)
-    )
+    show = say_json if json else say
+    show(jaxckpt.legacy.rewrite(src, dst, device=device, overwrite=overwrite))

@@ -54,7 +54,7 @@ def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
     runs = [run for one in found for run in one.runs]
     if not runs:
         return Sweep([], [path])
-    # A run's own folder of logs is not worth naming.
+    # What lies beside a run, such as its folder of logs, is not reported as "not a run".
     return Sweep(runs, [other for one in found if not one.runs for other in one.others])
 
 

@@ -84,7 +84,7 @@ def load_as_tree(path: Location, *, as_model: bool) -> tuple[Model, list[Omissio
     with unpacking.naming(path):
         inventory = Inventory(unpacking.read(path))
         model = _interpret(inventory, None, None, for_restore=not as_model)
-    # A state's bytes are among its Python values.
+    # A file of plain data is restored with its `bytes` as Python values, so none is left out.
     unknown = [] if model._file.is_state and not as_model else _unknown_bytes(inventory)
     return model, inventory.file.left_out + _left_out_of_bytes(inventory) + unknown
 
@@ -192,7 +192,8 @@ def _build(inventory: Inventory, library: str, history: Curves) -> Model:
     def leaf(found: Found) -> Any:
         return unreadable(found.reason) if _blocks(found) else found.array
 
-    # Only `restore` gets here with weights that cannot be read, and those are leaves that say so.
+    # `load` has already refused weights that cannot be read. For `restore`, they stay in the tree
+    # as leaves that give the reason.
     wanted = [found for found in inventory.found if found.role == "parameter" or _blocks(found)]
     params = TreeBuilder((found.visit.keys, found) for found in wanted)
     places = {found: keys for keys, found in params.paths() if not _blocks(found)}

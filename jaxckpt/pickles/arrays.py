@@ -28,7 +28,7 @@ GPU_WRAPPERS = frozenset(
 )
 """Calls that move their first argument, an ordinary array, to a GPU."""
 
-# JAX and dill pass on NumPy's own (function, arguments, state).
+# JAX and dill pickle an array as a call of one of these on NumPy's (function, arguments, state).
 _FORWARDERS = frozenset({"_reconstruct_array", "reconstruct_device_array", "_create_array"})
 _TYPE_CODE = re.compile(r"[biufcSUVOMm]\d{1,9}")
 _SMALL_TYPE = re.compile(r"bfloat16|float[468]_e\w+|u?int[24]")
@@ -141,7 +141,7 @@ def byte_count(shape: Inert, dtype: np.dtype[Any]) -> int:
     sound = type(shape) is tuple and len(shape) <= 64
     if not sound or not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
         raise damaged("A pickled array has a damaged shape.")
-    # Items of no size cost nothing here, but they do for whoever copies or prints them.
+    # An item of size 0 counts as one byte, since copying or printing it still takes time.
     limits.DECLARED_BYTES.check(math.prod(shape) * max(dtype.itemsize, 1), "A pickled array")
     return math.prod(shape) * dtype.itemsize
 

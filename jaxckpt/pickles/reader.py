@@ -195,7 +195,9 @@ class _Machine:
         if protocol > 5:
             raise UnsupportedError(f"{self.name} has pickle protocol {protocol}; 0 to 5 are known.")
         self.pickle.protocol = protocol
-        if protocol >= 4:  # From here on, an entry's number is the size of the memo.
+        # From protocol 4 on, entries are numbered by the size of the memo, so those of an earlier
+        # pickle would shift the numbers.
+        if protocol >= 4:
             self.memo = {}
 
     def _incomplete(self) -> None:

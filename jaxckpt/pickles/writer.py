@@ -78,7 +78,9 @@ class _Writer:
         self._spell(before, parts, after)
         self._remember(id(node))
         self.emit(op.POP)
-        if id(node) not in self.scheduled:  # An edit made it, so no event will fill it.
+        # A node that was read is filled at the same point as in the original pickle. One that an
+        # edit added has no such point, so it is filled now.
+        if id(node) not in self.scheduled:
             yield from self.fill(node)
 
     def _recipe(self, node: Inert) -> tuple[bytes, Iterable[Inert], bytes]:

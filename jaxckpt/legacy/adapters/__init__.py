@@ -1,4 +1,11 @@
-"""One adapter for each library. Each says which arrays are parameters, and what they are called."""
+"""One adapter for each library. Each says which arrays are parameters, and what they are called.
+
+An adapter is a module with the two functions of `Adapter`. `choose` asks each in turn whether its
+library wrote the file. The first that says so goes through the file's `Inventory`, claims the
+arrays that it knows, and gives them the paths that a user of that library would expect. Then
+`sklearn` claims the scalers of a pipeline, and `plain` sorts the rest by general rules. An adapter
+that the user passes to `load` has the last word, through `custom`.
+"""
 
 from typing import Protocol
 

@@ -27,7 +27,7 @@ _NO_NUMBERS = "not numbers"
 
 
 def library(inventory: Inventory) -> str:
-    """Nothing in the file tells."""
+    """Return "numpy", the name for every file that no other adapter recognises."""
     return "numpy"
 
 

@@ -28,7 +28,7 @@ def library(inventory: Inventory) -> str | None:
 
 def adapt(inventory: Inventory) -> Curves:
     """Name parameters by their layer, as in `h0/W`."""
-    # While layers still go by their position, this puts them in forward order.
+    # Before the renaming, a layer's key is its position, so sorting gives the forward order.
     inventory.found.sort(key=lambda found: [(type(key) is str, key) for key in found.visit.keys])
     inventory.rename(_path)
     for found, _ in inventory.under(lambda visit: _is(visit, "MonitorChannel")):

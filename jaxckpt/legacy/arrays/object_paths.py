@@ -21,11 +21,14 @@ Edge = tuple[Key | None, Inert, float, Inert]
 PARAMETER_LISTS = ("params", "_params", "parameters", "_parameters")
 
 _LONGEST_PATH = 32
+
+# What each kind of step adds to the cost of a route. An object is named by its cheapest route.
 _ATTRIBUTE = 1.0
 _ITEM = 1.1
 _ARGUMENT = 4.0
 _ALIAS = 20.0
 _DICT_KEY = 50.0
+
 # These attributes list objects that usually have a better name elsewhere in the file.
 _ALIASES = frozenset({*PARAMETER_LISTS, "_layers", "freeze_set", "updates", "state_updates"})
 _HOLDERS = frozenset({list, tuple, dict, Instance, Persistent, np.ndarray, Absent, Blob})

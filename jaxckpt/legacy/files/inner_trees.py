@@ -109,7 +109,8 @@ class _Finder:
         tree = self._of_bytes(node, depth)
         if tree is not None:
             return tree
-        # A call that is given a model's bytes and nothing else is how that model is loaded.
+        # Some libraries pickle a model as a call of their loader on its bytes. Such a call, with
+        # no other argument and no state, stands for the tree that the bytes hold.
         is_filled_later = node.state is not None or node.elements or node.entries
         if node.how == "reduce" and len(node.args) == 1 and not is_filled_later:
             return None if _spells_bytes(node) else self._of_argument(node.args[0], depth)
@@ -168,7 +169,7 @@ class _Finder:
         data = _bytes_in(node)
         if data is None or len(data) < _SHORTEST:
             return None
-        # An array of bytes is data of its own, unless it proves to be a model.
+        # An array of bytes may be ordinary data, so it is replaced only if it opens as a model.
         is_array = pickles.is_array(node)
         try:
             tree, left_out = self._open(data, depth + 1, is_array)

@@ -147,7 +147,8 @@ class PartReader:
                     part = self._part(stream, label, depth + 1, key in _PICKLE_MEMBERS)
                     archive.members[key] = _after_checksum(part, stream)
                 except CheckpointError:
-                    # Bare numbers may begin as anything does, so a later name may explain them.
+                    # A member of raw numbers can look like the start of any format. The names of
+                    # all members may show whose archive this is, which makes a better error.
                     names = [*archive.members, key, *self._remaining_names(members, name)]
                     _refuse_by_names(name, names, depth)
                     raise
@@ -254,7 +255,7 @@ def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> tuple[Datasets, in
     def add(keys: tuple[str, ...], item: Any, seen: dict[int, Any]) -> None:
         key = "/".join(keys)
         if keys in opened.soft_links:
-            seen = {}  # What it leads to stands under both names.
+            seen = {}  # A soft link's target is listed again, under the name of the link.
         if keys in opened.links:
             datasets[key] = Absent("a link to another file or to nothing, which is not followed")
         elif keys in opened.nulls:
@@ -269,7 +270,8 @@ def _read_hdf5(file: IO[bytes], name: str, budget: Budget) -> tuple[Datasets, in
             datasets[key] = seen[id(item)]
 
     with parsing(name), contextlib.closing(Hdf5File(file, name)) as opened:
-        # The data is paid for before it is read, so the bytes that it takes on disk count already.
+        # The budget allows output in proportion to the bytes consumed. A dataset is charged before
+        # it is read, so the whole file must count as consumed from the start.
         budget.consumed += opened.stored
         add((), opened.tree, {})
         return Datasets(datasets, opened.attributes), opened.stored - opened.end()

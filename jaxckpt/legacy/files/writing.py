@@ -39,7 +39,8 @@ def write_part(part: Part, file: IO[bytes]) -> None:
         with _COMPRESSORS[part.kind](file) as compressed:
             compressed.write(_in_memory(part.inner).getbuffer())
     elif isinstance(part, Archive):
-        (_write_zip if part.kind == "zip" else _write_tar)(part, file)
+        write_archive = _write_zip if part.kind == "zip" else _write_tar
+        write_archive(part, file)
     else:
         raise UnsupportedError(
             "An HDF5 file inside an archive cannot be rewritten. Unpack it first."

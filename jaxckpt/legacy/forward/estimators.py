@@ -99,7 +99,7 @@ def unknown_in_sknn(layer: Instance) -> str | None:
     """Return the name of a layer of sknn's that cannot be run, or None."""
     if registry.key_of(layer.cls) not in ("sknn.Layer", "sknn.Convolution"):
         return layer.class_name
-    # Before it had `scale_factor`, it ran on pylearn2, which laid images out in another way.
+    # A layer without `scale_factor` is from when sknn ran on pylearn2, with another image layout.
     if layer.class_name == "Convolution" and "scale_factor" not in layer:
         return "Convolution"
     kind = pickles.as_text(layer.get("type"))
@@ -134,7 +134,7 @@ def _sknn_layer(layer: Stored, weights: list[Any], x: Array) -> Array:
         shift, scale, mean, inverse = (along(one, y) for one in norm)
         y = (y - mean) * scale * inverse + shift
     y = _ACTIVATIONS[layer.type](y if norm else add_bias(y, weights[1]))
-    # It takes the maximum, whatever `pool_type` says.
+    # sknn takes the maximum, whatever `pool_type` says.
     return Pooling(per_axis(layer.pool_shape, 2), layer.pool_shape)(y) if is_convolution else y
 
 

@@ -131,8 +131,9 @@ def _of_keras(model: Instance) -> tuple[Input, ...]:
     found = []
     for number, (place, name, settings) in enumerate(entrances(model)):
         shape = settings.get("batch_input_shape") or settings.get("_input_shape")
-        if shape is None and settings.get("input_shape") is not None:
-            shape = (None, *settings.get("input_shape"))
+        example_shape = settings.get("input_shape")
+        if shape is None and example_shape is not None:
+            shape = (None, *example_shape)
         dtype = pickles.as_text(settings.get("input_dtype") or settings.get("dtype")) or ""
         is_embedding = attribute(place, "mask_zero") is not None
         is_integer = is_embedding or dtype.startswith(("int", "uint"))

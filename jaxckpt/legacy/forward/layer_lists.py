@@ -43,7 +43,7 @@ def inner_layers(model: Instance) -> list[Instance | Global]:
         ]
     if "steps" in model and "_persistent" not in model:
         return _objects([step[1] for step in pickles.as_list(model["steps"]) or ()])
-    # A layer of pylearn2's has the model that it stands in as its `mlp`.
+    # In pylearn2, a layer's `mlp` is the model around it. Only in Chainer is it a sublayer.
     parts = [name for name in _PARTS if name != "mlp" or "_persistent" in model]
     found = [one for name in parts if name in model for one in _listed(model[name])]
     children = pickles.as_list(model.get("_children")) or ()

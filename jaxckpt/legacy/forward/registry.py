@@ -12,8 +12,8 @@ from jaxckpt.text import printable
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-# Classes moved between modules from release to release, so a built-in rule is filed under its
-# library and its name alone, as in `lasagne.DenseLayer`.
+# Classes moved between modules from release to release, so a built-in rule is registered under
+# its library and its name alone, as in `lasagne.DenseLayer`.
 _built_in: dict[str, Rule] = {}
 _added: dict[str, Rule | str] = {}
 _RENAMED = {"aesara": "theano", "pytensor": "theano", "nntools": "lasagne"}
@@ -75,7 +75,7 @@ def _add(name: str, fn: Rule | str | None) -> Any:
 
 
 def rule(library: str, names: str) -> Callable[[R], R]:
-    """File a built-in rule under each of some names, which spaces separate."""
+    """Register a built-in rule under each of some names, which spaces separate."""
 
     def add(fn: R) -> R:
         _built_in.update({f"{library}.{name}": fn for name in names.split()})
@@ -85,7 +85,7 @@ def rule(library: str, names: str) -> Callable[[R], R]:
 
 
 def plain_rules(library: str, functions: dict[str, Rule]) -> None:
-    """File built-in rules that need only their inputs, and nothing of the stored object."""
+    """Register built-in rules that need only their inputs, and nothing of the stored object."""
     for names, fn in functions.items():
         rule(library, names)(_ignoring_the_layer(fn))
 

@@ -42,7 +42,7 @@ def parse(text: str, shown: str) -> Any:
     except (ValueError, LookupError, TypeError, RecursionError, yaml.YAMLError) as error:
         reason = printable(" ".join(str(error).split())[:300])
         raise CorruptError(f"{shown} is not valid JSON or YAML: {reason}") from None
-    # Many passed the text of `to_json` to `json.dump`.
+    # Many scripts passed the text of `to_json` to `json.dump`, which encoded it twice.
     return parse(found, shown) if isinstance(found, str) and found[:1] == "{" else found
 
 
@@ -84,7 +84,7 @@ def beside(weights: str) -> dict[str, Any]:
         own = [one for one in own if one in others]
     except (ConnectionError, TimeoutError):
         raise
-    except (OSError, CheckpointError):  # A web server lists nothing.
+    except (OSError, CheckpointError):  # A folder on a web server cannot be listed.
         others = []
     found = {}
     for candidate in [*own, *others[:_MOST_BESIDE]]:

@@ -88,7 +88,8 @@ class Builder:
         layers = {one["name"]: self._layer(one, {}) for one in config["layers"]}
         for described in config["layers"]:
             layer = layers[described["name"]]
-            # A model's first call is the one that made it, and is in no other model's config.
+            # Keras numbers the calls of each layer. For a nested model, call 0 is the one that
+            # built it, which the outer config omits, so an empty call keeps the numbers right.
             listed = described["inbound_nodes"]
             calls = [[], *listed] if "layers" in layer or not listed else listed
             layer.state["inbound_nodes"] = [_node(call, layers) for call in calls]

@@ -1,4 +1,10 @@
-"""Rewrites a pickle for the library that wrote it, from a GPU to the CPU or back."""
+"""Rewrites a pickle for the library that wrote it, from a GPU to the CPU or back.
+
+`rewrite` reads each pickle of a file as an inert graph, and changes its nodes through an `Editor`
+(`edits.py`). `parameters.py` puts in new values, if any are given, and `to_cpu.py` or `to_gpu.py`
+replaces the classes that belong to the other device. The graph is then pickled again, inside the
+same compression and archives as before.
+"""
 
 import os
 from collections import Counter

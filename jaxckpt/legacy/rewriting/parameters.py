@@ -64,7 +64,7 @@ def _is_unchanged(new: np.ndarray, old: np.ndarray) -> bool:
 def put_into_pickle(editor: Editor, changed: dict[int, np.ndarray]) -> None:
     """Give the arrays of one pickle their new values."""
     nodes: list[Inert] = [*editor.instances(), *editor.pickle.persistents]
-    # A GPU's wrapper or a variable holds the node of the array itself.
+    # GPU wrappers and variables are skipped: the array inside each is a node of its own.
     holders = {
         node: changed.get(id(pickles.to_array(node)))
         for node in nodes

@@ -61,7 +61,7 @@ def _kernel(layer: Stored, x: Array) -> Array:
     kernel = layer.W
     if x.ndim > 3:
         return jnp.moveaxis(kernel, (-1, -2), (0, 1)) if _has_channels_last(layer, x) else kernel
-    # Up to 1.0.8 it is (out, in, length, 1), and then (length, 1, in, out).
+    # Up to 1.0.8 the kernel is (out, in, length, 1), and later (length, 1, in, out).
     out = layer.nb_filter
     length = layer.filter_length
     is_old = kernel.shape[0] == out and kernel.shape[2:] == (length, 1)

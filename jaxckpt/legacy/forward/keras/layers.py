@@ -125,13 +125,13 @@ def _s_shaped(layer: Stored, x: Array) -> Array:
 
 def _meaning_of_running_std(layer: Stored) -> str:
     known = scope_of(layer).model_file.conventions
-    if "gamma_regularizer" in layer:  # It came in 1.1.
+    if "gamma_regularizer" in layer:  # Keras 1.1 added this attribute.
         return known.get("running_std", "variance")
     doubt = (
         "This file does not show whether Keras' batch norm kept a deviation, as up to 1.0.6, or "
         "a variance."
     )
-    # The default momentum went from 0.9 to 0.99 in the release that changed it.
+    # The default momentum went from 0.9 to 0.99 in the release that switched to a variance.
     guess = "variance" if layer.get("momentum") == 0.99 else "deviation"
     return known_or_assumed(known, "keras", "running_std", guess, doubt)
 

@@ -46,7 +46,8 @@ def _lstm(layer: Stored, *inputs: Array) -> Array:
 
 def _has_late_peephole(layer: Stored) -> bool:
     """Whether this is release 0.1, which adds the output's peephole after the nonlinearity."""
-    # The default of `grad_clipping` went from False to 0 in the same days as the correction.
+    # A file records no version. But the default of `grad_clipping` went from False to 0 within
+    # days of when Lasagne corrected the peephole.
     return "only_return_final" not in layer and repr(layer.grad_clipping) != "0"
 
 

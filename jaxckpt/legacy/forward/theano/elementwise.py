@@ -39,7 +39,7 @@ plain_rules(
         "Mod": jnp.mod,
         "Pow": jnp.power,
         "Neg": jnp.negative,
-        # Theano writes a rectifier with it, and gives it a slope of 0 at 0, where JAX gives 1.
+        # Theano's `abs` has a slope of 0 at 0, and JAX's has 1. Rectifiers are written with it.
         "Abs": lambda x: x * jnp.sign(x),
         "Sgn Sign": jnp.sign,
         "Inv Reciprocal": lambda x: jnp.true_divide(1, x),

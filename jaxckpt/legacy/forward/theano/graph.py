@@ -181,7 +181,7 @@ def _apply(scope: Scope, node: Instance, inputs: list[Any]) -> Any:
     inputs = _without_untaken_branch(name, inputs)
     classes = without_rule(node)
     lacking = [Unknown(frozenset(classes))] if classes else []
-    # A graph inside an op may switch an unknown input off.
+    # These ops hold a graph that may never use an unknown input, so they are run all the same.
     passes_on = not lacking and name in ("Scan", "Composite")
     unknown = unknown_among([*lacking, *inputs])
     if unknown and not passes_on:

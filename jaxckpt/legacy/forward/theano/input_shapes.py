@@ -114,7 +114,8 @@ class _Solver:
 
     def _flatten(self, node: Instance, out: Lengths, x: Lengths) -> None:
         join(out if len(out) == len(x) else out[:-1], x)
-        self._flattened += [(node["inputs"][0], out[1])] if (len(x), len(out)) == (4, 2) else []
+        if (len(x), len(out)) == (4, 2):
+            self._flattened.append((node["inputs"][0], out[1]))
 
     def size_images(self) -> None:
         for images, width in self._flattened:

@@ -58,6 +58,12 @@ def _chained(fn: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(fn, operands)
 
 
+def _sign(x: Any) -> int:
+    if x > 0:
+        return 1
+    return -1 if x < 0 else 0
+
+
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": _chained(operator.add),
     "Mul": _chained(operator.mul),
@@ -81,14 +87,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 _UNCHANGED = """Cast Identity ViewOp DeepCopyOp Rebroadcast Unbroadcast SpecifyShape Assert
     CheckAndRaise ScalarFromTensor TensorFromScalar""".split()  # noqa: SIM905
-
-
-def _sign(x: Any) -> int:
-    if x > 0:
-        return 1
-    return -1 if x < 0 else 0
-
-
 _WHOLE: dict[str, Callable[..., Any]] = {
     "MakeVector": lambda _, *items: integers(*items),
     "Join": lambda _, __, *parts: integers(*parts),
