@@ -186,8 +186,8 @@ def plot(
     if history and step is not None:
         raise typer.BadParameter("--history draws every step. Leave out --step.")
     paths = path if history else [only_path(path, step, "without --history, plot")]
-    for one in paths:
-        check_output(one, output, overwrite)
+    for source in paths:
+        check_output(source, output, overwrite)
     if importlib.util.find_spec("matplotlib") is None:
         raise jaxckpt.UnsupportedError("Pictures need matplotlib: pip install 'jaxckpt[plot]'")
     from jaxckpt.cli.plot import command

@@ -16,7 +16,7 @@ Comparison = dict[str, dict[str, Curve]]
 def read(paths: Sequence[str], select: Sequence[str] | None) -> Comparison | None:
     """Return the curves of several runs or models, or of a folder of runs. One gives None."""
     found = [runs_in(path) for path in paths]
-    every = [one for path, sweep in zip(paths, found, strict=True) for one in sweep.runs or [path]]
+    every = [run for path, sweep in zip(paths, found, strict=True) for run in sweep.runs or [path]]
     if len(paths) == 1 and every == list(paths):
         return None
     others = [other for sweep in found if sweep.runs for other in sweep.others]

@@ -113,7 +113,7 @@ def _as_flags(name: str, value: str | list[str] | bool) -> str:
     if isinstance(value, bool):
         return flag
     values = [value] if isinstance(value, str) else value
-    return " ".join(f"{flag} {shlex.quote(printable(one))}" for one in values)
+    return " ".join(f"{flag} {shlex.quote(printable(value))}" for value in values)
 
 
 def _settle_output() -> None:

@@ -46,7 +46,7 @@ def show(paths: Sequence[str], *, stats: bool, select: Sequence[str] | None, jso
         failure = error
     found = [sweeps.runs_in(path) for path in paths]
     sweep = sweeps.Sweep(
-        [r for one in found for r in one.runs], [o for one in found for o in one.others]
+        [r for sweep in found for r in sweep.runs], [o for sweep in found for o in sweep.others]
     )
     if not sweep.runs or (len(paths) == 1 and sweep.runs == list(paths)):
         raise failure
@@ -79,7 +79,7 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
             return
         run = run_state(open_store(path), Reach.ALL)
         if run:
-            numbers = {one.name: one.number for one in run.entries() if one.is_readable}
+            numbers = {entry.name: entry.number for entry in run.entries() if entry.is_readable}
             step = numbers.get(step_name)
             if step is not None:
                 say(f"This is step {step}, the newest of {len(numbers):,} in the folder.")
@@ -109,9 +109,9 @@ def _as_table(listing: _Listing) -> str:
         facts.pop()
     found = [(listing.statistics or {}).get(leaf.array) if leaf else None for leaf in leaves]
     measures = [
-        Column(name, [number(getattr(one, name, None), 3) for one in found], right=True)
+        Column(name, [number(getattr(summary, name, None), 3) for summary in found], right=True)
         for name in ("min", "max", "mean", "norm", "nans", "infs")
-        if name != "infs" or any(one and one.infs for one in found)
+        if name != "infs" or any(summary and summary.infs for summary in found)
     ]
     return table(paths, facts, notes, measures)
 
@@ -122,7 +122,9 @@ def _footer(listing: _Listing) -> Iterator[str]:
     if found is not None:
         yield f"quantised: {summary(found)}"
     layouts = (leaf.spec.layout for leaf in listing.leaves if leaf.spec and leaf.spec.layout)
-    for platform, mesh in dict.fromkeys((one.platform, one.mesh) for one in layouts if one.mesh):
+    for platform, mesh in dict.fromkeys(
+        (layout.platform, layout.mesh) for layout in layouts if layout.mesh
+    ):
         yield f"mesh: {mesh_text(mesh)} ({platform})"
     ties = [leaf for leaf in listing.leaves if leaf.tied_to is not None]
     yield from _some([f"{label(leaf.path)} is {leaf.note}" for leaf in ties], "ties")

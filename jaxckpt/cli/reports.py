@@ -27,14 +27,16 @@ def show_diff(a: str, b: str, *, json: bool) -> bool:
         return bool(found)
     changes = found.changes
     if changes:
-        leaves = Column("leaf", [one.path or "(the root)" for one in changes])
+        leaves = Column("leaf", [change.path or "(the root)" for change in changes])
         what = Column("change", list(map(diff.what_changed, changes)))
         amounts = {
-            "differ": [f"{one.count:,} of {one.size:,}" if one.count else "" for one in changes],
-            "max": [number(one.max_abs, 3) for one in changes],
-            "relative": [number(one.relative, 3) for one in changes],
-            "nans": [number(one.nans or None) for one in changes],
-            "infs": [number(one.infs or None) for one in changes],
+            "differ": [
+                f"{change.count:,} of {change.size:,}" if change.count else "" for change in changes
+            ],
+            "max": [number(change.max_abs, 3) for change in changes],
+            "relative": [number(change.relative, 3) for change in changes],
+            "nans": [number(change.nans or None) for change in changes],
+            "infs": [number(change.infs or None) for change in changes],
         }
         say(table(leaves, [what], [Column(*item, right=True) for item in amounts.items()]), "")
     say(diff.headline(found), *listed(found.left_out, "Not compared"))
@@ -71,7 +73,9 @@ def show_devices(*, json: bool) -> None:
     """Print the host and each local device. One that reports no memory has none listed."""
     usages = memory()
     kinds = {"host": "main memory"}
-    kinds |= {f"{one.platform}:{n}": one.device_kind for n, one in enumerate(jax.local_devices())}
+    kinds |= {
+        f"{device.platform}:{n}": device.device_kind for n, device in enumerate(jax.local_devices())
+    }
     parts = ("used", "free", "total")
     rows: list[dict[str, Any]] = [
         {"name": name, "kind": kind}

@@ -169,12 +169,12 @@ def _metric_columns(rows: Sequence[_Row]) -> Iterator[list[Column]]:
         metric, mode = rule
         ruled = [row if row.rule and row.rule[:2] == rule else None for row in rows]
         best = [row.best if row else None for row in ruled]
-        values = [number(one.metrics[metric]) if one else "" for one in best]
+        values = [number(step.metrics[metric]) if step else "" for step in best]
         if any(row and row.has_ended_badly() for row in ruled):
             ended.add(metric)
         yield [
             Column(f"{mode} {metric}", values, right=True),
-            Column("at step", [str(one.number) if one else "" for one in best], right=True),
+            Column("at step", [str(step.number) if step else "" for step in best], right=True),
         ]
     last: list[dict[str, float | None]] = [
         {metric: row.last(metric) for metric in sorted(ended)}
@@ -182,13 +182,15 @@ def _metric_columns(rows: Sequence[_Row]) -> Iterator[list[Column]]:
         for row in rows
     ]
     for metric in dict.fromkeys(metric for metrics in last for metric in metrics):
-        yield [Column(f"last {metric}", [number(one.get(metric)) for one in last], right=True)]
+        yield [
+            Column(f"last {metric}", [number(values.get(metric)) for values in last], right=True)
+        ]
 
 
 def _differing(configs: Sequence[Any]) -> list[KeyPath]:
     """Return the keys at which some configs differ. A run that has none does not count."""
-    given = [one for one in configs if not isinstance(one, Mapping) or one]
-    keys = {key for one in given[1:] for key in differing_keys(given[0], one)}
+    given = [config for config in configs if not isinstance(config, Mapping) or config]
+    keys = {key for config in given[1:] for key in differing_keys(given[0], config)}
     names = (len(part) for key in keys for part in key if isinstance(part, str))
     limits.EXPANDED_BYTES.check(sum(names), "The metadata of a run")
     outermost = (key for key in keys if not any(key[:n] in keys for n in range(len(key))))

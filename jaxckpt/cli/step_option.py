@@ -31,13 +31,13 @@ def chosen(path: str, step: str | None) -> str:
     number = _best(folder) if typed == "best" else int(typed.replace(",", ""))
     found = folder.numbered(number)
     if not found:
-        numbers = [one.number for one in folder.entries() if one.is_readable]
+        numbers = [step.number for step in folder.entries() if step.is_readable]
         nearest = sorted(sorted(numbers, key=lambda other: abs(other - number))[:4])
         others = f" The nearest that it has: {some(nearest)}." if nearest else ""
         raise NotFoundError(f"{printable(store)} has no step {number}.{others}")
     if found[0].is_lost and found[0].error:
         raise found[0].error
-    return next((one for one in found if one.is_readable), found[0]).folder.location
+    return next((step for step in found if step.is_readable), found[0]).folder.location
 
 
 def _best(folder: RunState) -> int:

@@ -68,8 +68,13 @@ def show(path: str, *, json: bool) -> bool:
     on_disk = bytes_on_disk(found)
     if json:
         listed = [
-            {"step": one.number, "time": _time(one), "nbytes": one.nbytes, "metrics": one.metrics}
-            for one in own
+            {
+                "step": step.number,
+                "time": _time(step),
+                "nbytes": step.nbytes,
+                "metrics": step.metrics,
+            }
+            for step in own
         ]
         others = [step for step in found if step.kind is not Kind.OWN]
         unreadable = [s.number for s in others if s.kind in (Kind.DAMAGED, Kind.UNREACHABLE)]
@@ -82,13 +87,13 @@ def show(path: str, *, json: bool) -> bool:
     writers = [step.kind.name.title() if step.is_anothers else "" for step in steps]
     facts = [Column("saved", saved), Column("size", step_sizes, right=True), Column("by", writers)]
     metrics = [
-        [Column(_title(name), [number(one.metrics.get(name)) for one in steps], right=True)]
-        for name in dict.fromkeys(name for one in steps for name in one.metrics)
+        [Column(_title(name), [number(step.metrics.get(name)) for step in steps], right=True)]
+        for name in dict.fromkeys(name for step in steps for name in step.metrics)
     ]
-    numbers = Column("step", [str(one.number) for one in steps], right=True)
+    numbers = Column("step", [str(step.number) for step in steps], right=True)
     known = list(filter(None, times))
     span = f" over {duration(abs(known[-1] - known[0]))}" if len(known) > 1 else ""
-    total = sum(one.nbytes for one in own)
+    total = sum(step.nbytes for step in own)
     sizes = [f"{size(on_disk)} on disk"]
     if len(own) == len(steps):
         sizes = [size(total), *sizes] if on_disk < total else [size(total)]

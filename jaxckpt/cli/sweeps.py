@@ -51,11 +51,11 @@ def runs_in(path: str, depth: int = _DEPTH) -> Sweep:
             return Sweep([], [f"{child} ({getattr(error, 'strerror', None) or error})"])
 
     found = run_all(look, sorted(n for n in folder.names if n[0] != "."), store.readers)
-    runs = [run for one in found for run in one.runs]
+    runs = [run for sweep in found for run in sweep.runs]
     if not runs:
         return Sweep([], [path])
     # What lies beside a run, such as its folder of logs, is not reported as "not a run".
-    return Sweep(runs, [other for one in found if not one.runs for other in one.others])
+    return Sweep(runs, [other for sweep in found if not sweep.runs for other in sweep.others])
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:

@@ -61,7 +61,11 @@ def load(
         inventory = Inventory(unpacking.read(path), config, as_stored=adapter is not None)
         model = _interpret(inventory, expect, adapter)
     left_out = inventory.file.left_out + _left_out_of_bytes(inventory)
-    warn(*warning_of(inventory.file.path, [one for one in left_out if one.kind == "weights"]))
+    warn(
+        *warning_of(
+            inventory.file.path, [omission for omission in left_out if omission.kind == "weights"]
+        )
+    )
     return model
 
 
@@ -92,9 +96,11 @@ def load_as_tree(path: Location, *, as_model: bool) -> tuple[Model, list[Omissio
 def _left_out_of_bytes(inventory: Inventory) -> list[Omission]:
     """Name what the models that a file has as bytes hold beside their trees."""
     return [
-        one._replace(name=f"{one.name}, in {label(visit.keys)}") if visit.keys else one
+        omission._replace(name=f"{omission.name}, in {label(visit.keys)}")
+        if visit.keys
+        else omission
         for visit in inventory.visits
-        for one in inventory.inner.left_out.get(id(visit.node), ())
+        for omission in inventory.inner.left_out.get(id(visit.node), ())
     ]
 
 
@@ -129,7 +135,7 @@ def _refuse_without_weights(inventory: Inventory, for_restore: bool) -> None:
     if not has_arrays and inventory.file.refusals:
         raise inventory.file.refusals[0]
     if not inventory.found:
-        unknown = [one.name for one in _unknown_bytes(inventory)]
+        unknown = [omission.name for omission in _unknown_bytes(inventory)]
         beside = f", but bytes of no known kind at {some(unknown)}" if unknown else ""
         raise UnsupportedError(
             f"{name} holds no arrays{beside}. To see what it does hold, use jaxckpt.legacy.objects."
@@ -201,7 +207,7 @@ def _build(inventory: Inventory, library: str, history: Curves) -> Model:
     left_out = [(found.visit.keys, found) for found in having("left out") if not _blocks(found)]
     parameters = [(keys, found) for found, keys in places.items()]
     report = tuple(_finding(*entry) for entry in (*parameters, *state.paths(), *left_out))
-    names = {one.path: one.name for one in report if one.role == "parameter"}
+    names = {finding.path: finding.name for finding in report if finding.role == "parameter"}
     names |= {
         o.path: o.name for o in report if o.role == "state" and o.name and o.path not in names
     }

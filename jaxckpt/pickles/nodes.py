@@ -189,7 +189,7 @@ def _named_tuple(maker: Inert) -> tuple[str, tuple[str, ...], str] | None:
         return None
     name, fields, module = (*maker.args, None, None, None)[:3]
     if type(fields) is not tuple or not all(
-        isinstance(one, str) for one in (name, module, *fields)
+        isinstance(text, str) for text in (name, module, *fields)
     ):
         return None
     return str(name), fields, str(module)

@@ -54,7 +54,10 @@ def _claim(found: Found, node: Instance, is_stored: bool) -> Keys:
 def _bricks(variable: Instance) -> Keys:
     """Return the names of a variable's brick and its ancestors, outermost first."""
     annotations = pickles.as_list(attribute(variable, "tag", "annotations")) or ()
-    brick = next((one for one in annotations if attribute(one, "parents") is not None), None)
+    brick = next(
+        (annotation for annotation in annotations if attribute(annotation, "parents") is not None),
+        None,
+    )
     names: list[str] = []
     while brick is not None and len(names) < 30:
         names.append(clean(pickles.as_text(attribute(brick, "name")) or "brick"))

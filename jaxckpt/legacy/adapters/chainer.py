@@ -103,7 +103,9 @@ def _claim_function(function: Instance, inventory: Inventory) -> bool:
 
 def _update_rule(parameter: pickles.Inert) -> Instance | None:
     arguments = parameter.args if as_variable(parameter) else ()
-    return next((one for one in arguments if attribute(one, "hyperparam") is not None), None)
+    return next(
+        (argument for argument in arguments if attribute(argument, "hyperparam") is not None), None
+    )
 
 
 def _is_updated(parameter: pickles.Inert) -> bool:

@@ -48,8 +48,8 @@ def _adapt_datasets(inventory: Inventory) -> None:
     from jaxckpt.legacy.pbtxt.config import check_file
 
     file = inventory.file
-    arrays = {name: one for name, one in file.root.items() if isinstance(one, np.ndarray)}
-    shapes = {name: one.shape for name, one in arrays.items()}
+    arrays = {name: array for name, array in file.root.items() if isinstance(array, np.ndarray)}
+    shapes = {name: array.shape for name, array in arrays.items()}
     inventory.config = check_file(file.path, inventory.config, shapes)
     for name, array in arrays.items():
         found = inventory.add(array, inventory.visits[0])

@@ -114,7 +114,7 @@ def _note_generation(found: Iterable[Instance], is_keras_0: bool, known: dict[st
 
 def _claim(layer: Instance, frozen: bool, inventory: Inventory) -> list[tuple[Visit, str]]:
     """Claim a pickled layer's own weights, and return the attribute of each."""
-    listed = [one for name in _LISTS for one in pickles.as_list(layer.get(name)) or ()]
+    listed = [weight for name in _LISTS for weight in pickles.as_list(layer.get(name)) or ()]
     own = {
         id(node): key
         for key, node in layer.attrs.items()

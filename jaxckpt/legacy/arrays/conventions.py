@@ -38,7 +38,7 @@ def known_or_assumed(
     if name in known:
         return known[name]
     others = " or ".join(
-        argument("config", {name: one}) for one in CHOICES[library][name] if one != taken
+        argument("config", {name: choice}) for choice in CHOICES[library][name] if choice != taken
     )
     warn(
         f'{doubt} "{taken}" was taken. If the results are wrong, pass {others} to legacy.load. To '

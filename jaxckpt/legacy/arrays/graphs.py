@@ -49,8 +49,8 @@ def results(node: Instance) -> list[Inert]:
 def updates(node: Instance) -> list[Inert]:
     """Return what a compiled function writes to, and the new values that it writes."""
     inputs = pickles.as_list(maker_settings(node).get("inputs")) or []
-    updated = [one for one in inputs if attribute(one, "update") is not None]
-    return [attribute(one, field) for one in updated for field in ("variable", "update")]
+    updated = [entry for entry in inputs if attribute(entry, "update") is not None]
+    return [attribute(entry, field) for entry in updated for field in ("variable", "update")]
 
 
 def is_update(target: Inert, value: Inert) -> bool:

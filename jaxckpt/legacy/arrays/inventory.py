@@ -277,7 +277,7 @@ def _closure_arrays(file: UnpackedFile, reached: list[Instance]) -> list[Instanc
     if not any(node.module.startswith(("dill", "cloudpickle")) for node in reached):
         return []
     known = set(map(id, reached))
-    made = (node for one in pickles_within(file.part) for node in one.events)
+    made = (node for pickle in pickles_within(file.part) for node in pickle.events)
     return [node for node in made if id(node) not in known and pickles.is_array(node)]
 
 

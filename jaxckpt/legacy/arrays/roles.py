@@ -36,13 +36,18 @@ class Finding:
 
 def parameter_rows(findings: Sequence[Finding]) -> list[tuple[str, str, str]]:
     """Return the path, the dtype and shape, and the name in the file of each parameter."""
-    parameters = (one for one in findings if one.role == "parameter")
-    return [(one.path or "(the root)", signature(one), one.name or "") for one in parameters]
+    parameters = (finding for finding in findings if finding.role == "parameter")
+    return [
+        (finding.path or "(the root)", signature(finding), finding.name or "")
+        for finding in parameters
+    ]
 
 
 def parameter_values(findings: Sequence[Finding]) -> str:
     """Return the size of all parameters, as in `31 values`."""
-    return count(sum(prod(one.shape) for one in findings if one.role == "parameter"), "value")
+    return count(
+        sum(prod(finding.shape) for finding in findings if finding.role == "parameter"), "value"
+    )
 
 
 def summary(findings: Sequence[Finding], kept_state: bool) -> list[str]:
@@ -57,7 +62,7 @@ def other_arrays(findings: Sequence[Finding], fate: str) -> list[str]:
     """Count the arrays that are no parameters by their reason. `fate` titles the state."""
     lines = []
     for role, title in (("state", fate), ("left out", "left out")):
-        reasons = Counter(one.reason for one in findings if one.role == role)
+        reasons = Counter(finding.reason for finding in findings if finding.role == role)
         if reasons:
             lines.append(f"{count(reasons.total(), 'array')} {title}")
             lines += [f"  {n:>6,}  {printable(reason)}" for reason, n in reasons.most_common()]
@@ -66,8 +71,8 @@ def other_arrays(findings: Sequence[Finding], fate: str) -> list[str]:
 
 def not_among(left_out: Sequence[LeftOut], findings: Sequence[Finding]) -> list[LeftOut]:
     """Return what is left out, but for the arrays that `other_arrays` counts."""
-    counted = {(label_of(one), one.reason) for one in findings}
-    return [one for one in left_out if one not in counted]
+    counted = {(label_of(finding), finding.reason) for finding in findings}
+    return [finding for finding in left_out if finding not in counted]
 
 
 def label_of(finding: Finding) -> str:

@@ -30,7 +30,7 @@ from jaxckpt.tree.encoding import decode_value, naturals
 from jaxckpt.tree.nesting import Keys, nest, split_name
 from jaxckpt.tree.outline import Node, Value, fold
 
-_FORMATS = [one.FORMAT for one in (safetensors, torch, flax, keras, npz, equinox, npy, hdf5)]
+_FORMATS = [module.FORMAT for module in (safetensors, torch, flax, keras, npz, equinox, npy, hdf5)]
 _CANDIDATES = COMPOUND | {bytes, ByteString, Blob}
 _SHORTEST = 16
 _SHORTEST_REFUSED = 128
@@ -272,7 +272,7 @@ class _Finder:
         tree = self.found.trees.get(id(inner.root), inner.root)
         if inner.named:
             with parsing(_NAME):
-                tree = nest({split_name(name, "/"): one for name, one in inner.root.items()})
+                tree = nest({split_name(name, "/"): array for name, array in inner.root.items()})
         return tree, self.found.left_out.get(id(tree), []) + inner.left_out
 
 

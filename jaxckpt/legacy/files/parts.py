@@ -74,4 +74,6 @@ def within(part: Part) -> Iterator[Part]:
 
 def pickles_within(part: Part) -> list[Pickle]:
     """Return every pickle inside a part."""
-    return [one for inner in within(part) if isinstance(inner, Pickles) for one in inner.pickles]
+    return [
+        pickle for inner in within(part) if isinstance(inner, Pickles) for pickle in inner.pickles
+    ]

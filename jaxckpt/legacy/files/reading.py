@@ -126,7 +126,7 @@ class PartReader:
             if error.limit:
                 raise
             return Other(file.getvalue())
-        return part if any(one.events for one in part.pickles) else Other(file.getvalue())
+        return part if any(pickle.events for pickle in part.pickles) else Other(file.getvalue())
 
     def _archive(self, kind: str, file: Any, name: str, depth: int) -> Archive:
         archive = Archive(kind, {})

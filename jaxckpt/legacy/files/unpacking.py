@@ -68,7 +68,11 @@ class UnpackedFile:
 def read_and_warn(path: Location) -> UnpackedFile:
     """Read a file for a call that has no `left_out`, and warn of what may have been weights."""
     file = read(path)
-    warn(*warning_of(file.path, [one for one in file.left_out if one.kind == "weights"]))
+    warn(
+        *warning_of(
+            file.path, [omission for omission in file.left_out if omission.kind == "weights"]
+        )
+    )
     return file
 
 
@@ -128,15 +132,17 @@ def _completed(
     """Give a file its root, and name the members of its archives that are not in that."""
     unread = []
     for name, data in _unread_members(contents.part):
-        one = of_file(name, "a member of no known kind")
+        omission = of_file(name, "a member of no known kind")
         other = refused.by_content(name, data[: 4 * signatures.HEAD], data[-8:])
         if other:
             reason = f"{other.what}, which jaxckpt does not read"
-            one = Omission(name, reason, "aside" if refused.is_description(name) else "weights")
+            omission = Omission(
+                name, reason, "aside" if refused.is_description(name) else "weights"
+            )
             contents.refusals.append(other.error(label or contents.budget.name, "holds"))
-        if one.kind == "weights":
-            one = one._replace(fingerprint=functools.partial(xxh3_128_digest, data))
-        unread.append(one)
+        if omission.kind == "weights":
+            omission = omission._replace(fingerprint=functools.partial(xxh3_128_digest, data))
+        unread.append(omission)
     contents.root = _root(contents.part, contents, side_file, {})
     contents.left_out = reader.passed_over + unread
     return contents

@@ -131,7 +131,7 @@ def _sknn_layer(layer: Stored, weights: list[Any], x: Array) -> Array:
     else:
         y = flatten(x) @ kernel
     if norm:
-        shift, scale, mean, inverse = (along(one, y) for one in norm)
+        shift, scale, mean, inverse = (along(array, y) for array in norm)
         y = (y - mean) * scale * inverse + shift
     y = _ACTIVATIONS[layer.type](y if norm else add_bias(y, weights[1]))
     # sknn takes the maximum, whatever `pool_type` says.

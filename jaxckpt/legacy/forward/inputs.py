@@ -86,7 +86,7 @@ def of_model(model: Instance) -> tuple[Input, ...]:
 
 def _of_space(space: Instance) -> list[tuple[Any, Sequence[Inert]]]:
     if "components" in space:
-        return [one for part in space["components"] for one in _of_space(part)]
+        return [described for part in space["components"] for described in _of_space(part)]
     if "axes" in space:
         sizes = {"b": None, "c": space["num_channels"], 0: space["shape"][0], 1: space["shape"][1]}
         return [(_FLOAT, [sizes[axis] for axis in space["axes"]])]

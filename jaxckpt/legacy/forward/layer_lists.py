@@ -45,11 +45,11 @@ def inner_layers(model: Instance) -> list[Instance | Global]:
         return _objects([step[1] for step in pickles.as_list(model["steps"]) or ()])
     # In pylearn2, a layer's `mlp` is the model around it. Only in Chainer is it a sublayer.
     parts = [name for name in _PARTS if name != "mlp" or "_persistent" in model]
-    found = [one for name in parts if name in model for one in _listed(model[name])]
+    found = [part for name in parts if name in model for part in _listed(model[name])]
     children = pickles.as_list(model.get("_children")) or ()
-    names = sorted(one for one in children if isinstance(one, str))
+    names = sorted(child for child in children if isinstance(child, str))
     return _objects(
-        [*found, *(one for one in children if type(one) is Instance), *map(model.get, names)]
+        [*found, *(child for child in children if type(child) is Instance), *map(model.get, names)]
     )
 
 

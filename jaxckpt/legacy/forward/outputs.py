@@ -36,7 +36,10 @@ def outputs_of(model_file: ModelFile) -> tuple[Output, ...]:
         whole, parts = _of_models(finding.parts_among(paths), wrapper)
         found = _of_graphs(model_file)
         if not (whole or parts or found):
-            found = [_unknown(one) for one in list(finding.foreign_models(model_file.root))[:1]]
+            found = [
+                _unknown(inner_model)
+                for inner_model in list(finding.foreign_models(model_file.root))[:1]
+            ]
         runs_whole = whole and wrapper is None
         return (*whole, *found, *parts) if runs_whole else (*found, *whole, *parts)
 
@@ -69,7 +72,10 @@ def _of_models(
         return found, []
     called = layer_lists.called_by(model)
     inner = outermost(model, lambda node: node in called and not layer_lists.missing([node]))
-    return found, [_of_model(f"{path}/{below}".lstrip("/"), one) for one, below in inner.items()]
+    return found, [
+        _of_model(f"{path}/{below}".lstrip("/"), inner_model)
+        for inner_model, below in inner.items()
+    ]
 
 
 def _of_graphs(model_file: ModelFile) -> list[Output]:
@@ -92,11 +98,13 @@ def _of_graphs(model_file: ModelFile) -> list[Output]:
             by_name = not ndim, bool(_FOR_TRAINING.search(words)), not _PREDICTS.search(words)
             is_float = dtype is not None and dtype.kind == "f"
             ranked.append((by_name, is_float, output, ends, given))
-    ranked.sort(key=lambda one: one[0])
+    ranked.sort(key=lambda entry: entry[0])
 
     def rank(entry: tuple) -> tuple:  # type: ignore[type-arg]
         (is_scalar, is_for_training, is_unnamed), is_float, output, ends, given = entry
-        weights = sum(model_file.locate(one) is not None for one in Graph(ends, ()).variables)
+        weights = sum(
+            model_file.locate(variable) is not None for variable in Graph(ends, ()).variables
+        )
         takes = len(graphs.inputs_of(ends, given))
         return (
             not takes,
@@ -110,7 +118,7 @@ def _of_graphs(model_file: ModelFile) -> list[Output]:
         )
 
     return [
-        one[2] for one in (*sorted(ranked[:_MOST_COMPARED], key=rank), *ranked[_MOST_COMPARED:])
+        entry[2] for entry in (*sorted(ranked[:_MOST_COMPARED], key=rank), *ranked[_MOST_COMPARED:])
     ]
 
 
@@ -121,7 +129,7 @@ def layers_of(model_file: ModelFile) -> list[layer_lists.LayerRow]:
         tops = list(finding.parts_among(paths))
         tops = tops[:1] if finding.is_ensemble(model_file, paths) else tops
         groups = (
-            [one for one in tops if network.is_layer(one)],
-            *([one] for one in tops if not network.is_layer(one)),
+            [top for top in tops if network.is_layer(top)],
+            *([top] for top in tops if not network.is_layer(top)),
         )
         return [row for group in groups for row in layer_lists.rows(group)]

@@ -119,7 +119,7 @@ def _forward(model_file: ModelFile, outputs: Any, inputs: Any) -> tuple[Forward,
 
 
 def _inputs_of_whole(model_file: ModelFile) -> Sequence[Input]:
-    return next((one.inputs for one in outputs_of(model_file)), ())
+    return next((output.inputs for output in outputs_of(model_file)), ())
 
 
 def _means_the_whole(model_file: ModelFile) -> bool:

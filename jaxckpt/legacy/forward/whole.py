@@ -86,7 +86,7 @@ def _no_architecture(model_file: ModelFile) -> CheckpointError:
     if model_file.problem is not None:
         return type(model_file.problem)(str(model_file.problem))
     if outermost(model_file.root, is_graph):
-        paths = [one.path for one in outputs_of(model_file)]
+        paths = [output.path for output in outputs_of(model_file)]
         return UnsupportedError(
             "This file holds symbolic graphs, and does not say which is the forward pass. Choose "
             f"with model.function(PATH), from {listing(paths)}."

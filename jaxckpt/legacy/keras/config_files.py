@@ -80,8 +80,8 @@ def beside(weights: str) -> dict[str, Any]:
     folder, name = open_store(weights).split()
     own = [os.path.splitext(name)[0] + suffix for suffix in _SUFFIXES]
     try:
-        others = sorted(one for one in folder.names() if one.lower().endswith(_SUFFIXES))
-        own = [one for one in own if one in others]
+        others = sorted(entry for entry in folder.names() if entry.lower().endswith(_SUFFIXES))
+        own = [entry for entry in own if entry in others]
     except (ConnectionError, TimeoutError):
         raise
     except (OSError, CheckpointError):  # A folder on a web server cannot be listed.

@@ -48,11 +48,12 @@ class Builder:
         if "input_layers" in config:
             state |= self._functional(config)
         elif "layers" in config:
-            state["layers"] = [self._layer(one, known) for one in config["layers"]]
+            state["layers"] = [self._layer(layer, known) for layer in config["layers"]]
         elif "node_config" in config:
             nodes = config["nodes"]
             state["nodes"] = {
-                one["name"]: self._layer(nodes[one["name"]], {}) for one in config["node_config"]
+                layer["name"]: self._layer(nodes[layer["name"]], {})
+                for layer in config["node_config"]
             }
         elif kind == "Bidirectional":
             forward, backward = (self._layer(config["layer"], {}) for _ in range(2))
@@ -81,11 +82,11 @@ class Builder:
         if isinstance(value, list | tuple | dict):
             self._count(len(value))
         if isinstance(value, dict):
-            return {key: self._setting(one) for key, one in value.items()}
+            return {key: self._setting(item) for key, item in value.items()}
         return list(map(self._setting, value)) if isinstance(value, list | tuple) else value
 
     def _functional(self, config: dict[str, Any]) -> dict[str, Any]:
-        layers = {one["name"]: self._layer(one, {}) for one in config["layers"]}
+        layers = {layer["name"]: self._layer(layer, {}) for layer in config["layers"]}
         for described in config["layers"]:
             layer = layers[described["name"]]
             # Keras numbers the calls of each layer. For a nested model, call 0 is the one that

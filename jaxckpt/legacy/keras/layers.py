@@ -62,14 +62,16 @@ def inner_layers(layer: Instance) -> list[Instance]:
         found = list((pickles.as_dict(layer.get("nodes")) or {}).values())
     else:
         found = pickles.as_list(layer.get("layers")) or [layer.get("layer")]
-    return [one for one in found if type(one) is Instance]
+    return [node for node in found if type(node) is Instance]
 
 
 def flattened(model: Instance) -> list[Instance]:
     """Return the layers with a group in Keras 1's HDF5. A first `Merge` gives way to its own."""
     layers = inner_layers(model)
     if layers and "input_layers" not in model and "mode" in layers[0] and "layers" in layers[0]:
-        branches = (flattened(one) if is_model(one) else [one] for one in inner_layers(layers[0]))
+        branches = (
+            flattened(inner) if is_model(inner) else [inner] for inner in inner_layers(layers[0])
+        )
         layers = [*(layer for branch in branches for layer in branch), *layers[1:]]
     return list(dict.fromkeys(layers))
 
@@ -84,4 +86,4 @@ def within(layer: Instance, frozen: bool = False) -> Iterator[tuple[Instance, bo
             seen.add(layer)
             frozen = frozen or not layer.get("trainable", layer.get("_trainable", True))
             yield layer, frozen
-            pending += [(one, frozen) for one in reversed(inner_layers(layer))]
+            pending += [(inner, frozen) for inner in reversed(inner_layers(layer))]

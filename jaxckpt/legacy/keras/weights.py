@@ -29,12 +29,14 @@ def groups_of(arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[
     for layer in _texts(attributes.get(f"{prefix}layer_names")):
         names = _texts(attributes.get(f"{prefix}{layer}/weight_names"))
         found = {name: arrays.get(f"{prefix}{layer}/{name}") for name in names}
-        groups[layer] = {name: one for name, one in found.items() if isinstance(one, np.ndarray)}
+        groups[layer] = {
+            name: array for name, array in found.items() if isinstance(array, np.ndarray)
+        }
     return groups
 
 
 def _texts(value: Any) -> list[str]:
-    return [one for one in value if isinstance(one, str)] if isinstance(value, list) else []
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
 
 
 def attach(model: Instance, arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
@@ -49,19 +51,19 @@ def attach(model: Instance, arrays: Mapping[str, Any], attributes: Mapping[str, 
         if found and isinstance(array, np.ndarray):
             numbered.setdefault(found[1], {})[int(found[2])] = array
     is_keras_0 = any(
-        "custom_name" in one or "name" not in one or not one["name"]
-        for one in layers.inner_layers(model)[:1]
+        "custom_name" in layer or "name" not in layer or not layer["name"]
+        for layer in layers.inner_layers(model)[:1]
     )
     inner = layers.inner_layers(model) if is_keras_0 else layers.flattened(model)
     owners = (
         {"graph": model}
         if "graph" in numbered
-        else {f"layer_{n}": one for n, one in enumerate(inner)}
+        else {f"layer_{n}": layer for n, layer in enumerate(inner)}
     )
     if attributes.get("nb_layers", len(owners)) != len(owners) or numbered.keys() - owners.keys():
         raise MismatchError(f"it has {count(len(inner), 'layer')}, and the weights are for others")
     for name, owner in owners.items():
-        group = {f"param_{n}": one for n, one in sorted(numbered.get(name, {}).items())}
+        group = {f"param_{n}": array for n, array in sorted(numbered.get(name, {}).items())}
         _attach_in_order(owner, group, by_layer=True)
 
 
@@ -73,7 +75,7 @@ def _attach_named(model: Instance, groups: dict[str, Group]) -> None:
     elif len(owners) == len(groups):
         pairs = list(zip(owners, groups.values(), strict=True))
     else:
-        owners = [one for one in owners if _slots(one, False)]
+        owners = [owner for owner in owners if _slots(owner, False)]
         filled = list(filter(None, groups.values()))
         if len(owners) != len(filled):
             raise MismatchError(
@@ -97,7 +99,9 @@ def _attach_by_name(owner: Instance, group: Group) -> bool:
         if layer is None or not attribute:
             # A layer of the user's own names its weights as it likes.
             prefix = max(
-                (one for one in by_name if name.startswith(f"{one}_")), key=len, default=""
+                (layer_name for layer_name in by_name if name.startswith(f"{layer_name}_")),
+                key=len,
+                default="",
             )
             layer = by_name[prefix] if prefix else owner
             attribute = name.removeprefix(f"{prefix}_").partition(":")[0]

@@ -147,11 +147,14 @@ def _is_of_the_same_sort(target: str, new: Part) -> bool:
 
 
 def _member_names(part: Part) -> list[object]:
-    return [sorted(one.members) if isinstance(one, Archive) else type(one) for one in within(part)]
+    return [
+        sorted(inner.members) if isinstance(inner, Archive) else type(inner)
+        for inner in within(part)
+    ]
 
 
 def _check(found: list[pickles.Pickle], device: str, changes: Counter[str], name: object) -> None:
-    left = sorted({one for pickle in found for one in gpu_names(pickle.root)})
+    left = sorted({gpu_name for pickle in found for gpu_name in gpu_names(pickle.root)})
     if device == "cpu" and left:
         raise UnsupportedError(
             f"{name} cannot be rewritten for the CPU, which has no counterpart of "

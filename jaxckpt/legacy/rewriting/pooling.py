@@ -30,7 +30,9 @@ def replace_pooling(editor: Editor, nodes: list[Instance]) -> bool:
             ]
         else:
             settings = list(map(_constant_vector, window))
-        if len(settings) != 3 or any(type(one) is not tuple or len(one) != 2 for one in settings):
+        if len(settings) != 3 or any(
+            type(setting) is not tuple or len(setting) != 2 for setting in settings
+        ):
             continue
         mode = (descriptor or node["op"]).get("mode")
         mode = {"average": "average_inc_pad", "max_deterministic": "max"}.get(mode, mode)

@@ -28,7 +28,7 @@ def to_gpu(editor: Editor) -> None:
         _move_storage(node, wrapped)
         inputs = node.get("inputs")
         if node.class_name == "Apply" and type(inputs) is list:
-            inputs[:] = [on_host.get(id(one), one) for one in inputs]
+            inputs[:] = [on_host.get(id(variable), variable) for variable in inputs]
         for field, target in (("default_update", node), ("update", node.get("variable"))):
             value = node.get(field)
             if id(target) in on_host and type(value) is Instance:

@@ -39,11 +39,14 @@ class Entrance(NamedTuple):
 def entrances(layer: Instance) -> list[Entrance]:
     """Return the inputs of a model, in the order in which Keras takes them."""
     if "node_config" in layer:
-        return [Entrance((layer, one["name"]), one["name"], one) for one in layer["input_config"]]
+        return [
+            Entrance((layer, settings["name"]), settings["name"], settings)
+            for settings in layer["input_config"]
+        ]
     if _is_functional(layer):
-        return [Entrance(one, name_of(one), one.attrs) for one in layer["input_layers"]]
+        return [Entrance(source, name_of(source), source.attrs) for source in layer["input_layers"]]
     starts = inner_layers(layer)[:1] if is_model(layer) else _branches(layer)
-    found = {one.place: one for start in starts for one in entrances(start)}
+    found = {entrance.place: entrance for start in starts for entrance in entrances(start)}
     return list(found.values()) or [
         Entrance(layer, f"{name_of(layer)}_input".lstrip("_"), layer.attrs)
     ]
@@ -63,17 +66,19 @@ def _model(model: Stored, *inputs: Any, until: Instance | None = None) -> Any:
     """Run a model, or only as far as the first call of one of its layers."""
     ways_in = entrances(node_of(model))
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-        inputs = tuple(inputs[0][one.name] for one in ways_in if one.name in inputs[0])
+        inputs = tuple(
+            inputs[0][entrance.name] for entrance in ways_in if entrance.name in inputs[0]
+        )
     elif len(inputs) == 1 and isinstance(inputs[0], list | tuple):
         inputs = tuple(inputs[0])
     if len(inputs) != len(ways_in):
-        names = printable(", ".join(one.name for one in ways_in))
+        names = printable(", ".join(entrance.name for entrance in ways_in))
         raise MismatchError(f"After params, pass an array for each of {names}.")
     try:
         outputs = _Runner(scope_of(model), until).inside(node_of(model), list(map(_Signal, inputs)))
     except _ReachedError as reached:
         outputs = reached.args[0]
-    return outputs[0].values if len(outputs) == 1 else [one.values for one in outputs]
+    return outputs[0].values if len(outputs) == 1 else [signal.values for signal in outputs]
 
 
 @rule("keras", "KerasClassifier KerasRegressor")
@@ -97,7 +102,7 @@ class _Runner:
         return outputs
 
     def inside(self, model: Instance, signals: Sequence[_Signal]) -> list[_Signal]:
-        given = {one.place: x for one, x in zip(entrances(model), signals, strict=True)}
+        given = {entrance.place: x for entrance, x in zip(entrances(model), signals, strict=True)}
         if "node_config" in model:
             return self._graph(model, given)
         if _is_functional(model):
@@ -111,13 +116,13 @@ class _Runner:
         """Run the first layer of a `Sequential`, which may merge other models."""
         branches = _branches(layer)
         if branches:
-            return self.call(layer, [x for one in branches for x in self._start(one, given)])
+            return self.call(layer, [x for branch in branches for x in self._start(branch, given)])
         if layer.get("previous") is not None and not is_model(layer):
             raise UnsupportedError(
                 f"The first layer of this model, {printable(layer.class_name)}, is shared with "
                 "another."
             )
-        return self.call(layer, [given[one.place] for one in entrances(layer)])
+        return self.call(layer, [given[entrance.place] for entrance in entrances(layer)])
 
     def _functional(self, model: Instance, given: Mapping[Hashable, _Signal]) -> list[_Signal]:
         def calls(holder: Instance, layers: str, prefix: str) -> list[tuple[Instance, int]]:
@@ -185,7 +190,7 @@ def _mask_after(layer: Stored, signals: Sequence[_Signal], y: Any) -> Any:
         return x != 0 if layer.get("mask_zero") else None
     if kind == "Masking":
         return jnp.any(x != layer.mask_value, axis=-1)
-    masks = [one.mask for one in signals if one.mask is not None]
+    masks = [signal.mask for signal in signals if signal.mask is not None]
     is_keras_0 = scope_of(layer).model_file.conventions.get("generation") == "0"
     if not masks or (kind == "Merge" and (is_keras_0 or layer.mode in ("dot", "cos"))):
         return None

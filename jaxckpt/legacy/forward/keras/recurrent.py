@@ -85,7 +85,7 @@ def _scan(layer: Stored, rows: Array, mask: Any, step: Callable[..., State], sta
 
     zeros = jnp.zeros((rows.shape[0], layer.output_dim), rows.dtype)
     order = -1 if layer.get("go_backwards") else 1
-    given = jax.tree.map(lambda one: jnp.swapaxes(one, 0, 1)[::order], (rows, mask))
+    given = jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1)[::order], (rows, mask))
     last, outputs = jax.lax.scan(masked, (zeros,) * states, given)
     return jnp.swapaxes(outputs, 0, 1) if layer.return_sequences else last[0]
 

@@ -65,8 +65,8 @@ def inputs_of(outputs: Sequence[Instance], given: Sequence[Instance] | None) -> 
 def named(outputs: Sequence[Instance], name: Any) -> list[Instance]:
     """Return the variables of a graph that have a name. Free ones are also `input_0` and on."""
     graph = Graph(outputs, ())
-    free = [one for n, one in enumerate(graph.free_variables) if name == f"input_{n}"]
-    return [one for one in graph.variables if one.get("name") == name] or free
+    free = [variable for n, variable in enumerate(graph.free_variables) if name == f"input_{n}"]
+    return [variable for variable in graph.variables if variable.get("name") == name] or free
 
 
 def missing(outputs: Sequence[Instance], given: Sequence[Instance] | None) -> tuple[str, ...]:
@@ -90,8 +90,10 @@ def graph_function(
     graph = Graph(outputs, inputs or ())
     variables = graph.free_variables if inputs is None else inputs
     if inputs is not None and graph.free_variables:
-        numbers = {one: number for number, one in enumerate(inputs_of(outputs, None))}
-        others = ", ".join(describe(one, f"input_{numbers[one]}") for one in graph.free_variables)
+        numbers = {variable: number for number, variable in enumerate(inputs_of(outputs, None))}
+        others = ", ".join(
+            describe(variable, f"input_{numbers[variable]}") for variable in graph.free_variables
+        )
         raise MismatchError(f"The outputs also depend on {others}. Add that to the inputs.")
 
     def call(scope: Scope, *values: Any) -> list[Any]:

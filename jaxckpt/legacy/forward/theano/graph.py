@@ -115,7 +115,7 @@ def declared_shape(variable: Instance) -> list[int | None]:
     if shape is not None:
         return list(map(pickles.to_scalar, pickles.as_list(shape) or ()))
     pattern = pickles.as_list(attribute(variable, "type", "broadcastable")) or ()
-    return [1 if pickles.to_scalar(one) else None for one in pattern]
+    return [1 if pickles.to_scalar(flag) else None for flag in pattern]
 
 
 def cast(value: Any, variable: Instance) -> Any:
@@ -246,7 +246,7 @@ def _without_untaken_branch(name: str, inputs: list[Any]) -> list[Any]:
 
 def _is_bulky(node: Instance) -> bool:
     """Whether the result may be large, so that it should not become a constant of the program."""
-    types = ((declared_type(one)[0], declared_shape(one)) for one in node["outputs"])
+    types = ((declared_type(output)[0], declared_shape(output)) for output in node["outputs"])
     return any(t is not None and t.kind == "f" and len(s) > 1 and set(s) != {1} for t, s in types)
 
 

@@ -43,7 +43,8 @@ def side_of_input(
             return None
         # The images are the operand that is no bias and no constant.
         images = next(
-            (one for one in node["inputs"] if 1 not in declared_shape(one)[2:]), node["inputs"][0]
+            (operand for operand in node["inputs"] if 1 not in declared_shape(operand)[2:]),
+            node["inputs"][0],
         )
     for side in (*_USUAL, *range(1, _LARGEST)):
         length = side
@@ -69,7 +70,7 @@ def _window(op: Instance, kernel: int | None, given: list[Instance]) -> _Window 
             return None
         pad = {"valid": 0, "full": kernel - 1, "half": kernel // 2}.get(mode, mode)
         return kernel, stride, 2 * pad
-    size, stride, pad = [attribute(one, "data") for one in given] or map(
+    size, stride, pad = [attribute(operand, "data") for operand in given] or map(
         op.get, ("ds", "st", "padding")
     )
     size = last(size, None)

@@ -46,7 +46,7 @@ def _update(op: Stored, x: Array, values: Array, *indices: Any) -> Array:
     values = jnp.asarray(values).astype(x.dtype)
     if all(isinstance(entry, int | slice) for entry in index) and part.get().size == x.size:
         # XLA ends the process where it meets a scatter into a whole array that is then reversed.
-        turns = tuple(n for n, one in enumerate(index) if (getattr(one, "step", 1) or 1) < 0)
+        turns = tuple(n for n, entry in enumerate(index) if (getattr(entry, "step", 1) or 1) < 0)
         values = jnp.flip(jnp.broadcast_to(values, part.get().shape).reshape(x.shape), turns)
         return values if op.set_instead_of_inc else x + values
     if op.set_instead_of_inc:

@@ -51,7 +51,7 @@ def scan_form(op: Instance) -> ScanForm:
     def taps(node: Inert) -> list[list[int]]:
         lists = pickles.as_list(node) or []
         return [
-            [int(pickles.to_scalar(tap)) for tap in pickles.as_list(one) or ()] for one in lists
+            [int(pickles.to_scalar(tap)) for tap in pickles.as_list(taps) or ()] for taps in lists
         ]
 
     if "mit_mot_in_slices" in info:

@@ -30,7 +30,7 @@ def input_shapes(
     solver = _Solver(set(inputs))
     solver.follow(Graph(outputs, inputs))
     solver.size_images()
-    return [tuple(length.find().value for length in solver.shape(one)) for one in inputs]
+    return [tuple(length.find().value for length in solver.shape(variable)) for variable in inputs]
 
 
 class _Solver:
@@ -85,7 +85,9 @@ class _Solver:
         elif name == "Shape_i":
             self._numbers[out] = [self.shape(inputs[0])[pickles.to_scalar(node["op"]["i"])]]
         elif name == "MakeVector" or (name == "Cast" and inputs[0] in self._numbers):
-            self._numbers[out] = [length for one in inputs for length in self._numbers_in(one)]
+            self._numbers[out] = [
+                length for variable in inputs for length in self._numbers_in(variable)
+            ]
         elif name == "Mul":
             # `tensordot` multiplies lengths together, starting from 1.
             factors = [x for x in inputs if _constant(x) != [1]]
@@ -103,7 +105,14 @@ class _Solver:
 
     def _from_numbers(self, node: Instance, out: Lengths, *_: Lengths) -> None:
         skipped = op_name(node).removeprefix("Gpu") == "Alloc"
-        join(out, [length for one in node["inputs"][skipped:] for length in self._numbers_in(one)])
+        join(
+            out,
+            [
+                length
+                for variable in node["inputs"][skipped:]
+                for length in self._numbers_in(variable)
+            ],
+        )
 
     def _reshape(self, node: Instance, out: Lengths, x: Lengths, _: Lengths) -> None:
         join(out, self._numbers_in(node["inputs"][1]))
@@ -199,7 +208,10 @@ def _dimshuffle(node: Instance, out: Lengths, x: Lengths) -> None:
 
 def _subtensor(node: Instance, out: Lengths, x: Lengths, *_: Lengths) -> None:
     index = list(node["op"]["idx_list"])
-    slices = [one if type(one) is Instance and one.class_name == "slice" else None for one in index]
+    slices = [
+        entry if type(entry) is Instance and entry.class_name == "slice" else None
+        for entry in index
+    ]
     kept = [
         length
         if entry is None or (entry.args[:2] == (None, None) and entry.args[2] is None)
@@ -231,7 +243,7 @@ def _convolution(node: Instance, out: Lengths, x: Lengths, kernel: Lengths, *_: 
     stated = map(
         pickles.to_scalar, (pickles.as_list(node["op"].get("imshp")) or ())[::-1][: len(x) - 1]
     )
-    join(x[::-1], [Length(one if type(one) is int else None) for one in stated])
+    join(x[::-1], [Length(length if type(length) is int else None) for length in stated])
 
 
 def _constant(variable: Instance) -> list[int] | None:

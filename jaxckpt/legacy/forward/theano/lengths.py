@@ -27,7 +27,9 @@ Lengths = list[Length]
 def join(*shapes: Sequence[Length]) -> None:
     """Note that some shapes are equal, as far as the shortest goes."""
     for lengths in zip(*shapes, strict=False):
-        first, *others = sorted((one.find() for one in lengths), key=lambda one: one.value is None)
+        first, *others = sorted(
+            (length.find() for length in lengths), key=lambda length: length.value is None
+        )
         for other in others:
             if other.value is None:
                 other.same = first

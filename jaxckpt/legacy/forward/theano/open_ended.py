@@ -49,17 +49,17 @@ def refusal() -> UnsupportedError:
 def is_concerned(name: str, inputs: list[Any]) -> bool:
     """Tell whether an op reads such an array, or makes room for one."""
     is_open = name.removeprefix("Gpu") == "AllocEmpty" and isinstance(inputs[0], jax.core.Tracer)
-    return name != "Scan" and (is_open or any(isinstance(one, OpenEnded) for one in inputs))
+    return name != "Scan" and (is_open or any(isinstance(value, OpenEnded) for value in inputs))
 
 
 def apply(name: str, op: Stored, x: Any, *others: Any) -> Any:
     """Run one of the few ops that work on such an array."""
     name = name.removeprefix("Gpu") if name not in _UNCHANGED else name
-    if any(isinstance(one, OpenEnded) for one in others):
+    if any(isinstance(value, OpenEnded) for value in others):
         raise refusal()
     if name in _UNCHANGED:
         return x
-    if name == "AllocEmpty" and not any(isinstance(one, jax.core.Tracer) for one in others):
+    if name == "AllocEmpty" and not any(isinstance(value, jax.core.Tracer) for value in others):
         return OpenEnded(jnp.zeros((0, *integers(*others))), x)
     if name == "Shape":
         return jnp.array([x.length, *x.rows.shape[1:]])

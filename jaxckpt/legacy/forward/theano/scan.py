@@ -60,8 +60,8 @@ class _Loop:
 
     def first_state(self) -> _State:
         windows = [
-            one if isinstance(one, Unknown) else getattr(one, "rows", one)[: -min(taps)]
-            for one, taps in zip(self.recurrent, self.form.taps, strict=True)
+            buffer if isinstance(buffer, Unknown) else getattr(buffer, "rows", buffer)[: -min(taps)]
+            for buffer, taps in zip(self.recurrent, self.form.taps, strict=True)
         ]
         return _State(*map(_known, (self.buffers, windows, self.shared)))
 
@@ -78,7 +78,7 @@ class _Loop:
         counts = [*map(len, form.writes), len(form.taps), form.plain, form.shared]
         *written, recurrent, plain, shared, ends = _split(results, counts)
         self._note_unknown(written, recurrent, shared, ends)
-        self.plain = [unknown_among([one]) for one in plain]
+        self.plain = [unknown_among([value]) for value in plain]
         buffers = list(state.buffers)
         for n, (taps, new) in enumerate(zip(form.writes, written, strict=True)):
             if buffers[n] is None:
@@ -109,16 +109,18 @@ class _Loop:
 
 
 def _known(values: Sequence[Any]) -> list[Any]:
-    return [None if isinstance(one, Unknown) else jnp.asarray(one) for one in values]
+    return [None if isinstance(value, Unknown) else jnp.asarray(value) for value in values]
 
 
 def _or(values: Sequence[Any], unknowns: Sequence[Any]) -> list[Any]:
-    return [other if one is None else one for one, other in zip(values, unknowns, strict=True)]
+    return [
+        other if value is None else value for value, other in zip(values, unknowns, strict=True)
+    ]
 
 
 def _like(values: Sequence[Any], models: Sequence[Any]) -> list[Any]:
     pairs = zip(values, models, strict=True)
-    return [None if model is None else jnp.asarray(one, model.dtype) for one, model in pairs]
+    return [None if model is None else jnp.asarray(value, model.dtype) for value, model in pairs]
 
 
 def _row(array: Any, index: Any) -> Any:
@@ -133,7 +135,7 @@ def _scan(op: Stored, steps: Any, *inputs: Any) -> list[Any]:
     if unknown:
         return [unknown] * count
     is_traced = isinstance(steps, jax.core.Tracer)
-    open_ended = sum(isinstance(one, OpenEnded) for one in inputs)
+    open_ended = sum(isinstance(value, OpenEnded) for value in inputs)
     # An open-ended input is allowed only as the recurrent buffer of a loop of traced length.
     allowed = sum(isinstance(buffer, OpenEnded) for buffer in loop.recurrent) if is_traced else 0
     if open_ended > allowed:
@@ -171,7 +173,7 @@ def _for_steps(loop: _Loop, steps: Any) -> list[Any]:
 
     given = (
         jnp.arange(steps),
-        [one if one is None else one[:steps] for one in _known(loop.sequences)],
+        [sequence if sequence is None else sequence[:steps] for sequence in _known(loop.sequences)],
     )
     (last, done, _), rows = jax.lax.scan(step, (first, 0, False), given)
     if not form.is_while:

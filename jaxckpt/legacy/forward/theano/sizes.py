@@ -41,7 +41,7 @@ def traced(value: Any) -> Any:
     """Return symbolic sizes as an array that the program computes. Other values stay."""
     if not is_symbolic(value):
         return value
-    return jnp.stack([jnp.asarray(one, int) for one in value.flat]).reshape(value.shape)
+    return jnp.stack([jnp.asarray(length, int) for length in value.flat]).reshape(value.shape)
 
 
 def _equal(a: Any, b: Any) -> bool:
