@@ -115,14 +115,23 @@ def _refuse_loss_of_whole_steps(state: RunState, target: Step, later: Sequence[S
     own = (step for step in opened if step.number > target.number and step.kind is Kind.OWN)
     whole = [step.number for step in own if not step.is_trimmed]
     if whole:
+        # Whoever rewinds wants to be rid of the later steps, so an earlier one is advised first.
+        earlier = _newest_whole_step_before(state, target.number)
+        advised = whole[0] if earlier is None else earlier
         raise MismatchError(
             f"Nothing was deleted: step {target.number} is trimmed, so the run may not be able to "
             "resume from it. To go on from it all the same, give it to a new run with "
             f'jaxckpt.convert(run.path({target.number}), "new_run/{target.number}"). To go back to '
-            f"a step that is whole, and lose any after that one, call run.rewind({whole[0]}). Or "
+            f"a step that is whole, and lose any after that one, call run.rewind({advised}). Or "
             f"lose all the whole steps that follow ({some(whole)}) with run.delete(step), and "
             "rewind again."
         )
+
+
+def _newest_whole_step_before(state: RunState, number: int) -> int | None:
+    steps = state.refresh(Reach.ALL).entries()
+    sound = [step for step in steps if step.kind is Kind.OWN and step.number < number]
+    return max((step.number for step in sound if not step.is_trimmed), default=None)
 
 
 def _removed_by_hand(state: RunState, at_most: int) -> list[Event]:

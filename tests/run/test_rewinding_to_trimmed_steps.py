@@ -22,6 +22,16 @@ def test_the_whole_step_that_is_named_resumes(run):
     assert_resumes(run, 20)
 
 
+def test_a_whole_step_before_the_trimmed_one_is_named_first(tmp_path):
+    run = fill(tmp_path, [5, 10, 20, 30, 40])
+    run.trim(20, "w")
+    run.trim(30, "w")
+    with pytest.raises(jaxckpt.MismatchError, match=r"30 is trimmed.*run.rewind\(10\).*\(40\)"):
+        run.rewind(35)
+    run.rewind(10)
+    assert_resumes(run, 10)
+
+
 def test_a_new_run_goes_on_from_the_trimmed_step(run, tmp_path):
     jaxckpt.convert(run.path(10), tmp_path / "new_run/10")
     state, start = jaxckpt.Run(tmp_path / "new_run").resume({"w": state_of(0)["w"]})
