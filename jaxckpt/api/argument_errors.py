@@ -21,13 +21,14 @@ from jaxckpt.stores.locations import HasFolder, is_location
 from jaxckpt.text import argument, printable, without_secrets
 
 # With a ParamSpec, mypy would lose the default of the type that `restore` returns.
-Call = TypeVar("Call", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DEVICE = re.compile(r"numpy|(cpu|gpu|cuda|rocm|tpu)(:\d+)?")
 _TEMPLATES = {"restore": "like", "Run.resume": "state"}
+"""The calls that take a template, each with the name of that argument."""
 
 
-def explains_slips(function: Call) -> Call:
+def explains_slips(function: Function) -> Function:
     """Return a public call with the same signature, whose errors name a slip in its arguments.
 
     It holds on to the arguments until it returns, so it does not suit a call that lets go of one.
@@ -46,7 +47,7 @@ def explains_slips(function: Call) -> Call:
                 better.add_note(note)
             raise better from None
 
-    return cast(Call, call)
+    return cast(Function, call)
 
 
 def _explained(
@@ -56,16 +57,19 @@ def _explained(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> CheckpointError | None:
-    if unknown := [name for name in kwargs if name not in signature.parameters]:
+    """Return a better error than the one that a call has raised, if its arguments show a slip."""
+    unknown = [name for name in kwargs if name not in signature.parameters]
+    if unknown:
         return UnsupportedError("\n".join(_of_keyword(call, signature, name) for name in unknown))
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as refusal:
         return UnsupportedError(f"{call}: {refusal}. {_usage(call, signature)}")
-    if not isinstance(error, CheckpointError):
+    if not isinstance(error, CheckpointError):  # It may come from the user's own code.
         return None
     for value in given.values():
-        if advice := counterparts.for_wrapper(value):
+        advice = counterparts.for_wrapper(value)
+        if advice:
             return UnsupportedError(advice)
     if _is_swapped(given):
         order = _order(call, signature)
@@ -77,7 +81,8 @@ def _explained(
             "The template holds Orbax's RestoreArgs. Put in the place of each an array, or a "
             "ShapeDtypeStruct with its sharding."
         )
-    # Even a number is a sound template, where that is all that was saved.
+    # A checkpoint may hold a single value, whose path is empty, and then even a number is a sound
+    # template. So the template is blamed only if some leaf that does not fit has a path.
     is_tree_saved = isinstance(error, MismatchError) and any(error.leaves)
     if not is_tree_saved or call not in _TEMPLATES:
         return None
@@ -86,14 +91,16 @@ def _explained(
 
 
 def _of_keyword(call: str, signature: inspect.Signature, keyword: str) -> str:
+    """Say what to use in place of a keyword that a call does not take."""
     advice = counterparts.for_keyword(call, keyword)
     if advice is None:
-        close = difflib.get_close_matches(keyword, signature.parameters, 1, 0.7)
+        close = difflib.get_close_matches(keyword, signature.parameters, n=1, cutoff=0.7)
         advice = f"Did you mean {close[0]}=?" if close else _usage(call, signature)
     return f"{call} takes no {printable(keyword)}=. {advice}"
 
 
 def _order(call: str, signature: inspect.Signature) -> str:
+    """Return a call with its positional arguments, as in `save(state, path)`."""
     positional = [
         name
         for name, parameter in signature.parameters.items()
@@ -104,7 +111,8 @@ def _order(call: str, signature: inspect.Signature) -> str:
 
 def _usage(call: str, signature: inspect.Signature) -> str:
     usage = f"The order is {_order(call, signature)}."
-    named = [one.name for one in signature.parameters.values() if one.kind is one.KEYWORD_ONLY]
+    parameters = signature.parameters.values()
+    named = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     return f"{usage} The other arguments go by name: {', '.join(named)}." if named else usage
 
 
@@ -119,7 +127,8 @@ def _holds_restore_args(like: Any) -> bool:
 
 def _is_swapped(given: Mapping[str, Any]) -> bool:
     """Tell whether a tree stands in the place of the path, and the path in that of the tree."""
-    path, tree = given.get("path"), given.get("state", given.get("like"))
+    path = given.get("path")
+    tree = given.get("state", given.get("like"))
     if path is None or is_location(path) or isinstance(path, HasFolder):
         return False
     return is_location(tree) or isinstance(tree, HasFolder)
@@ -127,7 +136,8 @@ def _is_swapped(given: Mapping[str, Any]) -> bool:
 
 def _of_template(call: str, like: Any, path: Any) -> str | None:
     """Say what was meant by an argument that is in the place of a template, and does not fit."""
-    start = f"The {'second ' if call == 'restore' else ''}argument of {call} is a template"
+    which = "second argument" if call == "restore" else "argument"
+    start = f"The {which} of {call} is a template"
     if isinstance(like, numbers.Integral):
         folder = f"run.path({like})"
         if is_location(path):

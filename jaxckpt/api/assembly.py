@@ -1,4 +1,8 @@
-"""Read arrays from a source and put each where it belongs, as `assembly_plan.py` has decided."""
+"""Read the arrays that a restore wants from a source, and put each where it belongs.
+
+`assemble` first plans, with no I/O, which arrays to make and in what batches, so that the host
+holds little at a time. Then it reads one batch while the one before travels to the devices.
+"""
 
 import functools
 import math
@@ -36,8 +40,47 @@ from jaxckpt.tree.outline import (
 from jaxckpt.tree.paths import label
 from jaxckpt.tree.wanted import Wanted
 
+_Values = deque[np.ndarray]
+"""The values of some jobs' regions, in order. Each builder takes its own, which frees them."""
 
-class Recipe:
+
+def assemble(source: Source, wanted: Sequence[Wanted], targets: Sequence[Target]) -> list[Any]:
+    """Return each wanted array at its target."""
+    jobs, job_of_leaf = _plan_jobs(wanted, targets)
+    warn_of_narrowing([job.wanted for job in jobs if job.recipe.narrows])
+    by_job = _in_final_dtypes(source, jobs)
+    # One batch is on its way to the devices while the next is read, so each has half the budget.
+    budget = transfers.HOST_BUDGET // 2
+    results: list[Any] = [None] * len(jobs)
+    in_flight: list[Any] = []
+    for batch in _plan_batches(jobs, budget):
+        requests = [(job.number, region) for job in batch.together for region in job.recipe.regions]
+        values = deque(by_job.read(requests))
+        jax.block_until_ready(in_flight)
+        with transfers.moving_bytes():
+            for job in batch.together:
+                results[job.number] = _built(job, values)
+            for job in batch.in_slabs:
+                results[job.number] = _in_slabs(job, by_job, budget)
+        in_flight = [results[job.number] for job in batch.together if job.recipe.leaves_host]
+    jax.block_until_ready(in_flight)
+    return [results[number] for number in job_of_leaf]
+
+
+def warn_of_narrowing(arrays: list[Wanted]) -> None:
+    """Warn, once for all of them, of 64-bit floats that a device will hold in 32."""
+    if arrays:
+        warn(
+            f"x64 is off, so {count(len(arrays), 'leaf', 'leaves')} of {arrays[0].dtype.name}, "
+            f"such as {printable(label(arrays[0].path))}, will be rounded on the way to the "
+            "device. To keep every bit, turn on jax_enable_x64, or keep them as NumPy arrays."
+        )
+
+
+# --- Planning ---
+
+
+class _Recipe:
     """All that the arrays of one spec, dtype and target have in common.
 
     Args:
@@ -93,33 +136,33 @@ class Recipe:
             self.uploader = Uploader(spec.shape, self.dtype, self.sharding, self.shards, models)
 
 
-class Job(NamedTuple):
+class _Job(NamedTuple):
     """One array to make. `number` is its position among all the jobs."""
 
     number: int
     wanted: Wanted
-    recipe: Recipe
+    recipe: _Recipe
 
 
 @dataclass(frozen=True)
-class Batch:
+class _Batch:
     """The jobs that are read together, and those that are too large for that."""
 
-    together: list[Job] = field(default_factory=list)
-    in_slabs: list[Job] = field(default_factory=list)
+    together: list[_Job] = field(default_factory=list)
+    in_slabs: list[_Job] = field(default_factory=list)
 
 
-def plan_jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list[Job], list[int]]:
+def _plan_jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list[_Job], list[int]]:
     """Return the distinct arrays to make, and which of them stands at each leaf.
 
     A saved tie holds unless the template has two objects there. Code that made two may donate both
     to one jitted call, which fails if they are one array.
     """
-    recipe_for = functools.cache(functools.partial(Recipe, models={}))
+    recipe_for = functools.cache(functools.partial(_Recipe, models={}))
     # To hash a spec or a sharding takes longer than all the rest, so their ids are tried first.
-    recipes: dict[Any, Recipe] = {}
+    recipes: dict[Any, _Recipe] = {}
     numbers: dict[Any, int] = {}
-    jobs: list[Job] = []
+    jobs: list[_Job] = []
     job_of_leaf = []
     for leaf, target in zip(wanted, targets, strict=True):
         spec = leaf.spec
@@ -132,16 +175,16 @@ def plan_jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[list
         array = leaf.array if type(leaf.array) is int else (id(leaf.array),)
         number = numbers.setdefault((array, recipe, id(leaf.template)), len(jobs))
         if number == len(jobs):
-            jobs.append(Job(number, leaf, recipe))
+            jobs.append(_Job(number, leaf, recipe))
         job_of_leaf.append(number)
     return jobs, job_of_leaf
 
 
-def plan_batches(jobs: Sequence[Job], budget: int) -> list[Batch]:
+def _plan_batches(jobs: Sequence[_Job], budget: int) -> list[_Batch]:
     """Group jobs so that the host holds at most `budget` bytes for one batch."""
     planned = []
     for group in batches(jobs, lambda job: job.recipe.host_bytes, budget):
-        batch = Batch()
+        batch = _Batch()
         for job in group:
             if job.recipe.host_bytes > budget and _fills_device_memory(job.recipe):
                 batch.in_slabs.append(job)
@@ -151,11 +194,11 @@ def plan_batches(jobs: Sequence[Job], budget: int) -> list[Batch]:
     return planned
 
 
-def _fills_device_memory(recipe: Recipe) -> bool:
+def _fills_device_memory(recipe: _Recipe) -> bool:
     return recipe.leaves_host and not (recipe.sharding and special_memory(recipe.sharding))
 
 
-def plan_slabs(recipe: Recipe, budget: int) -> list[Region]:
+def _plan_slabs(recipe: _Recipe, budget: int) -> list[Region]:
     """Cut an array into regions that fit the budget: its shards, if each is a run of rows."""
     spec = recipe.spec
     itemsize = spec.dtype.itemsize + recipe.dtype.itemsize  # A slab may be held in both dtypes.
@@ -165,34 +208,10 @@ def plan_slabs(recipe: Recipe, budget: int) -> list[Region]:
     return list(Grid.of_slabs(spec.shape, itemsize, budget))
 
 
-_Values = deque[np.ndarray]
-"""The values of some jobs' regions, in order. Each builder takes its own, which frees them."""
+# --- Making the arrays ---
 
 
-def assemble(source: Source, wanted: Sequence[Wanted], targets: Sequence[Target]) -> list[Any]:
-    """Return each wanted array at its target."""
-    jobs, job_of_leaf = plan_jobs(wanted, targets)
-    warn_of_narrowing([job.wanted for job in jobs if job.recipe.narrows])
-    by_job = _in_final_dtypes(source, jobs)
-    # One batch is on its way to the devices while the next is read, so each has half the budget.
-    budget = transfers.HOST_BUDGET // 2
-    results: list[Any] = [None] * len(jobs)
-    in_flight: list[Any] = []
-    for batch in plan_batches(jobs, budget):
-        requests = [(job.number, region) for job in batch.together for region in job.recipe.regions]
-        values = deque(by_job.read(requests))
-        jax.block_until_ready(in_flight)
-        with transfers.moving_bytes():
-            for job in batch.together:
-                results[job.number] = _built(job, values)
-            for job in batch.in_slabs:
-                results[job.number] = _in_slabs(job, by_job, budget)
-        in_flight = [results[job.number] for job in batch.together if job.recipe.leaves_host]
-    jax.block_until_ready(in_flight)
-    return [results[number] for number in job_of_leaf]
-
-
-def _in_final_dtypes(source: Source, jobs: list[Job]) -> Source:
+def _in_final_dtypes(source: Source, jobs: list[_Job]) -> Source:
     """Return a source that has each job's array under the job's number, in its final dtype."""
     numbers = range(len(jobs))
     specs = tuple(job.recipe.cast_spec for job in jobs)
@@ -200,7 +219,7 @@ def _in_final_dtypes(source: Source, jobs: list[Job]) -> Source:
     return CastView(source, [job.wanted for job in jobs], outline)
 
 
-def _on_host(job: Job, values: np.ndarray) -> Any:
+def _on_host(job: _Job, values: np.ndarray) -> Any:
     if job.recipe.spec.prng is not None:
         return transfers.with_type(values, job.recipe.spec, False, None)
     if job.recipe.target is Place.PYTHON_SCALAR:
@@ -211,14 +230,14 @@ def _on_host(job: Job, values: np.ndarray) -> Any:
     return values if values.flags.writeable else values.copy()
 
 
-def _built(job: Job, values: _Values) -> Any:
+def _built(job: _Job, values: _Values) -> Any:
     uploader = job.recipe.uploader
     if uploader is None:
         return _on_host(job, values.popleft())
     return _finished(job.recipe, uploader.put([values.popleft() for _ in job.recipe.regions]))
 
 
-def _in_slabs(job: Job, by_job: Source, budget: int) -> jax.Array:
+def _in_slabs(job: _Job, by_job: Source, budget: int) -> jax.Array:
     """Fill an array's shards on their devices, from slabs of the array that fit the budget."""
     recipe = job.recipe
     in_flight: list[ShardInParts] = []
@@ -226,7 +245,7 @@ def _in_slabs(job: Job, by_job: Source, budget: int) -> jax.Array:
         region: [ShardInParts(extent(region), recipe.dtype, device) for device in devices]
         for region, devices in recipe.shards.items()
     }
-    for slab in plan_slabs(recipe, budget):
+    for slab in _plan_slabs(recipe, budget):
         parts = {}
         for region in shards:
             part = overlap(slab, region)
@@ -246,20 +265,10 @@ def _in_slabs(job: Job, by_job: Source, budget: int) -> jax.Array:
     return _finished(recipe, arrays.pop()).block_until_ready()
 
 
-def _finished(recipe: Recipe, array: jax.Array) -> jax.Array:
+def _finished(recipe: _Recipe, array: jax.Array) -> jax.Array:
     """Give an array its type, and its order in the device's memory."""
     if recipe.weak or recipe.spec.prng:
         array = transfers.with_type(array, recipe.spec, recipe.weak, recipe.sharding)
     if recipe.device_format is not None and array.sharding.addressable_devices:
         return jax.device_put(array, recipe.device_format)
     return array
-
-
-def warn_of_narrowing(arrays: list[Wanted]) -> None:
-    """Warn, once for all of them, of 64-bit floats that a device will hold in 32."""
-    if arrays:
-        warn(
-            f"x64 is off, so {count(len(arrays), 'leaf', 'leaves')} of {arrays[0].dtype.name}, "
-            f"such as {printable(label(arrays[0].path))}, will be rounded on the way to the "
-            "device. To keep every bit, turn on jax_enable_x64, or keep them as NumPy arrays."
-        )

@@ -1,4 +1,7 @@
-"""`convert`."""
+"""`convert`: save a source that was opened from a path, and report what was written.
+
+Beside the arrays, a conversion decides which metadata is carried over, and its report names that.
+"""
 
 import functools
 import os
@@ -31,6 +34,9 @@ from jaxckpt.tree.outline import Node, Outline, walk
 from jaxckpt.tree.paths import Patterns, Rename, Selection, TypedPath, label, parse_path
 from jaxckpt.tree.private_text import with_digests
 from jaxckpt.tree.wanted import TreeChanges
+
+_ABOUT_THE_FILE = "format", "library", "names", "history"
+"""The keys of metadata that a reader adds to describe a file, and that are not the user's."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -198,8 +204,8 @@ def _convert(order: _Order, source: Source) -> Conversion:
         _step=next((step.number for step in steps if step.name == step_name), None),
         _other_steps=tuple(step.number for step in steps if step.name != step_name),
         _advice=advice_on(order.origin, source),
-        _metadata=keys_of(written.facts.metadata),
-        _arrays_beside=arrays_beside_tree(written) if is_own else 0,
+        _metadata=_users_keys(written.facts.metadata),
+        _arrays_beside=_arrays_beside_tree(written) if is_own else 0,
     )
 
 
@@ -224,7 +230,7 @@ def _refuse_to_replace_source(order: _Order, source: Source, steps: list[Step]) 
 
 def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
     """Return what is to be written of a source, and the metadata that an export goes without."""
-    metadata = without_deselected(source, order.changes)
+    metadata = _without_deselected(source, order.changes)
     never_cast = ("state",) if order.keep_state else ()
     try:
         transformed = TransformedSource(source, order.changes, never_cast)
@@ -235,8 +241,8 @@ def _as_written(order: _Order, source: Source) -> tuple[Source, tuple[LeftOut, .
     if order.keep_metadata or order.dst_format is OWN:
         return transformed.with_facts(metadata=metadata), ()
     kept = order.dst_format.own_metadata(metadata)
-    dropped = left_out_of_export(metadata, kept)
-    written, static = without_static_text(transformed.with_facts(metadata=kept))
+    dropped = _left_out_of_export(metadata, kept)
+    written, static = _without_static_text(transformed.with_facts(metadata=kept))
     return written, dropped + static
 
 
@@ -249,10 +255,10 @@ def _is_same(a: str, b: str) -> bool:
     return os.path.samefile(a, b) if os.path.exists(a) and os.path.exists(b) else a == b
 
 
-_ABOUT_THE_FILE = "format", "library", "names", "history"
+# --- What is carried over beside the arrays ---
 
 
-def without_deselected(source: Source, changes: TreeChanges) -> Any:
+def _without_deselected(source: Source, changes: TreeChanges) -> Any:
     """Return the metadata without the parts of the file that a `!` pattern leaves out.
 
     A pickle's Python values and the JSON items of an Orbax step are in their metadata too.
@@ -276,14 +282,14 @@ def without_deselected(source: Source, changes: TreeChanges) -> Any:
     return {key: value for key, value in metadata.items() if key not in dropped}
 
 
-def keys_of(metadata: Any) -> tuple[str, ...]:
+def _users_keys(metadata: Any) -> tuple[str, ...]:
     """Name the metadata that is the user's, and not that which describes a file."""
     if not isinstance(metadata, dict):
         return (f"a {type(metadata).__name__}",)
     return tuple(str(key) for key in metadata if key not in _ABOUT_THE_FILE)
 
 
-def without_static_text(source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
+def _without_static_text(source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
     """Return a source without the static data of nodes whose settings hold text, and name those."""
     before = source.outline.root
     after = with_digests(before, drop_static=True)
@@ -301,7 +307,7 @@ def without_static_text(source: Source) -> tuple[Source, tuple[LeftOut, ...]]:
     return view, (LeftOut("static data", reason),)
 
 
-def left_out_of_export(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:
+def _left_out_of_export(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ...]:
     """Name the metadata that an export lacks, by its keys and never by its values."""
     if isinstance(metadata, dict):
         keys = [printable(key) for key in metadata if key not in kept]
@@ -314,7 +320,7 @@ def left_out_of_export(metadata: Any, kept: dict[str, str]) -> tuple[LeftOut, ..
     return (LeftOut("metadata", f"it {what}; to put that into the export, {cure}"),)
 
 
-def arrays_beside_tree(source: Source) -> int:
+def _arrays_beside_tree(source: Source) -> int:
     """Count the arrays that our own format keeps for templates, outside the tree that it lists."""
     foreign = source.foreign()
     small = foreign.second.small_arrays if foreign and foreign.second else ()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 
 def _table(advice: Mapping[str, str]) -> dict[str, str]:
-    """Return the advice by name, where a key lists the names that share some."""
+    """Return advice by single names. A key of `advice` may be several, with spaces between."""
     return {name: text for names, text in advice.items() for name in names.split()}
 
 
@@ -17,15 +17,15 @@ _A_RUN = (
 )
 _NO_WRAPPER = "Pass the pytree itself, with no wrapper. A dict takes the place of a Composite."
 
-_TREE = "args item items target state tree template abstract_state pytree abstract_pytree"
-_FOLDER = "directory ckpt_dir folder"
+_NAMES_FOR_TREE = "args item items target state tree template abstract_state pytree abstract_pytree"
+_NAMES_FOR_FOLDER = "directory ckpt_dir folder"
 
 _OF_READING = _table(
     {
         "restore_args restore_kwargs sharding shardings mesh device map_location": (
             "Say where the arrays go with to=, or by the shardings of the template."
         ),
-        _TREE: f"The template goes by position. {_NO_WRAPPER}",
+        _NAMES_FOR_TREE: f"The template goes by position. {_NO_WRAPPER}",
         "partial_restore strict": (
             "Name the leaves that the checkpoint may lack with allow_missing=, and the saved ones "
             "that are not to be read with allow_extra=."
@@ -35,8 +35,8 @@ _OF_READING = _table(
 _OF_SAVE = _table(
     {
         "step prefix keep max_to_keep keep_last keep_every_n_steps metrics": _A_RUN,
-        _TREE: f"The order is save(state, path). {_NO_WRAPPER}",
-        _FOLDER: "The order is save(state, path).",
+        _NAMES_FOR_TREE: f"The order is save(state, path). {_NO_WRAPPER}",
+        _NAMES_FOR_FOLDER: "The order is save(state, path).",
         "custom_metadata": "Use metadata=.",
         "force": "To replace a checkpoint, use overwrite=True.",
         "save_args": "To store floating leaves in another type, use dtype=.",
@@ -52,8 +52,8 @@ _KEYWORDS: dict[str, dict[str, str]] = {
     "restore": _OF_READING
     | _table(
         {
-            _TREE: f"The template is like=. {_NO_WRAPPER}",
-            _FOLDER: "The order is restore(path, like).",
+            _NAMES_FOR_TREE: f"The template is like=. {_NO_WRAPPER}",
+            _NAMES_FOR_FOLDER: "The order is restore(path, like).",
             "step": (
                 "To read one step of a run, call "
                 "jaxckpt.restore(jaxckpt.Run(folder).path(step), like)."
@@ -78,7 +78,7 @@ _KEYWORDS: dict[str, dict[str, str]] = {
     ),
     "Run.save": _table(
         {
-            _TREE: f"The order is run.save(step, state). {_NO_WRAPPER}",
+            _NAMES_FOR_TREE: f"The order is run.save(step, state). {_NO_WRAPPER}",
             "custom_metadata": "Use metadata=.",
             "overwrite": "Saving the newest step again replaces it. force=True makes a step due.",
             "keep max_to_keep keep_last": "Give the run its rule: Run(folder, keep_last=3).",
@@ -124,6 +124,7 @@ _KEYWORDS: dict[str, dict[str, str]] = {
         }
     ),
 }
+"""By the name of a call, the advice for each keyword that it does not take."""
 
 RUN_ATTRIBUTES = _table(
     {
@@ -150,6 +151,7 @@ RUN_ATTRIBUTES = _table(
         ),
     }
 )
+"""The advice for each attribute that a `Run` lacks."""
 
 PACKAGE_ATTRIBUTES = _table(
     {
@@ -165,15 +167,16 @@ PACKAGE_ATTRIBUTES = _table(
         "checkpoints_iterator": "Use jaxckpt.Run(folder).follow().",
     }
 )
+"""The advice for each name that the package lacks."""
 
 
 def for_keyword(call: str, keyword: str) -> str | None:
-    """Return our way for a keyword that a call, such as `Run.save`, does not take."""
+    """Return the advice for a keyword that a call, such as `Run.save`, does not take."""
     return _KEYWORDS.get(call, {}).get(keyword)
 
 
 def for_wrapper(value: object) -> str | None:
-    """Return our way if a value is one of Orbax's `args`."""
+    """Return advice if a value is one of Orbax's `args`. This does not import Orbax."""
     if any(base.__name__ == "CheckpointArgs" for base in type(value).__mro__):
         return f"{type(value).__name__} is for Orbax's manager. {_NO_WRAPPER}"
     return None

@@ -1,5 +1,13 @@
-"""`diff`."""
+"""`diff`: compare two checkpoints or trees.
 
+It first decides which leaf of one tree is which leaf of the other. Then it measures how far apart
+the two arrays of each pair are, a chunk at a time.
+
+A comparison is "loose" if either side is in a format that does not keep the types of keys and
+leaves. Paths that read the same then count as one, and so do a Python number and a 0-d array.
+"""
+
+import functools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -27,149 +35,10 @@ from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath, format_path, key_text, split_names
 
-
-class ArrayDifference(NamedTuple):
-    """See `Change`."""
-
-    count: int  # type: ignore[assignment]
-    max_abs: float | None
-    relative: float | None
-    nans: int = 0
-    infs: int = 0
-
-
-def array_difference(
-    pairs: Iterable[tuple[np.ndarray, np.ndarray]], *, numeric: bool
-) -> ArrayDifference:
-    """Count the elements that differ, and if they are numbers, measure by how much."""
-    count, nans, infs, largest, moved, length = 0, 0, 0, 0.0, 0.0, 0.0
-    for a, b in pairs:
-        unequal = _unequal(a, b)
-        count += (found := int(np.count_nonzero(unequal)))
-        if not numeric:
-            continue
-        values = real(a)
-        if not math.isfinite(part := norm(values)):
-            part = norm(values[np.isfinite(values)])
-        length = math.hypot(length, part)
-        if not found:
-            continue
-        if found < a.size:
-            a, b = a[unequal], b[unequal]
-        gaps = _gaps(a, b)
-        if not np.isfinite(gaps).all():
-            a, b = widened(a), widened(b)
-            is_nan, is_finite = np.isnan(a) | np.isnan(b), np.isfinite(a) & np.isfinite(b)
-            nans += int(np.count_nonzero(is_nan))
-            infs += int(np.count_nonzero(~is_nan & ~is_finite))
-            gaps = gaps[is_finite]
-        largest = max(largest, float(gaps.max(initial=0)))
-        moved = math.hypot(moved, norm(gaps))
-    if not numeric or 0 < count == nans + infs:
-        return ArrayDifference(count, None, None, nans, infs)
-    return ArrayDifference(count, largest, moved / length if length else None, nans, infs)
-
-
-def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Compare by bits, or by value where the dtypes differ or have bits that mean nothing."""
-    dtype = a.dtype
-    if dtype != b.dtype:
-        if dtype.kind in "iu" and b.dtype.kind in "iu":
-            return a != b
-        a, b = widened(a), widened(b)
-        return (a != b) & ~(np.isnan(a) & np.isnan(b))
-    if dtype.names:
-        fields = [_unequal(a[name].reshape(-1), b[name].reshape(-1)) for name in dtype.names]
-        return np.any([field.reshape(a.size, -1).any(axis=1) for field in fields], axis=0)
-    if dtype.type is np.clongdouble:
-        return _unequal(a.real, b.real) | _unequal(a.imag, b.imag)
-    if dtype.type is np.longdouble:
-        return ((a != b) & ~(np.isnan(a) & np.isnan(b))) | (np.signbit(a) != np.signbit(b))
-    if dtype.kind == "b" or (dtype.kind == "V" and "int" in dtype.name):
-        return a != b
-    width = math.gcd(dtype.itemsize, 8)
-    unequal = np.ascontiguousarray(a).view(f"u{width}") != np.ascontiguousarray(b).view(f"u{width}")
-    return unequal if width == dtype.itemsize else unequal.reshape(a.size, -1).any(axis=1)
-
-
-def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.dtype == b.dtype and a.dtype.kind in "iu":
-        # Large integers that are close are one and the same float64.
-        return real(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
-    with np.errstate(all="ignore"):
-        return np.abs(widened(b) - widened(a))
-
-
-def side_by_side(a: Chunks, b: Chunks) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pair the same elements of two arrays of one size, however each was cut."""
-    right = np.empty(0)
-    for left in a:
-        while left.size:
-            if not right.size:
-                right = next(b, left[:0])
-            if not (length := min(left.size, right.size)):
-                return
-            yield left[:length], right[:length]
-            left, right = left[length:], right[length:]
-
-
-Pair = tuple[Leaf | None, Leaf | None]
-
-
-def paired(
-    a: Sequence[Leaf], b: Sequence[Leaf], *, loose: bool, separators: Sequence[str] = ()
-) -> list[Pair]:
-    """Return each leaf of `a` with its partner or None, and then the rest of `b`.
-
-    Args:
-        a: One tree's leaves.
-        b: The other's.
-        loose: Also pair paths that read the same, as is needed for a format with only text keys.
-        separators: What separates the levels inside a flat name, on either side.
-    """
-
-    def as_written(path: KeyPath) -> KeyPath:
-        return split_names(tuple(map(key_text, path)), separators)
-
-    partners: dict[Leaf, Leaf] = {}
-    rules: list[Callable[[KeyPath], Hashable]] = [tuple, as_written] if loose else [tuple]
-    for rule in rules:
-        taken = set(partners.values())
-        waiting: dict[Hashable, deque[Leaf]] = defaultdict(deque)
-        for leaf in b:
-            if leaf not in taken:
-                waiting[rule(leaf.path)].append(leaf)
-        for leaf in a:
-            if leaf not in partners and (candidates := waiting.get(rule(leaf.path))):
-                partners[leaf] = candidates.popleft()
-    taken = set(partners.values())
-    pairs: list[Pair] = [(leaf, partners.get(leaf)) for leaf in a]
-    return pairs + [(None, leaf) for leaf in b if leaf not in taken]
-
-
-def without_repeats(pairs: list[Pair], a: Outline, b: Outline) -> list[Pair]:
-    """Drop each leaf without a partner that is a further path to an NNX Variable that has one.
-
-    NNX's own state lists a shared Variable once, and a module has it under every path.
-    """
-    if all(x and y for x, y in pairs):
-        return pairs
-    trees = Paths(a.root), Paths(b.root)
-
-    def slots(pair: Pair) -> set[Hashable]:
-        sides = ((n, leaf.path) for n, leaf in enumerate(pair) if leaf is not None)
-        found = (
-            (n, trees[n].slot(path)) for n, path in sides if trees[n].graph_of(path) is not None
-        )
-        return {(n, slot) for n, slot in found if slot is not None}
-
-    compared = {slot for pair in pairs if all(pair) for slot in slots(pair)}
-    return [pair for pair in pairs if all(pair) or compared.isdisjoint(slots(pair))]
-
-
 T = TypeVar("T")
-
 ChangeKind = Literal["added", "removed", "reshaped", "retyped", "changed", "unread"]
+_Pair = tuple[Leaf | None, Leaf | None]
+"""A leaf of `a` and its partner in `b`. A side that lacks the leaf has None."""
 
 
 @dataclass(frozen=True)
@@ -224,36 +93,16 @@ class Diff:
         return "\n".join([titled_text(headline(self), self._rows()), *rest])
 
     def _repr_html_(self) -> str:
-        rest = titled_html("Not compared", ("name", "reason"), self.left_out) * bool(self.left_out)
-        return titled_html(headline(self), ("leaf", "change", "how much"), self._rows()) + rest
+        html = titled_html(headline(self), ("leaf", "change", "how much"), self._rows())
+        if self.left_out:
+            html += titled_html("Not compared", ("name", "reason"), self.left_out)
+        return html
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        return [(c.path or "(the root)", what_changed(c), _how_much(c)) for c in self.changes]
-
-
-def headline(found: Diff) -> str:
-    """Return a diff in one line."""
-    total = count(len(found.changes) + found.unchanged, "leaf", "leaves")
-    if not found:
-        return f"Equal: {total}"
-    kinds = Counter(change.kind for change in found.changes)
-    return f"Of {total}, " + ", ".join(f"{n:,} {kind}" for kind, n in kinds.items())
-
-
-def what_changed(change: Change) -> str:
-    """Return a change's kind, with what the leaf was and is."""
-    if change.before == change.after:
-        return change.kind
-    return f"{change.kind} {' -> '.join(filter(None, [change.before, change.after]))}"
-
-
-def _how_much(change: Change) -> str:
-    if not change.count:
-        return ""
-    amounts = {"max": change.max_abs, "relative": change.relative}
-    known = [f"{name} {value:.3g}" for name, value in amounts.items() if value is not None]
-    others = not_finite(change.nans, change.infs)
-    return ", ".join([f"{change.count:,} of {change.size:,}", *known, *others])
+        return [
+            (change.path or "(the root)", what_changed(change), _how_much(change))
+            for change in self.changes
+        ]
 
 
 @explains_slips
@@ -280,23 +129,28 @@ def diff(a: Any, b: Any) -> Diff:
         >>> [change.path for change in jaxckpt.diff("ckpt", state | {"step": 8}).changes]
         ['step']
     """
+    return _using(a, functools.partial(_compare_with, b))
 
-    def against_b(first: Source) -> Diff:
-        def compare(second: Source) -> Diff | ReplacedError:
-            # Either side may be the one that was replaced, so both are opened again.
-            try:
-                return _compare(first, second)
-            except ReplacedError as error:
-                return error
 
-        if isinstance(found := _using(b, compare), ReplacedError):
-            raise found
-        return found
+def _compare_with(b: Any, a: Source) -> Diff:
+    """Open `b`, and compare it with `a`, which is open."""
 
-    return _using(a, against_b)
+    def compare(source: Source) -> Diff | ReplacedError:
+        # Either side may be the one that was replaced. If this raised, only `b` would be opened
+        # again, so the error is carried past `b`'s attempts to those of `a`.
+        try:
+            return _compare(a, source)
+        except ReplacedError as error:
+            return error
+
+    outcome = _using(b, compare)
+    if isinstance(outcome, ReplacedError):
+        raise outcome
+    return outcome
 
 
 def _using(side: Any, use: Callable[[Source], T]) -> T:
+    """Call `use` with a source for one side of a diff, which is a path or a pytree."""
     if is_location(side) or isinstance(side, HasFolder):
         return reading(to_read(side), use)
     return use(LiveSource(side))
@@ -307,53 +161,110 @@ def _compare(a: Source, b: Source) -> Diff:
     b = b.with_ties_checked()
     loose = not (a.facts.keeps_key_types and b.facts.keeps_key_types)
     separators = [side.facts.separator for side in (a, b) if side.facts.separator]
-    other = in_order_of(a.outline, b.outline)
-    pairs = paired(leaves_of(a.outline), leaves_of(other), loose=loose, separators=separators)
-    pairs = without_repeats(pairs, a.outline, other)
-    alike = [(x, y) for x, y in pairs if x and y and _comparable(x.spec, y.spec, loose)]
-    differences = _array_differences(
-        a, b, list(dict.fromkeys((x.array, y.array) for x, y in alike))
+    b_outline = in_order_of(a.outline, b.outline)
+    pairs = _paired(leaves_of(a.outline), leaves_of(b_outline), loose=loose, separators=separators)
+    pairs = _without_repeats(pairs, a.outline, b_outline)
+    comparable = [
+        (old.array, new.array)
+        for old, new in pairs
+        if old and new and _comparable(old.spec, new.spec, loose)
+    ]
+    # Tied arrays stand at several paths, and are compared once.
+    differences = _array_differences(a, b, list(dict.fromkeys(comparable)))
+
+    changes: list[Change | None] = []  # None stands for a leaf that is equal.
+    for old, new in pairs:
+        if old and new and old.spec and new.spec:
+            changes.append(_of_arrays(old, new, differences.get((old.array, new.array)), loose))
+        elif old and new:
+            changes.append(_of_values(old, new, _scalar(a, old), _scalar(b, new), loose))
+        elif old:
+            changes.append(Change(format_path(old.path), "removed", old.text, None))
+        elif new:
+            changes.append(Change(format_path(new.path), "added", None, new.text))
+    outside_trees, left_out = _of_omissions(a.facts.left_out, b.facts.left_out)
+    return Diff(
+        changes=(*filter(None, changes), *outside_trees),
+        unchanged=changes.count(None),
+        left_out=public(left_out),
     )
-    changes = []
-    for x, y in pairs:
-        if x and y and x.spec and y.spec:
-            changes.append(_of_arrays(x, y, differences.get((x.array, y.array)), loose))
-        elif x and y:
-            changes.append(_of_values(x, y, _scalar(a, x), _scalar(b, y), loose))
-        elif x:
-            changes.append(Change(format_path(x.path), "removed", x.text, None))
-        elif y:
-            changes.append(Change(format_path(y.path), "added", None, y.text))
-    others, left_out = _of_omissions(a.facts.left_out, b.facts.left_out)
-    return Diff((*filter(None, changes), *others), changes.count(None), public(left_out))
 
 
-def _of_omissions(
-    a: Sequence[Omission], b: Sequence[Omission]
-) -> tuple[list[Change], list[Omission]]:
-    """Return how two sides differ outside their trees, and what that leaves uncompared."""
-    changes, rest = [], []
-    first, second = ({one.name: one for one in side} for side in (a, b))
-    for name, one in (second | first).items():
-        x, y = first.get(name), second.get(name)
-        reasons = x and x.reason, y and y.reason
-        if x and y and x.fingerprint and y.fingerprint:
-            if x.fingerprint() != y.fingerprint():
-                changes.append(Change(name, "changed", *reasons))
-        elif any(side and side.kind == "weights" for side in (x, y)):
-            changes.append(Change(name, "unread", *reasons))
-        else:
-            rest.append(one)
-    return changes, rest
+# --- Which leaf is which ---
 
 
-def _same_type(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
-    if a is None or b is None or native(a.dtype) != native(b.dtype):
-        return False
-    return a.prng == b.prng or (loose and None in (a.prng, b.prng))
+def _paired(
+    a: Sequence[Leaf], b: Sequence[Leaf], *, loose: bool, separators: Sequence[str] = ()
+) -> list[_Pair]:
+    """Return each leaf of `a` with its partner or None, and then the rest of `b`.
+
+    Args:
+        a: One tree's leaves.
+        b: The other's.
+        loose: Also pair paths that read the same, as is needed for a format with only text keys.
+        separators: What separates the levels inside a flat name, on either side.
+    """
+
+    def as_written(path: KeyPath) -> KeyPath:
+        return split_names(tuple(map(key_text, path)), separators)
+
+    partners: dict[Leaf, Leaf] = {}
+    # Equal paths are paired first, so that the looser rule gets only the leaves that are left.
+    rules: list[Callable[[KeyPath], Hashable]] = [tuple, as_written] if loose else [tuple]
+    for rule in rules:
+        taken = set(partners.values())
+        waiting: dict[Hashable, deque[Leaf]] = defaultdict(deque)
+        for leaf in b:
+            if leaf not in taken:
+                waiting[rule(leaf.path)].append(leaf)
+        for leaf in a:
+            if leaf not in partners:
+                candidates = waiting.get(rule(leaf.path))
+                if candidates:
+                    partners[leaf] = candidates.popleft()
+    taken = set(partners.values())
+    pairs: list[_Pair] = [(leaf, partners.get(leaf)) for leaf in a]
+    return pairs + [(None, leaf) for leaf in b if leaf not in taken]
+
+
+def _without_repeats(pairs: list[_Pair], a: Outline, b: Outline) -> list[_Pair]:
+    """Drop each leaf without a partner that is a further path to an NNX Variable that has one.
+
+    NNX's own state lists a shared Variable once, and a module has it under every path.
+    """
+    if all(old and new for old, new in pairs):
+        return pairs
+    trees = Paths(a.root), Paths(b.root)
+
+    def slots(pair: _Pair) -> set[Hashable]:
+        """Return the place of each leaf in its Variable or module, with the side it is on."""
+        result: set[Hashable] = set()
+        for side, leaf in enumerate(pair):
+            if leaf is not None and trees[side].graph_of(leaf.path) is not None:
+                slot = trees[side].slot(leaf.path)
+                if slot is not None:
+                    result.add((side, slot))
+        return result
+
+    compared = {slot for pair in pairs if all(pair) for slot in slots(pair)}
+    return [pair for pair in pairs if all(pair) or compared.isdisjoint(slots(pair))]
+
+
+# --- How far apart two arrays are ---
+
+
+class _ArrayDifference(NamedTuple):
+    """How far apart two arrays of one shape are. `Change` explains the fields."""
+
+    count: int  # type: ignore[assignment]
+    max_abs: float | None
+    relative: float | None
+    nans: int = 0
+    infs: int = 0
 
 
 def _comparable(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
+    """Tell whether two leaves are arrays that can be compared element by element."""
     if a is None or b is None or a.shape != b.shape:
         return False
     return _same_type(a, b, loose) or (holds_numbers(a) and holds_numbers(b))
@@ -361,46 +272,227 @@ def _comparable(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
 
 def _array_differences(
     a: Source, b: Source, arrays: list[tuple[int, int]]
-) -> dict[tuple[int, int], ArrayDifference]:
-    lefts, rights = values_of(a, [x for x, _ in arrays]), values_of(b, [y for _, y in arrays])
-    specs, found = a.outline.arrays, {}
-    with progress("Comparing", sum(specs[x].nbytes for x, _ in arrays)) as advance:
-        for (x, y), left, right in zip(arrays, lefts, rights, strict=True):
-            numeric = holds_numbers(specs[x]) and holds_numbers(b.outline.arrays[y])
-            found[x, y] = array_difference(side_by_side(left, right), numeric=numeric)
-            advance(specs[x].nbytes)
-    return found
+) -> dict[tuple[int, int], _ArrayDifference]:
+    """Read and compare some pairs of arrays, each given by its numbers in `a` and in `b`."""
+    a_values = values_of(a, [in_a for in_a, _ in arrays])
+    b_values = values_of(b, [in_b for _, in_b in arrays])
+    specs = a.outline.arrays
+    differences = {}
+    with progress("Comparing", sum(specs[in_a].nbytes for in_a, _ in arrays)) as advance:
+        for (in_a, in_b), a_chunks, b_chunks in zip(arrays, a_values, b_values, strict=True):
+            numeric = holds_numbers(specs[in_a]) and holds_numbers(b.outline.arrays[in_b])
+            chunks = _side_by_side(a_chunks, b_chunks)
+            differences[in_a, in_b] = _array_difference(chunks, numeric=numeric)
+            advance(specs[in_a].nbytes)
+    return differences
 
 
-def _of_arrays(x: Leaf, y: Leaf, found: ArrayDifference | None, loose: bool) -> Change | None:
-    path, same_type = format_path(x.path), _same_type(x.spec, y.spec, loose)
-    if found is None or x.spec is None:
-        return Change(path, "retyped" if x.shape == y.shape else "reshaped", x.text, y.text)
-    if same_type and not found.count:
+def _side_by_side(a: Chunks, b: Chunks) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pair the same elements of two arrays of one size, however each was cut."""
+    right = np.empty(0)
+    for left in a:
+        while left.size:
+            if not right.size:
+                right = next(b, left[:0])
+            length = min(left.size, right.size)
+            if not length:
+                return
+            yield left[:length], right[:length]
+            left = left[length:]
+            right = right[length:]
+
+
+def _array_difference(
+    chunks: Iterable[tuple[np.ndarray, np.ndarray]], *, numeric: bool
+) -> _ArrayDifference:
+    """Count the elements that differ, and if they are numbers, measure by how much."""
+    differing = 0
+    nans = 0
+    infs = 0
+    largest_gap = 0.0
+    norm_of_gaps = 0.0
+    norm_of_a = 0.0
+    for a, b in chunks:
+        unequal = _unequal(a, b)
+        differing_here = int(np.count_nonzero(unequal))
+        differing += differing_here
+        if not numeric:
+            continue
+        norm_of_a = math.hypot(norm_of_a, _norm_of_finite(real(a)))
+        if not differing_here:
+            continue
+        if differing_here < a.size:
+            a = a[unequal]
+            b = b[unequal]
+        gaps = _gaps(a, b)
+        if not np.isfinite(gaps).all():
+            a = widened(a)
+            b = widened(b)
+            is_nan = np.isnan(a) | np.isnan(b)
+            is_finite = np.isfinite(a) & np.isfinite(b)
+            nans += int(np.count_nonzero(is_nan))
+            infs += int(np.count_nonzero(~is_nan & ~is_finite))
+            gaps = gaps[is_finite]
+        largest_gap = max(largest_gap, float(gaps.max(initial=0)))
+        norm_of_gaps = math.hypot(norm_of_gaps, norm(gaps))
+    only_non_finite_differ = differing > 0 and differing == nans + infs
+    if not numeric or only_non_finite_differ:
+        return _ArrayDifference(differing, None, None, nans, infs)
+    relative = norm_of_gaps / norm_of_a if norm_of_a else None
+    return _ArrayDifference(differing, largest_gap, relative, nans, infs)
+
+
+def _norm_of_finite(values: np.ndarray) -> float:
+    # Most arrays are all finite, and are spared the pass that picks the finite values.
+    result = norm(values)
+    return result if math.isfinite(result) else norm(values[np.isfinite(values)])
+
+
+def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Compare by bits, or by value where the dtypes differ or have bits that mean nothing."""
+    dtype = a.dtype
+    if dtype != b.dtype:
+        if dtype.kind in "iu" and b.dtype.kind in "iu":
+            return a != b
+        a = widened(a)
+        b = widened(b)
+        return (a != b) & ~(np.isnan(a) & np.isnan(b))
+    if dtype.names:  # A record may have padding between its fields.
+        fields = [_unequal(a[name].reshape(-1), b[name].reshape(-1)) for name in dtype.names]
+        return np.any([field.reshape(a.size, -1).any(axis=1) for field in fields], axis=0)
+    if dtype.type is np.clongdouble:
+        return _unequal(a.real, b.real) | _unequal(a.imag, b.imag)
+    if dtype.type is np.longdouble:  # It may fill only 10 of its 16 bytes.
+        return ((a != b) & ~(np.isnan(a) & np.isnan(b))) | (np.signbit(a) != np.signbit(b))
+    # A boolean, or an integer such as int4, uses only some bits of its byte.
+    if dtype.kind == "b" or (dtype.kind == "V" and "int" in dtype.name):
+        return a != b
+    # The bits are compared as the widest unsigned integers that divide an element.
+    width = math.gcd(dtype.itemsize, 8)
+    unequal = np.ascontiguousarray(a).view(f"u{width}") != np.ascontiguousarray(b).view(f"u{width}")
+    return unequal if width == dtype.itemsize else unequal.reshape(a.size, -1).any(axis=1)
+
+
+def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return the absolute differences of two arrays, as float64."""
+    if a.dtype == b.dtype and a.dtype.kind in "iu":
+        # Large integers that are close round to the same float64, so they are subtracted first.
+        return real(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
+    with np.errstate(all="ignore"):
+        return np.abs(widened(b) - widened(a))
+
+
+# --- The change at one leaf ---
+
+
+def _of_arrays(
+    old: Leaf, new: Leaf, difference: _ArrayDifference | None, loose: bool
+) -> Change | None:
+    """Return how an array has changed, if it has. `difference` is None if it is not comparable."""
+    path = format_path(old.path)
+    if difference is None or old.spec is None:
+        return Change(path, "retyped" if old.shape == new.shape else "reshaped", old.text, new.text)
+    same_type = _same_type(old.spec, new.spec, loose)
+    if same_type and not difference.count:
         return None
-    kind: ChangeKind = "changed" if same_type else "retyped"
-    return Change(path, kind, x.text, y.text, found.count, math.prod(x.spec.shape), *found[1:])
+    return Change(
+        path=path,
+        kind="changed" if same_type else "retyped",
+        before=old.text,
+        after=new.text,
+        count=difference.count,
+        size=math.prod(old.spec.shape),
+        max_abs=difference.max_abs,
+        relative=difference.relative,
+        nans=difference.nans,
+        infs=difference.infs,
+    )
+
+
+def _of_values(old: Leaf, new: Leaf, before: Any, after: Any, loose: bool) -> Change | None:
+    """Compare two leaves of which at least one is a Python value. `_scalar` gives their values."""
+    neither_is_array = old.spec is None and new.spec is None
+    same_type = type(before) is type(after) and (loose or neither_is_array)
+    # Stored bytes and reprs are compared in place of values, so that a NaN equals itself.
+    if old.value and new.value:
+        same_bytes = pack(old.value.data) == pack(new.value.data)
+        equal = same_bytes or may_be_one_partial(old.value, new.value)
+    else:
+        equal = same_type and repr(before) == repr(after)
+    if equal:
+        return None
+    kind: ChangeKind
+    if old.shape != new.shape:
+        kind = "reshaped"
+    elif same_type:
+        kind = "changed"
+    else:
+        kind = "retyped"
+    return Change(format_path(old.path), kind, old.text, new.text)
 
 
 def _scalar(source: Source, leaf: Leaf) -> Any:
     """Return a Python value, or that of a 0-d array. Any other array gives None."""
     if leaf.value is not None:
         return decode_value(leaf.value.data)
-    return None if leaf.spec is None or leaf.spec.shape else _item(source, leaf.array)
-
-
-def _item(source: Source, array: int) -> Any:
-    return np.asarray(source.read([(array, None)])[0]).item()
-
-
-def _of_values(x: Leaf, y: Leaf, before: Any, after: Any, loose: bool) -> Change | None:
-    """Compare two leaves of which at least one is a Python value."""
-    same_type = type(before) is type(after) and (loose or x.spec is y.spec)
-    if x.value and y.value:
-        equal = pack(x.value.data) == pack(y.value.data) or may_be_one_partial(x.value, y.value)
-    else:
-        equal = same_type and repr(before) == repr(after)
-    if equal:
+    if leaf.spec is None or leaf.spec.shape:
         return None
-    kind: ChangeKind = "reshaped" if x.shape != y.shape else "changed" if same_type else "retyped"
-    return Change(format_path(x.path), kind, x.text, y.text)
+    return np.asarray(source.read([(leaf.array, None)])[0]).item()
+
+
+def _same_type(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
+    if a is None or b is None or native(a.dtype) != native(b.dtype):
+        return False
+    # A format that is not ours stores a PRNG key as its plain data.
+    return a.prng == b.prng or (loose and None in (a.prng, b.prng))
+
+
+def _of_omissions(
+    a: Sequence[Omission], b: Sequence[Omission]
+) -> tuple[list[Change], list[Omission]]:
+    """Return how two sides differ outside their trees, and what that leaves uncompared."""
+    changes = []
+    uncompared = []
+    in_a = {omission.name: omission for omission in a}
+    in_b = {omission.name: omission for omission in b}
+    for name, omission in (in_b | in_a).items():
+        old = in_a.get(name)
+        new = in_b.get(name)
+        before = old.reason if old else None
+        after = new.reason if new else None
+        if old and new and old.fingerprint and new.fingerprint:
+            if old.fingerprint() != new.fingerprint():
+                changes.append(Change(name, "changed", before, after))
+        elif any(side and side.kind == "weights" for side in (old, new)):
+            changes.append(Change(name, "unread", before, after))
+        else:
+            uncompared.append(omission)
+    return changes, uncompared
+
+
+# --- A diff in words ---
+
+
+def headline(report: Diff) -> str:
+    """Return a diff in one line."""
+    total = count(len(report.changes) + report.unchanged, "leaf", "leaves")
+    if not report:
+        return f"Equal: {total}"
+    kinds = Counter(change.kind for change in report.changes)
+    return f"Of {total}, " + ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
+
+
+def what_changed(change: Change) -> str:
+    """Return a change's kind, with what the leaf was and is."""
+    if change.before == change.after:
+        return change.kind
+    return f"{change.kind} {' -> '.join(filter(None, [change.before, change.after]))}"
+
+
+def _how_much(change: Change) -> str:
+    if not change.count:
+        return ""
+    amounts = {"max": change.max_abs, "relative": change.relative}
+    known = [f"{name} {value:.3g}" for name, value in amounts.items() if value is not None]
+    others = not_finite(change.nans, change.infs)
+    return ", ".join([f"{change.count:,} of {change.size:,}", *known, *others])

@@ -1,4 +1,8 @@
-"""Write a source in another library's format: to one file, or to a folder."""
+"""Write a source in another library's format: to one file, or to a folder.
+
+The format writes the bytes. This module chooses the file that an export becomes, and refuses to
+replace or hide what must be kept.
+"""
 
 import contextlib
 import dataclasses
@@ -48,18 +52,6 @@ def export(source: Source, format: Format, destination: Destination) -> None:
             _write_file(whole, format, destination)
 
 
-def _write_file(source: Source, format: Format, destination: Destination) -> None:
-    assert format.write is not None
-    file = file_to_write(format, destination.store)
-    destination = dataclasses.replace(destination, store=file, nbytes=source.outline.nbytes)
-    check_replacing(format, destination)
-    # Writing may take long enough for a download to arrive under the same name.
-    check_again = functools.partial(check_replacing, format, destination)
-    destination = dataclasses.replace(destination, before_commit=check_again)
-    writing_anew(functools.partial(format.write, source, destination))
-    _clear_abandoned_drafts(file)
-
-
 def check_same_on_all(source: Source, format: str) -> None:
     """Refuse values that differ by process, since only those of process 0 would be written."""
     meeting = context.meeting()
@@ -75,8 +67,24 @@ def check_same_on_all(source: Source, format: str) -> None:
 
 def _refuse_per_process(source: Source, format: str) -> None:
     """Refuse each `PerProcess`, since only the value of process 0 would be written."""
-    nodes = ((path, node) for path, node in walk(source.outline.root) if isinstance(node, Node))
-    refuse(format, [(path, "is a PerProcess") for path, n in nodes if n.kind == "per_process"])
+    problems = [
+        (path, "is a PerProcess")
+        for path, node in walk(source.outline.root)
+        if isinstance(node, Node) and node.kind == "per_process"
+    ]
+    refuse(format, problems)
+
+
+def _write_file(source: Source, format: Format, destination: Destination) -> None:
+    assert format.write is not None
+    file = _file_to_write(format, destination.store)
+    destination = dataclasses.replace(destination, store=file, nbytes=source.outline.nbytes)
+    _check_replacing(format, destination)
+    # Writing may take long enough for a download to arrive under the same name.
+    check_again = functools.partial(_check_replacing, format, destination)
+    destination = dataclasses.replace(destination, before_commit=check_again)
+    writing_anew(functools.partial(format.write, source, destination))
+    _clear_abandoned_drafts(file)
 
 
 def _clear_abandoned_drafts(written: Store) -> None:
@@ -89,8 +97,10 @@ def _clear_abandoned_drafts(written: Store) -> None:
     if folder.path is None:
         return
     with contextlib.suppress(OSError, KeyError):  # The export has succeeded.
-        drafts = [n for n in folder.names() if n.startswith(".") and names.is_scratch(n[1:])]
+        hidden = [name for name in folder.names() if name.startswith(".")]
+        drafts = [name for name in hidden if names.is_scratch(name.removeprefix("."))]
         entries = folder.entries([own_name, *drafts])
+        # The file system's clock may differ from ours, and a draft must be old by both.
         now = min(time.time(), entries.pop(own_name).modified)
         for name, entry in entries.items():
             if now - entry.modified <= ABANDONED_AFTER:
@@ -101,10 +111,14 @@ def _clear_abandoned_drafts(written: Store) -> None:
                 folder.delete([name])
 
 
-def file_to_write(format: Format, store: Store) -> Store:
+# --- Which file an export becomes ---
+
+
+def _file_to_write(format: Format, store: Store) -> Store:
     """Return the file that a path stands for. In a folder, it is the one that `restore` takes."""
     kind = store.kind()
-    has_suffix = os.path.splitext(store.location)[1].lower() == format.suffix != ""
+    suffix = os.path.splitext(store.location)[1].lower()
+    has_suffix = suffix != "" and suffix == format.suffix
     if kind != "folder" and (has_suffix or not store.typed_as_folder):
         return store
     if kind == "file":
@@ -155,10 +169,15 @@ def _is_checkpoint(folder: Folder) -> bool:
     return False
 
 
-def check_replacing(format: Format, destination: Destination) -> None:
+# --- What an export may replace ---
+
+
+def _check_replacing(format: Format, destination: Destination) -> None:
     """Refuse to write a file where something stands that `overwrite` does not give up."""
-    file = destination.store
-    for store in (file, index_of(file)) if format.may_split else (file,):
+    stores = [destination.store]
+    if format.may_split:  # The export also takes the place of an earlier one in several files.
+        stores.append(index_of(destination.store))
+    for store in stores:
         kind = store.kind()
         if kind == "file":
             _check_file(store, format, destination.overwrite)
@@ -171,6 +190,7 @@ def check_replacing(format: Format, destination: Destination) -> None:
 
 
 def _check_file(store: Store, format: Format, overwrite: bool | None) -> None:
+    """Refuse to replace a file, unless it is of this format and `overwrite` allows it."""
     author: Author | None
     with open_file(store) as file:
         if not file.size:  # `tempfile` leaves such a file for others to fill.

@@ -1,5 +1,6 @@
-"""`inspect`."""
+"""`inspect`: describe what a checkpoint holds, and measure its arrays if asked."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,23 +55,26 @@ class Inspection:
 
     def _repr_html_(self) -> str:
         title, rows = self._table()
-        rest = titled_html("Left out", ("name", "reason"), self.left_out) * bool(self.left_out)
-        return titled_html(title, ("leaf", "holds", "statistics", "sharding", "name"), rows) + rest
+        html = titled_html(title, ("leaf", "holds", "statistics", "sharding", "name"), rows)
+        if self.left_out:
+            html += titled_html("Left out", ("name", "reason"), self.left_out)
+        return html
 
     def _table(self) -> tuple[str, Sequence[Sequence[str]]]:
-        found = leaves_of(self._outline, self.metadata, sort=self._is_unordered)
-        title = f"{self.format} checkpoint: {totals_text(found)}"
+        """Return the title, and a row for each leaf."""
+        all_leaves = leaves_of(self._outline, self.metadata, sort=self._is_unordered)
+        title = f"{self.format} checkpoint: {totals_text(all_leaves)}"
         if self._scheme is not None:
             title += f", quantised ({self._scheme})"
         rows = [
             (label(leaf.path), leaf.text, self._figures(leaf), leaf.note, leaf.name or "")
-            for leaf in found
+            for leaf in all_leaves
         ]
         return title, rows
 
     def _figures(self, leaf: Leaf) -> str:
-        found = self._stats.get(format_path(leaf.path)) if self._stats else None
-        return "" if found is None else in_words(found)
+        statistics = self._stats.get(format_path(leaf.path)) if self._stats else None
+        return "" if statistics is None else in_words(statistics)
 
 
 @explains_slips
@@ -88,31 +92,35 @@ def inspect(path: Readable, stats: bool = False) -> Inspection:
         >>> jaxckpt.inspect("ckpt", stats=True).stats["params/w"].mean
         1.0
     """
+    return reading(to_read(path), functools.partial(_inspection, stats=stats))
 
-    def describe(source: Source) -> Inspection:
-        by_path = None
-        if stats:
-            source = source.with_ties_checked()
-            every, measured = measure_leaves(source, None)
-            by_path = {format_path(x.path): measured[x.array] for x in every if x.array in measured}
-        outline = source.outline
-        arrays = [spec.abstract() for spec in outline.arrays]
-        found = [
-            decode_value(leaf.data) if isinstance(leaf, Value) else arrays[leaf]
-            for _, leaf in leaves(outline.root)
-        ]
-        tree = rebuild(outline.root, found)
-        quantised = source.quantisation()
-        return Inspection(
-            tree=tree,
-            metadata=source.facts.metadata,
-            format=source.facts.format,
-            nbytes=outline.nbytes,
-            _outline=outline,
-            left_out=public(source.omissions()),
-            _is_unordered=source.facts.is_unordered,
-            _stats=by_path,
-            _scheme=quantised.scheme if quantised else None,
-        )
 
-    return reading(to_read(path), describe)
+def _inspection(source: Source, *, stats: bool) -> Inspection:
+    stats_by_path = None
+    if stats:
+        source = source.with_ties_checked()
+        all_leaves, stats_by_array = measure_leaves(source, None)
+        stats_by_path = {
+            format_path(leaf.path): stats_by_array[leaf.array]
+            for leaf in all_leaves
+            if leaf.array in stats_by_array
+        }
+    outline = source.outline
+    arrays = [spec.abstract() for spec in outline.arrays]
+    values = [
+        decode_value(leaf.data) if isinstance(leaf, Value) else arrays[leaf]
+        for _, leaf in leaves(outline.root)
+    ]
+    tree = rebuild(outline.root, values)
+    quantised = source.quantisation()
+    return Inspection(
+        tree=tree,
+        metadata=source.facts.metadata,
+        format=source.facts.format,
+        nbytes=outline.nbytes,
+        left_out=public(source.omissions()),
+        _outline=outline,
+        _is_unordered=source.facts.is_unordered,
+        _stats=stats_by_path,
+        _scheme=quantised.scheme if quantised else None,
+    )

@@ -48,13 +48,17 @@ class Leaf:
     @property
     def sharding(self) -> str:
         """A partition spec such as `P(None,model)`, a device such as `gpu:0`, or nothing."""
-        layout = self.spec and self.spec.layout
-        if not layout:
+        layout = None if self.spec is None else self.spec.layout
+        if layout is None:
             return ""
         if layout.mesh is None:
             return f"{layout.platform}:{layout.device}"
-        axes = (f"({','.join(a)})" if isinstance(a, tuple) else str(a) for a in layout.spec)
-        return f"P({','.join(axes)})" if any(layout.spec) else "replicated"
+        if not any(layout.spec):
+            return "replicated"
+        axes = [
+            f"({','.join(axis)})" if isinstance(axis, tuple) else str(axis) for axis in layout.spec
+        ]
+        return f"P({','.join(axes)})"
 
     @property
     def note(self) -> str:
@@ -64,17 +68,21 @@ class Leaf:
 
 def leaves_of(outline: Outline, metadata: Any = None, *, sort: bool = False) -> list[Leaf]:
     """Return every leaf, in the tree's order. `sort` puts `arr_2` before `arr_10` instead."""
-    names, found = _original_names(metadata), []
-    first: dict[int, KeyPath] = {}
-    every = leaves(outline.root)
-    for path, leaf in sorted(every, key=lambda item: natural_order(item[0])) if sort else every:
-        if isinstance(leaf, Value):
-            found.append(Leaf(path, value=leaf))
+    names = _original_names(metadata)
+    children = leaves(outline.root)
+    if sort:
+        children = sorted(children, key=lambda item: natural_order(item[0]))
+    first_paths: dict[int, KeyPath] = {}
+    rows = []
+    for path, child in children:
+        if isinstance(child, Value):
+            rows.append(Leaf(path, value=child))
         else:
             name = _name_of(path, names) if names else None
-            found.append(Leaf(path, leaf, outline.arrays[leaf], None, name, first.get(leaf)))
-            first.setdefault(leaf, path)
-    return found
+            spec = outline.arrays[child]
+            rows.append(Leaf(path, child, spec, name=name, tied_to=first_paths.get(child)))
+            first_paths.setdefault(child, path)
+    return rows
 
 
 def natural_order(path: Iterable[object]) -> list[str]:
@@ -84,16 +92,17 @@ def natural_order(path: Iterable[object]) -> list[str]:
 
 def selected(source: Source, select: Sequence[str] | None) -> list[Leaf]:
     """Return the leaves that some patterns name, as `restore` reads them, or else all."""
-    every = leaves_of(source.outline, source.facts.metadata, sort=source.facts.is_unordered)
+    rows = leaves_of(source.outline, source.facts.metadata, sort=source.facts.is_unordered)
     if not select:
-        return every
+        return rows
 
     selection = Selection(list(select), source.facts.separator)
     root = source.outline.root
+    # The result is not needed. This raises what `restore` would for a pattern that names nothing.
     with_either_naming(
-        root, source.facts.separator, TreeChanges(), lambda one, _: pruned(one, selection)
+        root, source.facts.separator, TreeChanges(), lambda tree, _: pruned(tree, selection)
     )
-    return [leaf for leaf in every if leaf.path in selection]
+    return [leaf for leaf in rows if leaf.path in selection]
 
 
 def is_legacy(metadata: Any) -> bool:
@@ -107,6 +116,7 @@ def _original_names(metadata: Any) -> Mapping[Any, Any]:
 
 
 def _name_of(path: KeyPath, names: Mapping[Any, Any]) -> str | None:
+    """Return a leaf's legacy name. `keep_state` has put one more key before each path."""
     name = names.get(format_path(path))
     if name is None and path[:1] in (("params",), ("state",)):
         name = names.get(format_path(path[1:]))
@@ -115,8 +125,9 @@ def _name_of(path: KeyPath, names: Mapping[Any, Any]) -> str | None:
 
 def totals(rows: Iterable[Leaf]) -> tuple[int, int, int]:
     """Return how many arrays, values and bytes some leaves hold. A tied array counts once."""
-    arrays = {leaf.array: (math.prod(leaf.shape), leaf.spec.nbytes) for leaf in rows if leaf.spec}
-    return len(arrays), sum(n for n, _ in arrays.values()), sum(n for _, n in arrays.values())
+    specs = {leaf.array: leaf.spec for leaf in rows if leaf.spec}.values()
+    values = sum(math.prod(spec.leaf_shape) for spec in specs)
+    return len(specs), values, sum(spec.nbytes for spec in specs)
 
 
 def totals_text(rows: Iterable[Leaf]) -> str:
@@ -127,7 +138,8 @@ def totals_text(rows: Iterable[Leaf]) -> str:
 
 def mesh_text(mesh: MeshLayout) -> str:
     """Return a mesh's axes, as in `data=2, model=4`."""
-    return ", ".join(f"{name}={n}" for name, n in zip(mesh.names, mesh.shape, strict=False))
+    axes = zip(mesh.names, mesh.shape, strict=False)
+    return ", ".join(f"{name}={length}" for name, length in axes)
 
 
 class _Brief(reprlib.Repr):
@@ -143,5 +155,7 @@ class _Brief(reprlib.Repr):
 def brief(value: Any) -> str:
     """Return a value's repr, cut short where it is long."""
     short = _Brief()
-    short.maxstring, short.maxother, short.maxlevel = 50, 50, 3
+    short.maxstring = 50
+    short.maxother = 50
+    short.maxlevel = 3
     return short.repr(value)

@@ -1,4 +1,8 @@
-"""Batched inference."""
+"""`predict`: batched inference.
+
+Data of any kind is cut into batches of NumPy arrays, with one "row" for each example. Each batch
+goes to the devices and through the compiled function while the next is prepared.
+"""
 
 import copy
 import functools
@@ -22,149 +26,8 @@ from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.runtime.context import progress
 from jaxckpt.tree.dtypes import cast, on_device
 
-
-def in_batches(
-    data: Any, batch_size: int, collate: Callable[[list[Any]], Any] | None = None
-) -> tuple[Iterator[Any], int | None]:
-    """Return the batches of `data`, and its number of examples where that is known."""
-    if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
-        data = dict(data)
-    if _holds_arrays(data):
-        total = count_rows(data, "the data")
-        starts = range(0, max(total, 1), batch_size)
-        batches = (take_rows(data, start, start + batch_size) for start in starts)
-        return batches if collate is None else _collated(map(_as_examples, batches), collate), total
-    chunks = _chunks(_examples(data), batch_size, collate is None)
-    length = len(data) if isinstance(data, Sized) else None
-    return _stacked(chunks) if collate is None else _collated(chunks, collate), length
-
-
-def count_rows(tree: Any, what: str) -> int:
-    """Return the length that all the arrays of `tree` share."""
-    shapes = {
-        jax.tree_util.keystr(path, simple=True, separator="/") or "the array": np.shape(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_column)
-    }
-    lengths = {shape[:1] for shape in shapes.values()}
-    if len(lengths) != 1 or lengths == {()}:
-        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
-        raise MismatchError(
-            f"Every array in {what} needs one row per example, but {found or 'there is none'}."
-        )
-    return lengths.pop()[0]
-
-
-def take_rows(tree: Any, start: int, stop: int) -> Any:
-    """Return a copy of some rows of each array. Only those are read from an array on disk."""
-    return jax.tree.map(lambda leaf: _copy(leaf[start:stop]), tree, is_leaf=_is_column)
-
-
-def _copy(values: Any) -> np.ndarray:
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        raise UnsupportedError(
-            "An array has masked values, which JAX cannot hold. Fill them first."
-        )
-    return np.asarray(values).copy()
-
-
-def zero_rows(tree: Any, size: int) -> Any:
-    """Return a batch like `tree`, with some rows of zeros."""
-    return jax.tree.map(lambda array: np.zeros((size, *array.shape[1:]), array.dtype), tree)
-
-
-def join_rows(batches: list[Any]) -> Any:
-    """Concatenate batches that have one structure."""
-
-    def join(*parts: Any) -> np.ndarray:
-        if len(shapes := list(dict.fromkeys(np.shape(part)[1:] for part in parts))) > 1:
-            raise MismatchError(
-                f"The rows of one batch have the shape {shapes[0]}, and those of another "
-                f"{shapes[1]}, so they cannot be joined. Pad every batch to one shape, or cut the "
-                "results to one in postprocess."
-            )
-        return np.concatenate(parts)
-
-    return jax.tree.map(join, *batches, is_leaf=_is_column)
-
-
-def _is_column(node: Any) -> bool:
-    """Whether a node is a list of numbers or strings, maybe nested, which counts as one array."""
-    if not isinstance(node, list) or not node:
-        return False
-    return isinstance(node[0], numbers.Number | str | np.generic) or _is_column(node[0])
-
-
-def _holds_arrays(data: Any) -> bool:
-    if isinstance(data, list):
-        return False
-    return hasattr(data, "shape") or not jax.tree_util.all_leaves([data])
-
-
-def _examples(data: Any) -> Iterator[Any]:
-    if not isinstance(data, str | bytes):
-        # Many datasets never raise IndexError, so their length has to end the loop.
-        if isinstance(data, Sized) and hasattr(data, "__getitem__"):
-            return (data[index] for index in range(len(data)))
-        if isinstance(data, Iterable):
-            return iter(data)
-    raise UnsupportedError(
-        f"Cannot take batches from a {type(data).__name__}. Pass an array, a dict or tuple of "
-        "arrays, or a list, dataset or iterator of examples."
-    )
-
-
-def _chunks(examples: Iterator[Any], batch_size: int, as_arrays: bool) -> Iterator[list[Any]]:
-    # Each example is copied as it arrives, because a generator may reuse its buffer.
-    copies: Iterator[Any]
-    if as_arrays:
-        copies = (jax.tree.map(_copy, example, is_leaf=_is_column) for example in examples)
-    else:
-        copies = map(copy.deepcopy, examples)
-    if not (chunk := list(itertools.islice(copies, batch_size))):
-        raise MismatchError("The dataset has no examples, so the output's shape is unknown.")
-    while chunk:
-        yield chunk
-        chunk = list(itertools.islice(copies, batch_size))
-
-
-def _as_examples(batch: Any) -> list[Any]:
-    rows = range(count_rows(batch, "the data"))
-    return [jax.tree.map(operator.itemgetter(row), batch) for row in rows]
-
-
-def _collated(chunks: Iterator[list[Any]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
-    for chunk in chunks:
-        examples, batch = len(chunk), collate(chunk)
-        if (rows := count_rows(batch, "the result of collate")) != examples:
-            raise MismatchError(
-                f"collate made {rows} rows of {examples} examples. Put the batch axis first."
-            )
-        yield take_rows(batch, 0, rows)
-
-
-def _stacked(chunks: Iterator[list[Any]]) -> Iterator[Any]:
-    start = 0
-    for chunk in chunks:
-        try:
-            batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chunk)
-        except ValueError as error:
-            raise MismatchError(
-                f"Examples {start} to {start + len(chunk) - 1} differ in shape or structure "
-                f"({error}). Pad them to one shape, as collate= can. A list counts as a list of "
-                "examples: to pass several arrays, use a tuple or a dict."
-            ) from None
-        yield batch
-        start += len(chunk)
-
-
-# One batch computes while the next is prepared and the one before is fetched.
 _AHEAD = 2
-
-
-class _Result(NamedTuple):
-    inputs: Any
-    outputs: Any
-    rows: int
+"""One batch computes while the next is prepared and the one before is fetched."""
 
 
 @explains_slips
@@ -216,41 +79,235 @@ def predict(
     if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
         raise MismatchError(f"batch_size must be a positive integer, not {batch_size!r}.")
     sharding = _batch_sharding(to)
-    batches, total = in_batches(data, batch_size, collate)
+    batches, total = _in_batches(data, batch_size, collate)
     if preprocess is not None:
         batches = (_call(preprocess, batch) for batch in batches)
-    outputs, inputs = [], []
+    outputs = []
+    inputs = []
     with progress("Predicting", total, unit="items") as advance:
         for result in _run_ahead(_dispatch(fn, batches, sharding)):
-            output = take_rows(jax.device_get(result.outputs), 0, result.rows)
+            output = _take_rows(jax.device_get(result.outputs), 0, result.rows)
             if postprocess is not None:
                 output = _call(postprocess, output)
-                output = take_rows(output, 0, count_rows(output, "the result of postprocess"))
+                output = _take_rows(output, 0, _count_rows(output, "the result of postprocess"))
             outputs.append(output)
             if keep_inputs:
                 inputs.append(result.inputs)
             advance(result.rows)
-    return (join_rows(outputs), join_rows(inputs)) if keep_inputs else join_rows(outputs)
+    return (_join_rows(outputs), _join_rows(inputs)) if keep_inputs else _join_rows(outputs)
+
+
+# --- Cutting data into batches ---
+
+
+def _in_batches(
+    data: Any, batch_size: int, collate: Callable[[list[Any]], Any] | None = None
+) -> tuple[Iterator[Any], int | None]:
+    """Return the batches of `data`, and its number of examples where that is known."""
+    # JAX takes a mapping of a class that it does not know for a leaf, and would not look inside.
+    if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
+        data = dict(data)
+    if _holds_arrays(data):
+        total = _count_rows(data, "the data")
+        starts = range(0, max(total, 1), batch_size)  # Data with no rows makes one empty batch.
+        batches = (_take_rows(data, start, start + batch_size) for start in starts)
+        if collate is None:
+            return batches, total
+        return _collated(map(_as_examples, batches), collate), total
+    chunks = _chunks(_examples(data), batch_size, as_arrays=collate is None)
+    length = len(data) if isinstance(data, Sized) else None
+    if collate is None:
+        return _stacked(chunks), length
+    return _collated(chunks, collate), length
+
+
+def _holds_arrays(data: Any) -> bool:
+    """Tell whether data is an array or a pytree of arrays, and not a series of examples."""
+    if isinstance(data, list):
+        return False
+    return hasattr(data, "shape") or not jax.tree_util.all_leaves([data])
+
+
+def _examples(data: Any) -> Iterator[Any]:
+    if not isinstance(data, str | bytes):
+        # Many datasets never raise IndexError, so their length has to end the loop.
+        if isinstance(data, Sized) and hasattr(data, "__getitem__"):
+            return (data[index] for index in range(len(data)))
+        if isinstance(data, Iterable):
+            return iter(data)
+    raise UnsupportedError(
+        f"Cannot take batches from a {type(data).__name__}. Pass an array, a dict or tuple of "
+        "arrays, or a list, dataset or iterator of examples."
+    )
+
+
+def _chunks(examples: Iterator[Any], batch_size: int, as_arrays: bool) -> Iterator[list[Any]]:
+    """Yield the examples of each batch, as a list."""
+    # Each example is copied as it arrives, because a generator may reuse its buffer.
+    copies: Iterator[Any]
+    if as_arrays:
+        copies = (jax.tree.map(_copy, example, is_leaf=_is_column) for example in examples)
+    else:
+        copies = map(copy.deepcopy, examples)
+    chunk = list(itertools.islice(copies, batch_size))
+    if not chunk:
+        raise MismatchError("The dataset has no examples, so the output's shape is unknown.")
+    while chunk:
+        yield chunk
+        chunk = list(itertools.islice(copies, batch_size))
+
+
+def _as_examples(batch: Any) -> list[Any]:
+    rows = range(_count_rows(batch, "the data"))
+    return [jax.tree.map(operator.itemgetter(row), batch) for row in rows]
+
+
+def _collated(chunks: Iterator[list[Any]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
+    for chunk in chunks:
+        examples = len(chunk)  # This comes first, since `collate` may change the list.
+        batch = collate(chunk)
+        rows = _count_rows(batch, "the result of collate")
+        if rows != examples:
+            raise MismatchError(
+                f"collate made {rows} rows of {examples} examples. Put the batch axis first."
+            )
+        yield _take_rows(batch, 0, rows)
+
+
+def _stacked(chunks: Iterator[list[Any]]) -> Iterator[Any]:
+    start = 0
+    for chunk in chunks:
+        try:
+            batch = jax.tree.map(lambda *leaves: np.stack(leaves), *chunk)
+        except ValueError as error:
+            raise MismatchError(
+                f"Examples {start} to {start + len(chunk) - 1} differ in shape or structure "
+                f"({error}). Pad them to one shape, as collate= can. A list counts as a list of "
+                "examples: to pass several arrays, use a tuple or a dict."
+            ) from None
+        yield batch
+        start += len(chunk)
+
+
+# --- The rows of a pytree of arrays ---
+
+
+def _count_rows(tree: Any, what: str) -> int:
+    """Return the length that all the arrays of `tree` share. An error calls the tree `what`."""
+    shapes = {
+        jax.tree_util.keystr(path, simple=True, separator="/") or "the array": np.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_column)
+    }
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        listing = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise MismatchError(
+            f"Every array in {what} needs one row per example, but {listing or 'there is none'}."
+        )
+    return lengths.pop()[0]
+
+
+def _take_rows(tree: Any, start: int, stop: int) -> Any:
+    """Return a copy of some rows of each array. Only those are read from an array on disk."""
+    return jax.tree.map(lambda leaf: _copy(leaf[start:stop]), tree, is_leaf=_is_column)
+
+
+def _copy(values: Any) -> np.ndarray:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise UnsupportedError(
+            "An array has masked values, which JAX cannot hold. Fill them first."
+        )
+    return np.asarray(values).copy()
+
+
+def _zero_rows(tree: Any, size: int) -> Any:
+    """Return a batch like `tree`, with some rows of zeros."""
+    return jax.tree.map(lambda array: np.zeros((size, *array.shape[1:]), array.dtype), tree)
+
+
+def _join_rows(batches: list[Any]) -> Any:
+    """Concatenate batches that have one structure."""
+
+    def join(*parts: Any) -> np.ndarray:
+        shapes = list(dict.fromkeys(np.shape(part)[1:] for part in parts))
+        if len(shapes) > 1:
+            raise MismatchError(
+                f"The rows of one batch have the shape {shapes[0]}, and those of another "
+                f"{shapes[1]}, so they cannot be joined. Pad every batch to one shape, or cut the "
+                "results to one in postprocess."
+            )
+        return np.concatenate(parts)
+
+    return jax.tree.map(join, *batches, is_leaf=_is_column)
+
+
+def _is_column(node: Any) -> bool:
+    """Whether a node is a list of numbers or strings, maybe nested, which counts as one array."""
+    if not isinstance(node, list) or not node:
+        return False
+    return isinstance(node[0], numbers.Number | str | np.generic) or _is_column(node[0])
+
+
+# --- Running the function ---
+
+
+class _Result(NamedTuple):
+    """One batch, whose outputs may still be on their way."""
+
+    inputs: Any
+    outputs: Any
+    rows: int
 
 
 def _dispatch(
     fn: Callable[..., Any], batches: Iterator[Any], sharding: Sharding | None
 ) -> Iterator[_Result]:
     """Start each batch's transfer, computation and return, without waiting for any of them."""
-    compiled = _compile(lambda batch: _call(fn, batch), sharding)
+    compiled = _Compiled(functools.partial(_call, fn), sharding)
     for batch in batches:
-        rows = count_rows(batch, "a batch")
+        rows = _count_rows(batch, "a batch")
         # The device reads this copy while `preprocess` may already be refilling its buffer.
-        inputs = take_rows(batch, 0, rows)
+        inputs = _take_rows(batch, 0, rows)
         # Few functions take an empty batch, so zeros are used to find the shape of its output.
         size = rows or _parts(sharding)
-        values = _with_exact_integers(inputs if rows else zero_rows(inputs, size))
+        values = _with_exact_integers(inputs if rows else _zero_rows(inputs, size))
         outputs = compiled(jax.device_put(values, _dividing(sharding, size)))
-        if (returned := count_rows(outputs, "the output of fn")) != size:
+        returned = _count_rows(outputs, "the output of fn")
+        if returned != size:
             raise MismatchError(
                 f"fn returned {returned} rows for a batch of {size}. Put the batch axis first."
             )
         yield _Result(inputs, jax.copy_to_host_async(outputs), rows)
+
+
+def _run_ahead(results: Iterator[_Result]) -> Iterator[_Result]:
+    """Yield each result only once the next few batches have been started."""
+    pending: deque[_Result] = deque()
+    for result in results:
+        pending.append(result)
+        if len(pending) > _AHEAD:
+            yield pending.popleft()
+    yield from pending
+
+
+def _call(fn: Callable[..., Any], batch: Any) -> Any:
+    """Call one of the user's functions, and spread a tuple if it takes several arguments."""
+    return fn(*batch) if isinstance(batch, tuple) and _takes_several(fn) else fn(batch)
+
+
+def _takes_several(fn: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # Some builtins have no signature.
+        return False
+    required = 0
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return True
+        is_positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        if is_positional and parameter.default is parameter.empty:
+            required += 1
+    return required > 1
 
 
 def _with_exact_integers(batch: Any) -> Any:
@@ -265,25 +322,32 @@ def _with_exact_integers(batch: Any) -> Any:
     return jax.tree.map_with_path(narrow, batch)
 
 
-def _compile(fn: Callable[[Any], Any], sharding: Sharding | None) -> Callable[[Any], Any]:
+class _Compiled:
     """Like `jax.jit`, but the weights that `fn` closes over become arguments.
 
     As constants they would be copied into the program and folded, which takes seconds a layer.
     """
-    programs: dict[Any, Callable[[Any], Any]] = {}
-    copies: dict[Any, tuple[Any, jax.Array]] = {}
 
-    def on_devices(weight: Any) -> jax.Array:
-        # All programs share one copy. The original is kept too, so that its id is not reused.
-        key = _identity(weight)
-        if key not in copies:
-            copies[key] = weight, _beside_batches(weight, sharding)
-        return copies[key][1]
+    def __init__(self, fn: Callable[[Any], Any], sharding: Sharding | None) -> None:
+        self._fn = fn
+        self._sharding = sharding
+        self._programs: dict[Any, Callable[[Any], Any]] = {}
+        """By the structure of a batch and the types of its arrays."""
+        self._weights: dict[Any, tuple[Any, jax.Array]] = {}
+        """Each weight with its copy on the devices. Holding the first keeps its id from reuse."""
 
-    def build(batch: Any) -> Callable[[Any], Any]:
-        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(batch)
+    def __call__(self, batch: Any) -> Any:
+        leaves, structure = jax.tree.flatten(batch)
+        key = structure, *map(jax.typeof, leaves)
+        if key not in self._programs:
+            self._programs[key] = self._build(batch)
+        return self._programs[key](batch)
+
+    def _build(self, batch: Any) -> Callable[[Any], Any]:
+        sharding = self._sharding
+        traced, shapes = jax.make_jaxpr(self._fn, return_shape=True)(batch)
         weights = {
-            index: on_devices(constant)
+            index: self._on_devices(constant)
             for index, constant in enumerate(traced.consts)
             if isinstance(constant, jax.Array | np.ndarray) and constant.size > 1
         }
@@ -296,14 +360,12 @@ def _compile(fn: Callable[[Any], Any], sharding: Sharding | None) -> Callable[[A
 
         return functools.partial(jax.jit(predict_batch), weights)
 
-    def call(batch: Any) -> Any:
-        leaves, structure = jax.tree.flatten(batch)
-        key = structure, *map(jax.typeof, leaves)
-        if key not in programs:
-            programs[key] = build(batch)
-        return programs[key](batch)
-
-    return call
+    def _on_devices(self, weight: Any) -> jax.Array:
+        """Return the one copy of a weight that all programs share."""
+        key = _identity(weight)
+        if key not in self._weights:
+            self._weights[key] = weight, _beside_batches(weight, self._sharding)
+        return self._weights[key][1]
 
 
 def _identity(weight: Any) -> Any:
@@ -317,33 +379,14 @@ def _identity(weight: Any) -> Any:
 def _beside_batches(weight: Any, sharding: Sharding | None) -> jax.Array:
     """Copy a weight to each device that gets batches, unless it is already spread over those."""
     if isinstance(sharding, NamedSharding):
-        own = getattr(weight, "sharding", None)
-        if isinstance(own, NamedSharding) and own.mesh == sharding.mesh:
+        current = getattr(weight, "sharding", None)
+        if isinstance(current, NamedSharding) and current.mesh == sharding.mesh:
             return weight
         sharding = NamedSharding(sharding.mesh, PartitionSpec())
     return jax.device_put(weight, sharding)
 
 
-def _run_ahead(results: Iterator[_Result]) -> Iterator[_Result]:
-    pending: deque[_Result] = deque()
-    for result in results:
-        pending.append(result)
-        if len(pending) > _AHEAD:
-            yield pending.popleft()
-    yield from pending
-
-
-def _call(fn: Callable[..., Any], batch: Any) -> Any:
-    return fn(*batch) if isinstance(batch, tuple) and _takes_several(fn) else fn(batch)
-
-
-def _takes_several(fn: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except ValueError:  # Some builtins have no signature.
-        return False
-    positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL and p.default is p.empty]
-    return len(positional) > 1 or any(p.kind is p.VAR_POSITIONAL for p in positional)
+# --- Spreading a batch over devices ---
 
 
 def _batch_sharding(to: Any) -> Sharding | None:
@@ -369,6 +412,7 @@ def _batch_axes(sharding: Sharding | None) -> dict[str, int]:
 
 
 def _parts(sharding: Sharding | None) -> int:
+    """Return into how many parts a sharding cuts the batch axis."""
     return math.prod(_batch_axes(sharding).values())
 
 

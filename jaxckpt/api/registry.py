@@ -1,4 +1,8 @@
-"""Every format, and the only code that chooses among them by name."""
+"""Every format, and the only code that chooses among them by name.
+
+It also knows the suffixes of formats that jaxckpt does not write, each with the way to get such a
+file.
+"""
 
 import importlib
 import os
@@ -15,10 +19,8 @@ from jaxckpt.text import argument
 
 FormatName = Literal["jaxckpt", "orbax", "safetensors", "flax", "npz"]
 """The formats that can be written."""
-
 OWN = Format(name="jaxckpt")
 """Our own format. It is opened before any other is tried, and is written in parts, by a plan."""
-
 ROWS = [
     "jaxckpt.formats.t5x",  # Its folders look like Orbax's old ones.
     "jaxckpt.formats.orbax.format",
@@ -37,40 +39,7 @@ ROWS = [
     "jaxckpt.legacy.format",  # It takes every file, and so comes last.
 ]
 """The module of each `FORMAT`, in the order in which they are tried and preferred."""
-
-
-def formats() -> Iterator[Format]:
-    """Yield each format. Its module is imported only when its turn comes."""
-    yield OWN
-    for row in ROWS:
-        yield importlib.import_module(row).FORMAT
-
-
-def format_to_write(name: str | None, destination: Destination) -> Format:
-    """Return the format of that name, or else that of the destination's suffix, or else our own."""
-    destination.store.check_writable()
-    writable = (one for one in formats() if one is OWN or one.write is not None)
-    if name is None:
-        suffix = os.path.splitext(destination.store.location)[1].lower()
-        format = next((one for one in writable if one.suffix == suffix), OWN)
-        if format is OWN:
-            refuse_foreign_suffix(destination.store, OWN.name)
-    else:
-        passed = []
-        for format in writable:
-            if format.name == name:
-                break
-            passed.append(format.name)
-        else:
-            raise UnsupportedError(f"There is no format {name!r}. Choose from {', '.join(passed)}.")
-    if format is not OWN and (destination.base or destination.compress):
-        raise UnsupportedError(
-            f"base and compress belong to jaxckpt's own format, not to {format.name}."
-        )
-    return format
-
-
-_KINDS = {
+_FOREIGN_SUFFIXES = {
     (".pkl", ".pickle", ".joblib", ".dill"): (
         "a pickle",
         "To make an old model's pickle load on a CPU, use jaxckpt.legacy.rewrite, or the command "
@@ -111,16 +80,56 @@ _KINDS = {
         "converter of that format, with the model's code.",
     ),
 }
+"""By its suffixes, each kind of file that we do not write, and how the user can get one."""
 
 
-def refuse_foreign_suffix(store: Store, own_format: str) -> None:
-    """Refuse to make a folder in our own format under a name that promises another."""
+def formats() -> Iterator[Format]:
+    """Yield each format. Its module is imported only when its turn comes."""
+    yield OWN
+    for row in ROWS:
+        yield importlib.import_module(row).FORMAT
+
+
+def format_to_write(name: str | None, destination: Destination) -> Format:
+    """Return the format of that name, or else that of the destination's suffix, or else our own."""
+    destination.store.check_writable()
+    format = _by_suffix(destination.store) if name is None else _by_name(name)
+    if format is not OWN and (destination.base or destination.compress):
+        raise UnsupportedError(
+            f"base and compress belong to jaxckpt's own format, not to {format.name}."
+        )
+    return format
+
+
+def _writable_formats() -> Iterator[Format]:
+    return (format for format in formats() if format is OWN or format.write is not None)
+
+
+def _by_name(name: str) -> Format:
+    other_names = []
+    for format in _writable_formats():
+        if format.name == name:
+            return format
+        other_names.append(format.name)
+    raise UnsupportedError(f"There is no format {name!r}. Choose from {', '.join(other_names)}.")
+
+
+def _by_suffix(store: Store) -> Format:
     suffix = os.path.splitext(store.location)[1].lower()
-    for suffixes, (kind, cure) in _KINDS.items():
+    format = next((format for format in _writable_formats() if format.suffix == suffix), OWN)
+    if format is OWN:
+        _refuse_foreign_suffix(store, suffix)
+    return format
+
+
+def _refuse_foreign_suffix(store: Store, suffix: str) -> None:
+    """Refuse to make a folder in our own format under a name that promises another."""
+    for suffixes, (kind, cure) in _FOREIGN_SUFFIXES.items():
+        # A checkpoint that is already there under such a name may still be replaced.
         if suffix in suffixes and manifest.NAME not in Folder(store).entries:
             raise UnsupportedError(
                 f"{store} is named as {kind}, which jaxckpt does not write. {cure} For a folder in "
                 "jaxckpt's own format, give the name no suffix, or pass "
-                f"{argument('format', own_format)}.",
-                arguments={"format": own_format},
+                f"{argument('format', OWN.name)}.",
+                arguments={"format": OWN.name},
             )

@@ -1,4 +1,8 @@
-"""`save` and `save_async`."""
+"""`save` and `save_async`, and the one way through a save in any format.
+
+That way is prepare, snapshot, write and commit, and a `PreparedSave` takes it. Only a save that
+ends in the background needs the snapshot. `convert` and the handler for Orbax use the same class.
+"""
 
 import time
 from concurrent.futures import Future
@@ -75,46 +79,6 @@ def save(
     _save(state, metadata, chosen, destination, collective, _changes(mapping, dtype))
 
 
-def _save(
-    state: Any,
-    metadata: Any,
-    format: Format,
-    destination: Destination,
-    collective: bool,
-    changes: TreeChanges | None,
-) -> None:
-    QUEUE.wait_for(destination.store.location)
-    if destination.base is not None:
-        QUEUE.wait_for(destination.base.location)
-    with context.Call(meet("save", collective)):
-        live = state_to_save(state, metadata, collective)
-        if changes is not None and changes.mapping is not None and context.meeting().count > 1:
-            _save_on_first_process(live, format, destination, changes)
-        else:
-            PreparedSave(live, format, destination, changes).finish()
-
-
-def _save_on_first_process(
-    live: LiveSource, format: Format, destination: Destination, changes: TreeChanges
-) -> None:
-    """Let process 0 build and write every mapped array, since those cut across the hosts."""
-    from jaxckpt.api.export import check_same_on_all
-    from jaxckpt.sources.gathered import on_first_process
-
-    check_same_on_all(live, f"mapped {format.name}")
-    with on_first_process(live) as whole:
-        if whole is not None:
-            PreparedSave(whole, format, destination, changes).finish()
-
-
-def _changes(mapping: WeightMapping | None, dtype: Any) -> TreeChanges | None:
-    if mapping is None and dtype is None:
-        return None
-    if isinstance(dtype, str) and dtype == "like":
-        raise MismatchError('dtype="like" is for restore. Name a dtype, such as "bfloat16".')
-    return TreeChanges(dtype=dtype, mapping=mapping, backwards=True)
-
-
 @explains_slips
 def save_async(
     state: Any,
@@ -166,6 +130,47 @@ def _arguments(
     overwrite = None if overwrite is None else bool(overwrite)
     destination = Destination(open_store(path), overwrite, earlier, compress)
     return format_to_write(format, destination), destination
+
+
+def _changes(mapping: WeightMapping | None, dtype: Any) -> TreeChanges | None:
+    if mapping is None and dtype is None:
+        return None
+    if isinstance(dtype, str) and dtype == "like":
+        raise MismatchError('dtype="like" is for restore. Name a dtype, such as "bfloat16".')
+    return TreeChanges(dtype=dtype, mapping=mapping, backwards=True)
+
+
+def _save(
+    state: Any,
+    metadata: Any,
+    format: Format,
+    destination: Destination,
+    collective: bool,
+    changes: TreeChanges | None,
+) -> None:
+    QUEUE.wait_for(destination.store.location)
+    if destination.base is not None:
+        QUEUE.wait_for(destination.base.location)
+    with context.Call(meet("save", collective)):
+        live = state_to_save(state, metadata, collective)
+        if changes is not None and changes.mapping is not None and context.meeting().count > 1:
+            _save_on_first_process(live, format, destination, changes)
+        else:
+            PreparedSave(live, format, destination, changes).finish()
+
+
+def _save_on_first_process(
+    live: LiveSource, format: Format, destination: Destination, changes: TreeChanges
+) -> None:
+    """Let process 0 build and write every mapped array, since those cut across the hosts."""
+    # A plain save never needs these, and so does not pay for their import.
+    from jaxckpt.api.export import check_same_on_all
+    from jaxckpt.sources.gathered import on_first_process
+
+    check_same_on_all(live, f"mapped {format.name}")
+    with on_first_process(live) as whole:
+        if whole is not None:
+            PreparedSave(whole, format, destination, changes).finish()
 
 
 class PreparedSave:

@@ -41,20 +41,77 @@ class Statistics:
     infs: int
 
 
-def in_words(found: Statistics) -> str:
-    """Return statistics in one line, such as `min 0, max 2, mean 1, norm 2.24, 1 NaN`."""
-    figures = {"min": found.min, "max": found.max, "mean": found.mean, "norm": found.norm}
-    known = [
-        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.3g}"
-        for name, value in figures.items()
-        if value is not None
-    ]
-    return ", ".join(known + not_finite(found.nans, found.infs))
+def measure_leaves(
+    source: Source, select: Sequence[str] | None
+) -> tuple[list[Leaf], dict[int, Statistics]]:
+    """Return the leaves that some patterns name, and the statistics of their arrays of numbers.
+
+    Pass a source from `with_ties_checked`. A file may hold a copy of an array that it calls tied,
+    and if that copy has been changed, it would otherwise not be measured.
+    """
+    leaves = selected(source, select)
+    wanted = ((leaf.path, leaf.array) for leaf in leaves)
+    refuse_unreadable(wanted, source.unreadable(), TreeChanges(select=select or None), len(leaves))
+    specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
+    by_array = {}
+    with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:
+        for array, chunks in zip(specs, values_of(source, specs), strict=True):
+            by_array[array] = summarise(chunks)
+            advance(specs[array].nbytes)
+    return leaves, by_array
 
 
-def not_finite(nans: int, infs: int) -> list[str]:
-    """Return the counts that are not zero, such as `3 NaN` and `1 inf`."""
-    return [f"{n:,} {name}" for name, n in (("NaN", nans), ("inf", infs)) if n]
+def summarise(chunks: Iterable[np.ndarray]) -> Statistics:
+    """Return the statistics of one array."""
+    lows = []
+    highs = []
+    means = []
+    counts = []
+    total_norm = 0.0
+    nans = 0
+    infs = 0
+    for chunk in chunks:
+        values = real(chunk)
+        is_finite = np.isfinite(values)
+        if not is_finite.all():
+            nans_here = int(np.isnan(values).sum())
+            values = values[is_finite]
+            nans += nans_here
+            infs += chunk.size - values.size - nans_here
+        if values.size:
+            exact = chunk if chunk.dtype.kind in "iu" else values  # float64 rounds large integers.
+            lows.append(exact.min().item())
+            highs.append(exact.max().item())
+            means.append(_mean(values))
+            counts.append(values.size)
+            total_norm = math.hypot(total_norm, norm(values))
+    total = sum(counts)
+    if not total:
+        return Statistics(None, None, None, None, nans, infs)
+    mean = math.fsum(part * (count / total) for part, count in zip(means, counts, strict=True))
+    return Statistics(min(lows), max(highs), mean, total_norm, nans, infs)
+
+
+def _mean(values: np.ndarray) -> float:
+    """Return the mean of finite values, even if their sum overflows."""
+    with np.errstate(all="ignore"):
+        mean = float(values.mean())
+        return mean if math.isfinite(mean) else float((values / values.size).sum())
+
+
+def values_of(source: Source, arrays: Iterable[int]) -> Iterator[Chunks]:
+    """Yield the chunks of each array, in bounded memory."""
+    return map(_chunks, source.stream_each(arrays))
+
+
+def _chunks(parts: Iterable[np.ndarray]) -> Chunks:
+    for part in parts:
+        flat = part.reshape(-1) if part.nbytes else np.empty(0, part.dtype)
+        for start in range(0, flat.size, _ELEMENTS):
+            yield flat[start : start + _ELEMENTS].astype(native(flat.dtype), copy=False)
+
+
+# --- Arithmetic that `diff` needs too ---
 
 
 def holds_numbers(spec: ArraySpec) -> bool:
@@ -81,64 +138,27 @@ def norm(values: np.ndarray) -> float:
         squares = float(np.einsum("i,i", values, values))
         if 1e-280 < squares < math.inf:
             return math.sqrt(squares)
+        # The squares have overflowed, or may have lost digits near zero. Scaled values do neither.
         scale = float(np.abs(values).max(initial=0))
-        return scale * math.sqrt(np.square(values / scale).sum()) if 0 < scale < math.inf else scale
+        if 0 < scale < math.inf:
+            return scale * math.sqrt(np.square(values / scale).sum())
+        return scale
 
 
-def summarise(chunks: Iterable[np.ndarray]) -> Statistics:
-    """Return the statistics of one array."""
-    lows, highs, means, counts, length, nans, infs = [], [], [], [], 0.0, 0, 0
-    for chunk in chunks:
-        values = real(chunk)
-        if not (finite := np.isfinite(values)).all():
-            found = int(np.isnan(values).sum())
-            values = values[finite]
-            nans, infs = nans + found, infs + chunk.size - values.size - found
-        if values.size:
-            exact = chunk if chunk.dtype.kind in "iu" else values
-            lows.append(exact.min().item())
-            highs.append(exact.max().item())
-            means.append(_mean(values))
-            counts.append(values.size)
-            length = math.hypot(length, norm(values))
-    if not (total := sum(counts)):
-        return Statistics(None, None, None, None, nans, infs)
-    mean = math.fsum(part * (count / total) for part, count in zip(means, counts, strict=True))
-    return Statistics(min(lows), max(highs), mean, length, nans, infs)
+# --- Statistics in words ---
 
 
-def _mean(values: np.ndarray) -> float:
-    with np.errstate(all="ignore"):
-        mean = float(values.mean())
-        return mean if math.isfinite(mean) else float((values / values.size).sum())
+def in_words(stats: Statistics) -> str:
+    """Return statistics in one line, such as `min 0, max 2, mean 1, norm 2.24, 1 NaN`."""
+    figures = {"min": stats.min, "max": stats.max, "mean": stats.mean, "norm": stats.norm}
+    known = [
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.3g}"
+        for name, value in figures.items()
+        if value is not None
+    ]
+    return ", ".join(known + not_finite(stats.nans, stats.infs))
 
 
-def measure_leaves(
-    source: Source, select: Sequence[str] | None
-) -> tuple[list[Leaf], dict[int, Statistics]]:
-    """Return the leaves that some patterns name, and the statistics of their arrays of numbers.
-
-    The source should be one `with_ties_checked`, or a copy that has changed is not measured.
-    """
-    leaves = selected(source, select)
-    wanted = ((leaf.path, leaf.array) for leaf in leaves)
-    refuse_unreadable(wanted, source.unreadable(), TreeChanges(select=select or None), len(leaves))
-    specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
-    found = {}
-    with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:
-        for array, chunks in zip(specs, values_of(source, specs), strict=True):
-            found[array] = summarise(chunks)
-            advance(specs[array].nbytes)
-    return leaves, found
-
-
-def values_of(source: Source, arrays: Iterable[int]) -> Iterator[Chunks]:
-    """Yield the chunks of each array, in bounded memory."""
-    return map(_chunks, source.stream_each(arrays))
-
-
-def _chunks(parts: Iterable[np.ndarray]) -> Chunks:
-    for part in parts:
-        flat = part.reshape(-1) if part.nbytes else np.empty(0, part.dtype)
-        for start in range(0, flat.size, _ELEMENTS):
-            yield flat[start : start + _ELEMENTS].astype(native(flat.dtype), copy=False)
+def not_finite(nans: int, infs: int) -> list[str]:
+    """Return the counts that are not zero, such as `3 NaN` and `1 inf`."""
+    return [f"{count:,} {name}" for name, count in (("NaN", nans), ("inf", infs)) if count]

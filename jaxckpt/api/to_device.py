@@ -48,28 +48,34 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
         >>> jaxckpt.to_device({"x": np.arange(3)}, "cpu")
         {'x': Array([0, 1, 2], dtype=int32)}
     """
-    found = describe(
+    described = describe(
         tree, "template", is_array=lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
     )
-    entries = leaves(found.root)
-    wanted = [_wanted(path, n, found.arrays[n]) for path, n in entries if isinstance(n, int)]
+    entries = leaves(described.root)
+    wanted = [
+        _wanted(path, leaf, described.arrays[leaf])
+        for path, leaf in entries
+        if isinstance(leaf, int)
+    ]
     targets = place(wanted, to, keeps_64_bits=False)
-    moves = [(one.array, target) for one, target in zip(wanted, targets, strict=True)]
-    moved = _move(dict(zip(moves, wanted, strict=True)), found.arrays)
-    results = map(moved.__getitem__, moves)
-    return rebuild_like(
-        found.root, [v.data if isinstance(v, Value) else next(results) for _, v in entries]
-    )
+    # A tied array that goes to one target from several paths is one move, and so stays tied.
+    moves = [(leaf.array, target) for leaf, target in zip(wanted, targets, strict=True)]
+    moved = _move(dict(zip(moves, wanted, strict=True)), described.arrays)
+    arrays = (moved[move] for move in moves)
+    values = [leaf.data if isinstance(leaf, Value) else next(arrays) for _, leaf in entries]
+    return rebuild_like(described.root, values)
 
 
 def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
     """Make each distinct move once. The copies to the host all run at the same time."""
-    moved, downloads, narrowed = {}, {}, []
-    for move, one in moves.items():
+    moved = {}
+    downloads = {}
+    narrowed = []
+    for move, leaf in moves.items():
         number, target = move
-        array = _prepared(arrays[number], one, target)
-        if one.dtype.kind in "fc" and array.dtype.itemsize < one.dtype.itemsize:
-            narrowed.append(one)
+        array = _prepared(arrays[number], leaf, target)
+        if leaf.dtype.kind in "fc" and array.dtype.itemsize < leaf.dtype.itemsize:
+            narrowed.append(leaf)
         if target is not Place.NUMPY:
             moved[move] = _put(array, target)
         elif isinstance(array, jax.Array):
@@ -77,33 +83,36 @@ def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
         else:
             moved[move] = array
     warn_of_narrowing(narrowed)
-    return moved | dict(zip(downloads, jax.device_get(list(downloads.values())), strict=True))
+    downloaded = jax.device_get(list(downloads.values()))
+    return moved | dict(zip(downloads, downloaded, strict=True))
 
 
 def _wanted(path: Any, number: int, array: Any) -> Wanted:
+    """Describe an array as if it were being restored, which is the form that `place` takes."""
     if isinstance(array, np.ndarray):
         kind: Any = "jax" if is_numeric(array.dtype) else "numpy"
         return Wanted(path, number, ArraySpec(array.shape, array.dtype, kind), array.dtype, None)
     if isinstance(array.dtype, np.dtype):
         spec = ArraySpec(array.shape, array.dtype, "jax")
-    else:
+    else:  # The spec of a PRNG key has one more axis, for its data, whose length is not used here.
         spec = ArraySpec(
             (*array.shape, 1), np.dtype("u4"), "jax", prng=str(jax.random.key_impl(array))
         )
     return Wanted(path, number, spec, spec.dtype, array)
 
 
-def _prepared(array: Any, one: Wanted, target: Target) -> Any:
-    where = printable(label(one.path))
+def _prepared(array: Any, leaf: Wanted, target: Target) -> Any:
+    """Return an array as it is to be moved, or refuse one that cannot go to the target."""
     if isinstance(array, np.ndarray):
         if target is Place.NUMPY:
             return array
-        # The CPU backend may adopt the caller's memory, and any other reads it some time later.
-        narrowed = cast_in_range(array, on_device(array.dtype), one.path)
+        narrowed = cast_in_range(array, on_device(array.dtype), leaf.path)
+        # The device gets a copy, since the caller may go on to change the array. The CPU backend
+        # may adopt its memory, and any other backend reads it some time later.
         return array.copy() if narrowed is array else narrowed
     if target is Place.NUMPY and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedError(
-            f"{where} has shards on other processes. Gather it first, with "
+            f"{printable(label(leaf.path))} has shards on other processes. Gather it first, with "
             "jax.experimental.multihost_utils.process_allgather(x, tiled=True)."
         )
     return array

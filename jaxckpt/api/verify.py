@@ -1,4 +1,7 @@
-"""`verify`."""
+"""`verify`: check every byte of a checkpoint, or of each step of a run.
+
+If some leaves are damaged, the error gives a "rescue": the `select` that reads what is left.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,52 +24,10 @@ from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import argument, count, printable, size, some, text_table, without_secrets
 from jaxckpt.tree.paths import KeyPath, Selection, ancestors, format_path, label
 
-_FEW = 20
-
-
-class Rescue(NamedTuple):
-    """How to read the sound leaves.
-
-    Attributes:
-        select: The patterns that take them, or None if none is left.
-        folder: The checkpoint that they are for, if that is one step of a run.
-    """
-
-    select: str | list[str] | None
-    folder: str | None = None
-
-
-def rescue_of(source: Source, damage: Sequence[Damage]) -> Rescue | None:
-    """Return how to go without the damaged leaves, or None if the damage is in no leaf."""
-    named = {one.path for one in damage if one.path is not None}
-    if not named:
-        return None
-    leaves = leaves_of(source.outline)
-    # Damage is listed under the first path of an array, and its ties share it.
-    hurt = [leaf.path for leaf in leaves if leaf.path in named or leaf.tied_to in named]
-    lost = set(hurt)
-    sound = [leaf.path for leaf in leaves if leaf.path not in lost]
-    if not sound or not hurt:
-        return Rescue(None) if hurt else None
-    patterns = [f"!{format_path(path)}" for path in hurt]
-    if len(patterns) > _FEW:
-        without = [f"!{top}" for top in _subtrees(hurt, sound)]
-        patterns = min(without, _subtrees(sound, hurt), key=len)
-    # Some names, such as the empty one, have no pattern of their own.
-    selection = Selection(patterns, source.facts.separator)
-    if any(path in selection for path in hurt) or not all(path in selection for path in sound):
-        return None
-    return Rescue(patterns[0] if len(patterns) == 1 else patterns)
-
-
-def _subtrees(paths: Sequence[KeyPath], others: Sequence[KeyPath]) -> list[str]:
-    """Return the largest subtrees that hold all of some leaves, and none of the others."""
-    mixed = ancestors(others)
-    tops = (next(p[:n] for n in range(1, len(p) + 1) if p[:n] not in mixed) for p in paths)
-    return [format_path(top) for top in dict.fromkeys(tops)]
-
-
 _ATTEMPTS = 100
+"""How often a run's newest step may go before it is checked, until `verify` gives up."""
+_MOST_PATTERNS = 20
+"""A rescue that would name more leaves than this names whole subtrees."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,14 +69,6 @@ class Verification:
         return "\n".join([" ".join([text, *map(str, self._unchecked)]), *lines])
 
 
-class Examination(NamedTuple):
-    """What a check of every byte has found, whether all is sound or not."""
-
-    outcome: Verification
-    damage: list[Damage]
-    rescue: Rescue | None
-
-
 @explains_slips
 def verify(path: Readable) -> Verification:
     """Read and check every byte of a checkpoint, or of each step of a run, in bounded memory.
@@ -137,72 +90,178 @@ def verify(path: Readable) -> Verification:
     return outcome
 
 
+class Rescue(NamedTuple):
+    """How to read the sound leaves.
+
+    Attributes:
+        select: The patterns that take them, or None if none is left.
+        folder: The checkpoint that they are for, if that is one step of a run.
+    """
+
+    select: str | list[str] | None
+    folder: str | None = None
+
+
+class Examination(NamedTuple):
+    """What a check of every byte has found, whether all is sound or not."""
+
+    outcome: Verification
+    damage: list[Damage]
+    rescue: Rescue | None
+
+
 def examine(path: Location) -> Examination:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
     for _ in range(_ATTEMPTS):
-        if (found := _examine(run)) is not None:
-            return found
+        state = run_state(run, Reach.ALL, OURS)
+        examination = reading(run, _check) if state is None else _examine_run(run, state)
+        if examination is not None:
+            return examination
     raise ReplacedError(f"The newest step of {run} went each time that it was read. Try again.")
 
 
-def _examine(run: Store) -> Examination | None:
-    """Return None if a run's newest step goes before it is checked. That one is checked first."""
-    state = run_state(run, Reach.ALL, OURS)
-    if state is None:
+def _check(source: Source) -> Examination:
+    """Check one checkpoint that is open."""
+    source = source.with_ties_checked()
+    with context.showing_reads("Verifying", source.outline.nbytes):
+        damage = source.check()
+    outcome = Verification(
+        source.facts.format,
+        source.outline.nbytes,
+        source.facts.has_checksums,
+        left_out=public(source.omissions()),
+    )
+    return Examination(outcome, damage, _rescue_of(source, damage))
+
+
+def damage_error(path: Location, damage: list[Damage], rescue: Rescue | None) -> CorruptError:
+    """Return the error that lists some damage."""
+    rows = [("" if path is None else label(path), file, problem) for path, file, problem in damage]
+    hurt = tuple(dict.fromkeys(format_path(path) for path, _, _ in damage if path is not None))
+    # A checkpoint of one bare array has only the empty path, and no count of leaves is shown.
+    how_many = f" ({count(len(hurt), 'leaf', 'leaves')})" if any(hurt) else ""
+    text = f"{printable(without_secrets(path))} is damaged{how_many}\n{text_table(rows)}"
+    if rescue is None:
+        return CorruptError(text, leaves=hurt)
+    of_step = "" if rescue.folder is None else f" of {printable(without_secrets(rescue.folder))}"
+    cure = "Use another copy, or an earlier checkpoint."
+    if rescue.select is None:
+        return CorruptError(f"{text}\nNo leaf{of_step} is sound. {cure}", leaves=hurt)
+    return CorruptError(
+        f"{text}\n{cure} To restore or convert only the other leaves{of_step}, and go without the "
+        f"damaged ones, pass {argument('select', rescue.select)}.",
+        leaves=hurt,
+        arguments={"select": rescue.select},
+    )
+
+
+# --- The steps of a run ---
+
+
+def _examine_run(run: Store, state: RunState) -> Examination | None:
+    """Check each step and record of a run. Return None if its newest step goes meanwhile."""
+    steps = state.entries()
+    _refuse_if_out_of_reach(state, steps)
+    newest = state.newest().step
+    by_name: dict[str, Examination] = {}
+    # The newest step comes first, so that little work is lost if all must start again.
+    for step in sorted(steps, key=lambda step: step is not newest):
+        if not _can_be_opened(step):
+            continue
+        try:
+            by_name[step.name] = reading(step.folder, _check)
+        except NotFoundError:
+            if step.kind is Kind.OWN and _is_still_there(state, step):
+                raise
+            # A running job has just deleted it.
+            if step is newest:
+                return None
+        except CorruptError as error:
+            nothing_read = Verification(OWN.name, nbytes=0, has_checksums=False)
+            by_name[step.name] = Examination(nothing_read, [Damage(None, "", str(error))], None)
+
+    unchecked = tuple(step for step in steps if step.kind in (Kind.UNFINISHED, Kind.FOREIGN))
+    damage = _damaged_steps(steps, by_name)
+    if passed_over.several_unexplained(state, unchecked):
+        problem = f"is unfinished: it has data but no {manifest.NAME}"
+        unexplained = [step for step in unchecked if step.is_unexplained]
+        damage += [Damage(None, f"{step.name}/", problem) for step in unexplained]
+    damage += _damaged_records(state)
+    if not by_name and not damage:  # The folder is no run after all.
         return reading(run, _check)
-    found = state.entries()
-    for step in found:
+
+    rescues = {}
+    by_step_name = {step.name: step for step in steps}
+    for name, examination in by_name.items():
+        if examination.rescue is not None:
+            step = by_step_name[name]
+            rescues[step.number] = examination.rescue._replace(folder=step.folder.location)
+    newest_rescue = rescues[max(rescues)] if rescues else None
+    return Examination(_outcome_of_run(steps, by_name, unchecked), damage, newest_rescue)
+
+
+def _refuse_if_out_of_reach(state: RunState, steps: Sequence[Step]) -> None:
+    """Raise if some step cannot be looked at, or if the run has lost all that it saved."""
+    for step in steps:
         if step.kind is Kind.UNREACHABLE and step.error:
             raise step.error
-    sizes, damage, left_out = {}, [], list[LeftOut]()
-    rescues: dict[int, Rescue] = {}
-    with_checksums = {step.name for step in found if step.is_own}
-    newest = state.newest().step
-    is_emptied = bool(found) and all(step.is_lost for step in found)
-    if is_emptied and (error_of_run := passed_over.why_not_new(state, found[::-1])):
-        raise error_of_run
-    for step in sorted(found, key=lambda step: step is not newest):
-        has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
-        if step.is_readable or (step.kind is Kind.DAMAGED and has_manifest):
-            try:
-                outcome, faults, rescue = reading(step.folder, _check)
-                if rescue is not None:
-                    rescues[step.number] = rescue._replace(folder=step.folder.location)
-                sizes[step.name] = outcome.nbytes
-                with_checksums |= {step.name} if outcome.has_checksums else set()
-                left_out += [LeftOut(f"{step.name}/{name}", why) for name, why in outcome.left_out]
-            except NotFoundError:
-                if step.kind is Kind.OWN and _is_still_there(state, step):
-                    raise
-                if step is newest:
-                    return None
-                continue  # A running job has just deleted it.
-            except CorruptError as error:
-                sizes[step.name], faults = 0, [Damage(None, "", str(error))]
-            damage += [one._replace(file=f"{step.name}/{one.file}") for one in faults]
-        elif step.kind is Kind.DAMAGED:
+    if steps and all(step.is_lost for step in steps):
+        error = passed_over.why_not_new(state, list(reversed(steps)))
+        if error:
+            raise error
+
+
+def _can_be_opened(step: Step) -> bool:
+    """Tell whether to read a step. A damaged one with a manifest may still have sound leaves."""
+    has_manifest = manifest.NAME in step.files and not step.files[manifest.NAME].is_folder
+    return step.is_readable or (step.kind is Kind.DAMAGED and has_manifest)
+
+
+def _damaged_steps(steps: Sequence[Step], by_name: dict[str, Examination]) -> list[Damage]:
+    """Return the damage of each step in order, with the step's name before that of each file."""
+    damage = []
+    for step in steps:
+        if step.name in by_name:
+            for fault in by_name[step.name].damage:
+                damage.append(fault._replace(file=f"{step.name}/{fault.file}"))
+        elif step.kind is Kind.DAMAGED and not _can_be_opened(step):
             damage.append(Damage(None, f"{step.name}/", str(step.error)))
-    place = {step.name: n for n, step in enumerate(found)}
-    left_out.sort(key=lambda one: place[one[0].partition("/")[0]])
-    damage.sort(key=lambda one: place[one.file.partition("/")[0]])
-    others = tuple(step for step in found if step.kind in (Kind.UNFINISHED, Kind.FOREIGN))
-    if passed_over.several_unexplained(state, others):
-        problem = f"is unfinished: it has data but no {manifest.NAME}"
-        damage += [Damage(None, f"{s.name}/", problem) for s in others if s.is_unexplained]
-    damage += _damaged_records(state)
-    if not sizes and not damage:
-        return reading(run, _check)
-    checked = [step for step in found if step.name in sizes]
-    bare = [step for step in checked if step.name not in with_checksums]
-    only_others = bool(checked) and all(step.is_anothers for step in checked)
-    numbers = tuple(dict.fromkeys(step.number for step in checked))
-    format = checked[-1].kind.name.lower() if only_others else OWN.name
-    in_part = tuple(step.number for step in bare if len(bare) < len(checked))
-    facts = format, sum(sizes.values()), not bare, numbers, in_part
-    writers = " or ".join({step.kind.name.title(): None for step in bare})
-    outcome = Verification(*facts, others, tuple(left_out), writers)
-    return Examination(outcome, damage, rescues[max(rescues)] if rescues else None)
+    return damage
+
+
+def _outcome_of_run(
+    steps: Sequence[Step], by_name: dict[str, Examination], unchecked: tuple[Step, ...]
+) -> Verification:
+    """Sum up the outcomes of the steps that were read, which are those in `by_name`."""
+    checked = [step for step in steps if step.name in by_name]
+    nbytes = 0
+    left_out = []
+    without_checksums = []
+    for step in checked:
+        outcome = by_name[step.name].outcome
+        nbytes += outcome.nbytes
+        left_out += [LeftOut(f"{step.name}/{name}", reason) for name, reason in outcome.left_out]
+        if not (step.is_own or outcome.has_checksums):
+            without_checksums.append(step)
+
+    format = OWN.name
+    if checked and all(step.is_anothers for step in checked):
+        format = checked[-1].kind.name.lower()
+    others_steps: tuple[int, ...] = ()
+    if len(without_checksums) < len(checked):  # The report names them only if some step has any.
+        others_steps = tuple(step.number for step in without_checksums)
+    writers = dict.fromkeys(step.kind.name.title() for step in without_checksums)
+    return Verification(
+        format=format,
+        nbytes=nbytes,
+        has_checksums=not without_checksums,
+        steps=tuple(dict.fromkeys(step.number for step in checked)),
+        left_out=tuple(left_out),
+        _others_steps=others_steps,
+        _unchecked=unchecked,
+        _writers=" or ".join(writers),
+    )
 
 
 def _is_still_there(state: RunState, step: Step) -> bool:
@@ -218,34 +277,39 @@ def _damaged_records(state: RunState) -> list[Damage]:
     return [Damage(None, file, "cannot be read") for file in files]
 
 
-def _check(source: Source) -> Examination:
-    source = source.with_ties_checked()
-    with context.showing_reads("Verifying", source.outline.nbytes):
-        damage = source.check()
-    outcome = Verification(
-        source.facts.format,
-        source.outline.nbytes,
-        source.facts.has_checksums,
-        left_out=public(source.omissions()),
-    )
-    return Examination(outcome, damage, rescue_of(source, damage))
+# --- What is left of a damaged checkpoint ---
 
 
-def damage_error(path: Location, damage: list[Damage], rescue: Rescue | None) -> CorruptError:
-    """Return the error that lists some damage."""
-    rows = [("" if d.path is None else label(d.path), d.file, d.problem) for d in damage]
-    hurt = tuple(dict.fromkeys(format_path(d.path) for d in damage if d.path is not None))
-    how_many = f" ({count(len(hurt), 'leaf', 'leaves')})" if any(hurt) else ""
-    text = f"{printable(without_secrets(path))} is damaged{how_many}\n{text_table(rows)}"
-    if rescue is None:
-        return CorruptError(text, leaves=hurt)
-    of = "" if rescue.folder is None else f" of {printable(without_secrets(rescue.folder))}"
-    cure = "Use another copy, or an earlier checkpoint."
-    if rescue.select is None:
-        return CorruptError(f"{text}\nNo leaf{of} is sound. {cure}", leaves=hurt)
-    return CorruptError(
-        f"{text}\n{cure} To restore or convert only the other leaves{of}, and go without the "
-        f"damaged ones, pass {argument('select', rescue.select)}.",
-        leaves=hurt,
-        arguments={"select": rescue.select},
-    )
+def _rescue_of(source: Source, damage: Sequence[Damage]) -> Rescue | None:
+    """Return how to go without the damaged leaves, or None if the damage is in no leaf."""
+    named = {fault.path for fault in damage if fault.path is not None}
+    if not named:
+        return None
+    leaves = leaves_of(source.outline)
+    # Damage is listed under the first path of an array, and its ties share it.
+    hurt = [leaf.path for leaf in leaves if leaf.path in named or leaf.tied_to in named]
+    lost = set(hurt)
+    sound = [leaf.path for leaf in leaves if leaf.path not in lost]
+    if not hurt:
+        return None
+    if not sound:
+        return Rescue(None)
+    patterns = [f"!{format_path(path)}" for path in hurt]
+    if len(patterns) > _MOST_PATTERNS:
+        without = [f"!{top}" for top in _subtrees(hurt, sound)]
+        patterns = min(without, _subtrees(sound, hurt), key=len)
+    # Some names, such as the empty one, have no pattern of their own.
+    selection = Selection(patterns, source.facts.separator)
+    if any(path in selection for path in hurt) or not all(path in selection for path in sound):
+        return None
+    return Rescue(patterns[0] if len(patterns) == 1 else patterns)
+
+
+def _subtrees(paths: Sequence[KeyPath], others: Sequence[KeyPath]) -> list[str]:
+    """Return the largest subtrees that hold all of some leaves, and none of the others."""
+    mixed = ancestors(others)
+    tops = []
+    for path in paths:
+        prefixes = (path[:length] for length in range(1, len(path) + 1))
+        tops.append(next(prefix for prefix in prefixes if prefix not in mixed))
+    return [format_path(top) for top in dict.fromkeys(tops)]
