@@ -1,4 +1,9 @@
-"""What the ways to and from a device have in common."""
+"""Move the bytes of arrays between devices and the host.
+
+A save copies shards from accelerators with `Downloads`: each in one transfer, and with no device
+program. A restore fills a shard with `ShardInParts` if the host may not hold it whole, and leaves
+all others to `uploads.py`. What the ways to and from a device have in common comes first.
+"""
 
 import contextlib
 import functools
@@ -79,7 +84,7 @@ def corner_of(region: Region, shape: Shape) -> Iterator[np.ndarray]:
         yield np.array(starts, np.int32)
 
 
-def carrier(dtype: DType) -> DType:
+def _carrier(dtype: DType) -> DType:
     """Return the dtype in which a device program moves values without changing a bit.
 
     XLA rewrites the NaNs of 8-bit and 16-bit floats, so those travel as unsigned integers.
@@ -110,6 +115,9 @@ def with_type(data: Any, spec: ArraySpec, weak: bool, sharding: Sharding | None)
         # Either step may return an equivalent sharding whose PartitionSpec is written differently,
         # and for that `jit` would compile again.
         return jax.device_put(data, sharding)
+
+
+# --- From a device to the host ---
 
 
 class Download:
@@ -214,10 +222,13 @@ class Downloads:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _slice(shard: jax.Array, corner: jax.Array, shape: Shape) -> jax.Array:
-    dtype = carrier(shard.dtype)
+    dtype = _carrier(shard.dtype)
     if dtype != shard.dtype:
         shard = jax.lax.bitcast_convert_type(shard, dtype)
     return jax.lax.dynamic_slice(shard, list(corner), shape, allow_negative_indices=False)
+
+
+# --- Filling a large shard on its device, part by part ---
 
 
 class ShardInParts:
@@ -234,7 +245,7 @@ class ShardInParts:
         if values.shape == self._shape:
             self._array = jax.device_put(values, self._sharding)
             return
-        part = jax.device_put(values.view(carrier(self._dtype)), self._sharding)
+        part = jax.device_put(values.view(_carrier(self._dtype)), self._sharding)
         if self._array is None:
             self._array = _zeros_beside(part, self._shape)
         with corner_of(region, self._shape) as corner:
@@ -248,7 +259,7 @@ class ShardInParts:
         """Return the shard, once every part has been put."""
         if self._array.dtype == self._dtype:
             return self._array
-        return _bitcast(self._array, self._dtype)  # The parts came in their `carrier` dtype.
+        return _bitcast(self._array, self._dtype)  # The parts came in their `_carrier` dtype.
 
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)

@@ -4,6 +4,12 @@ A "live" tree is one of real Python objects: the state that is being saved, or t
 restore. The result is in the form that `outline.py` defines, where an array is only its position in
 the list. `jax.tree.flatten` would not do, since it sorts the keys of dicts, does not show which
 leaves are one object, and gives a structure that cannot be stored.
+
+The metadata of a checkpoint is live too. `as_metadata` turns the configs in it into dicts that can
+be stored, and `differing_keys` compares two. A "config" is an object that holds a program's
+options: a dataclass, an attrs class, a namespace of argparse, a `ConfigDict`, or an object of
+OmegaConf or pydantic. Those libraries are looked up in `sys.modules` and never imported, since
+whoever has one of their objects has imported them already.
 """
 
 import argparse
@@ -35,10 +41,12 @@ from jaxckpt.tree.record import PerProcess, Placeholder, Record, origin_of
 
 Purpose = Literal["save", "template"]
 """A tree to save must be storable. In a template any leaf will do, and is kept as it is."""
-
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, bytearray})
 _CURE = "Convert it, leave it out, or teach jaxckpt its type with jaxckpt.register."
 _STATEFUL_CURE = "To store the object's state, wrap it in jaxckpt.Stateful."
+
+
+# --- A pytree ---
 
 
 @dataclass
@@ -452,6 +460,9 @@ def _can_be_found_by_name(function: Any) -> bool:
 def _holds_jax_arrays(tree: Any) -> bool:
     arrays = describe(tree, "template").arrays
     return any(isinstance(array, jax.Array | jax.ShapeDtypeStruct) for array in arrays)
+
+
+# --- Metadata, and the configs in it ---
 
 
 def as_metadata(value: Any) -> Any:

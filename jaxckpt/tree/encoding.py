@@ -1,7 +1,16 @@
-"""Trees and array specs as plain data, in the layout that docs/format.md gives.
+"""Python values, trees and array specs as plain data, in the layout that docs/format.md gives.
 
-"Plain data" is what MessagePack can hold: numbers, text, bytes, lists and dicts. A tree becomes a
-flat list of "entries", so that no depth of tree needs recursion. An entry is one of:
+"Plain data" is what MessagePack can hold: None, booleans, 64-bit integers, floats, text, bytes,
+lists and dicts. `pack` makes bytes of it, and `unpack` goes the other way.
+
+Values keep their exact types, whether they are leaves, keys, static data or metadata.
+`encode_value` leaves a scalar of a plain type as it is, and turns any other value into a list whose
+first item is a "tag" that names its type. So `(1, 2j)` becomes `["tuple", 1, ["complex", 0.0,
+2.0]]`. Decoding never imports a module. If a value needs a class that is not imported, it comes
+back as a "stand-in": a `Record` of its fields, or a `Placeholder` with its name.
+
+A tree becomes a flat list of "entries", so that no depth of tree needs recursion. An entry is one
+of:
 
 - `[kind, keys, children, name, static]`, for a node;
 - `["value", data]`, for a leaf that is no array;
@@ -78,6 +87,12 @@ gives a stand-in for an unknown name.
 """
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
 _EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
+_PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
+_USUAL_DEPTH = 32
+_KEY_BYTES = 16
+_NODE_KINDS = frozenset(typing.get_args(NodeKind))
+_KINDS_WITHOUT_KEYS = ("list", "tuple", "none", "per_process")
+MAX_AXES = 63
 
 
 class AbsentError(UnsupportedError):
@@ -101,6 +116,9 @@ def unpack(data: bytes) -> Any:
         except msgpack.OutOfData:
             raise ValueError("it is cut short") from None
     return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+
+# --- Dtypes and Python values ---
 
 
 def encode_dtype(dtype: DType) -> Any:
@@ -337,12 +355,7 @@ _ATOM_DECODERS: dict[str, Callable[..., Any]] = {
 }
 
 
-PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
-_USUAL_DEPTH = 32
-_KEY_BYTES = 16
-_NODE_KINDS = frozenset(typing.get_args(NodeKind))
-_KINDS_WITHOUT_KEYS = ("list", "tuple", "none", "per_process")
-MAX_AXES = 63
+# --- Trees ---
 
 
 class EncodedTree(NamedTuple):
@@ -426,7 +439,7 @@ def check_depth(tree: EncodedTree, subject: str) -> None:
                     key_count += below_child * (key_bytes // _KEY_BYTES)
         # This node adds one key to the path of everything below it.
         key_count += descendant_counts[-1]
-    PATH_KEYS.check(key_count, subject, allowance=_USUAL_DEPTH * descendant_counts[-1])
+    _PATH_KEYS.check(key_count, subject, allowance=_USUAL_DEPTH * descendant_counts[-1])
 
 
 def decode_tree(tree: EncodedTree, array_count: int) -> Child:
@@ -472,7 +485,7 @@ def _decode_node(
     if kind in _KINDS_WITHOUT_KEYS:
         keys = range(len(children))
     else:
-        keys = tuple(keys if set(map(type, keys)) == {str} else map(decode_key, keys))
+        keys = tuple(keys if set(map(type, keys)) == {str} else map(_decode_key, keys))
         require(len(keys) == len(set(keys)) == len(children), "a node's keys")
     require(kind != "registered" or keys == ("value",), "a registered node")
     require(kind != "none" or not children, "a None")
@@ -490,7 +503,7 @@ def _decode_node(
     )
 
 
-def decode_key(data: Any) -> Any:
+def _decode_key(data: Any) -> Any:
     """Return a dict key. One of a type that is not registered here comes back as its text."""
     key = decode_value(data)
     try:
@@ -498,6 +511,9 @@ def decode_key(data: Any) -> Any:
     except TypeError:
         return repr(key)
     return key
+
+
+# --- Array specs ---
 
 
 def encode_specs(specs: Sequence[ArraySpec]) -> dict[str, Any]:
@@ -572,6 +588,9 @@ def _decode_mesh(entry: dict[str, Any]) -> MeshLayout:
     require(are_distinct and len(devices) in (0, math.prod(shape)), "a mesh's devices")
     (processes,) = naturals([entry.get("processes", 0)])
     return MeshLayout(names, shape, types, devices, bool(entry["local"]), processes)
+
+
+# --- Checks of what a file says ---
 
 
 def naturals(items: Any) -> tuple[int, ...]:

@@ -3,6 +3,14 @@
 A "misfit" is one difference between a template and a checkpoint. The error lists them, and then
 advises arguments with which the restore would succeed. It also holds those as `error.arguments`.
 Advice must never cost a leaf that does fit, so most functions here are given those, as `fitting`.
+
+Where the template seems to have saved leaves under other paths, the advice is a guess at a
+`rename`. That guess is only ever offered, and never applied.
+
+A checkpoint may list an array that we cannot read, such as one of an unknown dtype. Its outline may
+then have a spec that only stands in for the real one. No template fits that, and a message about
+shapes and dtypes alone would send the user the wrong way. So `with_reasons` adds why the array
+cannot be read.
 """
 
 from collections import defaultdict
@@ -17,8 +25,13 @@ from jaxckpt.tree.wanted import TreeChanges
 
 _MOST_PATTERNS = 20
 _FEW_PATTERNS = 3
+_MOST_REASONS = 3
 _Advice = tuple[str, dict[str, Any]]
 """What to do, and the arguments that do it."""
+_Forms = Mapping[KeyPath, str]
+"""The type and shape of each leaf."""
+_Content = frozenset[tuple[KeyPath, str]]
+"""The leaves of a subtree: the path of each from the subtree's root, and its type and shape."""
 
 
 class Misfit(NamedTuple):
@@ -106,6 +119,36 @@ def refusal(
     )
 
 
+def with_reasons(
+    error: MismatchError, outline: Outline, problems: Mapping[int, str]
+) -> MismatchError:
+    """Return a mismatch, with the problem of each of its leaves that is an unreadable array.
+
+    `problems` says, by the number of each unreadable array, why it cannot be read.
+    """
+    if not problems:
+        return error
+    # The template may be for only a subtree, so its paths are compared with the ends of the saved.
+    misfits = tuple(map(_with_slashes, error.leaves))
+    paths = outline.array_paths()
+    reasons = [
+        printable(f"{label(paths[number])} {problem}.")
+        for number, problem in problems.items()
+        if number in paths and _with_slashes(format_path(paths[number])).endswith(misfits)
+    ]
+    if not reasons:
+        return error
+    return MismatchError("\n".join([str(error), *reasons[:_MOST_REASONS]]), **vars(error))
+
+
+def _with_slashes(path: str) -> str:
+    """Return a path with a slash before each level, so that `a.b` and `a/b` are equal."""
+    return "/" + path.replace(".", "/")
+
+
+# --- Advice ---
+
+
 def _advice_with_losses(
     misfits: Sequence[Misfit], fitting: Collection[KeyPath], changes: TreeChanges
 ) -> list[_Advice]:
@@ -180,7 +223,7 @@ def _advice_to_rename(
     alternative: str,
 ) -> _Advice | None:
     """Advise a `rename`, followed by the `alternative`, if the extra leaves seem to have moved."""
-    moves = find_moves(extra, missing, fitting)
+    moves = _find_moves(extra, missing, fitting)
     if not moves or len(moves) > _MOST_PATTERNS:
         return None
     rename = {format_path(old): format_path(new) for old, new in moves.items()}
@@ -239,13 +282,10 @@ def _covering_subtrees(
     return groups
 
 
-_Forms = Mapping[KeyPath, str]
-"""The type and shape of each leaf."""
-_Content = frozenset[tuple[KeyPath, str]]
-"""The leaves of a subtree: the path of each from the subtree's root, and its type and shape."""
+# --- Guessing a `rename` ---
 
 
-def find_moves(old: _Forms, new: _Forms, staying: Sequence[KeyPath]) -> dict[KeyPath, KeyPath]:
+def _find_moves(old: _Forms, new: _Forms, staying: Sequence[KeyPath]) -> dict[KeyPath, KeyPath]:
     """Return the prefixes that take every old leaf to a new one, or none if that is in doubt.
 
     A subtree moves to the only one with the same content, or else to the only such sibling.
@@ -289,33 +329,3 @@ def _subtrees(forms: _Forms) -> dict[KeyPath, _Content]:
         for depth in range(len(path) + 1):
             below[path[:depth]].append((path[depth:], form))
     return {top: frozenset(content) for top, content in below.items()}
-
-
-_MOST_REASONS = 3
-
-
-def with_reasons(
-    error: MismatchError, outline: Outline, problems: Mapping[int, str]
-) -> MismatchError:
-    """Return a mismatch, with the problem of each of its leaves that is an unreadable array.
-
-    `problems` says, by the number of each unreadable array, why it cannot be read.
-    """
-    if not problems:
-        return error
-    # The template may be for only a subtree, so its paths are compared with the ends of the saved.
-    misfits = tuple(map(_with_slashes, error.leaves))
-    paths = outline.array_paths()
-    reasons = [
-        printable(f"{label(paths[number])} {problem}.")
-        for number, problem in problems.items()
-        if number in paths and _with_slashes(format_path(paths[number])).endswith(misfits)
-    ]
-    if not reasons:
-        return error
-    return MismatchError("\n".join([str(error), *reasons[:_MOST_REASONS]]), **vars(error))
-
-
-def _with_slashes(path: str) -> str:
-    """Return a path with a slash before each level, so that `a.b` and `a/b` are equal."""
-    return "/" + path.replace(".", "/")

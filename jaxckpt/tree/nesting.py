@@ -17,24 +17,27 @@ class _Level(dict[str | int, Any]):
 
 def nest(values: Mapping[Keys, Any]) -> Any:
     """Return the tree with some values at their paths. Call it while `parsing`."""
+    # The root is itself a child, under the key "", so that a leaf with an empty path can be it.
     top = _Level()
     for keys, value in values.items():
         limits.NESTING.check(len(keys), "A path in the checkpoint")
-        level, keys = top, ("", *keys)
-        for key in keys[:-1]:
+        path = ("", *keys)
+        level = top
+        for key in path[:-1]:
             level = level.setdefault(key, _Level())
             require(type(level) is _Level, "a path that passes through a leaf")
-        require(keys[-1] not in level, "a path that ends at a container")
-        level[keys[-1]] = value
+        require(path[-1] not in level, "a path that ends at a container")
+        level[path[-1]] = value
+    return _finished(top.get("", {}))
 
-    def finish(node: Any) -> Any:
-        if type(node) is not _Level:
-            return node
-        if node.keys() == set(range(len(node))):
-            return [finish(node[position]) for position in range(len(node))]
-        return {key: finish(child) for key, child in node.items()}
 
-    return finish(top.get("", {}))
+def _finished(node: Any) -> Any:
+    """Turn each level into a list if its keys count up from 0, and otherwise into a dict."""
+    if type(node) is not _Level:
+        return node
+    if node.keys() == set(range(len(node))):
+        return [_finished(node[position]) for position in range(len(node))]
+    return {key: _finished(child) for key, child in node.items()}
 
 
 def split_name(name: str, separator: str) -> Keys:

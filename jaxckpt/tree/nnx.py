@@ -3,7 +3,7 @@
 `state_of` unfolds a module into a tree, its `GraphState`, which can be saved and matched like any
 other. `Copier` goes the other way, and makes a module from a template's module and a new state. A
 "graph" here is a module, an optimiser or any other `nnx.Pytree`, and a "variant" is one of the
-copies of a shared object whose paths get different values (see `ties.py`).
+copies of a shared object whose paths get different values (see `path_matching.py`).
 """
 
 import sys

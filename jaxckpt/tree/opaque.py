@@ -1,6 +1,9 @@
 """`Opaque` and `Stateful`: parts of a state that are restored whole, and not leaf by leaf.
 
 The state of one of PyTorch's objects may hold tensors, so their conversion is here too.
+
+So is the whole state of NumPy's random generators, as plain data. A bit generator's own `state`
+lacks its seed sequence, from which `spawn` makes new streams.
 """
 
 import functools
@@ -18,14 +21,17 @@ from numpy.random import BitGenerator, Generator, SeedSequence
 from jaxckpt.errors import UnsupportedError
 
 T = TypeVar("T")
-
 OPAQUE = "jaxckpt:Opaque"
 """The name of the node that an `Opaque`, or the state of a `Stateful`, is stored as."""
 TENSOR = "jaxckpt:torch.Tensor"
 """The name of the node that a tensor of PyTorch inside one of those is stored as."""
-
 _METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"), ("getstate", "setstate"))
 """The pairs of methods through which an object may give and take its state."""
+_SEED_SEQUENCE_KEY = "seed_sequence"
+"""The key that we add to a bit generator's state.
+
+NumPy ignores a key that it does not know, so a reader that knows nothing of it still sets the rest.
+"""
 
 
 @jax.tree_util.register_dataclass
@@ -93,8 +99,8 @@ def _accessors(obj: Any) -> _Accessors | None:
     """Return the functions that get and set an object's state, if it has such a pair."""
     if isinstance(obj, np.random.Generator | np.random.BitGenerator | np.random.SeedSequence):
         return _Accessors(
-            get=functools.partial(state_of, obj),
-            set=functools.partial(put_state, obj),
+            get=functools.partial(_random_state, obj),
+            set=functools.partial(_set_random_state, obj),
         )
     if isinstance(obj, type):  # A class has the methods too, but no state to give.
         return None
@@ -128,6 +134,9 @@ def set_state(stateful: Stateful[Any], state: Any) -> None:
     accessors.set(state)
 
 
+# --- PyTorch's tensors ---
+
+
 def is_tensor(thing: Any) -> bool:
     """Tell whether this is one of PyTorch's tensors. Whoever has one has imported PyTorch."""
     return type(thing) is getattr(sys.modules.get("torch"), "Tensor", None)
@@ -156,26 +165,24 @@ def as_tensor(values: Any) -> Any:
     return torch.from_numpy(array)
 
 
-_SEED_SEQUENCE_KEY = "seed_sequence"
-"""The key that we add to a bit generator's state.
-
-NumPy ignores a key that it does not know, so a reader that knows nothing of it still sets the rest.
-"""
+# --- NumPy's random generators ---
 
 
-def state_of(source: Generator | BitGenerator | SeedSequence) -> dict[str, Any]:
+def _random_state(source: Generator | BitGenerator | SeedSequence) -> dict[str, Any]:
     """Return all that decides what an object will draw and spawn."""
     if isinstance(source, SeedSequence):
         return {name: _plain_seed(value) for name, value in source.state.items()}
     bits = source.bit_generator if isinstance(source, Generator) else source
     state = dict(bits.state)
     if isinstance(bits.seed_seq, SeedSequence):
-        state[_SEED_SEQUENCE_KEY] = state_of(bits.seed_seq)
+        state[_SEED_SEQUENCE_KEY] = _random_state(bits.seed_seq)
     return state
 
 
-def put_state(target: Generator | BitGenerator | SeedSequence, state: dict[str, Any]) -> None:
-    """Give an object what `state_of` has returned."""
+def _set_random_state(
+    target: Generator | BitGenerator | SeedSequence, state: dict[str, Any]
+) -> None:
+    """Give an object what `_random_state` has returned."""
     if isinstance(target, SeedSequence):
         # Its fields are read-only. It must stay the same object, since generators may share it.
         SeedSequence.__init__(target, **state)
@@ -186,7 +193,7 @@ def put_state(target: Generator | BitGenerator | SeedSequence, state: dict[str, 
     if _SEED_SEQUENCE_KEY not in state:
         return
     if isinstance(bits.seed_seq, SeedSequence):
-        put_state(bits.seed_seq, state[_SEED_SEQUENCE_KEY])
+        _set_random_state(bits.seed_seq, state[_SEED_SEQUENCE_KEY])
     else:
         # A generator such as `Philox(key=...)` has no seed sequence. The only way to give it one is
         # the method that unpickling uses.

@@ -3,6 +3,20 @@
 A leaf usually gets the saved one at the same path. Failing that, it may get one at an "alias": a
 path that is spelled in another way and means the same, as `dense.kernel` does for
 `dense/kernel/value`. The outcome for each leaf is a `LeafChoice`.
+
+Below a node whose class in the template is not the one that was saved, equal paths need not mean
+the same thing. The usual case is an Optax chain, whose state is a tuple of namedtuples. If a step
+is added, each state moves to the next one's position, and fields with a common name, such as
+`count`, would still seem to match.
+
+An NNX Variable or module, or a `jax.Ref`, is one object however many paths lead to it. Those paths
+are "tied", as an embedding often is to the output layer. They stay tied in the result if they were
+saved as one. If they were saved with different values, the object has to come apart.
+
+- An "owner" is an NNX Variable or module above a leaf. A "graph" is a module with all it holds.
+- A leaf is "loose" if it lies in a module but in none of its Variables, as a plain number does.
+- A "slot" is a leaf's place in its innermost owner. Tied paths have the same slot.
+- A "variant" is one of the copies that an object becomes when it comes apart.
 """
 
 import re
@@ -21,13 +35,15 @@ from jaxckpt.tree.wanted import Fittable, TreeChanges
 
 SameValues = Callable[[int, int], bool]
 """Tells whether two arrays of a checkpoint count as one, though they are stored apart."""
-
 _VARIABLE_KIND = "custom"
 """The kind of node that an NNX Variable has. An owner of any other kind is a module."""
-
-
-def _is_owner(node: Node) -> bool:
-    return node.identity is not None or node.kind == "nnx"
+# Both of these hold the starts of names of classes. A "box" wraps one array with its metadata. A
+# container only holds its children, so a change from one type of container to another is harmless.
+_BOXES = ("flax.nnx.", "flax.core.meta:", "flax.linen.spmd:")
+_CONTAINERS = (
+    "builtins:", "collections:", "flax.nnx.statelib:", "flax.nnx.helpers:List",
+    "flax.nnx.helpers:Dict", "flax.core.frozen_dict:",
+)  # fmt: skip
 
 
 class Paths:
@@ -90,6 +106,10 @@ class Paths:
         return innermost.identity, path[depth:]
 
 
+def _is_owner(node: Node) -> bool:
+    return node.identity is not None or node.kind == "nnx"
+
+
 class LeafChoice(NamedTuple):
     """What one leaf of a template gets."""
 
@@ -104,6 +124,215 @@ class LeafChoice(NamedTuple):
     def is_restored(self) -> bool:
         """Whether it gets a saved value."""
         return self.taken and self.saved_at is not None
+
+
+# --- Equal paths, and aliases ---
+
+
+def choose(
+    template: Paths,
+    saved: Paths,
+    changes: TreeChanges,
+    stored: Fittable,
+    by_name: Callable[[KeyPath], KeyPath],
+) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
+    """Return what each leaf of the template gets, and the selected saved leaves that none gets.
+
+    `by_name` turns a path into the one that the patterns of `select` are matched with. It is
+    `Aligned.by_name`.
+    """
+    # Many formats store every key as text, and the new paths of a `rename` are typed as text.
+    by_text = not stored.keeps_key_types or changes.rename is not None
+    aliases = _aliases(template, saved, by_text)
+    saved_paths = {
+        path: path if path in saved.leaves else aliases.get(path) for path in template.leaves
+    }
+    for path in _in_other_classes(template, saved, changes, stored.separator):
+        saved_paths[path] = None
+    used = set(saved_paths.values())
+    extra = [
+        path
+        for path, leaf in saved.leaves.items()
+        if path not in used and not stored.is_spare(leaf)
+    ]
+
+    selection = changes.selection(stored.separator)
+    if selection is None:
+        chosen = {path: LeafChoice(saved_at, True) for path, saved_at in saved_paths.items()}
+    else:
+        all_paths = [*saved.nodes, *saved.leaves, *template.nodes, *template.leaves]
+        spellings = [by_name(path) for path in all_paths]
+        if stored.separator:
+            spellings += [split_names(path, [stored.separator]) for path in spellings]
+        rearrange.check_patterns(selection, spellings)
+        extra = [path for path in extra if by_name(path) in selection]
+        chosen = {
+            path: LeafChoice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
+            for path, saved_at in saved_paths.items()
+        }
+    return follow(template, saved, chosen, extra, stored.same_values)
+
+
+def _in_other_classes(
+    template: Paths, saved: Paths, changes: TreeChanges, separator: str | None
+) -> list[KeyPath]:
+    """Return the template's leaves that must not get the saved leaf at their path.
+
+    They lie in a node whose class has changed, where `allow_missing` or `allow_extra` would hide
+    the change. Suppose that `clip` is put in front of an Optax chain. Every state moves along by
+    one, and Adam's `count` would get the value that was saved for a schedule's.
+    """
+    may_be_missing = changes.allowed("allow_missing", separator)
+    may_be_extra = changes.allowed("allow_extra", separator)
+    if not (may_be_missing or may_be_extra):
+        return []
+
+    def is_allowed(path: KeyPath) -> bool:
+        return path in may_be_missing or path in may_be_extra
+
+    changed = {path for path in changed_nodes(template, saved) if is_allowed(path)}
+    return [path for path in template.leaves if is_below(path, changed) and is_allowed(path)]
+
+
+def _aliases(template: Paths, saved: Paths, by_text: bool) -> dict[KeyPath, KeyPath]:
+    """Return the saved path for each leftover path of the template that has exactly one alias.
+
+    An NNX Variable or a linen box stands for its array, so `w/value` means `w`. With `by_text`,
+    paths that only read the same are paired too, and a saved name may end in `.value`.
+    """
+    unsaved = template.leaves.keys() - saved.leaves.keys()
+    unwanted = saved.leaves.keys() - template.leaves.keys()
+    if not unsaved or not unwanted:
+        return {}
+    boxes = {
+        path for tree in (saved, template) for path, node in tree.nodes.items() if is_variable(node)
+    }
+    template_groups = _by_meaning(unsaved, boxes, by_text=by_text, may_end_in_value=False)
+    saved_groups = _by_meaning(unwanted, boxes, by_text=by_text, may_end_in_value=True)
+    aliases = {}
+    for meaning, template_paths in template_groups.items():
+        saved_paths = saved_groups.get(meaning, [])
+        if len(template_paths) == len(saved_paths) == 1:
+            aliases[template_paths[0]] = saved_paths[0]
+    return aliases
+
+
+def _by_meaning(
+    paths: set[KeyPath], boxes: set[KeyPath], *, by_text: bool, may_end_in_value: bool
+) -> dict[Any, list[KeyPath]]:
+    """Group paths by what they may mean. One path can have two meanings, with and without a box."""
+    groups: dict[Any, list[KeyPath]] = {}
+    for path in paths:
+        unboxed = path[:-1] if path[:-1] in boxes else path
+        if not by_text:
+            groups.setdefault(unboxed, []).append(path)
+            continue
+        text = re.sub("/+", ".", ".".join(map(key_text, unboxed)))
+        groups.setdefault(text, []).append(path)
+        if unboxed != path:
+            groups.setdefault(f"{text}.{key_text(path[-1])}", []).append(path)
+        elif may_end_in_value and text.endswith(".value"):
+            groups.setdefault(text.removesuffix(".value"), []).append(path)
+    return groups
+
+
+# --- Nodes whose class has changed ---
+
+
+def is_variable(node: Node) -> bool:
+    """Tell whether a node is an NNX Variable or a linen box, which stands for its array."""
+    if node.kind != "custom" or tuple(node.keys) != ("value",):
+        return False
+    return node.identity is not None or node.name.startswith(_BOXES)
+
+
+def _bare_class_name(node: Node) -> str:
+    """Return a class's name without its module, or "" for a mere container or box.
+
+    The module is dropped because libraries move their classes from one version to the next.
+    """
+    if node.name.startswith(_CONTAINERS) or is_variable(node):
+        return ""
+    return node.name.rpartition(":")[2].rpartition(".")[2]
+
+
+def is_other_class(saved: Node, template: Node) -> bool:
+    """Tell whether two nodes each have a class, and not the same."""
+    if saved.name == template.name:
+        return False
+    saved_class = _bare_class_name(saved)
+    template_class = _bare_class_name(template)
+    return bool(saved_class and template_class) and saved_class != template_class
+
+
+def changed_nodes(template: Paths, saved: Paths) -> list[KeyPath]:
+    """Return the paths at which the template has another class than the one that was saved.
+
+    Many formats store no classes. There, a namedtuple inside a plain tuple, as each state of an
+    Optax chain is, counts as changed if its fields have.
+    """
+    changed = []
+    saved_without_class = []
+    for path, node in template.nodes.items():
+        saved_node = saved.nodes.get(path)
+        if saved_node is not None and _bare_class_name(saved_node):
+            if is_other_class(saved_node, node):
+                changed.append(path)
+        elif _is_namedtuple(node) and path and type(template.nodes[path[:-1]].live) is tuple:
+            saved_without_class.append(path)
+    return changed + _with_other_fields(saved_without_class, template, saved)
+
+
+def _is_namedtuple(node: Node) -> bool:
+    return isinstance(node.live, tuple) and hasattr(node.live, "_fields")
+
+
+def _with_other_fields(paths: Sequence[KeyPath], template: Paths, saved: Paths) -> list[KeyPath]:
+    """Return the namedtuples whose fields are not the saved ones.
+
+    A field without data need not be saved, since flat formats have no form for it.
+    """
+    if not paths:
+        return []
+    saved_keys = _saved_keys_below(paths, saved)
+    data_paths = [path for path, leaf in template.leaves.items() if not is_function(leaf)]
+    with_data = ancestors(data_paths).union(data_paths)
+    changed = []
+    for path in paths:
+        fields = set(template.nodes[path].live._fields)
+        needed = {field for field in fields if (*path, field) in with_data}
+        saved_fields = saved_keys[_levels(path)]
+        if saved_fields and not needed <= saved_fields <= fields:
+            changed.append(path)
+    return changed
+
+
+def _saved_keys_below(paths: Sequence[KeyPath], saved: Paths) -> dict[tuple[str, ...], set[str]]:
+    """Return the keys that the saved tree has right below each path, by that path's `_levels`."""
+    keys: dict[tuple[str, ...], set[str]] = {_levels(path): set() for path in paths}
+    depths = set(map(len, keys))
+    for saved_path in (*saved.nodes, *saved.leaves):
+        levels = _levels(saved_path)
+        for depth in depths:
+            if depth < len(levels) and levels[:depth] in keys:
+                keys[levels[:depth]].add(levels[depth])
+    return keys
+
+
+def holding_any(tops: Iterable[KeyPath], paths: Iterable[KeyPath]) -> set[KeyPath]:
+    """Return those of `tops` that lie above one of `paths`, however a format spells them."""
+    above = ancestors(map(_levels, paths))
+    return {top for top in tops if _levels(top) in above}
+
+
+def _levels(path: KeyPath) -> tuple[str, ...]:
+    """Return a path so that `("opt", 1)`, `("opt", "1")` and the flat `opt.1` are equal."""
+    if not path:
+        return ()
+    return tuple(".".join(map(key_text, path)).replace("/", ".").split("."))
+
+
+# --- Ties ---
 
 
 def follow(
@@ -277,212 +506,3 @@ def variants_of(template: Paths, changes: Mapping[KeyPath, LeafChoice]) -> dict[
             for _, owner in template.owners(path):
                 variants[owner].add((template.slot(path), choice.variant))
     return {owner: frozenset(slots) for owner, slots in variants.items()}
-
-
-# Both of these hold the starts of names of classes. A "box" wraps one array with its metadata. A
-# container only holds its children, so a change from one type of container to another is harmless.
-_BOXES = ("flax.nnx.", "flax.core.meta:", "flax.linen.spmd:")
-_CONTAINERS = (
-    "builtins:", "collections:", "flax.nnx.statelib:", "flax.nnx.helpers:List",
-    "flax.nnx.helpers:Dict", "flax.core.frozen_dict:",
-)  # fmt: skip
-
-
-def is_variable(node: Node) -> bool:
-    """Tell whether a node is an NNX Variable or a linen box, which stands for its array."""
-    if node.kind != "custom" or tuple(node.keys) != ("value",):
-        return False
-    return node.identity is not None or node.name.startswith(_BOXES)
-
-
-def _bare_class_name(node: Node) -> str:
-    """Return a class's name without its module, or "" for a mere container or box.
-
-    The module is dropped because libraries move their classes from one version to the next.
-    """
-    if node.name.startswith(_CONTAINERS) or is_variable(node):
-        return ""
-    return node.name.rpartition(":")[2].rpartition(".")[2]
-
-
-def is_other_class(saved: Node, template: Node) -> bool:
-    """Tell whether two nodes each have a class, and not the same."""
-    if saved.name == template.name:
-        return False
-    saved_class = _bare_class_name(saved)
-    template_class = _bare_class_name(template)
-    return bool(saved_class and template_class) and saved_class != template_class
-
-
-def changed_nodes(template: Paths, saved: Paths) -> list[KeyPath]:
-    """Return the paths at which the template has another class than the one that was saved.
-
-    Many formats store no classes. There, a namedtuple inside a plain tuple, as each state of an
-    Optax chain is, counts as changed if its fields have.
-    """
-    changed = []
-    saved_without_class = []
-    for path, node in template.nodes.items():
-        saved_node = saved.nodes.get(path)
-        if saved_node is not None and _bare_class_name(saved_node):
-            if is_other_class(saved_node, node):
-                changed.append(path)
-        elif _is_namedtuple(node) and path and type(template.nodes[path[:-1]].live) is tuple:
-            saved_without_class.append(path)
-    return changed + _with_other_fields(saved_without_class, template, saved)
-
-
-def _is_namedtuple(node: Node) -> bool:
-    return isinstance(node.live, tuple) and hasattr(node.live, "_fields")
-
-
-def _with_other_fields(paths: Sequence[KeyPath], template: Paths, saved: Paths) -> list[KeyPath]:
-    """Return the namedtuples whose fields are not the saved ones.
-
-    A field without data need not be saved, since flat formats have no form for it.
-    """
-    if not paths:
-        return []
-    saved_keys = _saved_keys_below(paths, saved)
-    data_paths = [path for path, leaf in template.leaves.items() if not is_function(leaf)]
-    with_data = ancestors(data_paths).union(data_paths)
-    changed = []
-    for path in paths:
-        fields = set(template.nodes[path].live._fields)
-        needed = {field for field in fields if (*path, field) in with_data}
-        saved_fields = saved_keys[_levels(path)]
-        if saved_fields and not needed <= saved_fields <= fields:
-            changed.append(path)
-    return changed
-
-
-def _saved_keys_below(paths: Sequence[KeyPath], saved: Paths) -> dict[tuple[str, ...], set[str]]:
-    """Return the keys that the saved tree has right below each path, by that path's `_levels`."""
-    keys: dict[tuple[str, ...], set[str]] = {_levels(path): set() for path in paths}
-    depths = set(map(len, keys))
-    for saved_path in (*saved.nodes, *saved.leaves):
-        levels = _levels(saved_path)
-        for depth in depths:
-            if depth < len(levels) and levels[:depth] in keys:
-                keys[levels[:depth]].add(levels[depth])
-    return keys
-
-
-def holding_any(tops: Iterable[KeyPath], paths: Iterable[KeyPath]) -> set[KeyPath]:
-    """Return those of `tops` that lie above one of `paths`, however a format spells them."""
-    above = ancestors(map(_levels, paths))
-    return {top for top in tops if _levels(top) in above}
-
-
-def _levels(path: KeyPath) -> tuple[str, ...]:
-    """Return a path so that `("opt", 1)`, `("opt", "1")` and the flat `opt.1` are equal."""
-    if not path:
-        return ()
-    return tuple(".".join(map(key_text, path)).replace("/", ".").split("."))
-
-
-def choose(
-    template: Paths,
-    saved: Paths,
-    changes: TreeChanges,
-    stored: Fittable,
-    by_name: Callable[[KeyPath], KeyPath],
-) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
-    """Return what each leaf of the template gets, and the selected saved leaves that none gets.
-
-    `by_name` turns a path into the one that the patterns of `select` are matched with. It is
-    `Aligned.by_name`.
-    """
-    # Many formats store every key as text, and the new paths of a `rename` are typed as text.
-    by_text = not stored.keeps_key_types or changes.rename is not None
-    aliases = _aliases(template, saved, by_text)
-    saved_paths = {
-        path: path if path in saved.leaves else aliases.get(path) for path in template.leaves
-    }
-    for path in _in_other_classes(template, saved, changes, stored.separator):
-        saved_paths[path] = None
-    used = set(saved_paths.values())
-    extra = [
-        path
-        for path, leaf in saved.leaves.items()
-        if path not in used and not stored.is_spare(leaf)
-    ]
-
-    selection = changes.selection(stored.separator)
-    if selection is None:
-        chosen = {path: LeafChoice(saved_at, True) for path, saved_at in saved_paths.items()}
-    else:
-        all_paths = [*saved.nodes, *saved.leaves, *template.nodes, *template.leaves]
-        spellings = [by_name(path) for path in all_paths]
-        if stored.separator:
-            spellings += [split_names(path, [stored.separator]) for path in spellings]
-        rearrange.check_patterns(selection, spellings)
-        extra = [path for path in extra if by_name(path) in selection]
-        chosen = {
-            path: LeafChoice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
-            for path, saved_at in saved_paths.items()
-        }
-    return follow(template, saved, chosen, extra, stored.same_values)
-
-
-def _in_other_classes(
-    template: Paths, saved: Paths, changes: TreeChanges, separator: str | None
-) -> list[KeyPath]:
-    """Return the template's leaves that must not get the saved leaf at their path.
-
-    They lie in a node whose class has changed, where `allow_missing` or `allow_extra` would hide
-    the change. Suppose that `clip` is put in front of an Optax chain. Every state moves along by
-    one, and Adam's `count` would get the value that was saved for a schedule's.
-    """
-    may_be_missing = changes.allowed("allow_missing", separator)
-    may_be_extra = changes.allowed("allow_extra", separator)
-    if not (may_be_missing or may_be_extra):
-        return []
-
-    def is_allowed(path: KeyPath) -> bool:
-        return path in may_be_missing or path in may_be_extra
-
-    changed = {path for path in changed_nodes(template, saved) if is_allowed(path)}
-    return [path for path in template.leaves if is_below(path, changed) and is_allowed(path)]
-
-
-def _aliases(template: Paths, saved: Paths, by_text: bool) -> dict[KeyPath, KeyPath]:
-    """Return the saved path for each leftover path of the template that has exactly one alias.
-
-    An NNX Variable or a linen box stands for its array, so `w/value` means `w`. With `by_text`,
-    paths that only read the same are paired too, and a saved name may end in `.value`.
-    """
-    unsaved = template.leaves.keys() - saved.leaves.keys()
-    unwanted = saved.leaves.keys() - template.leaves.keys()
-    if not unsaved or not unwanted:
-        return {}
-    boxes = {
-        path for tree in (saved, template) for path, node in tree.nodes.items() if is_variable(node)
-    }
-    template_groups = _by_meaning(unsaved, boxes, by_text=by_text, may_end_in_value=False)
-    saved_groups = _by_meaning(unwanted, boxes, by_text=by_text, may_end_in_value=True)
-    aliases = {}
-    for meaning, template_paths in template_groups.items():
-        saved_paths = saved_groups.get(meaning, [])
-        if len(template_paths) == len(saved_paths) == 1:
-            aliases[template_paths[0]] = saved_paths[0]
-    return aliases
-
-
-def _by_meaning(
-    paths: set[KeyPath], boxes: set[KeyPath], *, by_text: bool, may_end_in_value: bool
-) -> dict[Any, list[KeyPath]]:
-    """Group paths by what they may mean. One path can have two meanings, with and without a box."""
-    groups: dict[Any, list[KeyPath]] = {}
-    for path in paths:
-        unboxed = path[:-1] if path[:-1] in boxes else path
-        if not by_text:
-            groups.setdefault(unboxed, []).append(path)
-            continue
-        text = re.sub("/+", ".", ".".join(map(key_text, unboxed)))
-        groups.setdefault(text, []).append(path)
-        if unboxed != path:
-            groups.setdefault(f"{text}.{key_text(path[-1])}", []).append(path)
-        elif may_end_in_value and text.endswith(".value"):
-            groups.setdefault(text.removesuffix(".value"), []).append(path)
-    return groups

@@ -3,6 +3,11 @@
 This is the reverse of `describe.py`. `rebuild` serves a restore without a template, and must find
 each class by its saved name. Where it cannot, a `Record` stands in. `rebuild_like` serves a restore
 with a template, whose own objects supply the classes and their static data.
+
+`update_template` puts the values into the template's own NNX modules, Variables and `jax.Ref`s. One
+of those objects may stand at several paths whose saved values differ. It can take the values of
+only one path, which is said to "keep" it. The other paths get copies. `path_matching.py` explains
+the "variants" into which such an object comes apart.
 """
 
 import contextlib
@@ -30,6 +35,9 @@ from jaxckpt.tree.record import Origin, PerProcess, Placeholder, Record, origin_
 
 # A `defaultdict` calls its factory for a missing key, so a file must not be free to name any class.
 _SAFE_FACTORIES = (None, bool, bytes, complex, dict, float, int, list, set, str, tuple, OrderedDict)
+
+
+# --- Without a template ---
 
 
 def rebuild(root: Child, values: Sequence[Any]) -> Any:
@@ -125,6 +133,9 @@ def _same_fields(cls: type, static: Any, count: int) -> bool:
     return len(entries) == count and type(static) is tuple and len(static) == len(expected)
 
 
+# --- As a copy of a template ---
+
+
 def rebuild_like(
     root: Child,
     values: Sequence[Any],
@@ -136,8 +147,8 @@ def rebuild_like(
     Args:
         root: The template, as `describe` gives it.
         values: The new leaves, in order.
-        variants: The result of `ties.variants_of`. An NNX Variable or module that stands at several
-            paths is copied once for each of its variants.
+        variants: The result of `path_matching.variants_of`. An NNX Variable or module that stands
+            at several paths is copied once for each of its variants.
         in_place: By the `id` of a Variable or module, the variant for which the template's own
             object is updated, and not copied.
     """
@@ -196,6 +207,9 @@ def _build_like(node: Node, children: list[Any]) -> Any:
         return nnx.with_value(node.live, children[0])
     _, structure = one_level(node.live)
     return structure.unflatten(children)
+
+
+# --- In the template's own objects ---
 
 
 def update_template(
