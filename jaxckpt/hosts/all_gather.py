@@ -1,4 +1,8 @@
-"""Give each of some processes the bytes of all the others, through the devices' own network."""
+"""Give each of some processes the bytes of all the others, through the devices' own network.
+
+The bytes travel in rounds, as a matrix of words with one row for each process. A row is split among
+"lanes", which are the devices of that process, so that all their links are used.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,45 +16,58 @@ _ROUND = 128 << 20
 """The bytes that one collective gives each process, spread over its devices."""
 _LEAST_WORDS = 1 << 10
 _WORD = np.dtype(np.uint32)
-"""A collective on floats may change their NaNs."""
+"""Bytes travel as integers, since a collective on floats may change the bits of a NaN."""
 
 
 def all_gather(processes: Sequence[int], buffers: Sequence[Sequence[np.ndarray]]) -> None:
     """Fill each process's buffers of bytes from that process. All of them must make this call.
 
     A collective has no time limit, so they must know that all are coming.
+
+    Args:
+        processes: The processes that take part.
+        buffers: For each of them, flat arrays of bytes. This process's own are sent, and the rest
+            are filled.
     """
-    mesh, own = _mesh(tuple(processes)), processes.index(jax.process_index())
-    lanes, longest = mesh.devices.shape[1], max(sum(map(len, one)) for one in buffers)
-    # Each width is compiled anew, so there are few of them.
+    mesh = _mesh(tuple(processes))
+    own_row = processes.index(jax.process_index())
+    lanes = mesh.devices.shape[1]
+    longest = max(sum(map(len, of_process)) for of_process in buffers)
+    # Each width is compiled anew, so only powers of two are used.
     words = _LEAST_WORDS
     while words * lanes * _WORD.itemsize < min(longest, _ROUND // len(processes) // 2):
         words *= 2
     width = words * lanes * _WORD.itemsize
+    shape = len(processes), lanes * words
     sharding = NamedSharding(mesh, PartitionSpec("process", "lane"))
     gather = _program(mesh)
-    for parts in zip(*(_rounds(one, width, longest) for one in buffers), strict=True):
+    devices = mesh.devices[own_row]
+    for parts in zip(*(_rounds(of_process, width, longest) for of_process in buffers), strict=True):
         sent = np.zeros(width, np.uint8)
-        for start, part in parts[own]:
+        for start, part in parts[own_row]:
             sent[start : start + len(part)] = part
-        rows = sent.view(_WORD).reshape(lanes, 1, words)
-        shards = [jax.device_put(*pair) for pair in zip(rows, mesh.devices[own], strict=True)]
-        shape = len(processes), lanes * words
+        by_lane = sent.view(_WORD).reshape(lanes, 1, words)
+        shards = [
+            jax.device_put(lane, device) for lane, device in zip(by_lane, devices, strict=True)
+        ]
         gathered = gather(jax.make_array_from_single_device_arrays(shape, sharding, shards))
         by_device = {shard.device: shard.data for shard in gathered.addressable_shards}
-        received = np.hstack(jax.device_get([by_device[one] for one in mesh.devices[own]]))
+        received = np.hstack(jax.device_get([by_device[device] for device in devices]))
         for sender, row in enumerate(received.view(np.uint8)):
-            for start, part in parts[sender] if sender != own else ():
-                part[:] = row[start : start + len(part)]
+            if sender != own_row:
+                for start, part in parts[sender]:
+                    part[:] = row[start : start + len(part)]
 
 
 def _mesh(processes: tuple[int, ...]) -> Mesh:
+    """Return a mesh with a row for each process, and as many lanes as all of them have devices."""
     by_process: dict[int, list[Any]] = defaultdict(list)
     device: Any
     for device in jax.devices():
         by_process[device.process_index].append(device)
     lanes = min(len(by_process[process]) for process in processes)
-    return Mesh(np.array([by_process[one][:lanes] for one in processes]), ("process", "lane"))
+    rows = [by_process[process][:lanes] for process in processes]
+    return Mesh(np.array(rows), ("process", "lane"))
 
 
 def _program(mesh: Mesh) -> jax.stages.Wrapped:
@@ -73,10 +90,12 @@ def _rounds(
     """Yield, for each round, the parts of the buffers that travel in it, each with its place."""
     left = list(reversed(buffers))
     for _ in range(0, longest, width):
-        parts, used = [], 0
+        parts = []
+        used = 0
         while left and used < width:
             part, rest = np.split(left.pop(), [width - used])
             parts.append((used, part))
             used += len(part)
-            left += [rest] * bool(len(rest))
+            if len(rest):
+                left.append(rest)
         yield parts

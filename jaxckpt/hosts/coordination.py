@@ -17,6 +17,7 @@ _PREEMPTION_KEY = "RECEIVED_PREEMPTION_NOTICE"
 """JAX's preemption service sets this to the time of a SIGTERM, and acts on it on every host."""
 _SHORTEST_PAUSE = 0.02
 _POLLS_PER_SECOND = 1000
+"""How many requests the waiting processes of a job may make of process 0, all together."""
 _is_forked = False
 
 
@@ -50,25 +51,28 @@ class Board:
 
     def get(self, key: str, wait: float = 0) -> bytes | None:
         """Return a key's value, or None if nobody sets it within `wait` seconds."""
-        # The coordinator keeps a wait that has timed out until its key is set, so a key gets one.
+        # The coordinator remembers each blocking wait that has timed out, until its key is set. So
+        # only the first wait for a key blocks, and later ones poll.
         if wait and key not in self._waited_for:
             with _connected(), _unless("DEADLINE_EXCEEDED"):
                 return self._client.blocking_key_value_get_bytes(key, int(wait * 1000))
             self._waited_for.add(key)
-            wait = 0  # That deadline covers the transfer too, which for a large value may not fit.
+            # The wait may have run out during the transfer of a large value, so look once more.
+            wait = 0
         deadline = time.monotonic() + wait
         while True:
             with _connected(), _unless("NOT_FOUND"):
                 return self._client.key_value_try_get_bytes(key)
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 return None
             time.sleep(min(left, self._pause))
 
     def under(self, prefix: str) -> dict[str, bytes]:
         """Return the keys in a folder, by their last part."""
         with _connected():
-            found = self._client.key_value_dir_get_bytes(prefix)
-        return {key.rpartition("/")[2]: value for key, value in found}
+            items = self._client.key_value_dir_get_bytes(prefix)
+        return {key.rpartition("/")[2]: value for key, value in items}
 
     def increment(self, key: str) -> int:
         """Add one to a counter, and return it."""
@@ -83,6 +87,7 @@ class Board:
 
 @contextmanager
 def _unless(status: str) -> Iterator[None]:
+    """Suppress the coordination service's error of one status, which only its text tells."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
@@ -92,6 +97,7 @@ def _unless(status: str) -> Iterator[None]:
 
 @contextmanager
 def _connected() -> Iterator[None]:
+    """Turn a failure to reach the coordination service into a `ConnectionError`."""
     if _is_forked:
         raise ConnectionError(
             "A forked child cannot reach the other processes of the job. In it, save and restore "

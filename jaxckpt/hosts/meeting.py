@@ -1,6 +1,12 @@
 """The meeting of a job's processes, through the key-value store of `jax.distributed`.
 
 Each wait has a time limit, and an error on one process is raised on the others too.
+
+A meeting keeps its keys in a folder of its own, which the last process to leave deletes:
+
+- `<round>/from/<process>` is a message to process 0, and `<round>/verdict` is its answer;
+- `<topic>/from/<process>` is a post;
+- `failed` is the error of a process, and `left` counts those that have left.
 """
 
 import atexit
@@ -26,31 +32,49 @@ from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 
 TIMEOUT = Limit("JAXCKPT_HOST_TIMEOUT", 300, "seconds")
 """How long the others wait while no process shows a sign of life."""
+_POLL = 1.0
+"""The seconds between two signs of life, and between two looks for another's failure."""
+_ENDED = "jaxckpt/ended"
+"""The folder in which each process notes that its program has ended."""
+_ALIVE = "jaxckpt/alive"
+"""The key that changes with each sign of life.
+
+The whole job has one, since a process may be late for one meeting by working in another.
+"""
+_STALLS = 12
+"""Work that reports no progress counts as alive for this many time limits."""
+_GRACE = 3.0
+"""The seconds for which a process whose program has ended may still come, from an exit handler."""
+_ALL_CALL = (
+    "Every process must make the call. Only jaxckpt.save, save_async and restore can act on one "
+    "alone, with collective=False."
+)
+_TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
+"""Numbers the meetings of each verb."""
+_exiting = threading.Event()
+"""Set once this process runs its exit handlers."""
 
 
 class LeftError(errors.CheckpointError):
     """A process has left a meeting that the others might still have had a use for."""
 
 
-_POLL = 1.0
-_ENDED = "jaxckpt/ended"
-_ALIVE = "jaxckpt/alive"
-"""One key for the whole job, since a process may be late for one meeting by working in another."""
-_STALLS = 12
-"""Work that reports no progress counts as alive for this many time limits."""
-_GRACE = 3.0
-"""The seconds for which a process whose program has ended may still come, from an exit handler."""
-_exiting = threading.Event()
-_ALL_CALL = (
-    "Every process must make the call. Only jaxckpt.save, save_async and restore can act on one "
-    "alone, with collective=False."
-)
-_TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
 _SHARED_ERRORS: list[type[Exception]] = [
     errors.CorruptError, errors.NotFoundError, errors.MismatchError, errors.UnsupportedError,
     errors.ExistsError, errors.ReplacedError, LeftError, errors.CheckpointError,
     TimeoutError, ConnectionError,
 ]  # fmt: skip
+"""The errors that keep their class on other processes. An error takes the first that fits it."""
+
+
+def meet(verb: str, collective: bool = True) -> Meeting:
+    """Return the meeting for one call. Give it to a `context.Call`, which leaves it at the end.
+
+    Meetings of one `verb` pair up across processes in the order in which they are made.
+    """
+    if collective and this_process()[1] > 1:
+        return JobMeeting(verb)
+    return ALONE
 
 
 def this_process() -> tuple[int, int]:
@@ -66,28 +90,6 @@ def lacks_coordination() -> bool:
     A TPU pod can run so. Asking starts a backend.
     """
     return not jax.distributed.is_initialized() and jax.process_count() > 1
-
-
-@functools.cache
-def _announce_exit(index: int) -> None:
-    """Spare the others the whole time limit if this process ends while they count on it."""
-
-    @atexit.register
-    def announce() -> None:
-        _exiting.set()
-        if jax.distributed.is_initialized():
-            with contextlib.suppress(ConnectionError):
-                Board().put(f"{_ENDED}/{index}", b"ended")
-
-
-def meet(verb: str, collective: bool = True) -> Meeting:
-    """Return the meeting for one call. Give it to a `context.Call`, which leaves it at the end.
-
-    Meetings of one `verb` pair up across processes in the order in which they are made.
-    """
-    if collective and this_process()[1] > 1:
-        return JobMeeting(verb)
-    return ALONE
 
 
 class JobMeeting(Meeting):
@@ -107,7 +109,7 @@ class JobMeeting(Meeting):
         self._relayed: BaseException | None = None
         """The error of another process, once it has been raised here."""
         _announce_exit(self.index)
-        if _exiting.is_set():
+        if _exiting.is_set():  # An exit handler makes this call, so the others may count on it.
             self._board.delete(f"{_ENDED}/{self.index}")
 
     def leave(self, error: BaseException | None) -> None:
@@ -119,13 +121,15 @@ class JobMeeting(Meeting):
                 self._board.delete(self._folder)
 
     def gather(self, message: Any) -> list[Any] | None:
-        self._deciding.close()  # An error may have cut the round before short.
+        self._deciding.close()  # After an error, the last round may have had no `broadcast`.
         folder = f"{self._folder}/{self._round}"
         self._round += 1
         self._board.put(f"{folder}/from/{self.index}", pack(message))
         if self.index != 0:
             return None
-        messages = [self._await(f"{folder}/from/{i}", folder, i) for i in range(self.count)]
+        messages = [
+            self._await(f"{folder}/from/{sender}", folder, sender) for sender in range(self.count)
+        ]
         self._deciding.enter_context(self.keeping_alive())
         return messages
 
@@ -193,11 +197,15 @@ class JobMeeting(Meeting):
                 thread.join()
 
     def _await(self, key: str, folder: str, sender: int) -> Any:
-        since, alive = time.monotonic(), None
+        """Wait for a key that `sender` sets. Any sign of life starts the time limit again."""
+        since = time.monotonic()
+        last_sign = None
         while (value := self._board.get(key, _POLL)) is None:
             self._raise_any_failure()
-            if (sign := self._board.get(_ALIVE)) != alive:
-                since, alive = time.monotonic(), sign
+            sign = self._board.get(_ALIVE)
+            if sign != last_sign:
+                since = time.monotonic()
+                last_sign = sign
             waited = time.monotonic() - since
             if waited > _GRACE and not _exiting.is_set() and self._has_ended(sender, key):
                 raise TimeoutError(
@@ -208,7 +216,8 @@ class JobMeeting(Meeting):
         return unpack(value)
 
     def _has_ended(self, sender: int, key: str) -> bool:
-        # In this order, since it may have answered or failed just before it ended.
+        """Tell whether a process has ended without setting a key."""
+        # The key is looked at last, since the process may have set it, or failed, as it ended.
         if self._board.get(f"{_ENDED}/{sender}") is None:
             return False
         self._raise_any_failure()
@@ -216,7 +225,9 @@ class JobMeeting(Meeting):
 
     def _timeout(self, folder: str) -> TimeoutError:
         came = self._board.under(f"{folder}/from")
-        absent = [i for i in range(self.count) if str(i) not in came] or [0]
+        absent = [process for process in range(self.count) if str(process) not in came]
+        if not absent:  # All have sent their messages, so it is the verdict that is missing.
+            absent = [0]
         who = some(absent, 16)
         return TimeoutError(
             f"Process {who} did not come to this {self._verb} within {TIMEOUT.value} s, or "
@@ -224,19 +235,38 @@ class JobMeeting(Meeting):
         )
 
     def _announce(self, error: BaseException) -> None:
-        known = next((i for i, cls in enumerate(_SHARED_ERRORS) if isinstance(error, cls)), None)
-        number = getattr(error, "errno", None)
-        text = str(error) if known is not None or number else repr(error)
+        """Leave this process's error where `_raise_any_failure` finds it on the others."""
+        fitting = (number for number, cls in enumerate(_SHARED_ERRORS) if isinstance(error, cls))
+        class_number = next(fitting, None)
+        errno = getattr(error, "errno", None)
+        # Any other error loses its class on the way, so its text has to name that.
+        text = str(error) if class_number is not None or errno else repr(error)
         fields = encode_value(vars(error) if isinstance(error, errors.CheckpointError) else {})
-        self._board.put(f"{self._folder}/failed", pack([self.index, known, number, text, fields]))
+        failure = pack([self.index, class_number, errno, text, fields])
+        self._board.put(f"{self._folder}/failed", failure)
 
     def _raise_any_failure(self) -> None:
-        if (failure := self._board.get(f"{self._folder}/failed")) is None:
+        failure = self._board.get(f"{self._folder}/failed")
+        if failure is None:
             return
-        index, known, number, text, fields = unpack(failure)
+        index, class_number, errno, text, fields = unpack(failure)
         message = f"On process {index}: {text}"
-        if known is not None:
-            self._relayed = _SHARED_ERRORS[known](message, **decode_value(fields))
+        if class_number is not None:
+            self._relayed = _SHARED_ERRORS[class_number](message, **decode_value(fields))
+        elif errno:
+            self._relayed = OSError(errno, message)
         else:
-            self._relayed = OSError(number, message) if number else errors.CheckpointError(message)
+            self._relayed = errors.CheckpointError(message)
         raise self._relayed
+
+
+@functools.cache
+def _announce_exit(index: int) -> None:
+    """Spare the others the whole time limit if this process ends while they count on it."""
+
+    @atexit.register
+    def announce() -> None:
+        _exiting.set()
+        if jax.distributed.is_initialized():
+            with contextlib.suppress(ConnectionError):
+                Board().put(f"{_ENDED}/{index}", b"ended")

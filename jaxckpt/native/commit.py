@@ -1,7 +1,12 @@
-"""The commit protocol: a folder always holds the old checkpoint or the new one, whole.
+"""A save in our own format, on one process or on many, and the protocol that commits it.
 
-Data files are made durable under new names, the manifest is published in one atomic step, and
-only then is anything deleted. It is the same on every store, and uses no locks.
+A folder always holds the old checkpoint or the new one, whole. Data files are made durable under
+new names, the manifest is published in one atomic step, and only then is anything deleted. That is
+the same on every store, and uses no locks.
+
+`plan.plan_save` has decided what this process writes, with no I/O. A `Draft` writes that part, and
+brings everyone's parts together in a manifest. A `Commit` publishes it. The two are separate, since
+a run publishes the manifest on other terms than `save` does.
 """
 
 import contextlib
@@ -29,6 +34,126 @@ from jaxckpt.text import some
 
 ABANDONED_AFTER = 24 * 3600
 """The seconds after which the files of a silent writer count as debris."""
+
+
+def save(planned: SavePlan, source: Source, destination: Destination) -> int:
+    """Write and commit, and return the size of the arrays. Every process calls this."""
+    with names.new_save() as name:
+        commit = Commit(destination, name)
+        with Draft(planned, source, commit) as draft:
+            part = draft.write_part()
+            manifest = draft.gather_manifest(part)
+            if manifest is not None:
+                commit.publish(manifest, commit.check_files(manifest), destination.may_replace)
+            return draft.wait_for_commit(manifest)
+
+
+# --- Writing ---
+
+
+class Draft(contextlib.AbstractContextManager["Draft"]):
+    """The files of a save, from its first byte until its commit. Every process makes one.
+
+    If the block ends with an error, they are removed, and the folder keeps the checkpoint that it
+    had. The caller makes the three calls in order, and commits between the last two.
+    """
+
+    def __init__(self, planned: SavePlan, source: Source, commit: "Commit") -> None:
+        self._plan = planned
+        self._source = source
+        self._commit = commit
+        self._store = commit.destination.store
+        self._meeting = context.meeting()
+        self._save = commit.save
+        """The name of the save. On many hosts, all take that of process 0."""
+        self._base: NativeSource | None = None
+        self._unreported: list[str] = []
+        """The data files that this process has begun, until process 0 is told of them."""
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is None:
+            return
+        self._commit.abort()
+        if self._meeting.index != 0:
+            with contextlib.suppress(OSError):
+                self._store.delete(self._unreported)
+
+    def write_part(self) -> PieceLocations:
+        """Make this process's pieces durable, and return where they lie. No reader sees them."""
+        destination = self._commit.destination
+        if destination.base is not None:
+            self._base = reuse.open_base(destination.base, required=destination.base_required)
+        if self._meeting.count == 1:
+            self._open_folder()
+        else:
+            self._open_folder_together()
+        try:
+            # Give up well before another save could take this one's files for debris.
+            with context.limiting_stalls(ABANDONED_AFTER / 2):
+                part = self._write_pieces()
+                context.pulse()
+        except context.StalledError:
+            raise TimeoutError(
+                f"The save to {self._store} stalled for half a day. Save again."
+            ) from None
+        return part
+
+    def _open_folder(self) -> None:
+        self._commit.begin()
+        # The marker shows the other hosts that they share the folder. It also dates a save whose
+        # other files are links, which keep the age of their originals.
+        if self._base is not None or self._meeting.count > 1:
+            self._store.touch(names.scratch_file(self._save, "start"))
+
+    def _open_folder_together(self) -> None:
+        """Check that all hosts save the same state to the same folder, which process 0 opens."""
+        odd_process = find_odd_process(self._plan.fingerprints)
+        if self._meeting.index == 0 and odd_process is None:
+            self._open_folder()
+        odd_process, self._save = self._meeting.broadcast([odd_process, self._save])
+        if odd_process is not None:
+            refuse_differences(self._plan.fingerprints, odd_process)
+        if self._meeting.index != 0:
+            many_hosts.check_shared_folder(self._store, names.scratch_file(self._save, "start"))
+
+    def _write_pieces(self) -> PieceLocations:
+        table = self._plan.table
+        pieces = self._plan.pieces
+        file_names = FileNames(self._save, self._meeting.index)
+        self._unreported = file_names.given
+        linked: list[PieceLocations] = []
+        if self._base is not None:
+            linked = reuse.link_unchanged(
+                self._source, table, pieces, self._base, self._store, file_names
+            )
+            pieces = pieces[~np.isin(pieces, PieceLocations.joined(linked, table).pieces)]
+        compress = self._commit.destination.compress
+        written = write_pieces(self._source, table, pieces, self._store, file_names, compress)
+        return PieceLocations.joined(linked + written, table)
+
+    def gather_manifest(self, part: PieceLocations) -> Manifest | None:
+        """Return the manifest of everyone's parts on process 0, and None on the others."""
+        table = self._plan.table
+        tree = self._plan.tree
+        if self._meeting.count > 1:
+            self._unreported = []  # From here on, only process 0 knows whether they are in use.
+            shared = self._plan.shared
+            root = self._source.outline.root
+            reports = self._meeting.gather(many_hosts.report(part, table, shared, root))
+            if reports is None:
+                return None
+            part, table, tree = many_hosts.merged(reports, table, shared, root)
+        generation = 0 if self._base is None else self._base.manifest.generation + 1
+        manifest = part.manifest(self._save, tree, self._plan.metadata, table)
+        return dataclasses.replace(manifest, generation=generation, foreign=self._plan.foreign)
+
+    def wait_for_commit(self, manifest: Manifest | None) -> int:
+        """Return the size of all arrays, once process 0 has committed and has come here too."""
+        nbytes = None if manifest is None else int(manifest.table.piece_sizes.sum())
+        return self._meeting.broadcast(nbytes)
+
+
+# --- Committing ---
 
 
 class Occupants(NamedTuple):
@@ -140,25 +265,26 @@ class Commit:
                     self._store.remove_if_empty()
 
 
-def check_destination(to: Destination) -> dict[str, Entry]:
+def check_destination(destination: Destination) -> dict[str, Entry]:
     """Refuse a path that holds something else. Return what is in the folder."""
+    store = destination.store
     try:
-        entries = (store := to.store).list()
+        entries = store.list()
     except NotADirectoryError:
         raise ExistsError(
             f"{store} is a file, or lies under one, and a checkpoint is a folder. Choose another "
             "path."
         ) from None
-    if manifest.NAME in entries and not to.may_replace:
+    if manifest.NAME in entries and not destination.may_replace:
         raise already_there(store, "already holds a checkpoint")
-    foreign = sorted(n for n in entries if not n.startswith(".") and not names.save_of(n))
+    foreign = sorted(name for name in entries if not (name.startswith(".") or names.save_of(name)))
     if manifest.NAME in entries and not entries[manifest.NAME].is_folder:
         # A damaged manifest is still ours if our data files lie beside it.
         if manifest.save_in(store) is not None or any(map(names.save_of, entries)):
             return entries
-        if foreign == [manifest.NAME] and (to.overwrite or _begins_as_manifest(store)):
+        if foreign == [manifest.NAME] and (destination.overwrite or _begins_as_manifest(store)):
             return entries
-    if foreign and (manifest.NAME in entries or not to.beside_others):
+    if foreign and (manifest.NAME in entries or not destination.beside_others):
         raise ExistsError(
             f"{store} holds other things ({some(foreign, 3)}) and is no jaxckpt checkpoint. Save "
             "to a new or empty folder."
@@ -180,7 +306,8 @@ def sweep(store: Store, entries: Mapping[str, Entry], now: float | None = None) 
     """
     by_save: dict[str, list[str]] = defaultdict(list)
     for name, entry in entries.items():
-        if not entry.is_folder and (save := names.save_of(name)):
+        save = names.save_of(name)
+        if save and not entry.is_folder:
             by_save[save].append(name)
 
     def abandoned(save: str) -> bool:
@@ -193,121 +320,12 @@ def sweep(store: Store, entries: Mapping[str, Entry], now: float | None = None) 
     # Read only now: a save that has ended cannot publish after this. A damaged manifest raises,
     # and so keeps every file.
     current = manifest.current_save(store)
-    debris = [n for save in ended for n in by_save[save] if save != current or names.is_scratch(n)]
+    debris = [
+        name
+        for save in ended
+        for name in by_save[save]
+        if save != current or names.is_scratch(name)
+    ]
     if debris:
         store.sync()
         store.delete(debris)
-
-
-def save(planned: SavePlan, source: Source, destination: Destination) -> int:
-    """Write and commit, and return the size of the arrays. Every process calls this."""
-    with names.new_save() as name:
-        commit = Commit(destination, name)
-        with Draft(planned, source, commit) as draft:
-            part = draft.write_part()
-            manifest = draft.gather_manifest(part)
-            if manifest is not None:
-                commit.publish(manifest, commit.check_files(manifest), destination.may_replace)
-            return draft.wait_for_commit(manifest)
-
-
-class Draft(contextlib.AbstractContextManager["Draft"]):
-    """The files of a save, from its first byte until its commit. Every process makes one.
-
-    If the block ends with an error, they are removed, and the folder keeps the checkpoint that it
-    had. The caller makes the three calls in order, and commits between the last two.
-    """
-
-    def __init__(self, planned: SavePlan, source: Source, commit: Commit) -> None:
-        self._plan = planned
-        self._source = source
-        self._commit = commit
-        self._store = commit.destination.store
-        self._meeting = context.meeting()
-        self._save = commit.save
-        """The name of the save. On many hosts, all take that of process 0."""
-        self._base: NativeSource | None = None
-        self._unreported: list[str] = []
-        """The data files that this process has begun, until process 0 is told of them."""
-
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        if error is None:
-            return
-        self._commit.abort()
-        if self._meeting.index != 0:
-            with contextlib.suppress(OSError):
-                self._store.delete(self._unreported)
-
-    def write_part(self) -> PieceLocations:
-        """Make this process's pieces durable, and return where they lie. No reader sees them."""
-        destination = self._commit.destination
-        if destination.base is not None:
-            self._base = reuse.open_base(destination.base, required=destination.base_required)
-        if self._meeting.count == 1:
-            self._open_folder()
-        else:
-            self._open_folder_together()
-        try:
-            # Give up well before another save could take this one's files for debris.
-            with context.limiting_stalls(ABANDONED_AFTER / 2):
-                part = self._write_pieces()
-                context.pulse()
-        except context.StalledError:
-            raise TimeoutError(
-                f"The save to {self._store} stalled for half a day. Save again."
-            ) from None
-        return part
-
-    def _open_folder(self) -> None:
-        self._commit.begin()
-        # The marker shows the other hosts that they share the folder. It also dates a save whose
-        # other files are links, which keep the age of their originals.
-        if self._base is not None or self._meeting.count > 1:
-            self._store.touch(names.scratch_file(self._save, "start"))
-
-    def _open_folder_together(self) -> None:
-        """Check that all hosts save the same state to the same folder, which process 0 opens."""
-        odd_process = find_odd_process(self._plan.fingerprints)
-        if self._meeting.index == 0 and odd_process is None:
-            self._open_folder()
-        odd_process, self._save = self._meeting.broadcast([odd_process, self._save])
-        if odd_process is not None:
-            refuse_differences(self._plan.fingerprints, odd_process)
-        if self._meeting.index != 0:
-            many_hosts.check_shared_folder(self._store, names.scratch_file(self._save, "start"))
-
-    def _write_pieces(self) -> PieceLocations:
-        table = self._plan.table
-        pieces = self._plan.pieces
-        file_names = FileNames(self._save, self._meeting.index)
-        self._unreported = file_names.given
-        linked: list[PieceLocations] = []
-        if self._base is not None:
-            linked = reuse.link_unchanged(
-                self._source, table, pieces, self._base, self._store, file_names
-            )
-            pieces = pieces[~np.isin(pieces, PieceLocations.joined(linked, table).pieces)]
-        compress = self._commit.destination.compress
-        written = write_pieces(self._source, table, pieces, self._store, file_names, compress)
-        return PieceLocations.joined(linked + written, table)
-
-    def gather_manifest(self, part: PieceLocations) -> Manifest | None:
-        """Return the manifest of everyone's parts on process 0, and None on the others."""
-        table = self._plan.table
-        tree = self._plan.tree
-        if self._meeting.count > 1:
-            self._unreported = []  # From here on, only process 0 knows whether they are in use.
-            shared = self._plan.shared
-            root = self._source.outline.root
-            reports = self._meeting.gather(many_hosts.report(part, table, shared, root))
-            if reports is None:
-                return None
-            part, table, tree = many_hosts.merged(reports, table, shared, root)
-        generation = 0 if self._base is None else self._base.manifest.generation + 1
-        manifest = part.manifest(self._save, tree, self._plan.metadata, table)
-        return dataclasses.replace(manifest, generation=generation, foreign=self._plan.foreign)
-
-    def wait_for_commit(self, manifest: Manifest | None) -> int:
-        """Return the size of all arrays, once process 0 has committed and has come here too."""
-        nbytes = None if manifest is None else int(manifest.table.piece_sizes.sum())
-        return self._meeting.broadcast(nbytes)

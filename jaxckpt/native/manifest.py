@@ -1,4 +1,9 @@
-"""The manifest: all that a checkpoint knows, and the checks that it passes before it is trusted."""
+"""The manifest: all that a checkpoint knows, and the checks that it passes before it is trusted.
+
+Its `Table` holds the arrays and how each is cut into pieces. The `Manifest` adds the tree, and the
+place and checksums of every piece. Both keep their numbers by column, in NumPy arrays, since with
+thousands of leaves Python's work for each would be the whole cost.
+"""
 
 import contextlib
 import io
@@ -31,6 +36,15 @@ from jaxckpt.tree.encoding import (
 from jaxckpt.tree.foreign import Foreign, decode_foreign, encode_foreign
 from jaxckpt.tree.outline import ArraySpec, Grid, Outline
 
+T = TypeVar("T")
+NAME = "manifest.msgpack"
+_MAGIC = "jaxckpt"
+VERSION = 1
+_CURE = "Use another copy, or an earlier checkpoint."
+_MALFORMED = (
+    ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
+    msgpack.UnpackException,
+)  # fmt: skip
 BLOCK = 256 << 10
 """A piece is cut into blocks of this size. Each has a checksum, and is compressed by itself."""
 CHECKSUM = 16
@@ -39,6 +53,9 @@ ALIGNMENT = 64
 """Every piece starts at a multiple of this in its file, which is what the CPU backend adopts."""
 SMALL = 64 << 10
 """Pieces up to this size are joined before they are written, and are read many at a time."""
+
+
+# --- The arrays and their pieces ---
 
 
 def block_count(nbytes: Any) -> Any:
@@ -186,17 +203,7 @@ class Table:
         return cls(specs, grids, types)
 
 
-T = TypeVar("T")
-
-NAME = "manifest.msgpack"
-MAGIC = "jaxckpt"
-VERSION = 1
-
-_CURE = "Use another copy, or an earlier checkpoint."
-_MALFORMED = (
-    ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
-    msgpack.UnpackException,
-)  # fmt: skip
+# --- The manifest ---
 
 
 class DataFile(NamedTuple):
@@ -362,10 +369,13 @@ class Manifest:
         return seal(pack(fields))
 
 
+# --- Its file ---
+
+
 def seal(body: bytes, version: int = VERSION) -> bytes:
     """Wrap a manifest's body. The checksum covers the version too, as its seed."""
     checksum = xxh3_128_digest(body, seed=version)
-    return pack({"magic": MAGIC, "version": version, "checksum": checksum, "body": body})
+    return pack({"magic": _MAGIC, "version": version, "checksum": checksum, "body": body})
 
 
 def read(store: Store) -> Manifest:
@@ -423,7 +433,7 @@ def _unseal(data: bytes, where: str, newest: int = VERSION) -> bytes:
     try:
         envelope = unpack(data)
         magic, version, body = envelope["magic"], envelope["version"], envelope["body"]
-        require(magic == MAGIC and type(version) is int and 0 < version < 2**32, "the header")
+        require(magic == _MAGIC and type(version) is int and 0 < version < 2**32, "the header")
         sound = xxh3_128_digest(body, seed=version) == envelope["checksum"]
     except _MALFORMED:
         state = "damaged or cut short" if data else "empty"
@@ -437,6 +447,9 @@ def _unseal(data: bytes, where: str, newest: int = VERSION) -> bytes:
             f"{newest}. Upgrade jaxckpt."
         )
     return body
+
+
+# --- The checks of what a file says ---
 
 
 def _save_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """What a save on many hosts adds: proof that they share the folder, and joining their reports.
 
+A network file system may be slow to show one host what another has written, so the proof waits.
+
 Each process numbers the arrays inside a `PerProcess` after the shared ones, as if it were alone. In
 the checkpoint they follow each other, process by process.
 """

@@ -1,4 +1,11 @@
-"""Our own format as a source. Every block that a read touches is checked."""
+"""Our own format as a source. Every block that a read touches is checked.
+
+A read is first planned, with no I/O, as "segments": which ranges of which files hold the wanted
+regions, and where their bytes go. Each block is read once, however many regions need it.
+`NativeSource` then reads the segments on a few threads, and turns each fault into damage to a leaf.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import errno
@@ -51,8 +58,311 @@ from jaxckpt.tree.wanted import TreeChanges
 
 _SHARED_BUFFER = 1 << 20
 """Small leaves share buffers of about this size, so that one of them keeps little else alive."""
-LONGEST = _SHARED_BUFFER + SMALL
+_LONGEST = _SHARED_BUFFER + SMALL
 """No segment is longer than this, or than the window that it was planned with."""
+_LARGE = 1 << 28
+"""Before a read allocates this many bytes, it checks that the files are as long as they claim."""
+_MISSING = "is missing"
+_CUT = "is cut short"
+_WRONG = "fails its checksum"
+SUSPECTS: set[tuple[str, bytes]] = set()
+"""The pieces in which this process has found damage. A save checks those before it links them."""
+
+
+# --- Reading ---
+
+
+class NativeSource(Source):
+    """A checkpoint in our own format. Opening one reads only its manifest."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.manifest = manifests.read(store)
+        self.outline = Outline(self.manifest.outline.root, tuple(self.manifest.outline.arrays))
+        foreign = self.manifest.foreign
+        self.facts = Facts(
+            format="jaxckpt",
+            locations=[store.location],
+            metadata=decode_value(self.manifest.metadata),
+            identity=self.manifest.save,
+            has_checksums=True,
+            records_ties=True,
+            # A converted checkpoint goes on fitting templates as its original did.
+            keeps_key_types=foreign is None,
+            separator=None if foreign is None else foreign.separator,
+            is_nameless=foreign is not None and foreign.is_nameless,
+        )
+        self._scratch = Pool(max(store.read_size, _LONGEST))
+        self._second: SecondTree | None = None
+        """In a second reading, the tree whose small arrays are numbered after the stored ones."""
+
+    def foreign(self) -> Foreign | None:
+        if self._second is None:
+            return self.manifest.foreign
+        # The small arrays are now among the outline's own.
+        second = dataclasses.replace(self._second, small_arrays=())
+        return Foreign(self.facts.separator, second=second)
+
+    def second_reading(self, like: Any, changes: TreeChanges) -> Source | None:
+        foreign = self.manifest.foreign
+        if foreign is None:
+            return None
+        usual = self.manifest.outline
+        root = second_root(foreign, usual.root, like, changes)
+        if root is None:
+            return None
+        specs = list(usual.arrays)
+        if foreign.second is not None:
+            for array in foreign.second.small_arrays:
+                if array is None:  # It was too large to be kept, and is refused if it is wanted.
+                    array = np.zeros((), "V1")
+                kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
+                specs.append(ArraySpec(array.shape, array.dtype, kind))
+        return self._copy_with(outline=Outline(root, tuple(specs)), _second=foreign.second)
+
+    def unreadable(self) -> dict[int, str]:
+        small = self._second.small_arrays if self._second else ()
+        problem = "was not converted, and is only in the file that this checkpoint was made from"
+        numbered = enumerate(small, len(self.manifest.table.types))
+        return {number: problem for number, array in numbered if array is None}
+
+    def is_spare(self, leaf: Value | int) -> bool:
+        return self._second is not None and self._second.is_spare(leaf)
+
+    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        if self._second is None:
+            return self._read_files(requests)
+        stored = len(self.manifest.table.types)
+        from_files = iter(
+            self._read_files([request for request in requests if request[0] < stored])
+        )
+        results = []
+        for array, region in requests:
+            if array < stored:
+                results.append(next(from_files))
+            else:  # The caller gets a copy, and so cannot change what the manifest holds.
+                values = np.asarray(self._second.small_arrays[array - stored])
+                results.append(np.array(values[slices(region or ())]))
+        return results
+
+    def _read_files(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        # A small array is one block, so it is read whole with its neighbours, and then cut.
+        specs = self.outline.arrays
+        to_cut = {
+            array
+            for array, region in requests
+            if region is not None and specs[array].nbytes <= SMALL
+        }
+        if not to_cut:
+            return self._read(requests)
+        whole_requests: list[Request] = [(array, None) for array in to_cut]
+        other_requests = [request for request in requests if request[0] not in to_cut]
+        results = self._read(whole_requests + other_requests)
+        wholes = dict(zip(to_cut, results[: len(to_cut)], strict=True))
+        others = iter(results[len(to_cut) :])
+        index_of = functools.cache(lambda region: slices(region or ()))
+        return [
+            wholes[array][index_of(region)].copy() if array in to_cut else next(others)
+            for array, region in requests
+        ]
+
+    def _read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        self._check_declared_sizes(requests)
+        results, segments = _for_requests(self.manifest, requests, self.store.read_size)
+        self._run(segments, self._raise)
+        specs = self.outline.arrays
+        # Files are little-endian, and an array that was saved in the other order gets that back.
+        if any(little_endian(spec.dtype) != spec.dtype for spec in self.manifest.table.specs):
+            pairs = zip(results, requests, strict=True)
+            return [values.astype(specs[array].dtype, copy=False) for values, (array, _) in pairs]
+        return results
+
+    def _check_declared_sizes(self, requests: Sequence[Request]) -> None:
+        """Before a large allocation, see that its files exist and are as long as they claim."""
+        table = self.manifest.table
+        arrays = np.array([array for array, region in requests if region is None], np.int64)
+        pieces = table.pieces_of(arrays)
+        if table.piece_sizes[pieces].sum() < _LARGE:
+            return
+        files = self.manifest.locate(pieces).files
+        for file, problem in self._wrong_sizes(np.unique(files).tolist()):
+            if problem in (_MISSING, _CUT):
+                self._raise(_Fault(file, pieces[files == file][:1].tolist(), problem))
+
+    def _wrong_sizes(self, numbers: Sequence[int]) -> Iterator[tuple[int, str]]:
+        """Yield each of some files that is absent or has the wrong size, with its problem."""
+        files = {number: self.manifest.files[number] for number in numbers}
+        entries = self.store.entries(file.name for file in files.values())
+        for number, file in files.items():
+            entry = entries.get(file.name)
+            # A store reports ENXIO for a link that leads nowhere.
+            if entry is None or (entry.error and entry.error.errno == errno.ENXIO):
+                yield number, _MISSING
+            elif entry.error:
+                raise entry.error
+            elif entry.size < file.size:
+                yield number, _CUT
+            elif entry.size > file.size:
+                yield number, "is too long"
+
+    def check(self) -> list[Damage]:
+        faults: list[_Fault] = []
+        self._run(_for_checking(self.manifest, self.store.read_size), faults.append)
+        others = sorted(set(range(len(self.manifest.files))) - {fault.file for fault in faults})
+        faults += [_Fault(file, [], problem) for file, problem in self._wrong_sizes(others)]
+        return self._damage(faults) if faults else []
+
+    def omissions(self) -> list[Omission]:
+        ours = {manifests.NAME, *(file.name for file in self.manifest.files)}
+        others = sorted(self.store.names() - ours) if self.store.can_list else []
+        return list(self.facts.left_out) + [
+            Omission(name, "no part of the checkpoint", "aside")
+            for name in others
+            if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))
+        ]
+
+    def failing_files(self, segments: list[Segment]) -> set[int]:
+        """Read some segments, and return the files in which one is damaged."""
+        faults: list[_Fault] = []
+        self._run(segments, faults.append)
+        return {fault.file for fault in faults}
+
+    def _damage(self, faults: list[_Fault]) -> list[Damage]:
+        """Return the damage that some faults mean, unless a newer save has only taken the files."""
+        try:
+            replaced = manifests.read_save(self.store) != self.manifest.save
+        except FileNotFoundError:
+            replaced = True
+        if replaced:
+            raise ReplacedError(f"{self.store} keeps being replaced or deleted while it is read.")
+        for fault in faults:
+            SUSPECTS.update(suspect(self.store, self.manifest, piece) for piece in fault.pieces)
+        paths = self.outline.array_paths()
+        damage: dict[tuple[int | None, str], Damage] = {}
+        for file, pieces, problem in sorted(faults):
+            name = self.manifest.files[file].name
+            arrays = self.manifest.table.arrays_of(pieces).tolist()
+            if not arrays:  # The fault is in no leaf, as with stray bytes between two pieces.
+                damage[None, name] = Damage(None, name, problem)
+            for array in arrays:
+                damage[array, name] = Damage(paths.get(array), name, problem)
+        return list(damage.values())
+
+    def _raise(self, fault: _Fault) -> None:
+        path, file, problem = self._damage([fault])[0]
+        leaf = "a leaf" if path is None else printable(label(path))
+        raise CorruptError(
+            f"{self.store} is damaged: {file}, where it holds {leaf}, {problem}. jaxckpt.verify "
+            "lists every damaged leaf, and says how to restore the others.",
+            leaves=() if path is None else (format_path(path),),
+            _piece=(self.manifest.save, min(fault.pieces, default=0)),
+        )
+
+    def _run(self, segments: list[Segment], on_fault: Callable[[_Fault], None]) -> None:
+        """Read some segments on a few threads. A job is a few neighbouring segments of one file."""
+        segments.sort(key=attrgetter("file", "offset"))
+        jobs = [
+            job
+            for _, same_file in itertools.groupby(segments, attrgetter("file"))
+            for job in batches(
+                same_file, lambda segment: segment.length + PAGE, self.store.read_size
+            )
+        ]
+        files = _OpenFiles(self, Counter(job[0].file for job in jobs))
+
+        def work(job: list[Segment]) -> None:
+            for fault in self._read_job(files, job):
+                on_fault(fault)
+            context.count_read(sum(segment.nbytes for segment in job))
+
+        try:
+            run_all(work, jobs, self.store.readers)
+        finally:
+            files.close()
+
+    def _read_job(self, files: _OpenFiles, job: list[Segment]) -> list[_Fault]:
+        file = job[0].file
+        faults = []
+        with self._scratch.borrow() as scratch:
+            wanted = []
+            used = 0
+            for segment in job:
+                buffer = segment.buffer
+                if buffer is None:
+                    buffer = scratch[used : used + segment.length]
+                    used += padded(segment.length, PAGE)
+                wanted.append((segment.offset, buffer))
+            try:
+                with files.use(file) as reader:
+                    reader.read(wanted)
+            except FileNotFoundError:
+                return [_Fault(file, segment.pieces(), _MISSING) for segment in job]
+            except EOFError:
+                return self._cut_faults(job)
+            for segment, (_, data) in zip(job, wanted, strict=True):
+                damaged = segment.deliver(data)
+                if damaged is not None:
+                    faults.append(_Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
+        return faults
+
+    def _cut_faults(self, job: list[Segment]) -> list[_Fault]:
+        """Name the pieces that reach past the end of a file, and not their sound neighbours."""
+        file = job[0].file
+        name = self.manifest.files[file].name
+        entry = self.store.entries([name]).get(name)
+        size = 0 if entry is None else entry.size
+        pieces = np.array([piece for segment in job for piece in segment.pieces()], np.int64)
+        _, offsets, lengths = self.manifest.locate(pieces)
+        return [_Fault(file, pieces[offsets + lengths > size].tolist(), _CUT)]
+
+
+class _Fault(NamedTuple):
+    """What is wrong with a data file, and which of its pieces suffer."""
+
+    file: int
+    pieces: list[int]
+    problem: str
+
+
+class _OpenFiles:
+    """Opens each file for its first job and closes it after its last, so that few are open."""
+
+    def __init__(self, source: NativeSource, jobs_left: Counter[int]) -> None:
+        self._source = source
+        self._jobs_left = jobs_left
+        self._open: dict[int, FileReader] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def use(self, file: int) -> Iterator[FileReader]:
+        with self._lock:
+            if file not in self._open:
+                name = self._source.manifest.files[file].name
+                self._open[file] = self._source.store.open(name, in_bulk=True)
+        try:
+            yield self._open[file]
+        finally:
+            with self._lock:
+                self._jobs_left[file] -= 1
+                if not self._jobs_left[file]:
+                    self._open.pop(file).close()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+def suspect(store: Store, manifest: Manifest, piece: int) -> tuple[str, bytes]:
+    """Return a piece's key in `SUSPECTS`.
+
+    It is made of the parent folder and a checksum, so it is the same in every step of a run that
+    shares the piece.
+    """
+    first = int(manifest.table.first_block[piece])
+    return os.path.dirname(store.location), manifest.checksums_of(slice(first, first + 1))
+
+
+# --- The kinds of segment ---
 
 
 @dataclass(slots=True)
@@ -79,7 +389,7 @@ class Segment(ABC):
 
 
 @dataclass(slots=True)
-class SmallPieces(Segment):
+class _SmallPieces(Segment):
     """Whole small pieces that lie side by side. Their arrays are views of the buffer.
 
     Attributes:
@@ -108,7 +418,7 @@ class SmallPieces(Segment):
         return self.members.tolist()
 
 
-class Target(NamedTuple):
+class _Target(NamedTuple):
     """A region of a piece, and the memory that it goes to.
 
     Both have a last axis for the bytes of an element, since a block may end inside one.
@@ -119,7 +429,7 @@ class Target(NamedTuple):
 
 
 @dataclass(slots=True)
-class Blocks(Segment):
+class _Blocks(Segment):
     """Consecutive blocks of one piece. They are read in place, or else copied to `targets`.
 
     Attributes:
@@ -134,7 +444,7 @@ class Blocks(Segment):
     start: int
     stop: int
     shape: Shape
-    targets: Sequence[Target]
+    targets: Sequence[_Target]
     checksums: bytes
     stored_sizes: np.ndarray
 
@@ -184,7 +494,7 @@ class Blocks(Segment):
 
 
 @dataclass(slots=True)
-class Padding(Segment):
+class _Padding(Segment):
     """The zeros between pieces."""
 
     def deliver(self, data: np.ndarray) -> list[int] | None:
@@ -192,6 +502,9 @@ class Padding(Segment):
 
     def pieces(self) -> list[int]:
         return []
+
+
+# --- Planning a read ---
 
 
 @dataclass(slots=True)
@@ -206,12 +519,12 @@ class _PieceRead:
     """
 
     shape: Shape
-    targets: list[Target] = field(default_factory=list)
+    targets: list[_Target] = field(default_factory=list)
     home: np.ndarray | None = None
     spans: Sequence[tuple[int, int]] = ()
 
 
-def for_requests(
+def _for_requests(
     manifest: Manifest, requests: Sequence[Request], window: int
 ) -> tuple[list[np.ndarray], list[Segment]]:
     """Return an unfilled little-endian array for each request, and the segments that fill them.
@@ -259,7 +572,7 @@ def for_requests(
             if piece not in reads:
                 reads[piece] = _PieceRead((*extent(held), dtype.itemsize))
             in_piece = (*relative(part, held), (0, dtype.itemsize))
-            reads[piece].targets.append(Target(in_piece, memory[slices(part, region)]))
+            reads[piece].targets.append(_Target(in_piece, memory[slices(part, region)]))
     if reads:
         lengths = manifest.locate(np.array(list(reads))).lengths.tolist()
         for read, length in zip(reads.values(), lengths, strict=True):
@@ -268,7 +581,7 @@ def for_requests(
     return results, segments
 
 
-def for_checking(manifest: Manifest, window: int) -> list[Segment]:
+def _for_checking(manifest: Manifest, window: int) -> list[Segment]:
     """Return segments that check every piece, and the zeros between them, and keep nothing."""
     pieces = np.arange(len(manifest.table.piece_sizes))
     stops = block_count(manifest.table.piece_sizes)
@@ -300,7 +613,7 @@ def _are_small(manifest: Manifest, pieces: np.ndarray) -> np.ndarray:
     return (sizes <= SMALL) & (sizes == manifest.locate(pieces).lengths)
 
 
-def _padding(manifest: Manifest) -> list[Padding]:
+def _padding(manifest: Manifest) -> list[_Padding]:
     files, offsets, lengths = manifest.locate()
     order = np.lexsort((offsets, files))
     files = files[order]
@@ -311,14 +624,14 @@ def _padding(manifest: Manifest) -> list[Padding]:
     is_new_file = np.array([not file.reused for file in manifest.files], bool)[files[1:]]
     is_padding = is_new_file & (np.diff(files) == 0) & (gaps > 0) & (gaps < PAGE)
     return [
-        Padding(int(files[i]), int(stops[i]), int(gaps[i]), buffer=None)
+        _Padding(int(files[i]), int(stops[i]), int(gaps[i]), buffer=None)
         for i in np.flatnonzero(is_padding)
     ]
 
 
 def _small_pieces(
     manifest: Manifest, pieces: np.ndarray
-) -> Iterator[tuple[SmallPieces, np.ndarray]]:
+) -> Iterator[tuple[_SmallPieces, np.ndarray]]:
     """Yield the segments that hold some small pieces, each with their positions in `pieces`."""
     if not len(pieces):
         return
@@ -338,7 +651,7 @@ def _small_pieces(
     edges = [0, *(np.flatnonzero(ends_segment) + 1).tolist(), len(pieces)]
     for first, stop in itertools.pairwise(edges):
         offset = int(starts[first])
-        segment = SmallPieces(
+        segment = _SmallPieces(
             file=int(files[first]),
             offset=offset,
             length=int(stops[stop - 1]) - offset,
@@ -383,7 +696,7 @@ def _blocks(manifest: Manifest, reads: dict[int, _PieceRead], window: int) -> li
         start_byte = first * BLOCK
         stop_byte = min(math.prod(read.shape), stop * BLOCK)
         blocks = slice(opening + first, opening + stop)
-        segment = Blocks(
+        segment = _Blocks(
             file=file,
             offset=offset,
             length=length,
@@ -416,262 +729,3 @@ def _needed(shape: Shape, regions: list[Region]) -> list[tuple[int, int]]:
             is_needed[1 + (base + first_byte) // BLOCK : 2 + (base + last_byte) // BLOCK] = 1
     edges = np.flatnonzero(np.diff(is_needed)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
-
-
-SUSPECTS: set[tuple[str, bytes]] = set()
-"""The pieces in which this process has found damage. A save checks those before it links them."""
-
-_LARGE = 1 << 28
-_MISSING, _CUT, _WRONG = "is missing", "is cut short", "fails its checksum"
-
-
-def suspect(store: Store, manifest: manifests.Manifest, piece: int) -> tuple[str, bytes]:
-    """Name a piece by its content, and so in every checkpoint beside this one that shares it."""
-    first = int(manifest.table.first_block[piece])
-    return os.path.dirname(store.location), manifest.checksums_of(slice(first, first + 1))
-
-
-class _Fault(NamedTuple):
-    file: int
-    pieces: list[int]
-    problem: str
-
-
-class NativeSource(Source):
-    """A checkpoint in our own format. Opening one reads only its manifest."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.manifest = manifests.read(store)
-        self.outline = Outline(self.manifest.outline.root, tuple(self.manifest.outline.arrays))
-        foreign = self.manifest.foreign
-        self.facts = Facts(
-            format="jaxckpt",
-            locations=[store.location],
-            metadata=decode_value(self.manifest.metadata),
-            identity=self.manifest.save,
-            has_checksums=True,
-            records_ties=True,
-            # A converted checkpoint goes on fitting templates as its original did.
-            keeps_key_types=foreign is None,
-            separator=None if foreign is None else foreign.separator,
-            is_nameless=foreign is not None and foreign.is_nameless,
-        )
-        self._scratch = Pool(max(store.read_size, LONGEST))
-        self._second: SecondTree | None = None
-        """In a second reading, the tree whose small arrays are numbered after the stored ones."""
-
-    def foreign(self) -> Foreign | None:
-        if self._second is None:
-            return self.manifest.foreign
-        # The small arrays are now among the outline's own.
-        second = dataclasses.replace(self._second, small_arrays=())
-        return Foreign(self.facts.separator, second=second)
-
-    def second_reading(self, like: Any, changes: TreeChanges) -> Source | None:
-        foreign = self.manifest.foreign
-        if foreign is None:
-            return None
-        usual = self.manifest.outline
-        root = second_root(foreign, usual.root, like, changes)
-        if root is None:
-            return None
-        specs = list(usual.arrays)
-        if foreign.second is not None:
-            for array in foreign.second.small_arrays:
-                if array is None:  # It was too large to be kept, and is refused if it is wanted.
-                    array = np.zeros((), "V1")
-                kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
-                specs.append(ArraySpec(array.shape, array.dtype, kind))
-        return self._copy_with(outline=Outline(root, tuple(specs)), _second=foreign.second)
-
-    def unreadable(self) -> dict[int, str]:
-        small = self._second.small_arrays if self._second else ()
-        problem = "was not converted, and is only in the file that this checkpoint was made from"
-        numbered = enumerate(small, len(self.manifest.table.types))
-        return {number: problem for number, array in numbered if array is None}
-
-    def is_spare(self, leaf: Value | int) -> bool:
-        return self._second is not None and self._second.is_spare(leaf)
-
-    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        if self._second is None:
-            return self._read_files(requests)
-        stored, small = len(self.manifest.table.types), self._second.small_arrays
-        found = iter(self._read_files([one for one in requests if one[0] < stored]))
-        return [
-            next(found) if n < stored else np.array(np.asarray(small[n - stored])[slices(r or ())])
-            for n, r in requests
-        ]
-
-    def _read_files(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        # A small array is one block, so it is read whole with its neighbours, and then cut.
-        specs = self.outline.arrays
-        cut = {n for n, region in requests if region is not None and specs[n].nbytes <= SMALL}
-        if not cut:
-            return self._read(requests)
-        others = [request for request in requests if request[0] not in cut]
-        found = iter(self._read([*((array, None) for array in cut), *others]))
-        wholes = dict(zip(cut, found, strict=False))
-        index = functools.cache(lambda region: slices(region or ()))
-        return [wholes[n][index(r)].copy() if n in cut else next(found) for n, r in requests]
-
-    def _read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        self._check_declared_sizes(requests)
-        results, parts = for_requests(self.manifest, requests, self.store.read_size)
-        self._run(parts, self._raise)
-        specs = self.outline.arrays
-        if any(little_endian(spec.dtype) != spec.dtype for spec in self.manifest.table.specs):
-            pairs = zip(results, requests, strict=True)
-            return [values.astype(specs[array].dtype, copy=False) for values, (array, _) in pairs]
-        return results
-
-    def _check_declared_sizes(self, requests: Sequence[Request]) -> None:
-        """Before a large allocation, see that its files exist and are as long as they claim."""
-        table = self.manifest.table
-        arrays = np.array([array for array, region in requests if region is None], np.int64)
-        pieces = table.pieces_of(arrays)
-        if table.piece_sizes[pieces].sum() < _LARGE:
-            return
-        files = self.manifest.locate(pieces).files
-        for file, problem in self._wrong_sizes(np.unique(files).tolist()):
-            if problem in (_MISSING, _CUT):
-                self._raise(_Fault(file, pieces[files == file][:1].tolist(), problem))
-
-    def _wrong_sizes(self, numbers: Sequence[int]) -> Iterator[tuple[int, str]]:
-        files = {number: self.manifest.files[number] for number in numbers}
-        present = self.store.entries(file.name for file in files.values())
-        for number, file in files.items():
-            failure = present[file.name].error if file.name in present else None
-            if file.name not in present or (failure and failure.errno == errno.ENXIO):
-                yield number, _MISSING
-            elif failure:
-                raise failure
-            elif present[file.name].size != file.size:
-                yield number, _CUT if present[file.name].size < file.size else "is too long"
-
-    def check(self) -> list[Damage]:
-        faults: list[_Fault] = []
-        self._run(for_checking(self.manifest, self.store.read_size), faults.append)
-        others = sorted(set(range(len(self.manifest.files))) - {fault.file for fault in faults})
-        faults += [_Fault(file, [], problem) for file, problem in self._wrong_sizes(others)]
-        return self._damage(faults) if faults else []
-
-    def omissions(self) -> list[Omission]:
-        own = {manifests.NAME, *(file.name for file in self.manifest.files)}
-        others = sorted(self.store.names() - own) if self.store.can_list else []
-        return list(self.facts.left_out) + [
-            Omission(name, "no part of the checkpoint", "aside")
-            for name in others
-            if not (name.startswith(".") or names.save_of(name) or names.is_notes(name))
-        ]
-
-    def failing_files(self, parts: list[Segment]) -> set[int]:
-        """Read some segments, and return the files in which one is damaged."""
-        faults: list[_Fault] = []
-        self._run(parts, faults.append)
-        return {fault.file for fault in faults}
-
-    def _damage(self, faults: list[_Fault]) -> list[Damage]:
-        try:
-            replaced = manifests.read_save(self.store) != self.manifest.save
-        except FileNotFoundError:
-            replaced = True
-        if replaced:
-            raise ReplacedError(f"{self.store} keeps being replaced or deleted while it is read.")
-        SUSPECTS.update(suspect(self.store, self.manifest, p) for f in faults for p in f.pieces)
-        paths, found = self.outline.array_paths(), {}
-        for file, pieces, problem in sorted(faults):
-            name = self.manifest.files[file].name
-            for array in self.manifest.table.arrays_of(pieces).tolist() or [-1]:
-                found[array, name] = Damage(paths.get(array), name, problem)
-        return list(found.values())
-
-    def _raise(self, fault: _Fault) -> None:
-        path, file, problem = self._damage([fault])[0]
-        leaf = "a leaf" if path is None else printable(label(path))
-        raise CorruptError(
-            f"{self.store} is damaged: {file}, where it holds {leaf}, {problem}. jaxckpt.verify "
-            "lists every damaged leaf, and says how to restore the others.",
-            leaves=() if path is None else (format_path(path),),
-            _piece=(self.manifest.save, min(fault.pieces, default=0)),
-        )
-
-    def _run(self, parts: list[Segment], on_fault: Callable[[_Fault], None]) -> None:
-        parts.sort(key=attrgetter("file", "offset"))
-        jobs = [
-            job
-            for _, same_file in itertools.groupby(parts, attrgetter("file"))
-            for job in batches(same_file, lambda part: part.length + PAGE, self.store.read_size)
-        ]
-        files = _OpenFiles(self, Counter(job[0].file for job in jobs))
-
-        def work(job: list[Segment]) -> None:
-            for fault in self._read_job(files, job):
-                on_fault(fault)
-            context.count_read(sum(part.nbytes for part in job))
-
-        try:
-            run_all(work, jobs, self.store.readers)
-        finally:
-            files.close()
-
-    def _read_job(self, files: "_OpenFiles", job: list[Segment]) -> list[_Fault]:
-        file, faults = job[0].file, []
-        with self._scratch.borrow() as scratch:
-            wanted, used = [], 0
-            for part in job:
-                buffer = part.buffer
-                if buffer is None:
-                    buffer = scratch[used : used + part.length]
-                    used += padded(part.length, PAGE)
-                wanted.append((part.offset, buffer))
-            try:
-                with files.use(file) as reader:
-                    reader.read(wanted)
-            except FileNotFoundError:
-                return [_Fault(file, part.pieces(), _MISSING) for part in job]
-            except EOFError:
-                return self._cut_faults(job)
-            for part, (_, data) in zip(job, wanted, strict=True):
-                damaged = part.deliver(data)
-                if damaged is not None:
-                    faults.append(_Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
-        return faults
-
-    def _cut_faults(self, job: list[Segment]) -> list[_Fault]:
-        """Name the pieces that reach past the end of a file, and not their sound neighbours."""
-        file = job[0].file
-        name = self.manifest.files[file].name
-        entry = self.store.entries([name]).get(name)
-        size = 0 if entry is None else entry.size
-        pieces = np.array([piece for part in job for piece in part.pieces()], np.int64)
-        _, offsets, lengths = self.manifest.locate(pieces)
-        return [_Fault(file, pieces[offsets + lengths > size].tolist(), _CUT)]
-
-
-class _OpenFiles:
-    """Opens each file for its first job and closes it after its last, so that few are open."""
-
-    def __init__(self, source: NativeSource, jobs_left: Counter[int]) -> None:
-        self._source, self._jobs_left = source, jobs_left
-        self._open: dict[int, FileReader] = {}
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def use(self, file: int) -> Iterator[FileReader]:
-        with self._lock:
-            if file not in self._open:
-                name = self._source.manifest.files[file].name
-                self._open[file] = self._source.store.open(name, in_bulk=True)
-        try:
-            yield self._open[file]
-        finally:
-            with self._lock:
-                self._jobs_left[file] -= 1
-                if not self._jobs_left[file]:
-                    self._open.pop(file).close()
-
-    def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()

@@ -1,6 +1,11 @@
 """Incremental saves: find pieces that a base already holds, and link the files that hold them.
 
 A piece of the base that has the same bytes as a new piece is called its twin.
+
+A linked file also brings along bytes that are no longer needed, which are its "leftovers". They may
+be earlier values of the new checkpoint's own leaves, and never those of a leaf that it lacks. Each
+linked file records whose they are, so that the next save in a chain knows too. It names each leaf
+by a "tag", which is a hash of its path and shape.
 """
 
 from collections import defaultdict
@@ -24,74 +29,12 @@ from jaxckpt.tree.encoding import encode_value, pack
 from jaxckpt.tree.outline import Node, Outline, walk
 from jaxckpt.tree.paths import KeyPath
 
-_TAG = 8
-
-
-class Leftovers:
-    """Decides which files of a base a new tree may link, in a job of `processes`."""
-
-    def __init__(self, base: Manifest, new: Outline, processes: int) -> None:
-        self._base = base
-        self._places = base.locate()
-        self._new = new
-        self._processes = processes
-
-    def of_file(self, number: int, needed: np.ndarray) -> bytes | None:
-        """Return the tags of the leaves whose bytes a file holds beside some pieces, joined.
-
-        None means that the new tree lacks one of those, or that nobody knows which they are.
-        """
-        base = self._base
-        file = base.files[number]
-        earlier = file.leftovers if file.reused else b""
-        if earlier is None:
-            return None
-        tags = {earlier[start : start + _TAG] for start in range(0, len(earlier), _TAG)}
-        files, offsets, _ = self._places
-        pieces = np.flatnonzero(files == number)
-        # Equal pieces may be stored once, so it is the place that tells whether bytes are needed.
-        unneeded = pieces[~np.isin(offsets[pieces], offsets[needed])]
-        for array in set(base.table.arrays_of(unneeded).tolist()):
-            tags |= self._base_tags[array]
-        if tags and not tags <= self._new_tags:
-            return None
-        return b"".join(sorted(tags))
-
-    @cached_property
-    def _base_tags(self) -> dict[int, set[bytes]]:
-        return _tags(self._base.outline, self._processes)
-
-    @cached_property
-    def _new_tags(self) -> set[bytes]:
-        return set().union(*_tags(self._new, self._processes).values())
-
-
-def _tags(outline: Outline, processes: int) -> dict[int, set[bytes]]:
-    """Return a hash of each array's shape with each of its paths.
-
-    An array that has been cut short is another leaf. A process sees only its own value of a
-    `PerProcess`, under the key 0, so that key stands for every process that is still in the job.
-    """
-    found = defaultdict(set)
-    per_process: KeyPath | None = None
-    for path, child in walk(outline.root):
-        if per_process is not None and path[: len(per_process)] != per_process:
-            per_process = None
-        if isinstance(child, Node) and child.kind == "per_process":
-            per_process = path
-        elif isinstance(child, int):
-            keys = list(path)
-            if per_process is not None and keys[len(per_process)] in range(processes):
-                keys[len(per_process)] = 0
-            described = [encode_value(keys), outline.arrays[child].shape]
-            found[child].add(xxh3_64_digest(pack(described)))
-    return found
-
-
 _IN_USE = 0.5
 """A file is linked if this much of it is still needed. Otherwise its pieces are written anew."""
 _TURNS = 16
 """Each save reads back one of this many shares of what it links, and the next save the next."""
+_TAG = 8
+"""The bytes of one tag."""
 
 
 def open_base(store: Store, *, required: bool) -> NativeSource | None:
@@ -129,7 +72,7 @@ def link_unchanged(
     for piece, twin in _twins(source, table, pieces, old):
         twins_by_file[int(places.files[twin])][piece] = twin
 
-    leftovers = Leftovers(old, source.outline, context.meeting().count)
+    leftovers = _Leftovers(old, source.outline, context.meeting().count)
     needed: dict[int, np.ndarray] = {}
     tags: dict[int, bytes] = {}
     for number, twin_of in twins_by_file.items():
@@ -185,35 +128,6 @@ def in_linked_file(
     )
 
 
-def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int]:
-    """Check this save's share of the needed pieces in each file, and return the files that fail.
-
-    To read back all that is linked would cost as much as a full save. So each save of a chain reads
-    another share of it, and the whole of each piece that has failed in this process before.
-    """
-    old = base.manifest
-    sizes = {name: entry.size for name, entry in base.store.list().items()}
-    cut = {n for n in needed if sizes.get(old.files[n].name) != old.files[n].size}
-    pieces = np.concatenate([np.zeros(0, int), *(needed[n] for n in needed if n not in cut)])
-    files, offsets, _ = old.locate(pieces)
-    # A piece of few blocks has some in only a few turns. Its place in its file, which stays the
-    # same from save to save, spreads those turns over the chain.
-    file_sizes = np.array([file.size for file in old.files], np.int64)[files]
-    turns = (old.generation % _TURNS + offsets * _TURNS // file_sizes) % _TURNS
-    counts = block_count(old.table.piece_sizes[pieces])
-    firsts = counts * turns // _TURNS
-    stops = counts * (turns + 1) // _TURNS
-
-    names = [suspect(base.store, old, piece) for piece in pieces] if SUSPECTS else []
-    failed_before = [position for position, name in enumerate(names) if name in SUSPECTS]
-    firsts[failed_before] = 0
-    stops[failed_before] = counts[failed_before]
-    parts = read.for_blocks(old, pieces, firsts, stops, base.store.read_size)
-    failing = base.failing_files(parts)
-    SUSPECTS.difference_update(names[n] for n in failed_before if files[n] not in failing)
-    return cut | failing
-
-
 def _twins(
     source: Source, table: Table, pieces: np.ndarray, old: Manifest
 ) -> list[tuple[int, int]]:
@@ -246,3 +160,110 @@ def _twins(
     workers = min(MOST_WORKERS, cores())
     groups = plan.files(table.sizes_of(pieces), workers)
     return [pair for pairs in run_all(compare, groups, workers) for pair in pairs]
+
+
+def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int]:
+    """Check this save's share of the needed pieces in each file, and return the files that fail.
+
+    To read back all that is linked would cost as much as a full save. So each save of a chain reads
+    another share of it, and the whole of each piece that has failed in this process before.
+    """
+    old = base.manifest
+    sizes = {name: entry.size for name, entry in base.store.list().items()}
+    cut = {file for file in needed if sizes.get(old.files[file].name) != old.files[file].size}
+    pieces = np.concatenate(
+        [np.zeros(0, int), *(needed[file] for file in needed if file not in cut)]
+    )
+    files, offsets, _ = old.locate(pieces)
+    # A piece of few blocks has some in only a few turns. Its place in its file, which stays the
+    # same from save to save, spreads those turns over the chain.
+    file_sizes = np.array([file.size for file in old.files], np.int64)[files]
+    turns = (old.generation % _TURNS + offsets * _TURNS // file_sizes) % _TURNS
+    counts = block_count(old.table.piece_sizes[pieces])
+    firsts = counts * turns // _TURNS
+    stops = counts * (turns + 1) // _TURNS
+
+    names = [suspect(base.store, old, piece) for piece in pieces] if SUSPECTS else []
+    failed_before = [position for position, name in enumerate(names) if name in SUSPECTS]
+    firsts[failed_before] = 0
+    stops[failed_before] = counts[failed_before]
+    segments = read.for_blocks(old, pieces, firsts, stops, base.store.read_size)
+    failing = base.failing_files(segments)
+    SUSPECTS.difference_update(
+        names[position] for position in failed_before if files[position] not in failing
+    )
+    return cut | failing
+
+
+# --- Leftovers ---
+
+
+class _Leftovers:
+    """Finds whose leftovers each file of a base holds, and so whether a new tree may link it.
+
+    Args:
+        base: The manifest of the base.
+        new: The tree that is being saved.
+        processes: How many processes save it.
+    """
+
+    def __init__(self, base: Manifest, new: Outline, processes: int) -> None:
+        self._base = base
+        self._places = base.locate()
+        self._new = new
+        self._processes = processes
+
+    def of_file(self, number: int, needed: np.ndarray) -> bytes | None:
+        """Return the tags of a file's leftovers, joined, if only some of its pieces are `needed`.
+
+        None means that the file must not be linked: the new tree lacks one of those leaves, or the
+        base does not record whose leftovers it took over.
+        """
+        base = self._base
+        file = base.files[number]
+        earlier = file.leftovers if file.reused else b""
+        if earlier is None:
+            return None
+        tags = {earlier[start : start + _TAG] for start in range(0, len(earlier), _TAG)}
+        files, offsets, _ = self._places
+        pieces = np.flatnonzero(files == number)
+        # Equal pieces may be stored once, so it is the place that tells whether bytes are needed.
+        unneeded = pieces[~np.isin(offsets[pieces], offsets[needed])]
+        for array in set(base.table.arrays_of(unneeded).tolist()):
+            tags |= self._base_tags[array]
+        # Most files have no leftovers, and then the new tree's tags are never computed.
+        if tags and not tags <= self._new_tags:
+            return None
+        return b"".join(sorted(tags))
+
+    @cached_property
+    def _base_tags(self) -> dict[int, set[bytes]]:
+        return _tags(self._base.outline, self._processes)
+
+    @cached_property
+    def _new_tags(self) -> set[bytes]:
+        return set().union(*_tags(self._new, self._processes).values())
+
+
+def _tags(outline: Outline, processes: int) -> dict[int, set[bytes]]:
+    """Return the tags of each array: one for each of its paths.
+
+    The shape is part of a tag, so that the rows which were cut off an array count as dropped.
+
+    A process sees only its own value of a `PerProcess`, under the key 0. So that key stands for
+    every process that is still in the job.
+    """
+    tags = defaultdict(set)
+    per_process: KeyPath | None = None  # The path of the `PerProcess` that the walk is inside.
+    for path, child in walk(outline.root):
+        if per_process is not None and path[: len(per_process)] != per_process:
+            per_process = None
+        if isinstance(child, Node) and child.kind == "per_process":
+            per_process = path
+        elif isinstance(child, int):
+            keys = list(path)
+            if per_process is not None and keys[len(per_process)] in range(processes):
+                keys[len(per_process)] = 0
+            described = [encode_value(keys), outline.arrays[child].shape]
+            tags[child].add(xxh3_64_digest(pack(described)))
+    return tags

@@ -1,4 +1,8 @@
-"""Write pieces into data files, hashing each block while it is in the CPU's cache."""
+"""Write pieces into data files, hashing each block while it is in the CPU's cache.
+
+`write_pieces` returns `PieceLocations`, which say what one process wrote. Process 0 joins
+everyone's, and makes one manifest of them.
+"""
 
 import contextlib
 import functools
@@ -34,6 +38,22 @@ from jaxckpt.stores.buffers import PAGE, as_bytes
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import EncodedTree
 from jaxckpt.tree.outline import Grid, slices
+
+MOST_WORKERS = HOST_BUDGET // plan.FILE
+"""Each thread may hold one file's pieces on the host."""
+_MOST_WORKERS_FROM_FILES = 3
+"""A source that reads files needs about as much memory again, for what it downloads or decodes."""
+_JOINED = 1 << 20
+"""How many bytes of small pieces are written at once."""
+_RUN = 4 << 20
+"""How many bytes of a large piece are hashed and then written, while the CPU's cache has them."""
+_PAGE_ALIGNED_FROM = 1 << 20
+_COMPRESSED_FROM = 1 << 10
+_SYNCED_TOGETHER = 64
+"""A disk that flushes its cache stalls every write, so this many files wait for one another."""
+
+
+# --- What one process wrote ---
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,18 +159,7 @@ def _raw_sizes(table: Table, pieces: np.ndarray) -> np.ndarray:
     return sizes
 
 
-MOST_WORKERS = HOST_BUDGET // plan.FILE
-"""Each thread may hold one file's pieces on the host."""
-_MOST_WORKERS_FROM_FILES = 3
-"""A source that reads files needs about as much memory again, for what it downloads or decodes."""
-_JOINED = 1 << 20
-"""How many bytes of small pieces are written at once."""
-_RUN = 4 << 20
-"""How many bytes of a large piece are hashed and then written, while the CPU's cache has them."""
-_PAGE_ALIGNED_FROM = 1 << 20
-_COMPRESSED_FROM = 1 << 10
-_SYNCED_TOGETHER = 64
-"""A disk that flushes its cache stalls every write, so this many files wait for one another."""
+# --- Writing ---
 
 
 class FileNames:
@@ -226,51 +235,6 @@ def write_pieces(
             run_all(finish, [file for file, _ in written], workers)
         placements += [placed for _, placed in written]
     return placements
-
-
-def _stored_form(values: np.ndarray) -> np.ndarray:
-    """Return values in C order, little-endian, and with zeros between the fields of a record."""
-    if _is_in_stored_form(values):
-        return values
-    ordered = values.astype(little_endian(values.dtype), order="C", copy=False)
-    return with_zero_padding(ordered)
-
-
-def _is_in_stored_form(values: np.ndarray) -> bool:
-    dtype = values.dtype
-    if dtype.names is None:
-        is_plain = dtype.isnative and np.little_endian
-    else:
-        is_plain = little_endian(dtype) == dtype and not has_padding(dtype)
-    return is_plain and values.flags.c_contiguous
-
-
-def blocks_of(values: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the blocks of a piece."""
-    for run in _runs_of(values):
-        yield from _split(run)
-
-
-def _split(run: np.ndarray) -> Iterator[np.ndarray]:
-    return (run[start : start + BLOCK] for start in range(0, len(run), BLOCK))
-
-
-def _runs_of(values: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a piece a few blocks at a time. One in another form is copied little by little."""
-    if _is_in_stored_form(values):
-        data = as_bytes(values)
-        yield from (data[start : start + _RUN] for start in range(0, len(data), _RUN))
-        return
-    rest = np.empty(0, np.uint8)
-    for region in Grid.of_slabs(values.shape, values.itemsize, _JOINED):
-        part = as_bytes(_stored_form(values[slices(region)]))
-        data = np.concatenate([rest, part]) if len(rest) else part
-        in_full_blocks = len(data) // BLOCK * BLOCK
-        if in_full_blocks:
-            yield data[:in_full_blocks]
-        rest = data[in_full_blocks:]
-    if len(rest):
-        yield rest
 
 
 class _Packer:
@@ -356,3 +320,51 @@ def _compressed(block: np.ndarray, itemsize: int) -> bytes | np.ndarray:
     from jaxckpt.native.compression import compress  # It loads zstandard.
 
     return compress(block, itemsize)
+
+
+# --- The bytes of a piece, as they are stored ---
+
+
+def _stored_form(values: np.ndarray) -> np.ndarray:
+    """Return values in C order, little-endian, and with zeros between the fields of a record."""
+    if _is_in_stored_form(values):
+        return values
+    ordered = values.astype(little_endian(values.dtype), order="C", copy=False)
+    return with_zero_padding(ordered)
+
+
+def _is_in_stored_form(values: np.ndarray) -> bool:
+    dtype = values.dtype
+    if dtype.names is None:
+        is_plain = dtype.isnative and np.little_endian
+    else:
+        is_plain = little_endian(dtype) == dtype and not has_padding(dtype)
+    return is_plain and values.flags.c_contiguous
+
+
+def blocks_of(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the blocks of a piece."""
+    for run in _runs_of(values):
+        yield from _split(run)
+
+
+def _split(run: np.ndarray) -> Iterator[np.ndarray]:
+    return (run[start : start + BLOCK] for start in range(0, len(run), BLOCK))
+
+
+def _runs_of(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a piece a few blocks at a time. One in another form is copied little by little."""
+    if _is_in_stored_form(values):
+        data = as_bytes(values)
+        yield from (data[start : start + _RUN] for start in range(0, len(data), _RUN))
+        return
+    rest = np.empty(0, np.uint8)
+    for region in Grid.of_slabs(values.shape, values.itemsize, _JOINED):
+        part = as_bytes(_stored_form(values[slices(region)]))
+        data = np.concatenate([rest, part]) if len(rest) else part
+        in_full_blocks = len(data) // BLOCK * BLOCK
+        if in_full_blocks:
+            yield data[:in_full_blocks]
+        rest = data[in_full_blocks:]
+    if len(rest):
+        yield rest

@@ -3,6 +3,9 @@
 A public function opens a `Call`. All the code below it then finds these four things here, so no
 function has to pass them along. `threads.run_all` and the queue of background saves carry the
 context over to their threads. Outside any call, the process is alone and nobody counts progress.
+
+The logger `jaxckpt` is here too. It has no handler of ours, so it is quiet until a program adds
+one.
 """
 
 import contextlib
@@ -20,6 +23,9 @@ from jaxckpt.text import printable, scrubbed, size, without_secrets
 
 Advance = Callable[[int], None]
 """Moves a progress bar on by an amount."""
+
+
+# --- What a context holds ---
 
 
 class Meeting:
@@ -122,6 +128,9 @@ class Context:
     tallies: dict[type, Any] = dataclasses.field(default_factory=dict)
 
 
+# --- Entering a context ---
+
+
 _CURRENT: ContextVar[Context | None] = ContextVar("jaxckpt", default=None)
 
 
@@ -182,6 +191,9 @@ def alone() -> contextlib.AbstractContextManager[None]:
     return using(dataclasses.replace(current(), meeting=ALONE))
 
 
+# --- Signs of life ---
+
+
 def pulse() -> None:
     """Give a sign of life during long work. It raises if another process has failed."""
     context = current()
@@ -216,6 +228,9 @@ def count_written(nbytes: int) -> None:
         bar(nbytes)
 
 
+# --- Warnings ---
+
+
 def warn_at_end(message: str) -> None:
     """Warn once the call has succeeded. On a worker thread, a warning would name no user's line."""
     current().warnings.append(message)
@@ -233,11 +248,14 @@ def take_warnings() -> list[str]:
     """Return the warnings that the call has earned so far. It no longer issues them itself."""
     context = current()
     messages = list(context.warnings)
-    for one_tally in context.tallies.values():
-        messages += one_tally.warnings()
+    for counts in context.tallies.values():
+        messages += counts.warnings()
     context.warnings.clear()
     context.tallies.clear()
     return messages
+
+
+# --- Progress ---
 
 
 @contextlib.contextmanager
@@ -288,13 +306,18 @@ def progress(
         yield advance
 
 
+# --- The log ---
+
+
 LOGGER = logging.getLogger("jaxckpt")
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
     message = record.getMessage()
-    if (shown := scrubbed(message)) != message:
-        record.msg, record.args = shown, ()
+    shown = scrubbed(message)
+    if shown != message:
+        record.msg = shown
+        record.args = ()
     return True
 
 

@@ -31,10 +31,12 @@ class PendingSave(Protocol):
 class SaveFuture(Future[Any]):
     """A future that knows whether anyone has seen its outcome.
 
-    The worker needs a future's lock to go on to the next save. So no signal handler, which may
-    wait for that save, runs while the lock is held.
+    Each method of a `Future` holds its lock, which the worker needs to end the save and go on to
+    the next. A signal handler that ran inside such a method, and waited for a save, would wait for
+    ever. So handlers are postponed in all of them, and the long wait, in `join`, holds no lock.
     """
 
+    # `postponed()` serves as a decorator here.
     cancel = threads.postponed()(Future.cancel)
     cancelled = threads.postponed()(Future.cancelled)
     running = threads.postponed()(Future.running)
@@ -44,12 +46,14 @@ class SaveFuture(Future[Any]):
     def __init__(self, location: str) -> None:
         super().__init__()
         self.location = location
-        self.set_running_or_notify_cancel()
-        self._ended, self._latch = False, threading.Lock()
+        self.set_running_or_notify_cancel()  # A future that is running cannot be cancelled.
+        self._ended = False
+        self._latch = threading.Lock()
+        """Held until the save ends, so that a wait for it wakes at once."""
         self._latch.acquire()
 
     def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
+        self.exception(timeout)  # This waits, and counts a failure as seen.
         with threads.postponed():
             return super().result()
 
@@ -74,6 +78,7 @@ class SaveFuture(Future[Any]):
         """Wait for the save to end, and tell whether it has. A signal handler may wait here too."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self._ended and (left := deadline - time.monotonic()) > 0:
+            # Only one waiter gets the latch. Any other learns of the end from this short timeout.
             self._latch.acquire(timeout=min(left, 0.1))
         return self._ended
 

@@ -1,4 +1,8 @@
-"""Run jobs on a few short-lived threads."""
+"""Run jobs on a few short-lived threads, and hold signal handlers back where they must not run.
+
+Python's signal handlers run between any two lines of the main thread, and may call us again. So
+code that starts a thread, or holds a lock that such a call would need, runs inside `postponed`.
+"""
 
 from __future__ import annotations
 
@@ -13,72 +17,133 @@ from typing import Any, TypeVar
 
 from jaxckpt.runtime import context
 
+T = TypeVar("T")
+R = TypeVar("R")
 Handler = Callable[[int, FrameType | None], Any]
-
 # `jax.distributed` installs a handler from C++, where the `signal` module cannot see it.
 get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
-
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _postponed_in: int | None = None
 """The process whose main thread is inside `postponed`. A block within that has nothing to do."""
 
 
-def on_main_thread() -> bool:
-    """Tell whether this is the thread on which Python runs signal handlers."""
-    return threading.current_thread() is threading.main_thread()
+# --- Threads ---
 
 
-@contextlib.contextmanager
-def postponed(interrupts: bool = False) -> Iterator[None]:
-    """Run the program's signal handlers after the block, and not inside it.
+def run_all(
+    function: Callable[[T], R], jobs: Sequence[T], workers: int, spare: Spare | None = None
+) -> list[R]:
+    """Return the result of each job. After a failure no job starts, and none outlives the call.
 
-    Ctrl-C still raises at once, unless `interrupts` are postponed too. That is for a block that
-    never waits for long.
+    `concurrent.futures` refuses work once the interpreter starts to exit, which is when pending
+    saves must finish. Here the caller works too, so even a refusal to start threads only slows.
+    Calls that share `spare` share that many threads, which pass from one to another as they end.
     """
-    global _postponed_in
-    if not on_main_thread() or (_postponed_in == os.getpid() and not interrupts):
-        yield
-        return
-    outer = _postponed_in
-    # The stack undoes all that it holds, even if a handler raises on the way.
-    with contextlib.ExitStack() as handlers, contextlib.ExitStack() as stand_ins:
-        # Most signals have the default action, which C reports far more cheaply than Python.
-        for number in filter(get_c_handler, _SIGNALS):
-            handler = signal.getsignal(number)
-            if callable(handler) and (interrupts or handler is not signal.default_int_handler):
-                stand_ins.callback(_replace, number, handler)
-                _replace(number, _stand_in(handler, handlers))
+    pool = _Pool(function, jobs, workers, spare or Spare(workers))
+    try:
+        pool.work(is_caller=True)
+        pool.wait()
+    except BaseException as interrupt:
+        pool.failures.append(interrupt)
+        pool.wait()
+    if pool.failures:
         try:
-            _postponed_in = os.getpid()
-            yield
+            raise _most_urgent(pool.failures)
         finally:
-            _postponed_in = outer
+            # The traceback holds the pool, so this cycle would keep every buffer alive.
+            pool.failures.clear()
+    return pool.results
 
 
-def _stand_in(handler: Handler, later: contextlib.ExitStack) -> Handler:
-    process = os.getpid()
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if os.getpid() == process:
-            later.callback(handler, number, frame)
-        else:  # A child that another thread has forked never comes to the end of the block.
-            handler(number, frame)
-
-    return note
+def _most_urgent(failures: list[BaseException]) -> BaseException:
+    """Return an interrupt or an exit if there is one, and else the first error."""
+    return next((error for error in failures if not isinstance(error, Exception)), failures[0])
 
 
-def _replace(number: int, handler: Handler) -> None:
-    in_c = get_c_handler(number)
-    signal.signal(number, handler)
-    if get_c_handler(number) != in_c:
-        set_c_handler(number, in_c)
+class _Pool:
+    """The state of one call of `run_all`, which its threads share."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], jobs: Sequence[Any], workers: int, spare: Spare
+    ) -> None:
+        self.results: list[Any] = [None] * len(jobs)
+        self.failures: list[BaseException] = []
+        self._function = function
+        self._jobs = jobs
+        self._workers = workers
+        self._spare = spare
+        self._context = context.current()
+        self._numbers = iter(range(len(jobs)))
+        """Every thread takes its next job from this one iterator."""
+        self._helpers: dict[threading.Thread, threading.Lock] = {}
+        """Each thread that was started, with a lock that is held until its work is done."""
+
+    def work(self, *, is_caller: bool) -> None:
+        """Run jobs until none is left or one has failed. The caller also starts the helpers."""
+        try:
+            for number in self._numbers:
+                if self.failures:
+                    return
+                if is_caller:  # Another call may have given back a spare thread since the last job.
+                    self._start_helpers(jobs_left=len(self._jobs) - number)
+                self.results[number] = self._function(self._jobs[number])
+        except BaseException as error:
+            self.failures.append(error)
+
+    def wait(self) -> None:
+        """Wait until every helper has ended."""
+        for thread, busy in self._helpers.items():
+            # An interrupted `join` takes the thread for ended, so the long wait is for the lock.
+            with busy:
+                thread.join()
+
+    def _start_helpers(self, jobs_left: int) -> None:
+        wanted = min(self._workers, jobs_left) - 1  # The caller is one of the workers.
+        if len(self._helpers) >= wanted or not self._spare.idle:
+            return
+        with postponed(interrupts=True):
+            while len(self._helpers) < wanted and self._spare.take():
+                busy = threading.Lock()
+                busy.acquire()
+                thread = threading.Thread(
+                    target=self._help, args=[busy], name="jaxckpt-io", daemon=True
+                )
+                if not start(thread):
+                    self._spare.give_back()
+                    return
+                self._helpers[thread] = busy
+
+    def _help(self, busy: threading.Lock) -> None:
+        with context.using(self._context):
+            self.work(is_caller=False)
+        self._spare.give_back()
+        busy.release()
 
 
-T = TypeVar("T")
-R = TypeVar("R")
+class Spare:
+    """A number of threads that several calls share.
+
+    A semaphore has a lock, on which a signal handler could wait for ever. This keeps a list with an
+    item for each idle thread, since `pop` and `append` are atomic.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.idle = [None] * count
+
+    def take(self) -> bool:
+        """Take one, and tell whether there was one."""
+        try:
+            self.idle.pop()
+        except IndexError:
+            return False
+        return True
+
+    def give_back(self) -> None:
+        """Return one that was taken."""
+        self.idle.append(None)
 
 
 def cores() -> int:
@@ -99,84 +164,58 @@ def start(thread: threading.Thread) -> bool:
     return True
 
 
-class Spare:
-    """A number of threads that several calls share. Unlike a semaphore, it holds no lock."""
-
-    def __init__(self, count: int) -> None:
-        self.idle = [None] * count
-
-    def take(self) -> bool:
-        """Take one, and tell whether there was one."""
-        try:
-            self.idle.pop()
-        except IndexError:
-            return False
-        return True
-
-    def give_back(self) -> None:
-        """Return one that was taken."""
-        self.idle.append(None)
+# --- Signal handlers ---
 
 
-def run_all(
-    function: Callable[[T], R], jobs: Sequence[T], workers: int, spare: Spare | None = None
-) -> list[R]:
-    """Return the result of each job. After a failure no job starts, and none outlives the call.
+def on_main_thread() -> bool:
+    """Tell whether this is the thread on which Python runs signal handlers."""
+    return threading.current_thread() is threading.main_thread()
 
-    `concurrent.futures` refuses work once the interpreter starts to exit, which is when pending
-    saves must finish. Here the caller works too, so even a refusal to start threads only slows.
-    Calls that share `spare` share that many threads, which pass from one to another as they end.
+
+@contextlib.contextmanager
+def postponed(interrupts: bool = False) -> Iterator[None]:
+    """Run the program's signal handlers after the block, and not inside it.
+
+    Ctrl-C still raises at once, unless `interrupts` are postponed too. That is for a block that
+    never waits for long.
     """
-    spare = spare or Spare(workers)
-    callers_context = context.current()
-    results: list[Any] = [None] * len(jobs)
-    failures: list[BaseException] = []
-    numbers = iter(range(len(jobs)))
-    threads: dict[threading.Thread, threading.Lock] = {}
-
-    def work(before_each: Callable[[int], None]) -> None:
+    global _postponed_in
+    if not on_main_thread() or (_postponed_in == os.getpid() and not interrupts):
+        yield
+        return
+    outer = _postponed_in
+    # At the end, `stand_ins` puts the real handlers back, and then `handlers` runs those whose
+    # signals have come. A stack runs all that it holds, even if a handler raises on the way.
+    with contextlib.ExitStack() as handlers, contextlib.ExitStack() as stand_ins:
+        # Most signals have the default action, which C reports far more cheaply than Python.
+        for number in filter(get_c_handler, _SIGNALS):
+            handler = signal.getsignal(number)
+            if callable(handler) and (interrupts or handler is not signal.default_int_handler):
+                stand_ins.callback(_replace, number, handler)
+                _replace(number, _stand_in(handler, handlers))
         try:
-            for number in numbers:
-                if failures:
-                    return
-                before_each(number)
-                results[number] = function(jobs[number])
-        except BaseException as error:
-            failures.append(error)
-
-    def assist(busy: threading.Lock) -> None:
-        with context.using(callers_context):
-            work(lambda _: None)
-        spare.give_back()
-        busy.release()
-
-    def recruit(number: int) -> None:
-        if len(threads) >= (wanted := min(workers, len(jobs) - number) - 1) or not spare.idle:
-            return
-        with postponed(interrupts=True):
-            while len(threads) < wanted and spare.take():
-                (busy := threading.Lock()).acquire()
-                thread = threading.Thread(None, assist, "jaxckpt-io", [busy], daemon=True)
-                if not start(thread):
-                    spare.give_back()
-                    return
-                threads[thread] = busy
-
-    def wait() -> None:
-        for thread, busy in threads.items():
-            # An interrupted `join` takes the thread for ended, so the long wait is for the lock.
-            with busy:
-                thread.join()
-
-    try:
-        work(recruit)
-        wait()
-    except BaseException as interrupt:
-        failures.append(interrupt)
-        wait()
-    if failures:
-        try:
-            raise next((f for f in failures if not isinstance(f, Exception)), failures[0])
+            _postponed_in = os.getpid()
+            yield
         finally:
-            failures.clear()  # The traceback holds this frame, and with it every buffer.
-    return results
+            _postponed_in = outer
+
+
+def _stand_in(handler: Handler, later: contextlib.ExitStack) -> Handler:
+    """Return a handler that only adds a call of the real one to `later`."""
+    process = os.getpid()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == process:
+            later.callback(handler, number, frame)
+        else:  # A child that another thread has forked never comes to the end of the block.
+            handler(number, frame)
+
+    return note
+
+
+def _replace(number: int, handler: Handler) -> None:
+    """Set a signal's Python handler, and leave in place a handler that was installed from C++."""
+    in_c = get_c_handler(number)
+    signal.signal(number, handler)
+    if get_c_handler(number) != in_c:
+        set_c_handler(number, in_c)

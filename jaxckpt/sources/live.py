@@ -1,6 +1,11 @@
-"""A pytree in memory as a source, so that saving is converting from it."""
+"""A pytree in memory as a source, so that saving is converting from it.
+
+A `LiveSource` reads the user's own arrays. A `Snapshot` is a copy of them on the host, after which
+the user may donate or change the original.
+"""
 
 import dataclasses
+import functools
 import math
 import threading
 from collections import Counter, defaultdict
@@ -47,6 +52,15 @@ _UNCOORDINATED = (
     "this job has several processes, which cannot meet. Call jax.distributed.initialize() at the "
     "start of each."
 )
+_BATCH = 32 << 20
+"""A snapshot is copied in buffers of about this size, each by one thread."""
+_WORKERS = 8
+_ALIGNMENT = 64
+_PAGE_ALIGNED_FROM = 1 << 20
+"""From a page boundary, direct I/O writes a piece without another copy."""
+
+
+# --- Reading the state ---
 
 
 def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
@@ -246,6 +260,9 @@ def _parts(array: jax.Array, region: Region | None) -> list[_Part]:
     return list(parts.values())
 
 
+# --- What the state holds, and whether it can be stored ---
+
+
 class _Survey:
     """Looks at each array of a state, and refuses those that cannot be stored.
 
@@ -391,20 +408,20 @@ def _numpy_spec(array: np.ndarray | np.generic) -> ArraySpec:
     return ArraySpec(array.shape, array.dtype, "scalar")
 
 
-_BATCH = 32 << 20
-_WORKERS = 8
-_PAGE_ALIGNED_FROM = 1 << 20
-"""From a page boundary, direct I/O writes a piece without another copy."""
+# --- Copying the state ---
 
 
 class SnapshotMemory:
-    """Buffers that one snapshot after another may use. To touch new memory costs several copies."""
+    """Buffers that one snapshot after another may use.
+
+    The first write to new memory takes several times as long as a copy into memory in use.
+    """
 
     def __init__(self) -> None:
         self._buffers: list[np.ndarray] = []
 
     def take(self, sizes: Sequence[int]) -> list[np.ndarray]:
-        """Return buffers, and let go of all others. The snapshot before must be out of use."""
+        """Return a buffer of each size, and free the rest. The last snapshot must be out of use."""
         idle = defaultdict(list)
         for buffer in reversed(self._buffers):
             idle[len(buffer)].append(buffer)
@@ -417,11 +434,15 @@ class SnapshotMemory:
 
 
 class Snapshot(Source):
-    """Holds the given regions, and serves those, or any part of an array that it holds whole.
+    """A copy of some regions of a live state. Any part of an array that it has whole can be read.
 
     Views of CPU buffers would be cheaper to take, but then the next donating step pays for the
-    copy, on one thread, and a NumPy buffer could still change. What comes from an accelerator is a
-    copy already.
+    copy, on one thread, and a NumPy buffer could still change.
+
+    Args:
+        live: The state.
+        requests: The regions to copy.
+        memory: Buffers for the copy, which an earlier snapshot may have used.
     """
 
     def __init__(
@@ -433,8 +454,10 @@ class Snapshot(Source):
         metadata = decode_value(encode_value(live.facts.metadata))
         self.facts = Facts(metadata=metadata, keeps_key_types=True)
 
+        # What comes from an accelerator is a copy already.
         downloaded = [request for request in requests if live.is_on_accelerator(request[0])]
         self._held = dict(zip(downloaded, live.borrow(downloaded, Downloads()), strict=True))
+
         rooms = {
             (array, region): _room(size_of(specs[array], region))
             for array, region in requests
@@ -443,21 +466,24 @@ class Snapshot(Source):
         groups = list(batches(rooms, rooms.__getitem__, _BATCH))
         sizes = [sum(rooms[request] for request in group) for group in groups]
         buffers = (memory or SnapshotMemory()).take(sizes)
-
-        def copy(job: tuple[list[Request], np.ndarray]) -> None:
-            group, buffer = job
-            # The large ones come first, so that each of them starts on a page boundary.
-            group.sort(key=lambda request: rooms[request] < _PAGE_ALIGNED_FROM)
-            offset = 0
-            for request, values in zip(group, live.borrow(group), strict=True):
-                held = np.ndarray(values.shape, values.dtype, buffer, offset)
-                held[...] = values
-                self._held[request] = held
-                offset += rooms[request]
-
-        run_all(copy, list(zip(groups, buffers, strict=True)), min(_WORKERS, cores()))
+        jobs = list(zip(groups, buffers, strict=True))
+        run_all(functools.partial(self._copy, live, rooms), jobs, min(_WORKERS, cores()))
         for held in self._held.values():
             held.setflags(write=False)
+
+    def _copy(
+        self, live: LiveSource, rooms: dict[Request, int], job: tuple[list[Request], np.ndarray]
+    ) -> None:
+        """Copy a group of regions into one buffer. `rooms` says how much of it each takes."""
+        group, buffer = job
+        # The large ones come first, so that each of them starts on a page boundary.
+        group.sort(key=lambda request: rooms[request] < _PAGE_ALIGNED_FROM)
+        offset = 0
+        for request, values in zip(group, live.borrow(group), strict=True):
+            held = np.ndarray(values.shape, values.dtype, buffer, offset)
+            held[...] = values
+            self._held[request] = held
+            offset += rooms[request]
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         held = self._held
@@ -474,5 +500,5 @@ class Snapshot(Source):
 
 def _room(nbytes: int) -> int:
     """Return how much of a buffer an array takes, with the padding that aligns the next one."""
-    is_large = padded(nbytes, 64) >= _PAGE_ALIGNED_FROM
-    return padded(nbytes, PAGE if is_large else 64)
+    is_large = padded(nbytes, _ALIGNMENT) >= _PAGE_ALIGNED_FROM
+    return padded(nbytes, PAGE if is_large else _ALIGNMENT)

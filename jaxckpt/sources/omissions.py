@@ -14,7 +14,7 @@ _WEIGHT_FILES = (
     ".npz", ".ocdbt", ".onnx", ".pickle", ".pkl", ".pt", ".pth", ".safetensors", ".zarray",
     "_METADATA", "zarr.json",
 )  # fmt: skip
-_STEP = 8 << 20
+_HASHED_AT_ONCE = 8 << 20
 
 
 class LeftOut(NamedTuple):
@@ -46,7 +46,8 @@ def public(omissions: Iterable[Omission]) -> tuple[LeftOut, ...]:
 
 
 def may_hold_weights(name: str) -> bool:
-    """Tell by its name whether a file, or a member of an archive, is of a kind that holds some."""
+    """Tell by its name whether a file, or a member of an archive, could hold weights."""
+    # macOS keeps the attributes of a file `x` in a file `._x`, which has the same suffix.
     return name.endswith(_WEIGHT_FILES) and not name.rpartition("/")[2].startswith("._")
 
 
@@ -58,7 +59,7 @@ def of_file(name: str, reason: str) -> Omission:
 def stray_bytes(
     file: FileReader, start: int, stop: int, what: str = "follow the end of its content"
 ) -> list[Omission]:
-    """Return the omission for some bytes of a file, if there are any."""
+    """Return the omission for some bytes of a file, if there are any. `what` says what they do."""
     if start >= stop:
         return []
     name = f"bytes {start}-{stop}"
@@ -69,8 +70,8 @@ def stray_bytes(
 def digest(file: FileReader, start: int, stop: int) -> bytes:
     """Return a hash of some bytes of a file."""
     hasher = xxh3_128()
-    for offset in range(start, stop, _STEP):
-        hasher.update(file.read_bytes(offset, min(stop, offset + _STEP)))
+    for offset in range(start, stop, _HASHED_AT_ONCE):
+        hasher.update(file.read_bytes(offset, min(stop, offset + _HASHED_AT_ONCE)))
     return hasher.digest()
 
 
@@ -81,8 +82,8 @@ def warning_of(location: object, omissions: Sequence[Omission]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for omission in omissions:
         by_reason.setdefault(omission.reason, []).append(omission.name)
-    listed = some([f"{some(names)} ({reason})" for reason, names in by_reason.items()], 5)
-    text = f"{printable(location)} holds more than was restored. Left out: {listed}."
+    groups = some([f"{some(names)} ({reason})" for reason, names in by_reason.items()], 5)
+    text = f"{printable(location)} holds more than was restored. Left out: {groups}."
     return [f"{text} jaxckpt.inspect(path).left_out lists it all."]
 
 

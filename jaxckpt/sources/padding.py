@@ -1,7 +1,7 @@
 """The bytes of an element that belong to no value, and so may hold anything that was in memory.
 
-Records have them between their fields. NumPy leaves them as it finds them when it copies. In a view
-of some fields, they are the other fields.
+A structured dtype may have such "padding" between its fields, and NumPy does not clear it when it
+copies. In a view of only some fields of an array, the padding even holds the other fields' values.
 """
 
 import functools
@@ -13,12 +13,12 @@ from jaxckpt.tree.dtypes import DType
 
 
 def has_padding(dtype: DType) -> bool:
-    """Tell whether an element has such bytes."""
+    """Tell whether an element of a dtype has padding."""
     return dtype.names is not None and bool(_unused(dtype).any())
 
 
 def with_zero_padding(values: np.ndarray) -> np.ndarray:
-    """Return a copy in C order in which they are zero, or the array itself if it has none."""
+    """Return a copy in C order whose padding is zero, or the array itself if it has none."""
     if not has_padding(values.dtype):
         return values
     copy = np.array(values, order="C")
@@ -29,7 +29,7 @@ def with_zero_padding(values: np.ndarray) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def _unused(dtype: DType) -> np.ndarray:
     """Return, for each byte of an element, whether it is padding."""
-    if dtype.subdtype is not None:
+    if dtype.subdtype is not None:  # A field that is itself an array.
         inner, shape = dtype.subdtype
         return np.tile(_unused(inner), np.prod(shape, dtype=int))
     if dtype.fields is not None:

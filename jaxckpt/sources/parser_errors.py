@@ -23,13 +23,15 @@ _SYMPTOMS = (
     ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, OSError,
     lzma.LZMAError, struct.error, tarfile.TarError, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
+"""What parsers raise when they meet bytes that they do not expect."""
 
 
 @contextlib.contextmanager
 def parsing(subject: object) -> Iterator[None]:
     """Turn what a parser raises on bad bytes into a `CorruptError`.
 
-    A failure of the disk, the network or the rights passes, even if the parser has hidden it.
+    The message names `subject`. A failure of the disk, the network or a permission is no damage,
+    and is raised as it is, even if the parser has caught it and raised something else.
     """
     try:
         with stream_failures_raised():
@@ -43,7 +45,8 @@ def parsing(subject: object) -> Iterator[None]:
     except _SYMPTOMS as error:
         if isinstance(error, ConnectionError | TimeoutError | PermissionError):
             raise
-        # A seek to an offset that a damaged file gave is an EINVAL.
+        # An error with a number comes from the system. But EINVAL is damage too: it is what a seek
+        # gives for an impossible offset that was read from the file.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)

@@ -18,6 +18,7 @@ Fill = Callable[[Sequence[Range]], None]
 """Does what `FileReader.read` does. Several threads may call it."""
 
 _SCRATCH = 8 << 20
+"""The most bytes that are read into a buffer, to pick scattered elements from."""
 WORTH_SKIPPING = 256 << 10
 """On a network file system, a further read costs at least as much as this many bytes."""
 _RANGES = 1 << 14
@@ -48,7 +49,11 @@ def stored_array(spec: ArraySpec, fill: Fill, offset: int, strides: Shape | None
 
 
 def _gather(fill: Fill, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
-    """Fill `out` from a file, in which `steps` are the bytes between neighbours along each axis."""
+    """Fill `out` from a file, in which `steps` are the bytes between neighbours along each axis.
+
+    Rows that lie far apart are read one by one. Otherwise the whole span from the first element to
+    the last is read, gaps included, after it has been halved until it fits the scratch buffer.
+    """
     if _is_one_run(out, steps):
         fill([(offset, as_bytes(out))])
         return
@@ -75,6 +80,8 @@ def _gather(fill: Fill, offset: int, steps: Sequence[int], out: np.ndarray) -> N
 def _gather_each_row(
     fill: Fill, offset: int, row_step: int, inner_steps: Sequence[int], rows: np.ndarray
 ) -> None:
+    """Fill each row by itself, and skip what lies between them in the file."""
+    # With the `...`, a row of a vector is still a view, and not a scalar.
     places = ((offset + number * row_step, rows[number, ...]) for number in range(len(rows)))
     if _is_one_run(rows[0, ...], inner_steps):
         ranges = ((start, as_bytes(row)) for start, row in places)

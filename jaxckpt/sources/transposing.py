@@ -13,15 +13,23 @@ import numpy as np
 from jaxckpt.tree.outline import Shape
 
 _ROWS = 256
+"""How many rows are copied as one block."""
 _SHORT = 8
 """NumPy starts its inner loop anew for each row, which is slow for rows shorter than this."""
 _SMALL = 64 << 10
+"""An array of fewer bytes fits in the cache, and is copied in any order."""
 _CACHE_LINE = 64
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class _Walk(NamedTuple):
-    """How to see both arrays: transposed by `order`, reshaped, and transposed by `staged`."""
+    """A way to view both arrays, in which the axis that is contiguous in the result comes first.
+
+    Attributes:
+        order: The axes, from the result's longest stride to its shortest.
+        shape: Their lengths, once neighbours that can be walked as one axis are merged.
+        staged: The order in which the merged axes are walked.
+    """
 
     order: list[int]
     shape: Shape
@@ -51,15 +59,21 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
         for row in range(len(out)):
             copy_into(out[row], values[row])
         return
-    if values.strides[0] % (4 * _CACHE_LINE):
-        for start in range(0, len(values), _ROWS):
-            out[start : start + _ROWS] = values[start : start + _ROWS]
+    if values.strides[0] % (4 * _CACHE_LINE) == 0:
+        _copy_through_buffer(out, values)
         return
-    # With this stride, the rows of a block would compete for the same few lines of the cache. So
-    # each block first goes to a buffer whose rows are one line longer.
+    for start in range(0, len(values), _ROWS):
+        out[start : start + _ROWS] = values[start : start + _ROWS]
+
+
+def _copy_through_buffer(out: np.ndarray, values: np.ndarray) -> None:
+    """Copy rows whose stride would make them compete for the same few lines of the cache.
+
+    Each block first goes to a buffer whose rows are one line longer.
+    """
     width = math.prod(values.shape[1:])
     rows = min(_ROWS, len(values))
-    stage = np.empty((rows, width + _CACHE_LINE // out.itemsize), bits)[:, :width]
+    stage = np.empty((rows, width + _CACHE_LINE // out.itemsize), out.dtype)[:, :width]
     for start in range(0, len(values), rows):
         block = values[start : start + rows]
         staged = stage[: len(block)].reshape(block.shape, copy=False)
@@ -69,10 +83,10 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _walk(shape: Shape, out_strides: Shape, value_strides: Shape) -> _Walk | None:
-    """Put the result's fastest axis before the others. Return None if both have the same."""
+    """Return how to view two arrays, or None if the same axis has the shortest stride in both."""
     order = sorted(range(len(shape)), key=lambda axis: -out_strides[axis])
     # Neighbouring axes are merged where they follow each other in both arrays.
-    merged: list[tuple[int, int, int]] = []
+    merged: list[tuple[int, int, int]] = []  # The length of each, and its stride in both arrays.
     for axis in order:
         length = shape[axis]
         if length <= 1:
