@@ -148,10 +148,16 @@ def _open(store: Store) -> Source:
     """Open the same checkpoint on every process of the call. Process 0 says which that is."""
     meeting = context.meeting()
     is_first = meeting.gather(None) is not None
-    located = _locate(store) if is_first else _Located()
-    name, is_own, messages = meeting.broadcast(
-        [located.step_name, located.is_own, located.warnings]
-    )
+    try:
+        located = _locate(store) if is_first else _Located()
+    except ReplacedError:
+        # The call goes on to another attempt, so the others must not be left waiting in this round.
+        meeting.broadcast(None)
+        raise
+    verdict = meeting.broadcast([located.step_name, located.is_own, located.warnings])
+    if verdict is None:
+        raise ReplacedError(f"{store} changed while it was opened. Try again.")
+    name, is_own, messages = verdict
     if messages:
         warn(*messages)
     place = store.child(name) if name else store

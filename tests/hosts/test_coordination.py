@@ -32,3 +32,29 @@ def test_in_a_meeting(program):
     processes.run_hosts(
         2, f"from tests.hosts import meetings as m; m.run({program.__name__!r}, RANK)"
     )
+
+
+REPLACED_WHILE_OPENED = """
+    import os, sys
+    import jaxckpt
+    from jaxckpt.errors import ReplacedError
+    from jaxckpt.native import manifest
+
+    jaxckpt.save({"step": 7}, sys.argv[1])
+    os.environ["JAXCKPT_HOST_TIMEOUT"] = "20"
+    read = manifest.read
+
+    def fail_once(store):
+        manifest.read = read
+        raise ReplacedError("The manifest changed while it was read.")
+
+    if RANK == 0:
+        manifest.read = fail_once
+    assert jaxckpt.restore(sys.argv[1]) == {"step": 7}
+    assert manifest.read is read
+"""
+
+
+@pytest.mark.system
+def test_all_start_again_if_a_checkpoint_is_replaced_while_process_0_looks_for_it(tmp_path):
+    processes.run_hosts(2, REPLACED_WHILE_OPENED, tmp_path)
