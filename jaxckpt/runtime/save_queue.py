@@ -213,11 +213,18 @@ def _finish(slot: QueueSlot) -> tuple[Any, BaseException | None]:
         with slot.call:
             return slot.save.finish(), None
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # Their variables hold the copy too.
+        _clear_frames(error)
         return None, error
     finally:
         slot.save = None
         slot.call = None
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Clear the variables in the tracebacks of an error and those before it. They hold the copy."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 QUEUE = SaveQueue()

@@ -4,6 +4,7 @@ import errno
 import gc
 import threading
 import tracemalloc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxckpt
-from jaxckpt.runtime import save_queue
+from jaxckpt.runtime import context, save_queue
+from jaxckpt.sources.live import Snapshot
 from tests import processes
 from tests.run.states import before_each_commit, full_disk, slow_disk, state_of
 from tests.trees import assert_identical
@@ -105,6 +107,22 @@ def test_futures_that_are_kept_hold_no_state_no_copy_and_no_thread(tmp_path):
     finally:
         tracemalloc.stop()
     assert while_saving >= size > afterwards
+
+
+def test_the_error_of_a_stalled_save_holds_no_copy_of_the_state(tmp_path, monkeypatch):
+    copies = []
+    read = Snapshot.read
+
+    def read_and_stall(snapshot, requests):
+        arrays = read(snapshot, requests)
+        copies.extend(map(weakref.ref, arrays))
+        raise context.StalledError
+
+    monkeypatch.setattr(Snapshot, "read", read_and_stall)
+    error = jaxckpt.save_async(np.ones(1000), tmp_path).exception()
+    assert "stalled for half a day" in str(error)
+    gc.collect()
+    assert copies and all(copy() is None for copy in copies)
 
 
 def test_a_failure_is_in_the_future_and_later_saves_go_on(tmp_path):
