@@ -21,8 +21,11 @@ import jax.numpy as jnp
 import jaxckpt
 
 _PACKAGE = Path(jaxckpt.__file__).parent
-_LOOPS = ("run_all", "fold", "batches")
-"""These only apply a function to each of some items, as `map` does, and decide nothing."""
+_LOOPS = ("run_all", "_Pool", "fold", "batches")
+"""These only apply a function to each of some items, as `map` does, and decide nothing.
+
+`_Pool` holds the loop of `run_all`.
+"""
 
 
 @dataclass
