@@ -19,8 +19,10 @@ from jaxckpt.text import argument
 
 FormatName = Literal["jaxckpt", "orbax", "safetensors", "flax", "npz"]
 """The formats that can be written."""
+
 OWN = Format(name="jaxckpt")
 """Our own format. It is opened before any other is tried, and is written in parts, by a plan."""
+
 ROWS = [
     "jaxckpt.formats.t5x",  # Its folders look like Orbax's old ones.
     "jaxckpt.formats.orbax.format",
@@ -39,6 +41,7 @@ ROWS = [
     "jaxckpt.legacy.format",  # It takes every file, and so comes last.
 ]
 """The module of each `FORMAT`, in the order in which they are tried and preferred."""
+
 _FOREIGN_SUFFIXES = {
     (".pkl", ".pickle", ".joblib", ".dill"): (
         "a pickle",

@@ -32,6 +32,7 @@ from jaxckpt.tree.encoding import decode_value, encode_value, pack, unpack
 
 TIMEOUT = Limit("JAXCKPT_HOST_TIMEOUT", 300, "seconds")
 """How long the others wait while no process shows a sign of life."""
+
 _POLL = 1.0
 """The seconds between two signs of life, and between two looks for another's failure."""
 _ENDED = "jaxckpt/ended"
@@ -49,6 +50,7 @@ _ALL_CALL = (
     "Every process must make the call. Only jaxckpt.save, save_async and restore can act on one "
     "alone, with collective=False."
 )
+
 _TURNS: dict[str, Iterator[int]] = defaultdict(itertools.count)
 """Numbers the meetings of each verb."""
 _exiting = threading.Event()

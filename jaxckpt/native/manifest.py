@@ -37,14 +37,17 @@ from jaxckpt.tree.foreign import Foreign, decode_foreign, encode_foreign
 from jaxckpt.tree.outline import ArraySpec, Grid, Outline
 
 T = TypeVar("T")
+
 NAME = "manifest.msgpack"
 _MAGIC = "jaxckpt"
 VERSION = 1
+
 _CURE = "Use another copy, or an earlier checkpoint."
 _MALFORMED = (
     ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
     msgpack.UnpackException,
 )  # fmt: skip
+
 BLOCK = 256 << 10
 """A piece is cut into blocks of this size. Each has a checksum, and is compressed by itself."""
 CHECKSUM = 16

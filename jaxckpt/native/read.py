@@ -60,11 +60,13 @@ _SHARED_BUFFER = 1 << 20
 """Small leaves share buffers of about this size, so that one of them keeps little else alive."""
 _LONGEST = _SHARED_BUFFER + SMALL
 """No segment is longer than this, or than the window that it was planned with."""
+
 _LARGE = 1 << 28
 """Before a read allocates this many bytes, it checks that the files are as long as they claim."""
 _MISSING = "is missing"
 _CUT = "is cut short"
 _WRONG = "fails its checksum"
+
 SUSPECTS: set[tuple[str, bytes]] = set()
 """The pieces in which this process has found damage. A save checks those before it links them."""
 

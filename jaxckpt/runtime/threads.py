@@ -20,11 +20,13 @@ from jaxckpt.runtime import context
 T = TypeVar("T")
 R = TypeVar("R")
 Handler = Callable[[int, FrameType | None], Any]
+
 # `jax.distributed` installs a handler from C++, where the `signal` module cannot see it.
 get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
+
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _postponed_in: int | None = None
 """The process whose main thread is inside `postponed`. A block within that has nothing to do."""

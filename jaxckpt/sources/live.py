@@ -52,6 +52,7 @@ _UNCOORDINATED = (
     "this job has several processes, which cannot meet. Call jax.distributed.initialize() at the "
     "start of each."
 )
+
 _BATCH = 32 << 20
 """A snapshot is copied in buffers of about this size, each by one thread."""
 _WORKERS = 8

@@ -45,6 +45,7 @@ if sys.platform != "win32":
 
 _DIRECT_FROM = 1 << 20
 """Smaller files go through the page cache, where they cost little and stay warm."""
+
 _BINARY: int = getattr(os, "O_BINARY", 0)
 """The flag without which Windows translates line ends. Other systems have none."""
 _UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)

@@ -87,6 +87,7 @@ gives a stand-in for an unknown name.
 """
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d{1,10}(\[\w+\])?")
 _EXTENSION_NAME = re.compile(r"(bfloat|float|u?int|b?complex)\d\w*")
+
 _PATH_KEYS = Limit("JAXCKPT_MAX_PATH_KEYS", 30_000_000, "keys in all the paths of its tree")
 _USUAL_DEPTH = 32
 _KEY_BYTES = 16

@@ -26,6 +26,7 @@ from jaxckpt.tree.wanted import TreeChanges
 _MOST_PATTERNS = 20
 _FEW_PATTERNS = 3
 _MOST_REASONS = 3
+
 _Advice = tuple[str, dict[str, Any]]
 """What to do, and the arguments that do it."""
 _Forms = Mapping[KeyPath, str]

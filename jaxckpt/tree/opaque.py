@@ -21,6 +21,7 @@ from numpy.random import BitGenerator, Generator, SeedSequence
 from jaxckpt.errors import UnsupportedError
 
 T = TypeVar("T")
+
 OPAQUE = "jaxckpt:Opaque"
 """The name of the node that an `Opaque`, or the state of a `Stateful`, is stored as."""
 TENSOR = "jaxckpt:torch.Tensor"

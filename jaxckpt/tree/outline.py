@@ -36,6 +36,7 @@ from jaxckpt.tree.paths import KeyPath
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
+
 _PAGE_BYTES = 4096
 
 

@@ -35,8 +35,10 @@ from jaxckpt.tree.wanted import Fittable, TreeChanges
 
 SameValues = Callable[[int, int], bool]
 """Tells whether two arrays of a checkpoint count as one, though they are stored apart."""
+
 _VARIABLE_KIND = "custom"
 """The kind of node that an NNX Variable has. An owner of any other kind is a module."""
+
 # Both of these hold the starts of names of classes. A "box" wraps one array with its metadata. A
 # container only holds its children, so a change from one type of container to another is harmless.
 _BOXES = ("flax.nnx.", "flax.core.meta:", "flax.linen.spmd:")
