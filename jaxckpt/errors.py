@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt.text import scrubbed
 
@@ -66,10 +66,35 @@ class CheckpointWarning(UserWarning):
     """The class of every jaxckpt warning."""
 
 
-def warn(*messages: str) -> None:
-    """Issue warnings that point to the user's own line."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxckpt."):
-        level, frame = level + 1, frame.f_back
+class UsersLine(NamedTuple):
+    """The line of a user's program from which jaxckpt was called."""
+
+    file: str
+    number: int
+    module_globals: dict[str, Any]
+
+
+def users_line() -> UsersLine:
+    """Return the innermost line on this thread's stack that is not our own."""
+    frame = inspect.currentframe()
+    assert frame is not None
+    # Our own context managers are entered and left through frames of `contextlib`.
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("jaxckpt.", "contextlib")
+    ):
+        frame = frame.f_back
+    return UsersLine(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+
+
+def warn(*messages: str, line: UsersLine | None = None) -> None:
+    """Issue warnings that point to the user's own line. Another thread must be given that."""
+    file, number, module_globals = line or users_line()
     for message in messages:
-        warnings.warn(scrubbed(message), CheckpointWarning, level)
+        warnings.warn_explicit(
+            scrubbed(message),
+            CheckpointWarning,
+            file,
+            number,
+            module=module_globals.get("__name__", "<string>"),
+            registry=module_globals.setdefault("__warningregistry__", {}),
+        )

@@ -80,11 +80,16 @@ def _write_file(source: Source, format: Format, destination: Destination) -> Non
     file = _file_to_write(format, destination.store)
     destination = dataclasses.replace(destination, store=file, nbytes=source.outline.nbytes)
     _check_replacing(format, destination)
-    # Writing may take long enough for a download to arrive under the same name.
-    check_again = functools.partial(_check_replacing, format, destination)
-    destination = dataclasses.replace(destination, before_commit=check_again)
+    before_commit = functools.partial(_before_commit, format, destination)
+    destination = dataclasses.replace(destination, before_commit=before_commit)
     writing_anew(functools.partial(format.write, source, destination))
     _clear_abandoned_drafts(file)
+
+
+def _before_commit(format: Format, destination: Destination) -> None:
+    context.warn_of_tallies()
+    # Writing may take long enough for a download to arrive under the same name.
+    _check_replacing(format, destination)
 
 
 def _clear_abandoned_drafts(written: Store) -> None:

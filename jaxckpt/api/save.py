@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxckpt.api.argument_errors import explains_slips
 from jaxckpt.api.registry import OWN, FormatName, format_to_write
-from jaxckpt.errors import MismatchError
+from jaxckpt.errors import MismatchError, users_line
 from jaxckpt.formats.format import Format
 from jaxckpt.hosts.meeting import meet, this_process
 from jaxckpt.mapping.table import WeightMapping
@@ -216,6 +216,7 @@ class PreparedSave:
             folder_made: Something that must have ended before the first byte is written.
         """
         self._folder_made = folder_made
+        self._format.check_leaves(self._stored.outline)
         is_mapped = self._changes is not None and self._changes.mapping is not None
         if self._plan is None or is_mapped:
             requests: list[Request] = [(array, None) for array in range(len(live.outline.arrays))]
@@ -230,7 +231,7 @@ class PreparedSave:
                 self._stored = self._snapshot
             else:
                 self._stored = TransformedSource(self._snapshot, self._changes)
-            slot.fill(self, call)
+            slot.fill(self, call.hand_over(users_line()))
         return slot.future
 
     def finish(self) -> None:

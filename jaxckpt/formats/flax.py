@@ -30,7 +30,7 @@ from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.destination import Destination
 from jaxckpt.tree.dtypes import DType, is_numeric, little_endian
 from jaxckpt.tree.foreign import SecondTree
-from jaxckpt.tree.outline import ArraySpec, Node, leaves, walk
+from jaxckpt.tree.outline import ArraySpec, Node, Outline, leaves, walk
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.wanted import TreeChanges
 
@@ -142,9 +142,9 @@ def _is_partial(node: object) -> bool:
     return node.name.endswith("tree_util:Partial") and tuple(node.keys) == (0, 1)
 
 
-def _write(source: Source, destination: Destination) -> None:
-    """Write the state dict that `flax.serialization.from_bytes` expects of the tree."""
-    partials = {path for path, node in walk(source.outline.root) if _is_partial(node)}
+def _state_dict(outline: Outline) -> tuple[list[NamedLeaf], Any]:
+    """Return a tree's leaves, and those in the form that `flax.serialization.from_bytes` takes."""
+    partials = {path for path, node in walk(outline.root) if _is_partial(node)}
 
     def name(path: KeyPath) -> tuple[str, ...]:
         keys: Any = enumerate(path)
@@ -155,8 +155,12 @@ def _write(source: Source, destination: Destination) -> None:
     def container(node: Node, items: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(_PARTIAL, items.values(), strict=True)) if _is_partial(node) else items
 
-    entries = name_leaves(source.outline, _RULES._replace(name=name) if partials else _RULES)
-    tree = nested_leaves(source.outline, entries, "flax", container)
+    entries = name_leaves(outline, _RULES._replace(name=name) if partials else _RULES)
+    return entries, nested_leaves(outline, entries, "flax", container)
+
+
+def _write(source: Source, destination: Destination) -> None:
+    entries, tree = _state_dict(source.outline)
     embedded = embedded_outline.encode(source, entries)
     if not (isinstance(tree, dict) and tree):
         # The outline hides under the first key of a dict, and this tree has no such key.
@@ -245,6 +249,7 @@ FORMAT = Format(
     recognises=lambda file: messagepack.begins(file.head),
     open_file=_open,
     write=_write,
+    check_leaves=_state_dict,
     author_of=_author_of,
     suffix=".msgpack",
     hub_file="flax_model.msgpack",

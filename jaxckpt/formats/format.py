@@ -8,6 +8,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.listing import Folder
+from jaxckpt.tree.outline import Outline
 
 if TYPE_CHECKING:
     from jaxckpt.sources.lazy import TreeSource
@@ -32,6 +33,8 @@ class Format:
             caller does that when the source is closed.
         open_folder: Opens a folder, or returns None if the folder is not in this format.
         write: Writes a source to a destination. Process 0 alone calls it, unless `is_folder`.
+        check_leaves: Raises what `write` would for a leaf that the format cannot hold. `save_async`
+            calls it, so that such an error comes at once, and not from the background.
         is_folder: Whether `write` makes a folder. If so, every process calls it, and it never runs
             in the background.
         author_of: Tells who wrote a file that an export would replace, since by default a save
@@ -51,6 +54,7 @@ class Format:
     open_file: "Callable[[FileReader], TreeSource] | None" = None
     open_folder: Callable[[Folder], Source | None] | None = None
     write: Callable[[Source, Destination], None] | None = None
+    check_leaves: Callable[[Outline], object] = lambda _: None
     is_folder: bool = False
     author_of: Callable[[FileReader], Author | None] | None = None
     may_split: bool = False

@@ -349,6 +349,7 @@ FORMAT = Format(
     recognises=_recognises,
     open_file=_open,
     write=_write,
+    check_leaves=lambda outline: name_leaves(outline, _RULES),
     author_of=_author_of,
     may_split=True,
     own_metadata=_own_metadata,

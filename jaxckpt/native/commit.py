@@ -42,6 +42,7 @@ def save(planned: SavePlan, source: Source, destination: Destination) -> int:
         commit = Commit(destination, name)
         with Draft(planned, source, commit) as draft:
             part = draft.write_part()
+            context.warn_of_tallies()
             manifest = draft.gather_manifest(part)
             if manifest is not None:
                 commit.publish(manifest, commit.check_files(manifest), destination.may_replace)

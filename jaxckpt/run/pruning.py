@@ -97,7 +97,7 @@ class RivalDetector:
         return self.newest_step is not None
 
 
-# Bringing the state up to date after a save.
+# --- Bringing the state up to date after a save ---
 
 
 def survey(state: RunState, rules: KeepRules) -> RunState:
@@ -160,7 +160,7 @@ def _other_weights(state: RunState, saved: Step) -> set[str]:
     return {step.first_save for step in own if step.name != saved.name}
 
 
-# Carrying out the plan.
+# --- Carrying out the plan ---
 
 
 def prune(
@@ -363,7 +363,7 @@ def _pruning_report(
     return dataclasses.replace(report, metric_names=sorted(state.journal.metric_names()))
 
 
-# Removing one step.
+# --- Removing one step ---
 
 
 def remove_step(state: RunState, deletion: Deletion, step: Step) -> None:
@@ -432,7 +432,7 @@ def _marks(files: Mapping[str, Entry]) -> list[str]:
     return [name for name in files if name.startswith(DAMAGE_MARK)]
 
 
-# Intents, and the debris that they account for.
+# --- Intents, and the debris that they account for ---
 
 
 @contextlib.contextmanager
@@ -531,7 +531,7 @@ def _has_replaced_a_step(journal: Journal, intent: Intent) -> bool:
     return bool(earlier) and earlier[-1].is_durable
 
 
-# Litter: small files of ours that need no intent to go.
+# --- Litter: small files of ours that need no intent to go ---
 
 
 def clear_litter(state: RunState, step: Step) -> None:

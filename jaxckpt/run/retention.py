@@ -41,6 +41,7 @@ from jaxckpt.runfolder.state import Reach, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Metrics, Step, metrics_of, recorded_scores
 from jaxckpt.text import printable, some
 from jaxckpt.tree.describe import differing_keys
+from jaxckpt.tree.encoding import decode_value, encode_value
 from jaxckpt.tree.paths import label
 
 _LATER_SCORES = 2
@@ -98,7 +99,7 @@ def _parse_best(keep_best: Any) -> Best:
     )
 
 
-# The rules.
+# --- The rules ---
 
 
 class Candidates(NamedTuple):
@@ -181,7 +182,7 @@ def _milestones_among(steps: Mapping[int, Step], every: int | timedelta | None) 
     return set(firsts.values())
 
 
-# The plan, which applies them.
+# --- The plan, which applies them ---
 
 
 class Deletion(NamedTuple):
@@ -383,7 +384,7 @@ def _was_scored(journal: Journal, number: int, name: str) -> bool:
     return name in saves[-1].metrics or name in reported
 
 
-# The rules and the metadata that a run stores.
+# --- The rules and the metadata that a run stores ---
 
 
 def stored_settings(state: RunState) -> RunSettings:
@@ -397,7 +398,7 @@ def stored_settings(state: RunState) -> RunSettings:
 def stored_metadata(state: RunState, settings: RunSettings) -> Any:
     """Return a run's stored config, else that of an Orbax manager before it, else an empty dict."""
     if settings.metadata is not None:
-        return settings.metadata
+        return decode_value(encode_value(settings.metadata))  # The caller may change its copy.
     try:
         return records.managers_metadata(state.store)
     except CorruptError as error:

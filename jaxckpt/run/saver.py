@@ -314,7 +314,7 @@ class Saver:
                     conditions=conditions,
                     earlier=earlier,
                 )
-                slot.fill(save, call)
+                slot.fill(save, call.hand_over())
         return slot.future
 
     def _terms(self, step: int, conditions: SaveConditions | None) -> CommitTerms:
@@ -366,7 +366,7 @@ def _verdict(conditions: SaveConditions, reports: list[dict[str, float]]) -> _Or
     )
 
 
-# What the user is told of saves.
+# --- What the user is told of saves ---
 
 
 class _AwaitedSave(NamedTuple):

@@ -97,7 +97,7 @@ class Schedule:
         return time.monotonic() >= self._deadline
 
 
-# SIGTERM.
+# --- SIGTERM ---
 
 
 class _SigtermHandler:

@@ -52,7 +52,7 @@ _Rewinds = tuple[tuple[int, int], ...]
 """The step and the turn of each rewind."""
 
 
-# Events: what has happened.
+# --- Events: what has happened ---
 
 
 class Event(NamedTuple):
@@ -114,7 +114,7 @@ def _events_from_rows(rows: Iterable[Any]) -> list[Event]:
     return events
 
 
-# Intents: what is under way.
+# --- Intents: what is under way ---
 
 
 class Intent(NamedTuple):
@@ -164,7 +164,7 @@ def _parse_intent(file: str, entry: Entry) -> Intent | None:
     return Intent(cast(Change, match[1]), int(match[2]), match[3], entry.modified)
 
 
-# The journal, which reads and writes both.
+# --- The journal, which reads and writes both ---
 
 
 class _EventFile:
@@ -527,7 +527,7 @@ def _steps_in(name: str) -> range:
     return range(lowest, max(lowest, highest) + 1)
 
 
-# Settings: what the run remembers of its arguments.
+# --- Settings: what the run remembers of its arguments ---
 
 
 class Best(NamedTuple):

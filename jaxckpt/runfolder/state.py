@@ -310,7 +310,7 @@ def damaged_records(state: RunState) -> dict[str, range]:
     return files
 
 
-# Reading the folder.
+# --- Reading the folder ---
 
 
 def _list(store: Store, reach: Reach) -> dict[str, Entry]:
@@ -537,7 +537,7 @@ def _worth_keeping(steps: Mapping[str, Step]) -> dict[str, Step]:
     return {name: step for name, step in steps.items() if step.kind is not Kind.NONE or step.litter}
 
 
-# What it means that a step has no manifest. These are pure functions of it and the journal.
+# --- What it means that a step has no manifest ---
 
 
 def _judge_step(journal: Journal, step: Step, may_be_lost: bool) -> Step:
@@ -608,7 +608,7 @@ def _find_maybe_lost(journal: Journal, above_present: Iterable[Step]) -> int | N
     return last.step if last is not None and last.by is None else None
 
 
-# Bringing the journal and the steps' notes in line with each other.
+# --- Bringing the journal and the steps' notes in line with each other ---
 
 
 def record_events(state: RunState, events: Sequence[Event]) -> RunState:

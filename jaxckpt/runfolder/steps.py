@@ -206,7 +206,7 @@ def by_number(steps: Iterable[Step]) -> dict[int, Step]:
     return {step.number: step for step in readable}
 
 
-# Telling what an entry is, by the names of its files.
+# --- Telling what an entry is, by the names of its files ---
 
 
 class Listing:
@@ -402,7 +402,7 @@ def _below(folder: Folder) -> list[str]:
     return [name for level in levels for name in level if not level[name].is_folder]
 
 
-# Opening a step.
+# --- Opening a step ---
 
 
 def open_step(step: Step, earlier: Step | None = None) -> Step:
@@ -525,7 +525,7 @@ def _as_number(value: Any) -> float | None:
     return float(value) if is_number else None
 
 
-# A step's scores and notes.
+# --- A step's scores and notes ---
 
 
 def metrics_of(journal: Journal, step: Step) -> Metrics:
@@ -610,7 +610,7 @@ def _decode_notes(fields: dict[str, Any]) -> tuple[str, Notes]:
     return fields["first_save"], Notes(scores, fields["pinned"] is True, rules)
 
 
-# Damage that was found in a step's data.
+# --- Damage that was found in a step's data ---
 
 
 _damaged: dict[tuple[str, str], int] = {}

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, Protocol, Self, TypeVar
 
-from jaxckpt.errors import warn
+from jaxckpt.errors import UsersLine, warn
 from jaxckpt.text import printable, scrubbed, size, without_secrets
 
 Advance = Callable[[int], None]
@@ -117,6 +117,7 @@ class Context:
         write_bar: The same for the bytes that are written.
         warnings: The messages that are issued when the call ends.
         tallies: The call's one tally of each class.
+        line: What the warnings point to, once the call has left the user's thread.
     """
 
     meeting: Meeting = ALONE
@@ -126,6 +127,7 @@ class Context:
     stall_limit: _StallLimit | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
     tallies: dict[type, Any] = dataclasses.field(default_factory=dict)
+    line: UsersLine | None = None
 
 
 # --- Entering a context ---
@@ -171,12 +173,15 @@ class Call(contextlib.AbstractContextManager["Call"]):
             return
         self._context.meeting.leave(error)
         if error is None and messages:
-            warn(*messages)
+            warn(*messages, line=self._context.line)
 
-    def hand_over(self) -> "Call":
-        """Return the rest of this call, for another thread to enter. This block ends nothing."""
+    def hand_over(self, line: UsersLine | None = None) -> "Call":
+        """Return the rest of this call, for another thread to enter. This block ends nothing.
+
+        Its warnings will point to `line`.
+        """
         rest = Call()
-        rest._context = self._context
+        rest._context = dataclasses.replace(self._context, line=line)
         self._is_handed_over = True
         return rest
 
@@ -242,6 +247,18 @@ def tally(kind: type[SomeTally]) -> SomeTally:
     if kind not in tallies:
         tallies.setdefault(kind, kind())  # Another thread may have been first.
     return tallies[kind]
+
+
+def warn_of_tallies() -> None:
+    """Issue the tallies' warnings now. A save does so before it commits.
+
+    Where warnings are errors, a cast that has lost values then leaves the old checkpoint in place.
+    """
+    context = current()
+    messages = [message for counts in context.tallies.values() for message in counts.warnings()]
+    context.tallies.clear()
+    if messages:
+        warn(*messages, line=context.line)
 
 
 def take_warnings() -> list[str]:

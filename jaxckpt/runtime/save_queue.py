@@ -103,8 +103,8 @@ class QueueSlot:
     call: Call | None = None
 
     def fill(self, save: PendingSave, call: Call) -> None:
-        """Put a save in this place. The call that began it goes on in the background."""
-        self.call = call.hand_over()
+        """Put a save in this place, with the rest of its call as `Call.hand_over` gives it."""
+        self.call = call
         self.save = save
 
 

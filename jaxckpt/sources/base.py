@@ -53,6 +53,9 @@ class _CopiedWhenRead:
         return _copy_of(vars(record)[self._name])
 
 
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+
+
 def _copy_of(value: Any) -> Any:
     """Copy the containers and arrays in a value.
 
@@ -65,6 +68,8 @@ def _copy_of(value: Any) -> Any:
         container = pending.pop()
         items = container.items() if isinstance(container, dict) else enumerate(container)
         for key, child in list(items):
+            if type(child) in _ATOMS:
+                continue
             if isinstance(child, (dict, list)):
                 container[key] = copy.copy(child)
                 pending.append(container[key])
@@ -126,6 +131,14 @@ class Facts:
         # A format may pass lists. They are kept as tuples, so that nobody can add to them.
         object.__setattr__(self, "locations", tuple(self.locations))
         object.__setattr__(self, "left_out", tuple(self.left_out))
+
+    def replace(self, **changes: Any) -> "Facts":
+        """Return these facts with some changed. Unlike `dataclasses.replace`, it copies nothing."""
+        return Facts(**(vars(self) | changes))
+
+    def only(self, *names: str) -> "Facts":
+        """Return some of these facts, with the defaults for all others."""
+        return Facts(**{name: vars(self)[name] for name in names})
 
     @property
     def is_remote(self) -> bool:
@@ -189,7 +202,7 @@ class Source(metaclass=_FreezesAfterInit):
 
     def with_facts(self, **changes: Any) -> Self:
         """Return this source with other facts. Both have the same files, which either closes."""
-        return self._copy_with(facts=dataclasses.replace(self.facts, **changes))
+        return self._copy_with(facts=self.facts.replace(**changes))
 
     def _copy_with(self, **attributes: Any) -> Self:
         """Return a source of the same class, in which some attributes have other values."""

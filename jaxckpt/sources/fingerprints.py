@@ -89,5 +89,6 @@ def refuse_differences(
     first, other = received[0], received[odd]
     differing = [name for name in first | other if first.get(name) != other.get(name)]
     raise MismatchError(
-        f"Process {odd} and process 0 hold different values at {some(differing)}. {cure}"
+        f"Process {odd} and process 0 hold different values at {some(differing)}. {cure}",
+        leaves=tuple("" if name == label(()) else name for name in differing),
     )

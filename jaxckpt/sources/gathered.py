@@ -12,7 +12,7 @@ from jaxckpt.devices.transfers import is_whole_here, moving_bytes
 from jaxckpt.hosts.all_gather import all_gather
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import Meeting
-from jaxckpt.sources.base import Facts, Request, Source, SourceView
+from jaxckpt.sources.base import Request, Source, SourceView
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.tree.foreign import Foreign
 from jaxckpt.tree.outline import (
@@ -62,7 +62,7 @@ class _Gathered(SourceView):
     """The state as process 0 sees it when the others help. Only what it reads travels."""
 
     def __init__(self, live: Source, meeting: Meeting) -> None:
-        super().__init__(live, facts=Facts(metadata=live.facts.metadata))
+        super().__init__(live, facts=live.facts.only("metadata"))
         self._meeting = meeting
         self._turn = threading.Lock()
         """Several threads may read, and their rounds must not mix."""

@@ -4,7 +4,16 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, Self
@@ -122,6 +131,7 @@ class TreeSource(Source):
         self.outline = _outline_of(root, self.arrays)
         self.facts = Facts(format=format, locations=[str(location)], **facts)
         self.stored = stored
+        self._opening = _Opening()
         self.files: tuple[FileReader, ...] = ()
         self._second = second
         self._before_reading = tuple(before_reading)
@@ -314,7 +324,7 @@ class TreeSource(Source):
         if self.stored is not None:
             location = self.facts.locations[0]
             touched = [self.arrays[number] for number in arrays]
-            context.tally(_Expansion).add(location, touched, self.stored)
+            context.tally(_Expansion).add(self._opening, location, touched, self.stored)
 
     def _prepare_to_read(self) -> None:
         for file in self.files:
@@ -395,26 +405,34 @@ def _bounding_box(regions: list[Region]) -> Region:
     )
 
 
+class _Opening:
+    """Stands for one opening of a file. The sources that are derived from one share it.
+
+    A location would not do: a `diff` may open one file twice, and a pickle may hold many files that
+    have no name.
+    """
+
+
 class _Expansion:
-    """How many bytes of arrays one call has asked of each file. An array counts once.
+    """How many bytes of arrays one call has asked of each open file. An array counts once.
 
     The count belongs to the call and not to the source, so that what was read from an open source
-    before makes no difference to what may be read now.
+    before makes no difference to what may be read now. It keeps no closed file's arrays alive.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counted: set[Lazy] = set()
-        self._nbytes: dict[str, int] = {}
+        self._counted: MutableMapping[_Opening, tuple[set[Lazy], int]] = weakref.WeakKeyDictionary()
 
-    def add(self, location: str, arrays: Iterable[Lazy], stored: int) -> None:
+    def add(self, opening: _Opening, location: str, arrays: Iterable[Lazy], stored: int) -> None:
         """Count some arrays of a file of `stored` bytes, or raise if they are too much for it."""
         with self._lock:
-            new = set(arrays) - self._counted
-            nbytes = self._nbytes.get(location, 0) + sum(array.spec.nbytes for array in new)
+            counted, nbytes = self._counted.get(opening, (set(), 0))
+            new = set(arrays) - counted
+            nbytes += sum(array.spec.nbytes for array in new)
             limits.check_expansion(nbytes, stored, printable(location))
-            self._nbytes[location] = nbytes
-            self._counted |= new
+            counted.update(new)
+            self._counted[opening] = counted, nbytes
 
     def warnings(self) -> list[str]:
         return []

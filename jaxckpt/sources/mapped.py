@@ -15,7 +15,7 @@ from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
 from jaxckpt.mapping.problems import refuse
 from jaxckpt.mapping.via import apply_via
 from jaxckpt.runtime.threads import cores, run_all
-from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, SourceView, batches, size_of
+from jaxckpt.sources.base import STREAM_BYTES, Request, Source, SourceView, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.strided import WORTH_SKIPPING
 from jaxckpt.sources.transposing import copy_into
@@ -62,13 +62,8 @@ class MappedSource(SourceView):
 
     def __init__(self, source: Source, plan: MappingPlan) -> None:
         specs = (*source.outline.arrays, *(built.spec for built in plan.built))
-        facts = Facts(
-            format=source.facts.format,
-            locations=source.facts.locations,
-            metadata=source.facts.metadata,
-            left_out=source.facts.left_out,
-            identity=source.facts.identity,
-            separator=source.facts.separator,
+        facts = source.facts.only(
+            "format", "locations", "metadata", "left_out", "identity", "separator"
         )
         super().__init__(source, Outline(plan.root, specs), facts)
         self._plan = plan

@@ -226,11 +226,7 @@ class TransformedSource(CastView):
             else:
                 specs.append(dataclasses.replace(leaf.spec, dtype=leaf.dtype, weak=False))
         outline = Outline(fold(fitted.fit.root, renumbered, with_children), tuple(specs))
-        facts = Facts(
-            format=source.facts.format,
-            locations=source.facts.locations,
-            metadata=source.facts.metadata,
-        )
+        facts = source.facts.only("format", "locations", "metadata")
         super().__init__(fitted.source, wanted, outline, facts)
         self._changes = changes
         self._reading = fitted.reading

@@ -16,7 +16,7 @@ class Destination:
         overwrite: True replaces any checkpoint of the format, None only jaxckpt's, and False none.
         beside_others: Whether the folder may hold files of the user's, such as plots.
         base_required: Whether it is an error if there is no checkpoint at `base`.
-        before_commit: Raises if the name of an export's file may no longer be taken.
+        before_commit: Raises if an export's file, now written, is not to take its name after all.
         nbytes: The size of the arrays, from which that of an upload's parts follows.
     """
 

@@ -222,3 +222,10 @@ def test_a_wait_with_a_time_limit_ends_and_leaves_the_save_running(tmp_path, tim
             future.result(timeout)
         assert future.running() and not (future.done() or future.cancel())
     assert future.result(60) is None and future.done()
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.msgpack", "a.npz"])
+def test_a_leaf_that_an_export_cannot_hold_raises_at_once(tmp_path, name):
+    with pytest.raises(jaxckpt.UnsupportedError, match="cannot hold 1 leaf"):
+        jaxckpt.save_async({"w": np.ones(2), "n": 2**70}, tmp_path / name)
+    assert list(tmp_path.iterdir()) == []

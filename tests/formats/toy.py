@@ -77,6 +77,7 @@ FORMAT = Format(
     recognises=lambda file: file.head.startswith(SIGNATURE),
     open_file=open_file,
     write=write,
+    check_leaves=lambda outline: name_leaves(outline, RULES),
     author_of=author_of,
     suffix=".toy",
 )

@@ -65,7 +65,7 @@ def test_a_background_save_keeps_the_state_and_the_table_as_they_were(tmp_path):
     (theirs, ours), table, go = llama(), dict(LLAMA), threading.Event()
     state = jax.tree.map(np.copy, ours)
     with context.Call() as call, QUEUE.reserve(str(tmp_path / "first"), 0) as first:
-        first.fill(types.SimpleNamespace(finish=go.wait), call)
+        first.fill(types.SimpleNamespace(finish=go.wait), call.hand_over())
     try:
         future = jaxckpt.save_async(state, tmp_path / "out", mapping=table)
         state["blocks"]["up"][:] = 0

@@ -301,3 +301,11 @@ def test_weights_that_a_killed_job_has_replaced_leave_the_history(tmp_path, monk
         with pytest.warns(UserWarning, match="is gone"):
             save(run, step, weights=5, loss=2)
         assert (curve(run)[1], curve(run, "score")) == (2, {})
+
+
+def test_a_stored_config_is_the_readers_own_copy(tmp_path):
+    with jaxckpt.Run(tmp_path, metadata={"rates": [1]}) as run:
+        run.save(0, {})
+    run = jaxckpt.Run(tmp_path)
+    run.metadata["rates"].append(2)
+    assert run.metadata == {"rates": [1]}

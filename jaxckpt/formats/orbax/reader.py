@@ -1,7 +1,6 @@
 """Open an Orbax step, or one of its items."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -102,7 +101,7 @@ class _StepSource(JoinedSource):
         with parsing(self._step):
             more = {item.name: _open_item(self._step, item) for item in wanted}
         left_out = [omission for omission in self.facts.left_out if omission.name not in asked]
-        facts = dataclasses.replace(self.facts, left_out=left_out + _left_out_of(more))
+        facts = self.facts.replace(left_out=left_out + _left_out_of(more))
         parts = dict(zip(self._names, self._parts, strict=True)) | more
         return _StepSource(self._step, parts, self._others, facts, always_by_name=True)
 

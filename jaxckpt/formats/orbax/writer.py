@@ -145,6 +145,7 @@ def _to_folder(source: Source, planned: _Planned, path: Path, overwrite: bool | 
         with on_first_process(source) as whole:
             if whole is not None:
                 streamed.write_leaves(whole, others, open_store(draft / f"ocdbt.process_{first}"))
+        context.warn_of_tallies()
         publish = functools.partial(replacing.publish, draft, path, overwrite)
         _let_orbax_write(planned, arrays, draft, publish)
 
@@ -215,6 +216,7 @@ def _to_bucket(planned: _Planned, to: Destination, source: Source) -> None:
                 early = files_under(Folder(local)).keys() - {*last, DATABASE}
                 folder.put({name: local.get(name) for name in early})
                 streamed.write_leaves(source, others, to.store, manifest=local)
+                context.warn_of_tallies()
                 late = [*files_under(Folder(local)).keys() - early - set(last), *last]
                 folder.put({name: local.get(name) for name in late})
         except BaseException:
