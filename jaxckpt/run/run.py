@@ -226,6 +226,9 @@ class Run(HasFolder):
         """
         step = as_step(step, order="run.save(step, state)")
         actions = self._actions(step)
+        if actions is Action.NONE and not force:  # Nearly every call of a training loop ends here.
+            self._saver.skip(step, metrics)
+            return False
         if Action.STOP in actions:
             return self._save_and_stop(step, state, metrics, metadata)
         if force or Action.SAVE in actions:

@@ -16,8 +16,9 @@ DIFFERING = """
         (jaxckpt.save, np.full(2, RANK / 2), {"format": "npz", "dtype": "float16"}),
         (jaxckpt.save, np.full(2, RANK), {"mapping": {"w": "a", "seen": "b"}}),
     ]:
-        with pytest.raises(jaxckpt.MismatchError, match=r"different values at seen\\."):
+        with pytest.raises(jaxckpt.MismatchError, match=r"different values at seen\\.") as caught:
             save({"w": np.ones(2), "seen": seen}, "refused", **options)
+        assert caught.value.leaves == ("seen",)
     assert not os.path.exists("refused")
 
     state = {"w": np.ones(2), "seen": np.full(2, RANK)}
