@@ -160,10 +160,10 @@ def planning(layers, experts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", changes=["full", "tiny"], default="full")
+    parser.add_argument("--size", choices=["full", "tiny"], default="full")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--folder", help="where to write 16 GB; by default TMPDIR")
-    parser.add_argument("--only", changes=["loading", "converting", "planning"])
+    parser.add_argument("--only", choices=["loading", "converting", "planning"])
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 4)
     is_tiny = arguments.size == "tiny"
