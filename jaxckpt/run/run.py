@@ -272,7 +272,8 @@ class Run(HasFolder):
         actions = self._agreed_actions()
         if self._sigterm.is_stopping():
             actions |= Action.STOP
-        if Action.RAISE in actions and Action.STOP not in actions:
+        # Most calls have no action, and the first test is much the cheapest.
+        if actions is not Action.NONE and Action.RAISE in actions and Action.STOP not in actions:
             self._saver.wait()  # This raises the failure of the save in the background.
         if self._schedule.advance_to(step):
             actions |= Action.SAVE
