@@ -34,7 +34,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.padding import has_padding, with_zero_padding
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileWriter
-from jaxckpt.stores.buffers import PAGE, as_bytes
+from jaxckpt.stores.buffers import PAGE, PAGE_ALIGNED_FROM, as_bytes
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import EncodedTree
 from jaxckpt.tree.outline import Grid, slices
@@ -47,7 +47,6 @@ _JOINED = 1 << 20
 """How many bytes of small pieces are written at once."""
 _RUN = 4 << 20
 """How many bytes of a large piece are hashed and then written, while the CPU's cache has them."""
-_PAGE_ALIGNED_FROM = 1 << 20
 _COMPRESSED_FROM = 1 << 10
 _SYNCED_TOGETHER = 64
 """A disk that flushes its cache stalls every write, so this many files wait for one another."""
@@ -201,7 +200,7 @@ def write_pieces(
         name, group = job
         piece_sizes = sizes[group]
         nbytes = int(piece_sizes.sum())
-        page_aligned = np.count_nonzero(piece_sizes >= _PAGE_ALIGNED_FROM)
+        page_aligned = np.count_nonzero(piece_sizes >= PAGE_ALIGNED_FROM)
         size_with_gaps = nbytes + ALIGNMENT * len(piece_sizes) + PAGE * int(page_aligned)
         requests = table.requests(pieces[group])
         with store.turn_to_write(nbytes):
@@ -290,7 +289,7 @@ class _Packer:
 
     def _add_large(self, values: np.ndarray, changeable: bool) -> None:
         # On a page boundary, a piece can be read by direct I/O into its final buffer.
-        is_paged = values.nbytes >= _PAGE_ALIGNED_FROM and not self._compress
+        is_paged = values.nbytes >= PAGE_ALIGNED_FROM and not self._compress
         gap = -self.size % (PAGE if is_paged else ALIGNMENT)
         if gap:
             self._file.write(bytes(gap))

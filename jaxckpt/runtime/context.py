@@ -255,8 +255,7 @@ def warn_of_tallies() -> None:
     Where warnings are errors, a cast that has lost values then leaves the old checkpoint in place.
     """
     context = current()
-    messages = [message for counts in context.tallies.values() for message in counts.warnings()]
-    context.tallies.clear()
+    messages = _take_tallies(context)
     if messages:
         warn(*messages, line=context.line)
 
@@ -264,10 +263,14 @@ def warn_of_tallies() -> None:
 def take_warnings() -> list[str]:
     """Return the warnings that the call has earned so far. It no longer issues them itself."""
     context = current()
-    messages = list(context.warnings)
-    for counts in context.tallies.values():
-        messages += counts.warnings()
+    messages = [*context.warnings, *_take_tallies(context)]
     context.warnings.clear()
+    return messages
+
+
+def _take_tallies(context: Context) -> list[str]:
+    """Return the warnings of a context's tallies, which then start from nothing."""
+    messages = [message for counts in context.tallies.values() for message in counts.warnings()]
     context.tallies.clear()
     return messages
 

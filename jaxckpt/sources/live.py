@@ -25,7 +25,7 @@ from jaxckpt.runtime import context
 from jaxckpt.runtime.context import Meeting
 from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import Facts, Request, Source, batches, size_of
-from jaxckpt.stores.buffers import PAGE, aligned, padded
+from jaxckpt.stores.buffers import PAGE, PAGE_ALIGNED_FROM, aligned, padded
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import as_metadata, describe
 from jaxckpt.tree.encoding import decode_value, encode_dtype, encode_value
@@ -57,8 +57,6 @@ _BATCH = 32 << 20
 """A snapshot is copied in buffers of about this size, each by one thread."""
 _WORKERS = 8
 _ALIGNMENT = 64
-_PAGE_ALIGNED_FROM = 1 << 20
-"""From a page boundary, direct I/O writes a piece without another copy."""
 
 
 # --- Reading the state ---
@@ -478,7 +476,7 @@ class Snapshot(Source):
         """Copy a group of regions into one buffer. `rooms` says how much of it each takes."""
         group, buffer = job
         # The large ones come first, so that each of them starts on a page boundary.
-        group.sort(key=lambda request: rooms[request] < _PAGE_ALIGNED_FROM)
+        group.sort(key=lambda request: rooms[request] < PAGE_ALIGNED_FROM)
         offset = 0
         for request, values in zip(group, live.borrow(group), strict=True):
             held = np.ndarray(values.shape, values.dtype, buffer, offset)
@@ -501,5 +499,5 @@ class Snapshot(Source):
 
 def _room(nbytes: int) -> int:
     """Return how much of a buffer an array takes, with the padding that aligns the next one."""
-    is_large = padded(nbytes, _ALIGNMENT) >= _PAGE_ALIGNED_FROM
+    is_large = padded(nbytes, _ALIGNMENT) >= PAGE_ALIGNED_FROM
     return padded(nbytes, PAGE if is_large else _ALIGNMENT)

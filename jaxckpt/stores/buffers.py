@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 PAGE = 4096
+PAGE_ALIGNED_FROM = 1 << 20
+"""From this size on, a piece starts on a page boundary, both in a snapshot and in its file. Direct
+I/O can then move it between the two without a copy."""
 
 
 def address(array: np.ndarray) -> int:
