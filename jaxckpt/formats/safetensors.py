@@ -19,7 +19,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxckpt.containers.json_files import parse_json
-from jaxckpt.errors import CheckpointError, ReplacedError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.formats.conventions import weight_index
 from jaxckpt.formats.exports import embedded_outline
 from jaxckpt.formats.exports.leaf_names import (
@@ -38,13 +38,16 @@ from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
 from jaxckpt.sources.parser_errors import declared, parsing
 from jaxckpt.stores.base import FileReader, Range, Store
 from jaxckpt.stores.destination import Destination
-from jaxckpt.text import size
+from jaxckpt.text import printable, size
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.outline import ArraySpec
 
 FILE_BYTES = Limit("JAXCKPT_SAFETENSORS_FILE_BYTES", 5_000_000_000, "bytes in one file")
 """A tree that is larger than this is written as several files and an index."""
+
+RANK_OFFSETS = "DCP_SHARDING_INFO"
+"""The key in the metadata of a file that a rank of `torch.distributed.checkpoint` has written."""
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
@@ -90,7 +93,15 @@ def _open(file: FileReader) -> TreeSource:
         path = str(file)
         metadata = dict(header.pop(_METADATA, None) or {})
         embedded = metadata.pop(weight_index.EMBEDDED_KEY, "").encode()
-        _check_offsets(header, file.size - start)
+        stray = file.size - start - _end_of_arrays(header)
+        if stray < 0:
+            raise EOFError
+        if stray and RANK_OFFSETS in metadata:  # One rank has written over a longer file.
+            raise CorruptError(
+                f"{printable(file)} has bytes after its last array, as when several ranks write "
+                "one file at once. Let each write its own, with save_distributed=True."
+            )
+        require(not stray, "what follows its last array")
         tree = {
             name: _array(f"{name} in {path}", header[name], file.read, start) for name in header
         }
@@ -107,15 +118,13 @@ def _open(file: FileReader) -> TreeSource:
     return embedded_outline.applied(source, embedded)
 
 
-def _check_offsets(header: dict[str, Any], length: int) -> None:
-    """Require that the arrays fill the file, with no gap and no overlap."""
+def _end_of_arrays(header: dict[str, Any]) -> int:
+    """Return how many bytes the arrays take. They must leave no gap, and must not overlap."""
     end = 0
     for first, last in sorted(naturals(entry["data_offsets"]) for entry in header.values()):
         require(first == end <= last, "an array's offset")
         end = last
-    if end > length:
-        raise EOFError
-    require(end == length, "what follows its last array")
+    return end
 
 
 def _array(name: str, entry: dict[str, Any], fill: strided.Fill, start: int) -> Lazy:

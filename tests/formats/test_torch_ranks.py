@@ -156,6 +156,15 @@ def test_ranks_that_overwrote_each_other_give_no_part_of_a_tensor(files, inner):
     assert_identical(restore(files / "hub_whole" / inner), {"w": W})
 
 
+@pytest.mark.parametrize("inner", ["", "model-00001-of-00001.safetensors"])
+def test_ranks_that_wrote_one_file_at_the_same_moment_are_named(peer_files, tmp_path, inner):
+    folder = shutil.copytree(peer_files / "torch_ranks/overwritten", tmp_path / "copy")
+    with open(folder / "model-00001-of-00001.safetensors", "ab") as file:
+        file.write(W[0].tobytes())  # This is the end of a longer file that another rank wrote.
+    with pytest.raises(jaxckpt.CorruptError, match="save_distributed=True"):
+        restore(folder / inner)
+
+
 def test_an_index_with_too_large_a_size_can_be_corrected(files, tmp_path):
     index = shutil.copytree(files / "hub_whole", tmp_path / "copy") / "model.safetensors.index.json"
     listing = json.loads(index.read_text())

@@ -65,6 +65,14 @@ def test_ranks_keep_their_shards_with_save_distributed(by_torch, repository, tmp
     assert restore(by_torch / "ranks-cured")["w"].tolist() == ROWS
 
 
+def test_ranks_that_wrote_one_file_at_once_write_their_own(by_torch, tmp_path):
+    (first,) = (by_torch / "ranks-cured").glob("shard-00001-*")
+    (tmp_path / "model.safetensors").write_bytes(first.read_bytes() + bytes(24))
+    with Hint("Let each write its own, with save_distributed=True"):
+        restore(tmp_path / "model.safetensors")
+    assert restore(by_torch / "ranks-cured")["w"].tolist() == ROWS
+
+
 def test_pytorch_reads_safetensors(by_torch, tmp_path):
     with Hint("End the path in .safetensors, and read that with safetensors.torch.load_file"):
         save({"w": np.float32(ROWS)}, tmp_path / "a.pt")

@@ -24,7 +24,6 @@ from jaxckpt.text import printable, size
 from jaxckpt.tree.encoding import naturals, require
 from jaxckpt.tree.outline import Region
 
-_OFFSETS = "DCP_SHARDING_INFO"
 _OF_A_RANK = re.compile(
     r"shard-(?P<rank>\d{5})-model-(?P<part>\d{5})-of-(?P<parts>\d{5})\.safetensors"
 )
@@ -43,12 +42,14 @@ def _has_offsets(source: TreeSource) -> bool:
     if source.facts.records_ties:
         return False
     metadata = source.facts.metadata
-    return isinstance(metadata, dict) and isinstance(metadata.get(_OFFSETS), str)
+    return isinstance(metadata, dict) and isinstance(metadata.get(safetensors.RANK_OFFSETS), str)
 
 
 def shards_in(source: TreeSource) -> dict[str, tuple[Region, Lazy]]:
     """Return each tensor of one file, with its place in the whole. Call it while `parsing`."""
-    offsets = parse_json(source.facts.metadata[_OFFSETS].encode(), source.facts.locations[0])
+    offsets = parse_json(
+        source.facts.metadata[safetensors.RANK_OFFSETS].encode(), source.facts.locations[0]
+    )
     tensors = {}
     for number, path in sorted(source.outline.array_paths().items()):
         name = str(path[0])
@@ -102,7 +103,9 @@ def open_folder(folder: Folder) -> TreeSource | None:
             folder,
             tree,
             stored=sum(part.stored or 0 for part in parts.values()),
-            metadata={key: value for key, value in metadata.items() if key != _OFFSETS},
+            metadata={
+                key: value for key, value in metadata.items() if key != safetensors.RANK_OFFSETS
+            },
             left_out=left_out,
             separator=".",
             is_unordered=True,
