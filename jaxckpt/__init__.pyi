@@ -27,8 +27,8 @@ from .errors import NotFoundError as NotFoundError
 from .errors import ReplacedError as ReplacedError
 from .errors import UnsupportedError as UnsupportedError
 from .mapping.table import From as From
+from .run.feedback import Saved as Saved
 from .run.run import Run as Run
-from .run.saver import Saved as Saved
 from .sources.omissions import LeftOut as LeftOut
 from .tree.classes import register as register
 from .tree.opaque import Opaque as Opaque

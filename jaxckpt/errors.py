@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.text import scrubbed
@@ -25,6 +25,10 @@ class CheckpointError(Exception):
     arguments: Mapping[str, Any] = {}
     _piece: tuple[str, int] | None = None
     """The save and the number of a piece in our own format that cannot be read back."""
+    _local_pieces: Sequence[int] | None = None
+    """The pieces of a local step that cannot be read back, if it is such a step that has failed."""
+    _is_rival = False
+    """Whether another job has saved to the run, so that this one must resume before it saves."""
     _tells_of_donation = False
     """Whether the message already says that `donate` has deleted the template's arrays."""
     _lacks_file_name = False

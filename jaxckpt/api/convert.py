@@ -22,7 +22,7 @@ from jaxckpt.native.commit import check_destination
 from jaxckpt.runfolder.state import Reach
 from jaxckpt.runfolder.steps import Step
 from jaxckpt.runtime import context
-from jaxckpt.runtime.save_queue import QUEUE
+from jaxckpt.runtime.save_queue import wait_for_saves
 from jaxckpt.sources.base import Source, SourceView
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.sources.views import TransformedSource
@@ -144,7 +144,7 @@ def convert(
     store = open_store(dst)
     if _is_same(origin.location, store.location):
         raise _is_the_source(store)
-    QUEUE.wait_for(store.location)
+    wait_for_saves(store.location)
     destination = Destination(store, overwrite)
     dst_format = format_to_write(format, destination)
     if dst_format is OWN:  # Opening the source may take long, so this refusal comes first.

@@ -20,7 +20,7 @@ from jaxckpt.runfolder import passed_over
 from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState
 from jaxckpt.runfolder.steps import Kind, known_damage
 from jaxckpt.runtime import context
-from jaxckpt.runtime.save_queue import QUEUE
+from jaxckpt.runtime.save_queue import wait_for_saves
 from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
 from jaxckpt.stores import Location, Store, open_store
 from jaxckpt.text import printable, some
@@ -71,7 +71,7 @@ def attempts_to_read(path: Location) -> Iterator[ReadAttempt]:
     Use each as `with attempt: source = attempt.open()`. Process 0 chooses the step of a run.
     """
     store = open_store(path)
-    QUEUE.wait_for(store.location)
+    wait_for_saves(store.location)
     store.pin(context.meeting().on_first)
     for _ in range(_ATTEMPTS):
         context.take_warnings()  # Those of an attempt that has failed do not count.
@@ -97,14 +97,14 @@ def reading(path: Location, use: Callable[[Source], T]) -> T:
 def open_source(path: Location) -> Source:
     """Open a checkpoint of any format, or the newest step of a run."""
     store = open_store(path)
-    QUEUE.wait_for(store.location)
+    wait_for_saves(store.location)
     with context.Call():
         return _open(store)
 
 
 def run_state(store: Store, reach: Reach, opens: Set[Kind] = NO_KINDS) -> RunState | None:
     """Read a folder that may be a run, once the saves to it have ended. Others give None."""
-    QUEUE.wait_for(store.location)
+    wait_for_saves(store.location)
     try:
         state = RunState.of(store).refresh(reach, opens)
     except NotADirectoryError:

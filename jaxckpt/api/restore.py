@@ -203,6 +203,7 @@ def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
     wanted = [leaf for leaf in fit.leaves if type(leaf) is Wanted]
     targets = place(wanted, options.to, alone=reader.alone)
     if options.donation is not None:
+        fitted.source.end_reads()  # Fitting may have read, and a round of another kind follows.
         # No host gives up its template before the checkpoint is known to fit on all of them.
         if not all_have_same(facts.identity, "it fits"):
             raise AllStartAgainError("The checkpoint was replaced while it was opened.")
@@ -210,12 +211,11 @@ def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
         options.donation.begin(fit, options.changes.allowed("allow_missing", facts.separator))
 
     with _showing_progress(fitted.source, wanted, reader):
+        reading = fitted.source
         if options.read_once and context.meeting().count > 1:
-            shared = ReadOnceSource(fitted.source)
-            arrays = iter(assemble(shared, wanted, targets))
-            shared.finish()
-        else:
-            arrays = iter(assemble(fitted.source, wanted, targets))
+            reading = ReadOnceSource(reading)
+        arrays = iter(assemble(reading, wanted, targets))
+        reading.end_reads()
 
     # Where warnings are errors, these must stop the restore before it changes a `Stateful`.
     messages = [*context.take_warnings(), *fit.warnings]

@@ -18,7 +18,7 @@ from jaxckpt.native import commit as native
 from jaxckpt.native.plan import plan_save
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import log_done
-from jaxckpt.runtime.save_queue import QUEUE, SaveFuture
+from jaxckpt.runtime.save_queue import QUEUE, SaveFuture, wait_for_saves
 from jaxckpt.sources.base import Request, Source, size_of
 from jaxckpt.sources.live import LiveSource, Snapshot, SnapshotMemory, state_to_save
 from jaxckpt.sources.views import TransformedSource
@@ -148,9 +148,9 @@ def _save(
     collective: bool,
     changes: TreeChanges | None,
 ) -> None:
-    QUEUE.wait_for(destination.store.location)
+    wait_for_saves(destination.store.location)
     if destination.base is not None:
-        QUEUE.wait_for(destination.base.location)
+        wait_for_saves(destination.base.location)
     with context.Call(meet("save", collective)):
         live = state_to_save(state, metadata, collective)
         if changes is not None and changes.mapping is not None and context.meeting().count > 1:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 _ROUND = 128 << 20
 """The bytes that one collective gives each process, spread over its devices."""
 _LEAST_WORDS = 1 << 10
-_WORD = np.dtype(np.uint32)
+WORD = np.dtype(np.uint32)
 """Bytes travel as integers, since a collective on floats may change the bits of a NaN."""
 
 
@@ -29,24 +29,26 @@ def all_gather(processes: Sequence[int], buffers: Sequence[Sequence[np.ndarray]]
         buffers: For each of them, flat arrays of bytes. This process's own are sent, and the rest
             are filled.
     """
-    mesh = _mesh(tuple(processes))
+    mesh = process_mesh(tuple(processes))
     own_row = processes.index(jax.process_index())
     lanes = mesh.devices.shape[1]
     longest = max(sum(map(len, of_process)) for of_process in buffers)
     # Each width is compiled anew, so only powers of two are used.
     words = _LEAST_WORDS
-    while words * lanes * _WORD.itemsize < min(longest, _ROUND // len(processes) // 2):
+    while words * lanes * WORD.itemsize < min(longest, _ROUND // len(processes) // 2):
         words *= 2
-    width = words * lanes * _WORD.itemsize
+    width = words * lanes * WORD.itemsize
     shape = len(processes), lanes * words
     sharding = NamedSharding(mesh, PartitionSpec("process", "lane"))
     gather = _program(mesh)
     devices = mesh.devices[own_row]
-    for parts in zip(*(_rounds(of_process, width, longest) for of_process in buffers), strict=True):
+    for parts in zip(
+        *(in_rounds(of_process, width, longest) for of_process in buffers), strict=True
+    ):
         sent = np.zeros(width, np.uint8)
         for start, part in parts[own_row]:
             sent[start : start + len(part)] = part
-        by_lane = sent.view(_WORD).reshape(lanes, 1, words)
+        by_lane = sent.view(WORD).reshape(lanes, 1, words)
         shards = [
             jax.device_put(lane, device) for lane, device in zip(by_lane, devices, strict=True)
         ]
@@ -59,7 +61,7 @@ def all_gather(processes: Sequence[int], buffers: Sequence[Sequence[np.ndarray]]
                     part[:] = row[start : start + len(part)]
 
 
-def _mesh(processes: tuple[int, ...]) -> Mesh:
+def process_mesh(processes: tuple[int, ...]) -> Mesh:
     """Return a mesh with a row for each process, and as many lanes as all of them have devices."""
     by_process: dict[int, list[Any]] = defaultdict(list)
     device: Any
@@ -77,14 +79,15 @@ def _program(mesh: Mesh) -> jax.stages.Wrapped:
     than the others. Their programs would then get different launch IDs, and JAX 0.12.1 would wait
     forever for messages under the wrong one. So the sharding of the result does all the work.
     """
-    return jax.jit(_unchanged, out_shardings=NamedSharding(mesh, PartitionSpec(None, "lane")))
+    return jax.jit(unchanged, out_shardings=NamedSharding(mesh, PartitionSpec(None, "lane")))
 
 
-def _unchanged(words: jax.Array) -> jax.Array:
+def unchanged(words: jax.Array) -> jax.Array:
+    """Return an array. Under `jit`, only its sharding changes."""
     return words
 
 
-def _rounds(
+def in_rounds(
     buffers: Sequence[np.ndarray], width: int, longest: int
 ) -> Iterator[list[tuple[int, np.ndarray]]]:
     """Yield, for each round, the parts of the buffers that travel in it, each with its place."""

@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxckpt.errors import CheckpointError, ExistsError
 from jaxckpt.native import manifest, many_hosts, reuse
-from jaxckpt.native.manifest import Manifest
+from jaxckpt.native.manifest import Manifest, Table
 from jaxckpt.native.plan import SavePlan
 from jaxckpt.native.read import NativeSource
 from jaxckpt.native.write import FileNames, PieceLocations, write_pieces
@@ -31,6 +31,7 @@ from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace, already_there, leaves_doubt
 from jaxckpt.stores.destination import Destination
 from jaxckpt.text import some
+from jaxckpt.tree.encoding import EncodedTree
 
 ABANDONED_AFTER = 24 * 3600
 """The seconds after which the files of a silent writer count as debris."""
@@ -138,15 +139,29 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         tree = self._plan.tree
         if self._meeting.count > 1:
             self._unreported = []  # From here on, only process 0 knows whether they are in use.
-            shared = self._plan.shared
-            root = self._source.outline.root
-            reports = self._meeting.gather(many_hosts.report(part, table, shared, root))
-            if reports is None:
+            gathered = self._gather_parts(part)
+            if gathered is None:
                 return None
-            part, table, tree = many_hosts.merged(reports, table, shared, root)
+            part, table, tree = gathered
         generation = 0 if self._base is None else self._base.manifest.generation + 1
         manifest = part.manifest(self._save, tree, self._plan.metadata, table)
         return dataclasses.replace(manifest, generation=generation, foreign=self._plan.foreign)
+
+    def _gather_parts(
+        self, part: PieceLocations
+    ) -> tuple[PieceLocations, Table, EncodedTree] | None:
+        plan = self._plan
+        if plan.has_all_values:
+            parts = self._meeting.gather(part.encode())
+            if parts is None:
+                return None
+            placements = [PieceLocations.decode(encoded) for encoded in parts]
+            return PieceLocations.joined(placements, plan.table), plan.table, plan.tree
+        root = self._source.outline.root
+        reports = self._meeting.gather(many_hosts.report(part, plan.table, plan.shared, root))
+        if reports is None:
+            return None
+        return many_hosts.merged(reports, plan.table, plan.shared, root)
 
     def wait_for_commit(self, manifest: Manifest | None) -> int:
         """Return the size of all arrays, once process 0 has committed and has come here too."""

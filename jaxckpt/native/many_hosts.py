@@ -58,36 +58,61 @@ def report(placed: PieceLocations, table: Table, shared: int, root: Child) -> li
 
     That is where its pieces lie, and the arrays and values of its own in each `PerProcess`.
     """
-    own_values = [child for node in _per_process_nodes(root) for child in node.children]
-    own_tree = encode_tree(Node("list", range(len(own_values)), own_values))
-    return [placed.encode(), table.part(slice(shared, None)).encode(), own_tree]
+    return [placed.encode(), *own_values(table, shared, root)]
+
+
+def own_values(table: Table, shared: int, root: Child) -> list[Any]:
+    """Return the arrays and values that one process has in each `PerProcess`, as plain data."""
+    values = [child for node in _per_process_nodes(root) for child in node.children]
+    own_tree = encode_tree(Node("list", range(len(values)), values))
+    return [table.part(slice(shared, None)).encode(), own_tree]
+
+
+def has_own_values(root: Child) -> bool:
+    """Tell whether a tree has a `PerProcess`."""
+    return bool(_per_process_nodes(root))
 
 
 def merged(
     reports: Sequence[list[Any]], table: Table, shared: int, root: Child
 ) -> tuple[PieceLocations, Table, EncodedTree]:
     """Return the pieces, arrays and tree of the whole checkpoint, from every process's report."""
+    whole_table, whole_tree, shifts = joined([own for _, *own in reports], table, shared, root)
     shared_pieces = int(table.first_piece[shared])
-    tables = [table.part(slice(shared))]
     placements = []
+    for (encoded, *_), shift in zip(reports, shifts, strict=True):
+        placed = PieceLocations.decode(encoded)
+        pieces = in_whole(placed.pieces, shared_pieces, shift)
+        placements.append(dataclasses.replace(placed, pieces=pieces))
+    return PieceLocations.joined(placements, whole_table), whole_table, whole_tree
+
+
+def joined(
+    values: Sequence[list[Any]], table: Table, shared: int, root: Child
+) -> tuple[Table, EncodedTree, list[int]]:
+    """Return the arrays and tree of the whole checkpoint, from every process's `own_values`.
+
+    With them comes, for each process, how far the numbers of its own pieces move up.
+    """
+    tables = [table.part(slice(shared))]
     values_by_process = []
+    shifts = []
     arrays_before = 0
     pieces_before = 0
-    for encoded_placed, encoded_table, encoded_tree in reports:
-        placed = PieceLocations.decode(encoded_placed)
-        is_shared = placed.pieces < shared_pieces
-        pieces = np.where(is_shared, placed.pieces, placed.pieces + pieces_before)
-        placements.append(dataclasses.replace(placed, pieces=pieces))
-
+    for encoded_table, encoded_tree in values:
         own_table = Table.decode(encoded_table)
         own_tree = decode_tree(EncodedTree(*encoded_tree), shared + len(own_table.types))
         tables.append(own_table)
         values_by_process.append(_renumbered(own_tree, shared, arrays_before).children)
+        shifts.append(pieces_before)
         arrays_before += len(own_table.types)
         pieces_before += int(own_table.first_piece[-1])
-    whole_table = Table.joined(tables)
-    whole_tree = encode_tree(_with_all_values(root, values_by_process))
-    return PieceLocations.joined(placements, whole_table), whole_table, whole_tree
+    return Table.joined(tables), encode_tree(_with_all_values(root, values_by_process)), shifts
+
+
+def in_whole(pieces: np.ndarray, shared_pieces: int, shift: int) -> np.ndarray:
+    """Return the numbers that some pieces of one process have in the whole checkpoint."""
+    return np.where(pieces < shared_pieces, pieces, pieces + shift)
 
 
 def _per_process_nodes(root: Child) -> list[Node]:

@@ -66,6 +66,7 @@ class SavePlan:
         pieces: The pieces that this process writes.
         shared: How many arrays, from the first, stand outside every `PerProcess`.
         fingerprints: On many hosts, hashes of what must be the same on all.
+        has_all_values: Whether each `PerProcess` in the tree has every process's value already.
     """
 
     tree: EncodedTree
@@ -75,6 +76,7 @@ class SavePlan:
     pieces: np.ndarray
     shared: int
     fingerprints: dict[str, bytes]
+    has_all_values: bool = False
 
     @property
     def requests(self) -> list[Request]:
@@ -144,26 +146,80 @@ def _tiling(spec: ArraySpec, sharding: Sharding | None, whole: Tiling, is_global
 
 def plan(specs: Sequence[ArraySpec], tilings: Sequence[Tiling], process: int = 0) -> WritePlan:
     """Cut arrays into pieces, and choose this process's. Each piece goes to one that holds it."""
+    table, cuts = _cut_all(specs, tilings)
+    if all(cut.holders.size == 1 and cut.holders.item() == process for cut in cuts):
+        return WritePlan(table, np.arange(table.first_piece[-1]))  # No array has several shards.
+    return WritePlan(table, _pieces_of(process, table, cuts))
+
+
+class SecondCopies(NamedTuple):
+    """What one process does, so that every piece lies on two hosts.
+
+    Attributes:
+        replicas: The pieces that another writes, and that it writes too since it holds them.
+        to_send: Those of its own pieces that no other host holds.
+    """
+
+    replicas: np.ndarray
+    to_send: np.ndarray
+
+
+def plan_second_copies(
+    specs: Sequence[ArraySpec], tilings: Sequence[Tiling], process: int, hosts: np.ndarray
+) -> SecondCopies:
+    """Choose a second writer for each piece of `plan`. `hosts` has the host of each process."""
+    table, cuts = _cut_all(specs, tilings)
+    with_seconds = []
+    without_seconds = []
+    for cut in cuts:
+        seconds = _on_other_hosts(cut.holders, hosts)
+        with_seconds.append(cut._replace(holders=seconds))
+        without_seconds.append(cut._replace(holders=np.where(seconds < 0, cut.holders, -1)))
+    return SecondCopies(
+        replicas=_pieces_of(process, table, with_seconds),
+        to_send=_pieces_of(process, table, without_seconds),
+    )
+
+
+def _on_other_hosts(holders: np.ndarray, hosts: np.ndarray) -> np.ndarray:
+    """Return for each holder another of the same shard on another host, or -1 if there is none."""
+    seconds = np.full_like(holders, -1)
+    replicas = holders.shape[-1]
+    # A shift by the processes of one host gives each another partner, and so an equal load.
+    first_shift = int(np.bincount(hosts).max())
+    for shift in range(first_shift, first_shift + replicas):
+        shifted = np.roll(holders, -shift, axis=-1)
+        seconds = np.where((seconds < 0) & (hosts[shifted] != hosts[holders]), shifted, seconds)
+        if (seconds >= 0).all():
+            break
+    return seconds
+
+
+def _cut_all(specs: Sequence[ArraySpec], tilings: Sequence[Tiling]) -> tuple[Table, list["_Cut"]]:
+    """Return the table of some arrays, and the cut of each of its types."""
     type_numbers: dict[tuple[ArraySpec, Tiling], int] = {}
     pairs = zip(specs, tilings, strict=True)
     types = [type_numbers.setdefault(pair, len(type_numbers)) for pair in pairs]
     cuts = [_cut(spec, _merged(spec, tiling.holders)) for spec, tiling in type_numbers]
     type_specs = [spec for spec, _ in type_numbers]
-    table = Table(type_specs, [cut.grid for cut in cuts], np.array(types, np.int64))
-    if all(cut.holders.size == 1 and cut.holders.item() == process for cut in cuts):
-        return WritePlan(table, np.arange(table.first_piece[-1]))  # No array has several shards.
+    return Table(type_specs, [cut.grid for cut in cuts], np.array(types, np.int64)), cuts
 
+
+def _pieces_of(process: int, table: Table, cuts: Sequence["_Cut"]) -> np.ndarray:
+    """Return the pieces that fall to one of their holders, by array and then by shard."""
+    if not cuts:
+        return np.zeros(0, np.int64)
     order = np.argsort(table.types, kind="stable")
     arrays_by_type = np.split(order, np.cumsum(np.bincount(table.types))[:-1])
     own_pieces = [np.zeros(0, np.int64)]
     turn = 0
-    for spec, cut, arrays in zip(type_specs, cuts, arrays_by_type, strict=True):
+    for spec, cut, arrays in zip(table.specs, cuts, arrays_by_type, strict=True):
         if spec.nbytes:
             positions, cells = _own_cells(cut, len(arrays), process, turn)
             own_pieces.append(table.first_piece[arrays[positions]] + cells)
             turn += len(arrays) * math.prod(cut.cells_in_shard)
     pieces = np.concatenate(own_pieces)
-    return WritePlan(table, pieces[np.argsort(table.arrays_of(pieces), kind="stable")])
+    return pieces[np.argsort(table.arrays_of(pieces), kind="stable")]
 
 
 def _merged(spec: ArraySpec, holders: np.ndarray) -> np.ndarray:
@@ -232,11 +288,11 @@ def _own_cells(cut: _Cut, arrays: int, process: int, turn: int) -> tuple[np.ndar
     return array, np.ravel_multi_index(cell, np.multiply(shard_counts, cut.cells_in_shard))
 
 
-def files(sizes: np.ndarray, writers: int) -> list[slice]:
+def files(sizes: np.ndarray, writers: int, largest: int = FILE) -> list[slice]:
     """Group consecutive pieces into files of similar size, enough to keep the writers busy."""
     ends = np.cumsum(padded(sizes, ALIGNMENT))
     total = int(ends[-1]) if len(ends) else 0
-    limit = min(FILE, max(_SMALLEST_FILE, -(-total // writers)))
+    limit = min(largest, max(_SMALLEST_FILE, -(-total // writers)))
     groups = []
     start = 0
     while start < len(sizes):

@@ -63,7 +63,7 @@ _LONGEST = _SHARED_BUFFER + SMALL
 
 _LARGE = 1 << 28
 """Before a read allocates this many bytes, it checks that the files are as long as they claim."""
-_MISSING = "is missing"
+MISSING = "is missing"
 _CUT = "is cut short"
 _WRONG = "fails its checksum"
 
@@ -77,9 +77,9 @@ SUSPECTS: set[tuple[str, bytes]] = set()
 class NativeSource(Source):
     """A checkpoint in our own format. Opening one reads only its manifest."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, manifest: Manifest | None = None) -> None:
         self.store = store
-        self.manifest = manifests.read(store)
+        self.manifest = manifest or manifests.read(store)
         self.outline = Outline(self.manifest.outline.root, tuple(self.manifest.outline.arrays))
         foreign = self.manifest.foreign
         self.facts = Facts(
@@ -188,8 +188,8 @@ class NativeSource(Source):
             return
         files = self.manifest.locate(pieces).files
         for file, problem in self._wrong_sizes(np.unique(files).tolist()):
-            if problem in (_MISSING, _CUT):
-                self._raise(_Fault(file, pieces[files == file][:1].tolist(), problem))
+            if problem in (MISSING, _CUT):
+                self._raise(Fault(file, pieces[files == file][:1].tolist(), problem))
 
     def _wrong_sizes(self, numbers: Sequence[int]) -> Iterator[tuple[int, str]]:
         """Yield each of some files that is absent or has the wrong size, with its problem."""
@@ -199,7 +199,7 @@ class NativeSource(Source):
             entry = entries.get(file.name)
             # A store reports ENXIO for a link that leads nowhere.
             if entry is None or (entry.error and entry.error.errno == errno.ENXIO):
-                yield number, _MISSING
+                yield number, MISSING
             elif entry.error:
                 raise entry.error
             elif entry.size < file.size:
@@ -208,10 +208,10 @@ class NativeSource(Source):
                 yield number, "is too long"
 
     def check(self) -> list[Damage]:
-        faults: list[_Fault] = []
+        faults: list[Fault] = []
         self._run(_for_checking(self.manifest, self.store.read_size), faults.append)
         others = sorted(set(range(len(self.manifest.files))) - {fault.file for fault in faults})
-        faults += [_Fault(file, [], problem) for file, problem in self._wrong_sizes(others)]
+        faults += [Fault(file, [], problem) for file, problem in self._wrong_sizes(others)]
         return self._damage(faults) if faults else []
 
     def omissions(self) -> list[Omission]:
@@ -225,11 +225,11 @@ class NativeSource(Source):
 
     def failing_files(self, segments: list[Segment]) -> set[int]:
         """Read some segments, and return the files in which one is damaged."""
-        faults: list[_Fault] = []
+        faults: list[Fault] = []
         self._run(segments, faults.append)
         return {fault.file for fault in faults}
 
-    def _damage(self, faults: list[_Fault]) -> list[Damage]:
+    def _damage(self, faults: list[Fault]) -> list[Damage]:
         """Return the damage that some faults mean, unless a newer save has only taken the files."""
         try:
             replaced = manifests.read_save(self.store) != self.manifest.save
@@ -239,6 +239,10 @@ class NativeSource(Source):
             raise ReplacedError(f"{self.store} keeps being replaced or deleted while it is read.")
         for fault in faults:
             SUSPECTS.update(suspect(self.store, self.manifest, piece) for piece in fault.pieces)
+        return self._named(faults)
+
+    def _named(self, faults: list[Fault]) -> list[Damage]:
+        """Return the leaves and files that suffer from some faults."""
         paths = self.outline.array_paths()
         damage: dict[tuple[int | None, str], Damage] = {}
         for file, pieces, problem in sorted(faults):
@@ -250,7 +254,7 @@ class NativeSource(Source):
                 damage[array, name] = Damage(paths.get(array), name, problem)
         return list(damage.values())
 
-    def _raise(self, fault: _Fault) -> None:
+    def _raise(self, fault: Fault) -> None:
         path, file, problem = self._damage([fault])[0]
         leaf = "a leaf" if path is None else printable(label(path))
         raise CorruptError(
@@ -260,7 +264,7 @@ class NativeSource(Source):
             _piece=(self.manifest.save, min(fault.pieces, default=0)),
         )
 
-    def _run(self, segments: list[Segment], on_fault: Callable[[_Fault], None]) -> None:
+    def _run(self, segments: list[Segment], on_fault: Callable[[Fault], None]) -> None:
         """Read some segments on a few threads. A job is a few neighbouring segments of one file."""
         segments.sort(key=attrgetter("file", "offset"))
         jobs = [
@@ -282,7 +286,7 @@ class NativeSource(Source):
         finally:
             files.close()
 
-    def _read_job(self, files: _OpenFiles, job: list[Segment]) -> list[_Fault]:
+    def _read_job(self, files: _OpenFiles, job: list[Segment]) -> list[Fault]:
         file = job[0].file
         faults = []
         with self._scratch.borrow() as scratch:
@@ -298,16 +302,16 @@ class NativeSource(Source):
                 with files.use(file) as reader:
                     reader.read(wanted)
             except FileNotFoundError:
-                return [_Fault(file, segment.pieces(), _MISSING) for segment in job]
+                return [Fault(file, segment.pieces(), MISSING) for segment in job]
             except EOFError:
                 return self._cut_faults(job)
             for segment, (_, data) in zip(job, wanted, strict=True):
                 damaged = segment.deliver(data)
                 if damaged is not None:
-                    faults.append(_Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
+                    faults.append(Fault(file, damaged, _WRONG if damaged else "has stray bytes"))
         return faults
 
-    def _cut_faults(self, job: list[Segment]) -> list[_Fault]:
+    def _cut_faults(self, job: list[Segment]) -> list[Fault]:
         """Name the pieces that reach past the end of a file, and not their sound neighbours."""
         file = job[0].file
         name = self.manifest.files[file].name
@@ -315,10 +319,10 @@ class NativeSource(Source):
         size = 0 if entry is None else entry.size
         pieces = np.array([piece for segment in job for piece in segment.pieces()], np.int64)
         _, offsets, lengths = self.manifest.locate(pieces)
-        return [_Fault(file, pieces[offsets + lengths > size].tolist(), _CUT)]
+        return [Fault(file, pieces[offsets + lengths > size].tolist(), _CUT)]
 
 
-class _Fault(NamedTuple):
+class Fault(NamedTuple):
     """What is wrong with a data file, and which of its pieces suffer."""
 
     file: int

@@ -122,6 +122,18 @@ class PieceLocations:
             _column(sizes),
         )
 
+    def only(self, chosen: np.ndarray, table: Table) -> "PieceLocations":
+        """Return the locations of the pieces whose entry in `chosen` is true."""
+        of_blocks = np.repeat(chosen, block_count(table.sizes_of(self.pieces)))
+        return PieceLocations(
+            files=self.files,
+            pieces=self.pieces[chosen],
+            piece_files=self.piece_files[chosen],
+            piece_offsets=self.piece_offsets[chosen],
+            checksums=np.frombuffer(self.checksums, f"V{CHECKSUM}")[of_blocks].tobytes(),
+            block_sizes=self.block_sizes[of_blocks] if len(self.block_sizes) else self.block_sizes,
+        )
+
     def manifest(self, save: str, tree: EncodedTree, metadata: Any, table: Table) -> Manifest:
         """Return the manifest, given that these are all the pieces of a table."""
         order = np.argsort(self.pieces, kind="stable")
@@ -182,16 +194,20 @@ def write_pieces(
     pieces: np.ndarray,
     store: Store,
     file_names: FileNames,
-    compress: bool,
+    compress: bool = False,
+    file_bytes: int = plan.FILE,
 ) -> list[PieceLocations]:
-    """Write some pieces durably, and return what each new file holds."""
+    """Write some pieces durably, and return what each new file holds.
+
+    Each thread reads all of a file's pieces at once, which are up to `file_bytes`.
+    """
     sizes = table.sizes_of(pieces)
     wanted = store.writers
     if compress:  # Then it is the cores that set the pace, and not the store.
         wanted = max(wanted, min(MOST_WORKERS, cores()))
-    groups = plan.files(sizes, wanted)
+    groups = plan.files(sizes, wanted, file_bytes)
     largest = max((int(sizes[group].sum()) for group in groups), default=0)
-    budget = (_MOST_WORKERS_FROM_FILES if source.facts.locations else MOST_WORKERS) * plan.FILE
+    budget = (_MOST_WORKERS_FROM_FILES if source.facts.locations else MOST_WORKERS) * file_bytes
     workers = min(wanted, max(1, budget // max(1, largest)))
 
     def write(

@@ -17,6 +17,9 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.formats.conventions.step_names import LAST_STEP
+from jaxckpt.stores import Store, open_store
+from jaxckpt.stores.local import LocalStore
+from jaxckpt.stores.locations import check_location
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import as_metadata
 
@@ -24,6 +27,9 @@ _TRACED = (
     "is being traced, as it is under jit or scan. Save between the calls of the compiled function, "
     "or from inside it with jax.experimental.io_callback."
 )
+
+OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
+"""The arguments that `resume` shares with `restore`, among those that can cure a mismatch."""
 
 
 def as_step(step: Any, name: str = "step", lowest: int = 0, order: str = "") -> int:
@@ -81,6 +87,31 @@ def as_count(name: str, value: Any) -> int:
     is_float = isinstance(value, float) and 1 <= value < math.inf
     cure = " That is a float: use int()." if is_float else ""
     raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.{cure}")
+
+
+def as_local_folder(local: Any, run: Store) -> LocalStore:
+    """Return the `local` of a run, or refuse it."""
+    check_location(local, "local")
+    store = open_store(local)
+    if not isinstance(store, LocalStore):
+        raise UnsupportedError(
+            f"local must be a folder on each host's own disk or RAM, and {store} is a URL. Give a "
+            'path, such as "/dev/shm/run".'
+        )
+    if run.path is not None and store.path.resolve().is_relative_to(run.path.resolve()):
+        raise UnsupportedError(
+            f"local is {store}, which is the run's own folder or lies inside it. Give a folder "
+            "outside it, or leave local out."
+        )
+    return store
+
+
+def as_local_copies(copies: Any) -> int:
+    """Return the `local_copies` of a run, or refuse it."""
+    number = as_count("local_copies", copies)
+    if number > 2:
+        raise UnsupportedError(f"local_copies must be 1 or 2, not {number}.")
+    return number
 
 
 def as_floats(metrics: Any, prefix: str = "") -> dict[str, float]:

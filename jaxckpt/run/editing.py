@@ -13,7 +13,8 @@ from jaxckpt.native import manifest
 from jaxckpt.run import pruning, retention
 from jaxckpt.run.opening import damage_in, no_such_step, own_step
 from jaxckpt.run.retention import Deletion
-from jaxckpt.run.step_save import Position
+from jaxckpt.run.standing import Position
+from jaxckpt.runfolder.attempts import Line, read_line, write_line
 from jaxckpt.runfolder.journal import Event, Intent
 from jaxckpt.runfolder.state import (
     Reach,
@@ -61,6 +62,15 @@ def rewind(run: Store, number: int) -> Position:
         )
     _check_target(state, number, later)
     journal = state.journal
+    line = read_line(journal)
+    if line is not None:
+        if line.attempts and number > 0 and state.newest(at_most=number).step is None:
+            raise NotFoundError(
+                f"Nothing was deleted: {run} has no durable step up to {number}, and a rewind "
+                "gives up every local one. To go on from the newest step, call run.resume(state). "
+                "To lose them all and start afresh, call run.rewind(-1)."
+            )
+        write_line(journal, Line(line.run))  # No local step from before this counts any more.
     events = _removed_by_hand(state, at_most=number)
     if any(event.step > number for event in journal.events()):
         events.append(Event(journal.next_turn, "rewind", number))

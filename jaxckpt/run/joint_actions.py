@@ -37,7 +37,7 @@ class JointActions:
     @property
     def promised(self) -> Action:
         """The actions whose call is still to come."""
-        return functools.reduce(operator.or_, self._agreed.values(), Action.NONE)
+        return functools.reduce(operator.or_, list(self._agreed.values()), Action.NONE)
 
     def call(self, actions: Action) -> Action:
         """Count one call, ask the others for some actions, and return those now due on all."""

@@ -1,5 +1,6 @@
-"""Restore a run's newest sound step, which may be one that Orbax wrote."""
+"""Restore a run's newest sound step, which may be a local one, or one that Orbax wrote."""
 
+import dataclasses
 import json
 import traceback
 from collections.abc import Sequence
@@ -16,18 +17,37 @@ from jaxckpt.errors import (
 )
 from jaxckpt.formats.conventions import step_names
 from jaxckpt.hosts.meeting import meet
-from jaxckpt.run.step_save import NO_STEP, Position
+from jaxckpt.localtier.folder import StepName
+from jaxckpt.run.arguments import OWN_ARGUMENTS
+from jaxckpt.run.local_resuming import LocalChoice, LocalStart, LocalSteps
+from jaxckpt.run.standing import NO_STEP, Position
 from jaxckpt.runfolder import passed_over
+from jaxckpt.runfolder.attempts import Line, read_line
 from jaxckpt.runfolder.state import Newest, RunState, open_run
-from jaxckpt.runfolder.steps import Kind, note_damage
+from jaxckpt.runfolder.steps import Kind, Step, note_damage
 from jaxckpt.runtime import context
 from jaxckpt.stores import Store
+from jaxckpt.stores.local import LocalStore
 from jaxckpt.text import printable, some
 
 Error = TypeVar("Error", bound=Exception)
 
-_OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
-"""The arguments that `resume` shares with `restore`, among those that can cure a mismatch."""
+
+class Resumed(NamedTuple):
+    """Where a resume or a rewind has left a job.
+
+    Attributes:
+        step: The step that it goes on from, or `NO_STEP`.
+        position: Its place among the durable steps. Only process 0 has this and `line`.
+        local: What it takes over, if that step is a local one.
+        local_key: The name of the run's own folder inside the local one, if it has had one.
+    """
+
+    step: int
+    position: Position | None
+    line: Line | None = None
+    local: LocalStart | None = None
+    local_key: str | None = None
 
 
 class _Choice(NamedTuple):
@@ -38,35 +58,62 @@ class _Choice(NamedTuple):
     save: str = ""
     is_trimmed: bool = False
     warnings: Sequence[str] = ()
+    local: LocalChoice | None = None
 
 
 def restore_newest(
-    run: Store, like: Any, options: RestoreOptions
-) -> tuple[Any, int, Position | None]:
-    """Return the newest sound state and its step, or `like` and `NO_STEP`.
+    run: Store, like: Any, options: RestoreOptions, local: LocalStore | None = None
+) -> tuple[Any, Resumed]:
+    """Return the newest sound state of either tier, or `like` in a new run.
 
     Only process 0 looks at the folder, and so gets the position from which the run goes on. If the
     step that it chooses turns out damaged, or is deleted meanwhile, it chooses again.
     """
     folder = RunState.of(run)
     position = None
+    line = None
+    local_steps = None
     damaged: dict[str, CorruptError] = {}
     vanished: dict[tuple[str, str], Exception] = {}
     while True:
         choice = _Choice()
         with context.Call(meet("resume")):
             meeting = context.meeting()
-            if meeting.gather(None) is not None:
+            is_first = meeting.gather(None) is not None
+            if is_first:
                 folder = open_run(folder, damaged=damaged)
                 newest = folder.newest()
                 position = Position.at(folder, newest)
-                choice = _choose(folder, newest)
+                if local_steps is None:
+                    line = read_line(folder.journal)
+            if local is not None and local_steps is None:
+                meeting.broadcast(None)
+                local_steps = LocalSteps(local, run, line, folder.journal if is_first else None)
+                meeting.gather(None)
+            if is_first:
+                choice = _choose_in_either_tier(folder, newest, local_steps)
             choice = _Choice(*meeting.broadcast(choice))
+        local_key = None if local_steps is None else local_steps.key
+        resumed = Resumed(choice.number, position, line, local_key=local_key)
 
+        if choice.local is not None:
+            assert local_steps is not None
+            chosen = LocalChoice(*choice.local)
+            try:
+                state, start = local_steps.restore(chosen, like, options)
+            except CorruptError as error:
+                local_steps.note_damage(StepName(*chosen.name), _without_arrays(error))
+                continue
+            warn(*choice.warnings)
+            if position is not None and all(step.number <= choice.number for step in newest.passed):
+                # The run goes on from above the damaged steps, so their history stands.
+                position = dataclasses.replace(position, fall_back=())
+            return state, resumed._replace(position=position, local=start)
         if choice.name is None:
             if options.has_taken_template:  # An earlier attempt has deleted the arrays of `like`.
                 raise ReplacedError(f"The steps of {run} were deleted while it was resumed.")
-            return like, NO_STEP, position
+            warn(*choice.warnings)
+            return like, resumed
         if (choice.name, choice.save) in vanished:  # It is still listed, so it had not gone.
             raise vanished[choice.name, choice.save]
         try:
@@ -88,7 +135,30 @@ def restore_newest(
                 note_damage(run.child(choice.name), *error._piece)
         else:
             warn(*choice.warnings)
-            return state, choice.number, position
+            return state, resumed
+
+
+def _choose_in_either_tier(
+    folder: RunState, newest: Newest, local_steps: LocalSteps | None
+) -> _Choice:
+    if local_steps is None:
+        return _choose(folder, newest)
+    local = local_steps.choose(newest.step)
+    warnings = local_steps.warnings(local, newest.step)
+    if local is None:
+        choice = _choose(folder, newest)
+        return choice._replace(warnings=[*warnings, *choice.warnings])
+    has_damaged = any(step.kind is Kind.DAMAGED and not step.is_lost for step in newest.passed)
+    if newest.step is None and not has_damaged:
+        # Whoever has removed all the durable steps does not mean to go on from a local one.
+        _require_new_run(folder, newest)
+    number = local.name.step
+    taken = Step(number, str(number), Kind.OWN, folder.store)
+    passed = [step for step in newest.passed if step.number > number]
+    warnings += passed_over.warnings_for(
+        folder, Newest(taken, passed), "the run resumes from local"
+    )
+    return _Choice(number, warnings=warnings, local=local)
 
 
 def _choose(folder: RunState, newest: Newest) -> _Choice:
@@ -117,7 +187,7 @@ def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> 
     try:
         return restore_and_warn(folder, like, options, ("weights", "item"))
     except MismatchError as error:
-        if error.__cause__ or (error.arguments and _OWN_ARGUMENTS.issuperset(error.arguments)):
+        if error.__cause__ or (error.arguments and OWN_ARGUMENTS.issuperset(error.arguments)):
             raise
         path = json.dumps(folder.location, ensure_ascii=False)
         raise MismatchError(

@@ -18,12 +18,14 @@ from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import this_process
 from jaxckpt.run import editing, following, retention, trimming
-from jaxckpt.run.arguments import as_floats, as_step
+from jaxckpt.run.arguments import as_floats, as_local_copies, as_local_folder, as_step
+from jaxckpt.run.feedback import Saved
 from jaxckpt.run.joint_actions import JointActions
 from jaxckpt.run.opening import entries_numbered
 from jaxckpt.run.retention import parse_rules
-from jaxckpt.run.saver import Saved, Saver
+from jaxckpt.run.saver import Saver
 from jaxckpt.run.schedule import EXIT_STATUS, Action, Schedule, SigtermWatcher
+from jaxckpt.run.step_save import SaveOptions
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.journal import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState, open_run
@@ -64,7 +66,7 @@ class Run(HasFolder):
     Args:
         directory: A folder, or an `s3://`, `gs://` or `az://` URL. Step N is its subfolder `N`.
         every: Save the first step at or past each multiple of this number, or each time that this
-            `timedelta` has passed.
+            `timedelta` has passed and the save before has ended, so that a timed save never waits.
         keep_last: Keep this many of the newest steps.
         keep_every: Save and keep the first step at or past each multiple of this number. Or keep
             the first step of each span of this `timedelta`, counted from 1970.
@@ -74,6 +76,10 @@ class Run(HasFolder):
         compress: Compress without loss. It is slower than a fast disk.
         on_save: Gets a `Saved` for each durable step: on process 0, inside a later call of the run.
         metadata: The run's config, which its first save stores. Left out, the stored one stays.
+        local: A folder on each host's own disk or RAM, for quick saves that only `resume` reads.
+            Durable steps are uploaded from there. All else concerns durable steps alone.
+        local_every: As `every`, for the saves to `local`.
+        local_copies: With 2, each piece lies on two hosts, so that any one host may be lost.
 
     Examples:
         >>> with jaxckpt.Run("run", every=10, keep_last=2) as run:
@@ -97,6 +103,9 @@ class Run(HasFolder):
         compress: bool = False,
         on_save: Callable[[Saved], object] | None = None,
         metadata: Any = None,
+        local: Location | None = None,
+        local_every: int | timedelta = timedelta(minutes=1),
+        local_copies: int = 1,
     ) -> None:
         check_location(directory, "directory")
         self._store = open_store(directory)
@@ -106,14 +115,19 @@ class Run(HasFolder):
         self._schedule = Schedule(every, self._rules.every)
         self._metadata = encode_value(as_metadata(metadata))
         """It is kept encoded, so that each reader gets a copy that nobody else can change."""
-        self._saver = Saver(
-            self._store,
-            self._rules,
-            incremental=incremental,
-            compress=compress,
-            metadata=decode_value(self._metadata),
-            on_save=on_save,
+        options = SaveOptions(
+            self._store, self._rules, incremental, compress, decode_value(self._metadata)
         )
+        local_schedule = Schedule(local_every, name="local_every")
+        copies = as_local_copies(local_copies)
+        self._local_schedule: Schedule | None = None
+        if local is None:
+            self._saver = Saver(options, on_save)
+        else:
+            from jaxckpt.run.tiered_saver import TieredSaver  # Most runs do without it.
+
+            self._saver = TieredSaver(options, on_save, as_local_folder(local, self._store), copies)
+            self._local_schedule = local_schedule
         self._decided: _Decision | None = None
         self._followed: dict[int, str] = {}
         """The first save of each step that `follow` has handed out, and still holds."""
@@ -157,7 +171,10 @@ class Run(HasFolder):
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._depth -= 1
         try:
-            self._saver.wait()
+            if error is None and self._depth == 0:
+                self._saver.finish()
+            else:
+                self._saver.wait()
         except Exception as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
@@ -201,14 +218,15 @@ class Run(HasFolder):
         Call it at every step: one that is not due costs microseconds, and reads no value of `state`
         or `metrics`. Afterwards both may be donated or changed. Saving the run's newest step
         a second time replaces it. It keeps its scores only if its arrays are the same. A signal
-        handler may call this too.
+        handler may call this too. After the run's first save, it makes no request of the store:
+        what the save finds there in the background is raised by the next call.
 
         Args:
             step: The number of the step that has just been taken. A JAX array here would make
                 every call wait for the device.
             state: Any pytree.
             metrics: Numbers by name, for `keep_best` and `history`.
-            force: Save this step whatever `every` says.
+            force: Save this step durably, whatever `every` says.
             metadata: A dict, which `inspect` returns beside `step` and `metrics`.
 
         Raises:
@@ -231,18 +249,38 @@ class Run(HasFolder):
             return False
         if Action.STOP in actions:
             return self._save_and_stop(step, state, metrics, metadata)
-        if force or Action.SAVE in actions:
-            return self._start(step, state, metrics, metadata)
+        is_durable = force or Action.SAVE in actions
+        if is_durable or Action.SAVE_LOCALLY in actions:
+            return self._start(step, state, metrics, metadata, is_durable=is_durable)
         self._saver.skip(step, metrics)
         return False
 
-    def _start(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
-        has_started = self._saver.start(step, state, metrics, metadata)
-        if has_started:
-            self._schedule.restart()
-        else:
+    def _start(
+        self,
+        step: int,
+        state: Any,
+        metrics: Metrics,
+        metadata: Any,
+        *,
+        is_durable: bool = True,
+        is_last: bool = False,
+    ) -> bool:
+        has_started = self._saver.start(
+            step, state, metrics, metadata, is_durable=is_durable, is_last=is_last
+        )
+        if not has_started:
             self._schedule.postpone()
-        return has_started
+            return False
+        if is_durable:
+            self._schedule.restart()
+        if self._local_schedule is not None:
+            self._local_schedule.restart()
+        return True
+
+    def _schedules(self) -> list[Schedule]:
+        if self._local_schedule is None:
+            return [self._schedule]
+        return [self._schedule, self._local_schedule]
 
     def due(self, step: SupportsIndex) -> bool:
         """Tell whether `save` would store a step, so that a costly state is made only then.
@@ -261,7 +299,7 @@ class Run(HasFolder):
         if Action.STOP not in actions:
             self._saver.skip(step, None)
         self._decided = _Decision(step, actions)
-        return Action.SAVE in actions or Action.STOP in actions
+        return bool(actions & (Action.SAVE | Action.SAVE_LOCALLY | Action.STOP))
 
     def _actions(self, step: int) -> Action:
         """Return what a step's call must do. Each step is decided once, by `due` or by `save`."""
@@ -269,17 +307,21 @@ class Run(HasFolder):
         self._decided = None
         if decided is not None and decided.step == step:
             return decided.actions
-        actions = self._agreed_actions()
+        actions = self._agreed_actions(step)
         if self._sigterm.is_stopping():
             actions |= Action.STOP
         # Most calls have no action, and the first test is much the cheapest.
         if actions is not Action.NONE and Action.RAISE in actions and Action.STOP not in actions:
             self._saver.wait()  # This raises the failure of the save in the background.
+            if self._saver.take_owed():
+                self._schedule.postpone()
         if self._schedule.advance_to(step):
             actions |= Action.SAVE
+        if self._local_schedule is not None and self._local_schedule.advance_to(step):
+            actions |= Action.SAVE_LOCALLY
         return actions
 
-    def _agreed_actions(self) -> Action:
+    def _agreed_actions(self, step: int) -> Action:
         """Return what this call must do because of a clock, a signal or a failure.
 
         Only one host may know of such a cause, so the hosts agree on the call at which all act.
@@ -291,23 +333,40 @@ class Run(HasFolder):
                 weakref.finalize(self, self._joint.abandon)
         is_first = self._process == 0
         actions = Action.NONE
-        if is_first and self._schedule.is_overdue():
-            actions |= Action.SAVE
+        if is_first and (self._schedule.is_overdue() or self._local_schedule is not None):
+            actions = self._timed_action(step)
         if self._sigterm.has_come(ask_jax=is_first):
             actions |= Action.STOP
-        if self._saver.has_failed():
+        if self._saver.has_news():
             actions |= Action.RAISE
         return actions if self._joint is None else self._joint.call(actions)
+
+    def _timed_action(self, step: int) -> Action:
+        """Return the save that is due by the clock, if it would not have to wait for another."""
+        local = self._local_schedule
+        is_overdue = self._schedule.is_overdue()
+        if not is_overdue and (local is None or not local.is_overdue()):
+            return Action.NONE
+        if self._joint is not None and self._joint.promised:  # The hosts are about to act already.
+            return Action.NONE
+        is_local_free = not self._saver.is_saving_locally()
+        # A step that is saved locally by its number waits for the local save before it anyway.
+        may_start = is_local_free or (local is not None and local.is_multiple(step))
+        if is_overdue and may_start and not self._saver.is_saving():
+            return Action.SAVE
+        if is_local_free and local is not None and local.is_overdue():
+            return Action.SAVE_LOCALLY
+        return Action.NONE
 
     def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
         """Store a step after SIGTERM, and exit unless another open run has still to store it."""
         self._sigterm.before_storing(step)
         earlier = None
         try:
-            self._saver.wait()
+            self._saver.prepare_to_stop()
         except Exception as error:  # An earlier save's failure must not prevent this last one.
             earlier = error
-        if not self._start(step, state, metrics, metadata):
+        if not self._start(step, state, metrics, metadata, is_last=True):
             if earlier is not None:
                 warn(f"The save before step {step} failed: {earlier}")
             return False  # The SIGTERM is still pending, so the next call stores its step.
@@ -372,8 +431,9 @@ class Run(HasFolder):
         )
         self._decided = None
         state, start = self._saver.resume(state, options)
-        self._schedule.restart()
-        self._schedule.go_on_from(start - 1)
+        for schedule in self._schedules():
+            schedule.restart()
+            schedule.go_on_from(start - 1)
         return state, start
 
     def loop(
@@ -416,6 +476,8 @@ class Run(HasFolder):
                 donate=donate,
                 read_once=read_once,
             )
+            if start >= steps:
+                self._saver.make_resumed_durable()
             with progress("Training", steps, "items") as advance:
                 advance(min(start, steps))
                 for step in range(start, steps):
@@ -427,7 +489,8 @@ class Run(HasFolder):
     def rewind(self, step: SupportsIndex) -> None:
         """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
 
-        The history is cut there too. The step that the run would go on from is read first.
+        The history is cut there too, and no local step counts any more. The step that the run
+        would go on from is read first.
 
         Raises:
             CorruptError: That step is damaged. Nothing has been deleted.
@@ -444,7 +507,9 @@ class Run(HasFolder):
         """
         last = as_step(step, lowest=-1)
         self._decided = None
-        self._schedule.go_on_from(self._saver.rewind(last))
+        newest = self._saver.rewind(last)
+        for schedule in self._schedules():
+            schedule.go_on_from(newest)
 
     def delete(self, step: SupportsIndex) -> None:
         """Delete one step, whatever would keep it, or accept its loss. Its metrics stay.

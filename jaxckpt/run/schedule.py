@@ -34,26 +34,34 @@ class Action(enum.Flag):
 
     NONE = 0
     SAVE = 1
-    """Save the step, since it is due."""
+    """Save the step durably, since it is due."""
     STOP = 2
     """Save the step and exit, since SIGTERM has come."""
     RAISE = 4
-    """Raise the failure of the save in the background."""
+    """Wait for the saves in the background, and raise their failure, or act on their news."""
+    SAVE_LOCALLY = 8
+    """Save the step to the local tier, since it is due there."""
 
 
 class Schedule:
-    """The `every` argument of a run, and the multiples of its `keep_every`. It does no I/O."""
+    """A run's `every` with the multiples of its `keep_every`, or its `local_every`. It does no I/O.
 
-    def __init__(self, every: int | timedelta, keep_every: int | timedelta | None) -> None:
+    Args:
+        name: What errors call the argument `every`.
+    """
+
+    def __init__(
+        self, every: int | timedelta, keep_every: int | timedelta | None = None, name: str = "every"
+    ) -> None:
         self._periods: list[int] = []
         """The numbers of steps at whose multiples a save is due."""
         if isinstance(keep_every, int):
             self._periods.append(keep_every)
         self._seconds = math.inf
         if not isinstance(every, timedelta):
-            self._periods.append(as_count("every, unless it is a timedelta,", every))
+            self._periods.append(as_count(f"{name}, unless it is a timedelta,", every))
         elif every < timedelta(0):
-            raise UnsupportedError(f"every cannot be a negative time, as {every!r} is.")
+            raise UnsupportedError(f"{name} cannot be a negative time, as {every!r} is.")
         else:
             self._seconds = every.total_seconds()
         self._last_step: int | None = None
@@ -91,6 +99,11 @@ class Schedule:
             if last is not None and step // period > last // period:
                 self._past_multiple = step
         return step == self._past_multiple or self._is_owed
+
+    def is_multiple(self, step: int) -> bool:
+        """Tell whether a call would be due by its number, without counting it as made."""
+        last = step - 1 if self._last_step is None else self._last_step
+        return any(step // period > last // period for period in self._periods)
 
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""

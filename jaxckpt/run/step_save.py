@@ -1,9 +1,8 @@
-"""The save of one step, from the check of its order to the commit and what follows that.
+"""The durable save of one step, as a queue's worker runs it.
 
-It has two parts. While the caller waits, `check_order` reads the folder, and refuses a step that
-would overwrite or fork the run's training. In the background, `StepSave.finish` declares an intent,
-writes the data, and commits it only over what that check has seen. Then it hands over to `pruning`.
-Every process writes its share of the data, and process 0 alone does all the rest.
+`StepSave.finish` checks the step's order (`standing.py`), declares an intent, writes the data, and
+commits it only over what that check has seen. Then it hands over to `pruning`. Every process writes
+its share of the data, and process 0 alone does all the rest.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.errors import CheckpointError, CorruptError, ExistsError, MismatchError
@@ -20,267 +19,61 @@ from jaxckpt.native.commit import Commit, Draft
 from jaxckpt.native.manifest import Manifest, Stamp
 from jaxckpt.native.plan import SavePlan
 from jaxckpt.run import pruning, reporting, retention
-from jaxckpt.run.opening import damage_in
 from jaxckpt.run.pruning import PruningReport, RivalDetector, stop_trims
 from jaxckpt.run.retention import KeepRules
-from jaxckpt.runfolder import passed_over
-from jaxckpt.runfolder.journal import Event, Intent
+from jaxckpt.run.standing import (
+    CheckedOrder,
+    OrderVerdict,
+    Position,
+    SaveConditions,
+    Standing,
+    agree_on_order,
+)
+from jaxckpt.runfolder.journal import Intent
 from jaxckpt.runfolder.state import (
-    Newest,
     Reach,
     RunState,
     missing_events,
-    open_run,
     record_events,
-    rival_step,
 )
 from jaxckpt.runfolder.steps import Kind, Step, as_saved, scores_of, write_damage_marks
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import log_done
-from jaxckpt.sources.live import Snapshot
+from jaxckpt.sources.base import Source
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import Entry, Replace, only_if_absent
+from jaxckpt.stores.destination import Destination
 from jaxckpt.tree.encoding import decode_value, encode_value, pack
-
-NO_STEP = -1
-
-
-# 1. On the caller's thread: check that the step may come next.
 
 
 @dataclass(frozen=True)
-class Position:
-    """Where a job stands in its run, since it last saved, resumed or rewound.
+class SaveOptions:
+    """The arguments of a `Run` that bear on each durable save. `metadata` is the run's, or None."""
+
+    run: Store
+    rules: KeepRules
+    incremental: bool
+    compress: bool
+    metadata: Any
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """What one call of `Run.save` has asked for, beside the state.
 
     Attributes:
-        step: The step that it saved, resumed or rewound to, or `NO_STEP`.
-        state: The folder as it was then. Its journal collects what others have done since.
-        fall_back: If the job goes on from below damaged or lost steps, the events that end their
-            history. They wait for its next save, so that a mere resume changes nothing.
-        damaged: The steps of other libraries that it has failed to read. A run leaves no damage
-            mark in those, so the job has to remember them.
-        is_surveyed: Whether `state` has every step that the rules may still bear on.
+        time: When it was made, in seconds since 1970.
+        started: The same by `time.monotonic`.
+        reported: What this host has reported for the step before it was there.
+        number: That of the attempt's newest local save, if the run has a local tier.
     """
 
     step: int
-    state: RunState
-    fall_back: tuple[Event, ...] = ()
-    damaged: Mapping[str, CorruptError] = field(default_factory=dict)
-    is_surveyed: bool = False
-
-    @classmethod
-    def at(cls, state: RunState, newest: Newest) -> "Position":
-        """Return the position of a job that goes on from a run's newest step."""
-        damaged = {
-            step.name: step.error
-            for step in newest.passed
-            if not step.is_own and isinstance(step.error, CorruptError)
-        }
-        watching = dataclasses.replace(state, journal=state.journal.watched())
-        return cls(_number(newest), watching, _fall_back(state, newest), damaged)
-
-
-@dataclass(frozen=True)
-class SaveConditions:
-    """What process 0 has found in the folder, just before a step is saved.
-
-    Attributes:
-        position: The job's position, with the folder as it is now.
-        newest: The newest sound step, and the entries above it.
-        replaces: What lies under the step's name.
-        ended: The intents of jobs that have been killed, whose debris may go.
-    """
-
-    position: Position
-    newest: Newest
-    replaces: Step | None
-    ended: list[Intent]
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why the step's folder must not be written to, though the run can go on."""
-        step = self.replaces
-        if step is not None and step.is_touched_by_another:
-            return f"{step.folder} is Orbax's, and jaxckpt never changes those"
-        if step is not None and step.is_own and step.is_link:
-            return f"{step.folder} is a link to a checkpoint that belongs elsewhere"
-        return None
-
-
-class RivalError(MismatchError):
-    """Another job has saved to the run. This one may save again only after a resume."""
-
-
-def check_order(
-    run: Store, position: Position | None, own_saves: Set[str], step: int
-) -> SaveConditions:
-    """Refuse a step that may not be saved next, or return what its save will meet.
-
-    Only process 0 calls this, on the caller's thread. It changes nothing in the folder.
-
-    Args:
-        position: None if the job has not saved, resumed or rewound yet.
-        own_saves: The first saves of the steps that it has saved, resumed or rewound to.
-    """
-    damaged: dict[str, CorruptError] = {}
-    if position is None:
-        state = open_run(RunState.of(run))
-    else:
-        damaged.update(position.damaged)
-        reach = Reach.IF_CHANGED if step > position.state.highest else Reach.CHANGES
-        state = open_run(position.state, reach, damaged=damaged)
-        rival = rival_step(state, position.step, own_saves)
-        if rival is not None:
-            raise RivalError(rival_message(run, rival))
-    # The state may not know what lies under the step's own name.
-    if state.unlisted or (str(step) in state.names and str(step) not in state.steps):
-        state = state.look_into([str(step)])
-
-    # A step that is in the way may be passed over only if it is damaged. So each is read in full.
-    newest = state.newest(ignoring_below=step)
-    while newest.step is not None and _is_in_the_way(newest.step, step, position, own_saves):
-        damage = damage_in(newest.step)
-        if damage is None:
-            raise _out_of_order(run, step, newest.step)
-        damaged[newest.step.name] = damage
-        state = open_run(state, damaged=damaged)
-        newest = state.newest(ignoring_below=step)
-
-    if newest.step is None and (position is None or step < position.step):
-        _refuse_to_start_afresh(state, newest, step)
-    if not any(other.is_own or other.is_anothers for other in state.entries()):
-        last = state.journal.last_step()
-        if last is not None and last > step:  # Two experiments would share one history.
-            raise passed_over.without_steps(state, last)
-    return SaveConditions(
-        position=_position_before_save(position, state, newest, step),
-        newest=newest,
-        replaces=state.steps.get(str(step)),
-        ended=_ended_intents(state, position),
-    )
-
-
-def _is_in_the_way(other: Step, step: int, position: Position | None, own_saves: Set[str]) -> bool:
-    """Tell whether `other` is a later step, or this very step and not the job's to replace."""
-    if other.number != step:
-        return other.number > step
-    if other.is_anothers:
-        return position is None or position.step != step
-    return other.first_save not in own_saves
-
-
-def _position_before_save(
-    position: Position | None, state: RunState, newest: Newest, step: int
-) -> Position:
-    """Return a job's position with the folder as it is now."""
-    at_newest = Position.at(state, newest)
-    # A job that saves at or above the damaged steps continues their history, and does not end it.
-    fall_back = at_newest.fall_back if _highest_given_up(state, newest) > step else ()
-    if position is None:
-        return dataclasses.replace(at_newest, fall_back=fall_back)
-    return dataclasses.replace(
-        position, state=state, fall_back=position.fall_back or fall_back, damaged=at_newest.damaged
-    )
-
-
-def _number(newest: Newest) -> int:
-    return NO_STEP if newest.step is None else newest.step.number
-
-
-def _given_up(state: RunState, newest: Newest) -> list[Step]:
-    """Return the damaged steps above the newest one that still count for the history."""
-    steps = []
-    for step in newest.passed:
-        if step.kind is not Kind.DAMAGED:
-            continue
-        if step.is_own:
-            still_counts = state.journal.expected(step.number) is not None
-        else:
-            still_counts = not state.journal.is_given_up(step.number)
-        if still_counts:
-            steps.append(step)
-    return steps
-
-
-def _highest_given_up(state: RunState, newest: Newest) -> int:
-    """Return the highest damaged or lost step that is left behind by going on from `newest`."""
-    numbers = [step.number for step in _given_up(state, newest)]
-    accepted = state.journal.last_lost_above(_number(newest))
-    if accepted is not None:
-        numbers.append(accepted)
-    return max(numbers, default=NO_STEP)
-
-
-def _fall_back(state: RunState, newest: Newest) -> tuple[Event, ...]:
-    """Return the events that end the history of the steps above `newest`."""
-    journal = state.journal
-    turn = journal.next_turn
-    events = [
-        Event(turn, "lost", step.number) for step in _given_up(state, newest) if not step.is_own
-    ]
-    if turn > 1 and _highest_given_up(state, newest) != NO_STEP:
-        # A rewind cuts the events up to its own turn. It is recorded only with the next save, so
-        # it takes the last turn that exists now, and spares what is reported in between.
-        events.append(Event(turn - 1, "rewind", _number(newest)))
-    elif state.maybe_lost is not None:
-        # These steps may have been deleted on purpose, so their metrics stay in the history.
-        for number in journal.steps_above(_number(newest)):
-            if journal.expected(number):
-                events.append(Event(turn, "delete", number))
-    return tuple(events)
-
-
-def _refuse_to_start_afresh(state: RunState, newest: Newest, step: int) -> None:
-    """Raise if a folder without a sound step has once had one, and `step` would start over."""
-    if not (newest.passed or state.journal.files or state.maybe_lost is not None):
-        return  # The run is new.
-    damaged = [other for other in newest.passed if other.kind is Kind.DAMAGED]
-    if any(not other.is_lost for other in damaged) and step >= damaged[0].number:
-        return  # The user may have rescued the sound leaves of a damaged step, and go on from it.
-    error = passed_over.why_not_new(state, newest.passed)
-    if error is not None:
-        raise error
-
-
-def _ended_intents(state: RunState, position: Position | None) -> list[Intent]:
-    """Return the intents whose processes have died.
-
-    A process on another machine cannot be seen. But a run has one trainer, so a save from another
-    machine has ended if its intent was already there when this job last looked.
-    """
-    ended = []
-    for intent in state.journal.intents.values():
-        was_there = position is None or intent.name in position.state.journal.intents
-        is_elsewhere = not names.is_of_this_machine(intent.name)
-        if not intent.is_alive or (intent.action == "saving" and is_elsewhere and was_there):
-            ended.append(intent)
-    return ended
-
-
-def rival_message(run: Store, step: int) -> str:
-    """Say that another job has saved a step."""
-    return (
-        f"{run} already has step {step}, which another job has saved since this Run last saved or "
-        "resumed. So this one saves and deletes nothing more. End one of the two jobs, or give "
-        "each a folder of its own. To go on from the newest step, call run.resume(state)."
-    )
-
-
-def _out_of_order(run: Store, step: int, newest: Step) -> MismatchError:
-    if newest.is_anothers:
-        cure = ""
-    elif newest.number == step:
-        cure = f" To replace that step, call run.rewind({step}) first."
-    else:
-        cure = " To delete the later steps, call run.rewind with the last step to keep, or with -1."
-    return MismatchError(
-        f"Step {step} cannot be saved, because {run} already has step {newest.number}. To go on "
-        f"from there, call run.resume(state). If another job is saving to this one, end one of the "
-        f"two. To start afresh, use another folder.{cure}"
-    )
-
-
-# 2. In the background: write, commit, record and prune.
+    time: float
+    started: float
+    metrics: Mapping[str, float]
+    reported: Mapping[str, float]
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -294,6 +87,7 @@ class CommitTerms:
             the commit, another job has written it, and it is not replaced.
         rules: What the manifest says of the run's rules, as plain data.
         own_saves: The first saves that are this job's. It may replace those too.
+        reported: Metrics that the step gets, unless it has been given others of those names.
     """
 
     number: int
@@ -301,77 +95,115 @@ class CommitTerms:
     replaces: Step | None
     rules: Mapping[str, Any]
     own_saves: Set[str]
+    reported: Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A step that is durable. All but its time and the position is the same on every host.
+    """A step that is durable. All but its time is the same on every host.
 
     Attributes:
         ended: When it was durable and older steps had gone, by `time.monotonic`.
-        position: Where the job now stands. Only process 0 has one.
         pruned: What pruning has seen, if it ended.
-        rival: A step that another job has saved meanwhile.
         warnings: What went wrong or has changed on the way, without costing the step.
     """
 
     step: int
     nbytes: int
     ended: float
-    position: Position | None
     pruned: PruningReport | None
-    rival: int | None
     warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """A step that was not saved, though the run can go on. The next call is due in its place."""
+
+    step: int
+    reason: str
+
+    @property
+    def warning(self) -> str:
+        """What the user is told."""
+        return (
+            f"Step {self.step} is not saved, because {self.reason}. The next call of save "
+            "is due in its place. If none follows, move that out of the run and save again."
+        )
+
+
+@dataclass(frozen=True)
 class StepSave:
-    """One step's save, as the queue's worker runs it. It changes the folder, and none of the `Run`.
+    """One step that is to become durable. Saving it changes the folder and the job's `standing`.
 
     Attributes:
         plan: Which pieces of the state this process writes.
-        snapshot: Its copy of those.
-        started: When the save was planned, by `time.monotonic`.
-        metadata: The run's own, or None.
+        source: Its copy of those, which is closed once they are written.
+        checked: The check of the step's order, if the caller has made it already.
+    """
+
+    options: SaveOptions
+    standing: Standing
+    request: SaveRequest
+    plan: SavePlan
+    source: Source
+    checked: CheckedOrder | None = None
+
+    def finish(self) -> Outcome | Refusal:
+        """Check, write, commit and prune. No host returns before process 0 has done all four."""
+        request = self.request
+        with self.source:
+            checked = self.checked or agree_on_order(
+                self.options.run, self.standing, request.step, request.reported
+            )
+            if checked.verdict.obstacle is not None:
+                self.standing.has_news = True
+                return Refusal(request.step, checked.verdict.obstacle)
+            return _CheckedSave(self, checked).finish()
+
+
+class _CheckedSave:
+    """The rest of a `StepSave`, once its step is known to come next.
+
+    Attributes:
         conditions: What process 0 has seen of the folder. The others have None.
         earlier: The state after the job's last save, if that has all the steps that matter.
     """
 
-    plan: SavePlan
-    snapshot: Snapshot
-    commit: Commit
-    terms: CommitTerms
-    started: float
-    metrics: Mapping[str, float]
-    rules: KeepRules
-    metadata: Any
-    conditions: SaveConditions | None
-    earlier: RunState | None
-
-    @property
-    def step(self) -> int:
-        """The step's number."""
-        return self.terms.number
-
-    @property
-    def _intent(self) -> Intent:
-        return Intent("saving", self.step, self.commit.save)
+    def __init__(self, save: StepSave, checked: CheckedOrder) -> None:
+        self.step = save.request.step
+        self.rules = save.options.rules
+        self.metrics = {**checked.verdict.reported, **save.request.metrics}
+        self.conditions = checked.conditions
+        self.commit = Commit(_destination(save, checked.verdict), names.new_name(), sweeps=False)
+        self.terms = _terms(save, checked)
+        self.earlier: RunState | None = None
+        before = save.standing.position
+        if before is not None and before.is_surveyed:
+            self.earlier = before.state
+        self._save = save
+        self._intent = Intent("saving", self.step, self.commit.save)
 
     def finish(self) -> Outcome:
-        """Write, commit and prune. No host returns before process 0 has done all three."""
+        save = self._save
+        standing = save.standing
+        standing.own_saves.add(self.commit.save)
+        if self.conditions is not None:  # This is where the job stands if the save fails.
+            standing.position = dataclasses.replace(self.conditions.position, is_surveyed=False)
         saved: Step | None = None
         try:
             with names.new_save(self.commit.save):
                 if self.conditions is not None:
+                    journal = self.conditions.position.state.journal
                     with context.meeting().keeping_alive():
+                        standing.claim_line(journal, self.conditions.line, save.request.number)
                         self._prepare(self.conditions)
-                with self.snapshot, Draft(self.plan, self.snapshot, self.commit) as draft:
+                with save.source, Draft(save.plan, save.source, self.commit) as draft:
                     part = draft.write_part()
                     manifest = draft.gather_manifest(part)
                     if manifest is not None:
                         saved = _commit_step(self.commit, manifest, self.terms)
                     nbytes = draft.wait_for_commit(manifest)
-                log_done("Saved", self.commit.destination.store, nbytes, self.started)
+                log_done("Saved", self.commit.destination.store, nbytes, save.request.started)
                 return self._after_commit(saved, nbytes)
         except BaseException:
             if self.conditions is not None and saved is None:
@@ -381,7 +213,6 @@ class StepSave:
     def _after_commit(self, saved: Step | None, nbytes: int) -> Outcome:
         """Let process 0, which alone has the `saved` step, record it and prune, and tell all."""
         meeting = context.meeting()
-        position: Position | None = None
         report: PruningReport | None = None
         rival: int | None = None
         warnings: list[str] = []
@@ -399,11 +230,14 @@ class StepSave:
                     f"Step {self.step} is saved, but older ones could not be deleted, or its "
                     f"history written: {error}. The next save tries again."
                 )
+            self._save.standing.position = position
         fields = None if report is None else vars(report)
         fields, rival, warnings = meeting.broadcast([fields, rival, warnings])
         report = None if fields is None else PruningReport(**fields)
-        ended = time.monotonic()
-        return Outcome(self.step, nbytes, ended, position, report, rival, tuple(warnings))
+        if rival is not None:
+            self._save.standing.rival = rival
+            self._save.standing.has_news = True
+        return Outcome(self.step, nbytes, time.monotonic(), report, tuple(warnings))
 
     def _prepare(self, conditions: SaveConditions) -> None:
         """Clear up after killed jobs, and declare the intent to save.
@@ -447,7 +281,7 @@ class StepSave:
         about_settings: list[str] = []
         if not rivals.has_seen_one(state):
             state, about_settings = retention.store_settings(
-                state, saved, self.rules, self.metadata
+                state, saved, self.rules, self._save.options.metadata
             )
         if not has_damaged_settings:
             warnings += about_settings
@@ -482,17 +316,48 @@ class StepSave:
         return state
 
 
+def _destination(save: StepSave, verdict: OrderVerdict) -> Destination:
+    options = save.options
+    base = options.run.child(verdict.base) if options.incremental and verdict.base else None
+    return Destination(
+        options.run.child(str(save.request.step)),
+        base=base,
+        compress=options.compress,
+        beside_others=True,
+        base_required=False,
+    )
+
+
+def _terms(save: StepSave, checked: CheckedOrder) -> CommitTerms:
+    replaces = None
+    rules = {}
+    if checked.conditions is not None:  # This is process 0, which alone commits.
+        replaces = checked.conditions.replaces
+        rules = retention.rules_to_carry(checked.conditions.position.state, save.options.rules)
+    return CommitTerms(
+        number=save.request.step,
+        time=save.request.time,
+        replaces=replaces,
+        rules=rules,
+        own_saves=save.standing.own_saves,
+        reported=checked.verdict.reported,
+    )
+
+
 def _commit_step(commit: Commit, new: Manifest, terms: CommitTerms) -> Step:
     """Stamp a step's manifest and publish it. Return the step, which is then durable."""
     folder = commit.destination.store
     metadata = decode_value(new.metadata)
     first_save = ""
+    known = terms.reported
     old = terms.replaces
     if old is not None and old.kind is Kind.OWN and _has_same_weights(folder, old, new):
         # Saving the same weights again must cost them neither their rank nor their reports.
-        metadata["metrics"] = {**old.metrics, **metadata["metrics"]}
-        new = dataclasses.replace(new, metadata=encode_value(metadata))
+        known = {**old.metrics, **known}
         first_save = old.first_save
+    if known:
+        metadata["metrics"] = {**known, **metadata["metrics"]}
+        new = dataclasses.replace(new, metadata=encode_value(metadata))
     new = dataclasses.replace(new, stamp=Stamp(terms.time, first_save), run_rules=dict(terms.rules))
 
     occupants = commit.check_files(new)

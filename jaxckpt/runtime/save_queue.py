@@ -1,10 +1,14 @@
-"""The queue of background saves: in order, in bounded memory, and finished before exit."""
+"""The queues of background saves: each in order, in bounded memory, and finished before exit.
+
+`save_async` has one queue. Each folder of a run has its own, so that it never waits for another.
+"""
 
 import math
 import os
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -69,6 +73,11 @@ class SaveFuture(Future[Any]):
         """Return the result of a save that has ended, or None, without seeing a failure."""
         with threads.postponed():
             return super().result() if super().exception() is None else None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the save has ended. Unlike `done`, this takes no lock."""
+        return self._ended
 
     def has_failed(self) -> bool:
         """Tell whether the save has failed, without counting that as having seen the failure."""
@@ -139,9 +148,23 @@ class SaveQueue:
                     self._changed.notify_all()
                 self._start_worker()
 
+    def add(self, location: str, save: PendingSave, call: Call) -> SaveFuture:
+        """Queue a save behind any number of others. The caller sees to it that memory suffices."""
+        slot = QueueSlot(SaveFuture(location), 0, save, call)
+        with threads.postponed():
+            with self._changed:
+                self._slots.append(slot)
+            self._start_worker()
+        return slot.future
+
+    @property
+    def is_working_here(self) -> bool:
+        """Whether this thread is the queue's worker."""
+        return threading.current_thread() is self._worker
+
     def wait_for(self, location: str) -> None:
-        """Wait for the queued saves to a location, or to anywhere under it."""
-        if threading.current_thread() is self._worker:  # It would wait for itself.
+        """Wait for this queue's saves to a location, or to anywhere under it."""
+        if self.is_working_here:  # It would wait for itself.
             return
         for slot in tuple(self._slots):
             target = os.path.realpath(slot.future.location) + os.sep
@@ -150,7 +173,7 @@ class SaveQueue:
 
     def _has_room(self, nbytes: int, ahead: Sequence[QueueSlot]) -> bool:
         # A future's callback runs on the worker, and may save again.
-        if not ahead or threading.current_thread() is self._worker:
+        if not ahead or self.is_working_here:
             return True
         return len(ahead) == 1 and ahead[0].nbytes + nbytes <= SPARE_BYTES
 
@@ -228,7 +251,40 @@ def _clear_frames(error: BaseException | None) -> None:
 
 
 QUEUE = SaveQueue()
-"""All saves share one queue, since `save_async` promises that they run in order."""
+"""The queue of `save_async`, which promises that all its saves run in order."""
+
+_QUEUES: weakref.WeakValueDictionary[object, SaveQueue] = weakref.WeakValueDictionary()
+_QUEUES[None] = QUEUE
+
+
+def queue_for(location: str) -> SaveQueue:
+    """Return the queue of a run's folder. It lasts while it is held, or has saves."""
+    return _QUEUES.setdefault(os.path.realpath(location), SaveQueue())
+
+
+def new_queue() -> SaveQueue:
+    """Return a queue that nobody else has, and that `wait_for_saves` knows of."""
+    return _QUEUES.setdefault(object(), SaveQueue())
+
+
+def _all_queues() -> list[SaveQueue]:
+    queues = (reference() for reference in _QUEUES.valuerefs())
+    return [queue for queue in queues if queue is not None]
+
+
+def wait_for_saves(location: str) -> None:
+    """Wait for every queued save to a location, or to anywhere under it."""
+    queues = _all_queues()
+    # Two workers could otherwise wait for each other.
+    if not any(queue.is_working_here for queue in queues):
+        for queue in queues:
+            queue.wait_for(location)
+
+
+def _after_fork() -> None:
+    for queue in _all_queues():
+        queue.leave_to_parent()
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=QUEUE.leave_to_parent)
+    os.register_at_fork(after_in_child=_after_fork)

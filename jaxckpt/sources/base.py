@@ -178,6 +178,9 @@ class Source(metaclass=_FreezesAfterInit):
     def close(self) -> None:
         """Release any files."""
 
+    def end_reads(self) -> None:
+        """Say that a restore has no more to read for now. Hosts that read together then meet."""
+
     def __enter__(self) -> Self:
         return self
 

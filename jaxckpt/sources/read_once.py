@@ -32,7 +32,7 @@ _ALL_FINISHED = True
 class ReadOnceSource(SourceView):
     """Each host reads a share of what several want, and gets the rest from the others.
 
-    One thread calls `read`, and then `finish`. Hosts need not ask for the same, or as often.
+    One thread calls `read`, and then `end_reads`. Hosts need not ask for the same, or as often.
     """
 
     def __init__(self, source: Source) -> None:
@@ -64,7 +64,7 @@ class ReadOnceSource(SourceView):
                 returned.add(request)
         return results
 
-    def finish(self) -> None:
+    def end_reads(self) -> None:
         """Go on taking part in the rounds of the hosts that still read."""
         while self._tell_requests([], has_finished=True) is not _ALL_FINISHED:
             self._wait_until_all_have_read()

@@ -62,6 +62,8 @@ class LocalStore(Store):
 
     writers = 4
     read_size = 4 << 20
+    file_mode = 0o666
+    """Who may read and write the files that `create` makes, as far as the umask allows."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.path.expanduser(os.fsdecode(path))
@@ -175,10 +177,10 @@ class LocalStore(Store):
 
     def create(self, name: str, size: int) -> FileWriter:
         try:
-            return _LocalWriter(self._path(name), size, self._staging)
+            return _LocalWriter(self._path(name), size, self._staging, self.file_mode)
         except FileNotFoundError:  # Another writer failed, and removed the empty folder.
             self.prepare()
-            return _LocalWriter(self._path(name), size, self._staging)
+            return _LocalWriter(self._path(name), size, self._staging, self.file_mode)
 
     def link(self, other: Store, name: str, new_name: str) -> bool:
         if not isinstance(other, LocalStore):
@@ -317,10 +319,10 @@ class _LocalWriter(FileWriter):
     takes only whole pages, so other bytes are first gathered in an aligned buffer from `staging`.
     """
 
-    def __init__(self, path: str, size: int, staging: Pool) -> None:
+    def __init__(self, path: str, size: int, staging: Pool, mode: int) -> None:
         self._path = path
         self._staging = staging
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode)
         self._direct = size >= _DIRECT_FROM and set_direct(self._descriptor, True)
         self._buffer = staging.take() if self._direct else None
         self._held = 0

@@ -1,0 +1,205 @@
+"""Let each process send other bytes to each of some others, through the devices' own network.
+
+A collective moves equal amounts between all its processes, so what they send is padded. Where each
+process has few partners, the bytes go in a few *turns*, in each of which every process sends to one
+and receives from one. Where most have many, one turn from all to all wastes less, and is compiled
+only once. A turn is cut into rounds of bounded size, as `all_gather.py` cuts its own.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxckpt.devices.transfers import moving_bytes
+from jaxckpt.hosts.all_gather import WORD, in_rounds, process_mesh, unchanged
+from jaxckpt.runtime import context
+from jaxckpt.stores.buffers import aligned
+
+NOBODY = -1
+_ROUND = 32 << 20
+"""The most bytes that one process sends in one collective, spread over its devices."""
+_LEAST_WORDS = 16
+_MOST_TURNS = 16
+"""Each turn is a program of its own, which has to be compiled."""
+
+Route = tuple[int, int, int]
+"""A sender, a receiver, and how many bytes go from one to the other."""
+
+
+class Turn(NamedTuple):
+    """One part of an exchange. It is plain data.
+
+    Attributes:
+        receivers: To whom each process sends, or `NOBODY`. None if all send to all.
+        longest: The most bytes that any process sends to one other.
+    """
+
+    receivers: list[int] | None
+    longest: int
+
+
+def plan_turns(processes: int, routes: Sequence[Route]) -> list[Turn]:
+    """Return the turns that carry some routes, each in one turn. This does no I/O."""
+    if not routes:
+        return []
+    all_to_all = Turn(None, max(nbytes for _, _, nbytes in routes))
+    if len(routes) > _MOST_TURNS * processes:
+        return [all_to_all]
+    turns: list[Turn] = []
+    receiving: list[set[int]] = []
+    for sender, receiver, nbytes in sorted(routes, key=lambda route: -route[2]):
+        for turn, busy in zip(turns, receiving, strict=True):
+            assert turn.receivers is not None
+            if turn.receivers[sender] == NOBODY and receiver not in busy:
+                turn.receivers[sender] = receiver
+                busy.add(receiver)
+                break
+        else:
+            if len(turns) == _MOST_TURNS:
+                return [all_to_all]
+            receivers = [NOBODY] * processes
+            receivers[sender] = receiver
+            turns.append(Turn(receivers, nbytes))  # No later route is longer.
+            receiving.append({receiver})
+    in_turns = sum(turn.longest for turn in turns)
+    if len(turns) > 1 and all_to_all.longest * (processes - 1) <= 1.5 * in_turns:
+        return [all_to_all]
+    return turns
+
+
+class Received:
+    """The bytes that have come from one sender, in the rounds in which they came."""
+
+    def __init__(self) -> None:
+        self.rounds: list[np.ndarray] = []
+        """All have one length. The last may end in padding."""
+
+    def parts(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yield a range of the bytes, as read-only views."""
+        width = len(self.rounds[0])
+        for number in range(start // width, -(-stop // width)):
+            yield self.rounds[number][max(0, start - number * width) : stop - number * width]
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """Return a range of the bytes. It is copied only if it came in several rounds."""
+        parts = list(self.parts(start, stop))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class RoundBuffer:
+    """The memory in which a round is put together. Keeping it spares the next its page faults."""
+
+    def __init__(self) -> None:
+        self._memory = aligned(0)
+
+    def take(self, nbytes: int) -> np.ndarray:
+        """Return some bytes of it."""
+        if len(self._memory) < nbytes:
+            self._memory = aligned(nbytes)
+            self._memory[:] = 0  # Padding travels too, and must not be leftovers of this process.
+        return self._memory[:nbytes]
+
+
+def exchange(
+    turns: Sequence[Turn],
+    outgoing: Mapping[int, Sequence[np.ndarray]],
+    incoming: Mapping[int, int],
+    buffer: RoundBuffer,
+) -> dict[int, Received]:
+    """Send and receive. Every process of the job must make this call, with the same turns.
+
+    A collective has no time limit, so they must know that all are coming.
+
+    Args:
+        outgoing: For each receiver, flat arrays of bytes, which arrive joined.
+        incoming: How many bytes come from each sender.
+    """
+    received: dict[int, Received] = defaultdict(Received)
+    with moving_bytes(), context.meeting().keeping_alive():
+        for turn in turns:
+            for rows in _rounds(turn, outgoing, incoming, buffer):
+                for sender, row in rows.items():
+                    received[sender].rounds.append(row)
+                context.pulse()
+    return dict(received)
+
+
+def _rounds(
+    turn: Turn,
+    outgoing: Mapping[int, Sequence[np.ndarray]],
+    incoming: Mapping[int, int],
+    buffer: RoundBuffer,
+) -> Iterator[dict[int, np.ndarray]]:
+    """Run the rounds of one turn, and yield what each has brought from each sender."""
+    index = jax.process_index()
+    mesh = _job_mesh()
+    processes, lanes = mesh.devices.shape
+    if turn.receivers is None:
+        receivers = list(range(processes))
+        senders = receivers
+    else:
+        receivers = [turn.receivers[index]]
+        senders = [turn.receivers.index(index) if index in turn.receivers else NOBODY]
+    words = _words(turn.longest, _ROUND // len(receivers), lanes)
+    width = words * lanes * WORD.itemsize
+    sent = buffer.take(len(receivers) * width).reshape(len(receivers), width)
+    streams = [in_rounds(outgoing.get(receiver, ()), width, turn.longest) for receiver in receivers]
+    for number, parts_by_row in enumerate(zip(*streams, strict=True)):
+        for row, parts in zip(sent, parts_by_row, strict=True):
+            for start, part in parts:
+                row[start : start + len(part)] = part
+        arrived = _collective(mesh, turn.receivers, sent.view(WORD)).view(np.uint8)
+        rows = {}
+        for sender, row in zip(senders, arrived, strict=True):
+            if number * width < incoming.get(sender, 0):
+                # A view would keep the other rows alive, or be the very buffer that was sent.
+                is_own_memory = len(senders) == 1 and not np.may_share_memory(row, sent)
+                rows[sender] = row if is_own_memory else row.copy()
+        yield rows
+
+
+def _words(longest: int, most: int, lanes: int) -> int:
+    """Return how many words one device sends to one other in each round."""
+    rounds = -(-longest // max(1, most))
+    words = max(_LEAST_WORDS, -(-longest // (rounds * lanes * WORD.itemsize)))
+    # Each width is compiled anew, so only those with four significant bits are used.
+    unit = max(_LEAST_WORDS, 1 << (words.bit_length() - 4))
+    return -(-words // unit) * unit
+
+
+@functools.cache
+def _job_mesh() -> Mesh:
+    return process_mesh(tuple(range(jax.process_count())))
+
+
+def _collective(mesh: Mesh, receivers: list[int] | None, sent: np.ndarray) -> np.ndarray:
+    """Send a row of words to each receiver, and return a row from each sender.
+
+    Nothing is traced, for the reason that `all_gather.py` gives. Shardings do all the work.
+    """
+    processes, lanes = mesh.devices.shape
+    devices = mesh.devices[jax.process_index()]
+    by_lane = np.split(sent[np.newaxis], lanes, axis=2)
+    shards = [jax.device_put(lane, device) for lane, device in zip(by_lane, devices, strict=True)]
+    by_sender = PartitionSpec("process", None, "lane")
+    words = jax.make_array_from_single_device_arrays(
+        (processes, *sent.shape), NamedSharding(mesh, by_sender), shards
+    )
+    if receivers is None:
+        by_receiver = NamedSharding(mesh, PartitionSpec(None, "process", "lane"))
+        moved = jax.jit(unchanged, out_shardings=by_receiver)(words)
+    else:
+        # In a mesh whose rows are in another order, each sender's row lies on its receiver.
+        idle = iter(sorted(set(range(processes)) - set(receivers)))
+        order = [next(idle) if receiver == NOBODY else receiver for receiver in receivers]
+        reordered = Mesh(mesh.devices[order], mesh.axis_names)
+        moved = jax.device_put(words, NamedSharding(reordered, by_sender))
+    by_device = {shard.device: shard.data for shard in moved.addressable_shards}
+    arrived = jax.device_get([by_device[device] for device in devices])
+    rows = [lane.reshape(len(sent), -1) for lane in arrived]
+    return rows[0] if lanes == 1 else np.hstack(rows)

@@ -1,0 +1,103 @@
+"""The upload of a local step to the durable tier, as a queue's worker runs it."""
+
+import errno
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.localtier.folder import KeptSteps, StepName
+from jaxckpt.localtier.writing import HeldPieces, LocalOutcome
+from jaxckpt.native.plan import SavePlan
+from jaxckpt.run import retention
+from jaxckpt.run.standing import Standing
+from jaxckpt.run.step_save import Outcome, Refusal, SaveOptions, SaveRequest, StepSave
+from jaxckpt.runfolder.state import RunState
+from jaxckpt.runfolder.steps import Kind, Step
+from jaxckpt.runtime import context
+from jaxckpt.runtime.save_queue import SaveFuture
+from jaxckpt.sources.base import Source
+
+
+class BeingWritten(NamedTuple):
+    """A step whose local save may not have ended. If that fails, it leaves `snapshot` open."""
+
+    future: SaveFuture
+    plan: SavePlan
+    snapshot: Source
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One local step that is to become durable. `kept` holds it until this has ended.
+
+    Attributes:
+        last_steps: Once SIGTERM has come, the caller adds the steps that are queued behind it.
+    """
+
+    options: SaveOptions
+    standing: Standing
+    request: SaveRequest
+    kept: KeptSteps
+    name: StepName
+    pieces: HeldPieces | BeingWritten
+    last_steps: Sequence[SaveRequest]
+
+    def finish(self) -> Outcome | Refusal | None:
+        """Save the step durably. None means that it has been dropped. Every process calls this."""
+        try:
+            opened = self._open()
+            if opened is None:
+                return None
+            plan, source = opened
+            with source:
+                if context.meeting().on_first(self._is_needless):
+                    return None
+                return StepSave(self.options, self.standing, self.request, plan, source).finish()
+        finally:
+            self.kept.release(self.name)
+
+    def _open(self) -> tuple[SavePlan, Source] | None:
+        if isinstance(self.pieces, HeldPieces):
+            return self.pieces.plan, self.pieces.open()
+        self.pieces.future.join()
+        outcome: LocalOutcome | None = self.pieces.future.result_if_succeeded()
+        if outcome is None:  # The state cannot be saved at all, and the local save raises that.
+            return None
+        if outcome.held is None:
+            return self.pieces.plan, self.pieces.snapshot
+        return outcome.held.plan, outcome.held.open()
+
+    def _is_needless(self) -> bool:
+        position = self.standing.position
+        if not self.last_steps or position is None:
+            return False
+        return would_be_deleted(position.state, self.options, self.request, self.last_steps)
+
+
+def would_be_deleted(
+    state: RunState, options: SaveOptions, request: SaveRequest, later: Sequence[SaveRequest]
+) -> bool:
+    """Tell whether no rule would keep a step, once it and some later ones were durable."""
+    for planned in (request, *later):
+        name = str(planned.step)
+        step = Step(
+            number=planned.step,
+            name=name,
+            kind=Kind.OWN,
+            folder=state.store.child(name),
+            is_open=True,
+            first_save="not saved yet",
+            metrics={**planned.reported, **planned.metrics},
+            time=planned.time,
+        )
+        state = state.with_step(step)
+    deletions = retention.plan(state, options.rules).deletions
+    return any(deletion.step.number == request.step for deletion in deletions)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Tell whether an upload's failure may be over by the next, with nothing done about it."""
+    if not isinstance(error, OSError) or isinstance(error, CheckpointError):
+        return False
+    return not isinstance(error, PermissionError) and error.errno != errno.EROFS
