@@ -93,7 +93,7 @@ def as_local_folder(local: Any, run: Store) -> LocalStore:
     """Return the `local` of a run, or refuse it."""
     check_location(local, "local")
     store = open_store(local)
-    if not isinstance(store, LocalStore):
+    if store.path is None:
         raise UnsupportedError(
             f"local must be a folder on each host's own disk or RAM, and {store} is a URL. Give a "
             'path, such as "/dev/shm/run".'
@@ -103,7 +103,7 @@ def as_local_folder(local: Any, run: Store) -> LocalStore:
             f"local is {store}, which is the run's own folder or lies inside it. Give a folder "
             "outside it, or leave local out."
         )
-    return store
+    return LocalStore(store.path)
 
 
 def as_local_copies(copies: Any) -> int:

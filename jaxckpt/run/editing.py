@@ -67,7 +67,7 @@ def rewind(run: Store, number: int) -> Position:
         if line.attempts and number > 0 and state.newest(at_most=number).step is None:
             raise NotFoundError(
                 f"Nothing was deleted: {run} has no durable step up to {number}, and a rewind "
-                "gives up every local one. To go on from the newest step, call run.resume(state). "
+                "gives up every local one. To go on from those, call run.resume(state). "
                 "To lose them all and start afresh, call run.rewind(-1)."
             )
         write_line(journal, Line(line.run))  # No local step from before this counts any more.

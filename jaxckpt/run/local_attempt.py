@@ -139,6 +139,6 @@ def out_of_order(local: LocalStore, step: int, newest: int) -> MismatchError:
     """Return the error for a step that a local one is in the way of."""
     return MismatchError(
         f"Step {step} cannot be saved, because {local} already has step {newest} of this run. To "
-        "go on from there, call run.resume(state). To lose the local steps, call run.rewind with "
+        "go on from that, call run.resume(state). To lose the local steps, call run.rewind with "
         "the last durable step to keep, or with -1."
     )

@@ -61,8 +61,8 @@ class Line(NamedTuple):
 
     def rank(self, attempt: str, number: int) -> tuple[int, int] | None:
         """Return what sorts the line's local saves by age, or None for one that is not on it."""
-        for position, known in enumerate(self.attempts):
-            if known.name == attempt and known.first <= number <= known.last:
+        for position, (name, first, last, _) in enumerate(self.attempts):
+            if name == attempt and first <= number <= last:
                 return position, number
         return None
 

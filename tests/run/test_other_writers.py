@@ -27,6 +27,7 @@ def test_a_run_does_not_save_below_or_over_what_another_job_has_saved(tmp_path, 
     for _ in range(2):
         with pytest.raises(jaxckpt.MismatchError, match=r"already has step 4.*another job"):
             stale.save(step, state_of(0), metrics={"loss": 0})
+            stale.wait()
     assert content(tmp_path) == before
     assert_resumes(stale, 4)
     stale.save(5, state_of(5), metrics={"loss": 0})

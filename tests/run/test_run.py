@@ -57,6 +57,7 @@ def test_a_timedelta_counts_from_the_last_save(tmp_path, monkeypatch):
         for step in range(10):
             Clock.now += 25
             run.save(step, state_of(step), force=step == 3)
+            run.wait()
     assert run.steps == [2, 3, 6, 9]
 
 

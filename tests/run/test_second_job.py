@@ -53,7 +53,7 @@ def test_two_jobs_with_interleaved_steps_do_not_delete_each_others(store):  # no
     assert_resumes(second, 10)
     save(second, 20)
     with pytest.raises(jaxckpt.MismatchError, match="step 20, which another job"):
-        first.save(30, state_of(30))
+        save(first, 30)
     assert first.steps == [20]
 
 
@@ -63,7 +63,7 @@ def test_a_job_notices_another_at_or_below_its_own_step(tmp_path, other):
     second.rewind(3 if other == "saves the step again" else 1)
     save(second, 3 if other == "saves the step again" else 2, weights=9)
     with pytest.raises(jaxckpt.MismatchError, match="another job"):
-        run.save(4, state_of(4))
+        save(run, 4)
 
 
 @pytest.mark.parametrize("theirs", [1, 2])
