@@ -216,6 +216,6 @@ def _of_mismatch(error: MismatchError, name: StepName, local: LocalStore) -> str
         return message
     return (
         f"{message}\nresume takes no at, rename or select, and only resume reads a local step. To "
-        "pass one to jaxckpt.restore, first make the step durable: resume with the state as it "
-        f"was saved, and call run.save({name.step}, state, force=True)."
+        "pass one, call jaxckpt.restore once the step is durable: for that, resume with the state "
+        f"as it was saved, and call run.save({name.step}, state, force=True)."
     )

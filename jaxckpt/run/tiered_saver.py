@@ -194,7 +194,7 @@ class TieredSaver(Saver):
         if outcome.wiped is not None:
             warnings.append(
                 f"Something has removed local steps of this run: {outcome.wiped}. Later ones are "
-                "saved as before. Check what else cleans that folder."
+                "saved as before. Check what else cleans that folder, and that no second job runs."
             )
         if outcome.held is not None:
             self._unsaved = LocalStep(writing.name, request.time, request.metrics, outcome.held)
@@ -282,11 +282,8 @@ class TieredSaver(Saver):
         if self._start is not None and self._start.cut_short:
             step = self._start.name.step
             LOGGER.warning(
-                "jaxckpt: step %d of %s is only local, and this block has saved nothing. To make "
-                "it durable, resume and call run.save(%d, state, force=True).",
-                step,
-                self._run,
-                step,
+                f"jaxckpt: step {step} of {self._run} is only local, and this block has saved "
+                f"nothing. To make it durable, resume and call run.save({step}, state, force=True)."
             )
 
     # --- Resuming and editing ---

@@ -97,6 +97,7 @@ CANNOT_BE_FOLLOWED = {
 """Why not."""
 
 NO_ADVICE = [
+    "so there is no second host for local_copies=2",
     "without --history, plot",
     "--history draws every step",
     "--step takes a whole number",
