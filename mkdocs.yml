@@ -14,6 +14,7 @@ nav:
   - Checkpoints:
       - saving.md
       - training.md
+      - local-tier.md
       - run-folders.md
       - many-hosts.md
       - object-stores.md
