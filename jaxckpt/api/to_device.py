@@ -1,5 +1,6 @@
 """`to_host` and `to_device`."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +14,7 @@ from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import is_numeric, on_device
 from jaxckpt.tree.float_casts import cast_in_range
 from jaxckpt.tree.outline import ArraySpec, Value, leaves
-from jaxckpt.tree.paths import label
+from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.rebuild import rebuild_like
 from jaxckpt.tree.wanted import Wanted
 
@@ -64,6 +65,44 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
     arrays = (moved[move] for move in moves)
     values = [leaf.data if isinstance(leaf, Value) else next(arrays) for _, leaf in entries]
     return rebuild_like(described.root, values)
+
+
+def placed_like(
+    arrays: Mapping[KeyPath, Any], template: Mapping[KeyPath, Any], to: Any
+) -> dict[KeyPath, Any]:
+    """Return arrays where a restore into a template's leaves would put them.
+
+    An array for which neither the template nor `to` names a place stays where it is.
+    """
+    by_id = {id(array): array for array in arrays.values()}
+    numbers = {key: number for number, key in enumerate(by_id)}
+    wanted = []
+    for path, array in arrays.items():
+        leaf = _wanted(path, numbers[id(array)], array)
+        is_committed = isinstance(array, jax.Array) and array.committed
+        if _has_place(template[path]) or not is_committed:
+            leaf = leaf._replace(template=template[path])
+        wanted.append(leaf)
+    placed = dict(arrays)
+    moves = {}
+    unplaced = (Place.UNCOMMITTED, Place.PYTHON_SCALAR, Place.NUMPY_SCALAR)
+    for leaf, target in zip(wanted, place(wanted, to), strict=True):
+        if target not in unplaced:
+            moves[leaf.path] = ((leaf.array, target), leaf)
+    moved = _move(dict(moves.values()), list(by_id.values()))
+    for path, (move, _) in moves.items():
+        placed[path] = moved[move]
+    return placed
+
+
+def _has_place(leaf: Any) -> bool:
+    """Tell whether a leaf names the host, or some devices. An abstract mesh has none."""
+    if isinstance(leaf, jax.Array):
+        return leaf.committed
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None:
+        return isinstance(leaf, np.ndarray)
+    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
 def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:

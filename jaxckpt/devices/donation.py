@@ -50,15 +50,15 @@ class Donation:
         replaced = {path: leaf for (path, leaf), successor in pairs if successor is not leaf}
         if self.has_begun and any(array.is_deleted() for array in staying):
             raise MismatchError("it needs values of the template that an earlier attempt did not.")
-        kept = _buffers(staying)
-        needed = _buffers(_arrays(replaced[path] for path in replaced if path in may_be_needed))
+        kept = buffers_of(staying)
+        needed = buffers_of(_arrays(replaced[path] for path in replaced if path in may_be_needed))
         self._postponed = []
         unneeded = []
         for array in _arrays(replaced.values()):
             # To look up an array's buffers is slow, and usually both sets are empty.
-            if kept and not kept.isdisjoint(_buffers([array])):
+            if kept and not kept.isdisjoint(buffers_of([array])):
                 continue
-            if needed and not needed.isdisjoint(_buffers([array])):
+            if needed and not needed.isdisjoint(buffers_of([array])):
                 self._postponed.append(array)
             else:
                 unneeded.append(array)
@@ -67,6 +67,13 @@ class Donation:
     def finish(self) -> None:
         """Delete the rest, now that the restore has succeeded."""
         self._delete(self._postponed)
+
+    def delete_all_but(self, leaves: Iterable[Any], kept: Iterable[Any]) -> None:
+        """Delete the arrays among some leaves, unless they share a buffer with one that is kept."""
+        arrays = _arrays(leaves)
+        if arrays:
+            in_use = buffers_of(_arrays(kept))
+            self._delete([array for array in arrays if in_use.isdisjoint(buffers_of([array]))])
 
     def _delete(self, arrays: Sequence[jax.Array]) -> None:
         for array in arrays:
@@ -81,7 +88,7 @@ def _arrays(leaves: Iterable[Any]) -> list[jax.Array]:
     return [array for array in arrays if not isinstance(array, jax.core.Tracer)]
 
 
-def _buffers(arrays: Iterable[jax.Array]) -> set[tuple[Any, int]]:
+def buffers_of(arrays: Iterable[jax.Array]) -> set[tuple[Any, int]]:
     """Return where some arrays lie. Two arrays may share a buffer, and deleting one frees it."""
     return {
         (shard.device, shard.data.unsafe_buffer_pointer())
