@@ -31,14 +31,15 @@ _followers: weakref.WeakSet[Generator[int | None]] = weakref.WeakSet()
 
 
 def follow(
-    run: Store, timeout: float | None, sigterm: SigtermWatcher, held: dict[int, str]
+    run: Store, timeout: float | None, sigterm: SigtermWatcher, held: dict[int, str], latest: bool
 ) -> Iterator[int]:
     """Yield each step once, until none has come for `timeout` seconds. Process 0 chooses.
 
     Args:
         held: While the caller has a step, this gets its first save, to which reports are tied.
+        latest: Pass over every step but the newest.
     """
-    steps = _held_steps(run, math.inf if timeout is None else timeout, held)
+    steps = _held_steps(run, math.inf if timeout is None else timeout, held, latest)
     _followers.add(steps)
     try:
         while True:
@@ -71,7 +72,9 @@ def _let_go_at_exit() -> None:
             steps.close()
 
 
-def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[int | None]:
+def _held_steps(
+    run: Store, timeout: float, held: dict[int, str], latest: bool
+) -> Generator[int | None]:
     """Yield each new step while it is held, and None for each look that finds nothing."""
     state = RunState.of(run)
     seen: dict[int, str] = {}  # The first save of each step that has had its turn.
@@ -79,7 +82,7 @@ def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[i
     deadline = time.monotonic() + timeout
     while True:
         started = time.monotonic()
-        state, fresh = _unseen(state, seen, log_once)
+        state, fresh = _unseen(state, seen, log_once, latest)
         pause = min(
             _LONGEST_PAUSE, max(_SHORTEST_PAUSE, _PAUSE_RATIO * (time.monotonic() - started))
         )
@@ -103,23 +106,31 @@ def _held_steps(run: Store, timeout: float, held: dict[int, str]) -> Generator[i
 
 
 def _unseen(
-    state: RunState, seen: Mapping[int, str], log_once: Callable[[str], None]
+    state: RunState, seen: Mapping[int, str], log_once: Callable[[str], None], latest: bool
 ) -> tuple[RunState, list[Step]]:
-    """Return the steps after the newest one seen. A number is new again with other weights."""
+    """Return the steps after the newest one seen. A number is new again with other weights.
+
+    With `latest`, only the newest step counts, and no older one is opened.
+    """
 
     def is_seen(step: Step) -> bool:
         return step.kind is Kind.OWN and seen.get(step.number) == step.first_save
 
+    def is_far_enough(step: Step) -> bool:
+        return step.kind is Kind.OWN if latest else is_seen(step)
+
     newest = [step.name for step in state.entries()][-1:]
-    state = open_run(state.without(state.steps.keys() - set(newest)), until=is_seen)
+    state = open_run(state.without(state.steps.keys() - set(newest)), until=is_far_enough)
     state.newest()  # This raises if the newest step cannot be looked at.
-    fresh = []
+    own = []
     for step in state.entries():
-        if step.kind is Kind.OWN and not is_seen(step):
-            fresh.append(step)
-        elif step.kind not in (Kind.OWN, Kind.UNFINISHED):
+        if step.kind is Kind.OWN:
+            own.append(step)
+        elif step.kind is not Kind.UNFINISHED:
             log_once(f"jaxckpt: follow passes over an entry of {state.store}. {step}")
-    return state, fresh
+    if latest:
+        own = own[-1:]
+    return state, [step for step in own if not is_seen(step)]
 
 
 @contextlib.contextmanager
