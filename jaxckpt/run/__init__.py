@@ -12,4 +12,6 @@ or changes the run's records, and `joint_actions.py` makes all act at the same c
 
 The other methods of `Run` have a file each: `resuming.py`, `reporting.py`, `following.py`,
 `trimming.py`, and `editing.py` for `delete` and `rewind`. They find a step with `opening.py`.
+`first_state.py` wraps a resume for its `init`. `scanning.py` runs `scan` in chunks of the program
+that `compiled_steps.py` makes. Both replace a state's leaves through `live_state.py`.
 """

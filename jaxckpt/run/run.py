@@ -1,6 +1,7 @@
 """`Run`: the numbered checkpoints of one training run."""
 
 import contextlib
+import functools
 import numbers
 import os
 import weakref
@@ -9,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar
 
+import jax
 import numpy as np
 
 from jaxckpt.api.argument_errors import explains_slips
@@ -20,6 +22,9 @@ from jaxckpt.hosts.meeting import this_process
 from jaxckpt.run import editing, following, retention, trimming
 from jaxckpt.run.arguments import as_floats, as_local_copies, as_local_folder, as_step
 from jaxckpt.run.feedback import Saved
+from jaxckpt.run import editing, first_state, following, retention, scanning, trimming
+from jaxckpt.run.arguments import as_floats, as_step
+from jaxckpt.run.compiled_steps import LastProgram
 from jaxckpt.run.joint_actions import JointActions
 from jaxckpt.run.opening import entries_numbered
 from jaxckpt.run.retention import parse_rules
@@ -137,6 +142,7 @@ class Run(HasFolder):
         self._joint: JointActions | None = None
         self._process: int | None = None
         """This process's index. It is set, with `_joint`, by the first call that needs it."""
+        self._last_program = LastProgram()
         self._depth = 0
         """How many `with` blocks of this run are open."""
         _RUNS.add(self)
@@ -393,6 +399,7 @@ class Run(HasFolder):
         self,
         state: State,
         *,
+        init: Callable[[], State] | None = None,
         to: Any = None,
         dtype: Any = None,
         allow_missing: Patterns | None = None,
@@ -405,14 +412,20 @@ class Run(HasFolder):
         `state` is the template, as `like` is for `restore`. Each damaged step that is passed over
         earns a warning, and from then on does not count toward the `keep_` rules. The steps of an
         Orbax manager in the folder are read too, and never changed.
-        The keyword arguments are those of `restore`. A new run returns `state` untouched.
+        The other keyword arguments are those of `restore`. Without `init`, a new run returns
+        `state` untouched.
 
         Unlike `restore`, it puts the values into the template's own NNX objects and `jax.Ref`s,
         and returns those, once the whole step is checked on every host.
 
+        Args:
+            init: Makes the first state, so that `state` can be abstract. It is called in a new
+                run, and when `allow_missing` needs values that `state` lacks. Its values go into
+                the template as those of a saved step would, and follow `to`.
+
         Raises:
             CorruptError: The run has had steps, and all are damaged or lost.
-            MismatchError: The newest sound step does not fit `state`.
+            MismatchError: The newest sound step, or what `init` returns, does not fit `state`.
             OSError: The newest step cannot be looked at, or the folder is a link to nowhere.
             UnsupportedError: The only steps are in a form that a run cannot read.
 
@@ -424,6 +437,10 @@ class Run(HasFolder):
             >>> state, start = run.resume(state)
             >>> start
             101
+            >>> def new_state():
+            ...     return {"weights": jnp.ones(2)}
+            >>> jaxckpt.Run("new").resume(jax.eval_shape(new_state), init=new_state)
+            ({'weights': Array([1., 1.], dtype=float32)}, 0)
         """
         changes = TreeChanges(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
         options = RestoreOptions(
@@ -434,6 +451,9 @@ class Run(HasFolder):
         for schedule in self._schedules():
             schedule.restart()
             schedule.go_on_from(start - 1)
+        state, start = first_state.resume(self._saver, state, options, init)
+        self._schedule.restart()
+        self._schedule.go_on_from(start - 1)
         return state, start
 
     def loop(
@@ -442,6 +462,7 @@ class Run(HasFolder):
         state: State,
         steps: int,
         *,
+        init: Callable[[], State] | None = None,
         to: Any = None,
         dtype: Any = None,
         allow_missing: Patterns | None = None,
@@ -469,6 +490,7 @@ class Run(HasFolder):
         with self:
             state, start = self.resume(
                 state,
+                init=init,
                 to=to,
                 dtype=dtype,
                 allow_missing=allow_missing,
@@ -485,6 +507,80 @@ class Run(HasFolder):
                     self.save(step, state, metrics=metrics, force=step == steps - 1)
                     advance(1)
         return state
+
+    def scan(
+        self,
+        step_fn: Callable[[State, jax.Array], tuple[State, Metrics]],
+        state: State,
+        steps: int,
+        *,
+        init: Callable[[], State] | None = None,
+        to: Any = None,
+        dtype: Any = None,
+        allow_missing: Patterns | None = None,
+        allow_extra: Patterns | None = None,
+        donate: bool = False,
+        read_once: bool = False,
+    ) -> tuple[State, Any]:
+        """Do what `loop` does, for training that is one compiled program, as under `lax.scan`.
+
+        `step_fn` is compiled once. It runs in chunks that end at the steps to save, and about every
+        5 s, to notice SIGTERM and the clock. The state is donated from one chunk to the next. The
+        caller's own arrays stay usable, unless `donate` is set, and NNX objects are updated in
+        place. The keyword arguments are those of `resume`.
+
+        Args:
+            step_fn: Takes the state and the step's number as a traced int32, and returns
+                `(state, metrics)`. The metrics are a dict of arrays, or None. The scalar ones of
+                each saved step go to `history`.
+            state: The state before step 0, or its template.
+            steps: How many steps the whole run has.
+
+        Returns:
+            The final state, and the metrics of the steps that this call has taken, stacked in
+            NumPy arrays.
+
+        Raises:
+            UnsupportedError: `step_fn` cannot be traced, or changes the state's structure, shapes
+                or dtypes. Or the state has a `Stateful`, an `Opaque` or a `PerProcess`, or the
+                metric of `keep_best` is no scalar. No step has been taken.
+
+        Examples:
+            >>> def step_fn(total, step):
+            ...     return total + step, {"total": total}
+            >>> jaxckpt.Run("run", every=2).scan(step_fn, jnp.int32(0), 5)
+            (Array(10, dtype=int32), {'total': array([0, 0, 1, 3, 6], dtype=int32)})
+        """
+        steps = as_step(steps, "steps", order="run.scan(step_fn, state, steps)")
+        scan = scanning.Scan(
+            resume=functools.partial(
+                self.resume,
+                init=init,
+                to=to,
+                dtype=dtype,
+                allow_missing=allow_missing,
+                allow_extra=allow_extra,
+                donate=donate,
+                read_once=read_once,
+            ),
+            save=self.save,
+            next_counted_save=self._next_counted_save,
+            seconds_to_timed_save=self._seconds_to_timed_save,
+            ranked_by=None if self._rules.best is None else self._rules.best.metric,
+            may_be_missing=TreeChanges(allow_missing=allow_missing).allowed("allow_missing"),
+            donate=donate,
+            last_program=self._last_program,
+        )
+        with self:
+            return scan.run(lambda *given: _state_and_metrics(step_fn(*given)), state, steps)
+
+    def _next_counted_save(self, step: int) -> int | None:
+        """Return the first step from `step` on that is due by its number, if any ever is."""
+        return self._schedule.next_counted(step)
+
+    def _seconds_to_timed_save(self) -> float:
+        """Return the time until a save is due by this host's clock. It may be infinite."""
+        return self._schedule.seconds_left()
 
     def rewind(self, step: SupportsIndex) -> None:
         """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
@@ -577,7 +673,9 @@ class Run(HasFolder):
         values = as_floats(metrics)
         self._seen = self._saver.report(self._seen, number, values, self._followed.get(number))
 
-    def follow(self, timeout: float | timedelta | None = None) -> Iterator[int]:
+    def follow(
+        self, timeout: float | timedelta | None = None, *, latest: bool = False
+    ) -> Iterator[int]:
         """Yield the steps that are there, and then each new one as another process saves it.
 
         A step is held back from deletion until the next is asked for. One that is deleted before
@@ -585,6 +683,7 @@ class Run(HasFolder):
 
         Args:
             timeout: End after this many seconds without a new step. None waits for ever.
+            latest: Skip to the newest step each time, as an evaluator that cannot keep up wants.
 
         Examples:
             >>> run = jaxckpt.Run("run")
@@ -592,6 +691,8 @@ class Run(HasFolder):
             ...     _ = run.save(step, state)
             >>> list(run.follow(timeout=0))
             [0, 1, 2]
+            >>> list(run.follow(timeout=0, latest=True))
+            [2]
         """
         self._saver.pause()
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -599,7 +700,7 @@ class Run(HasFolder):
             raise UnsupportedError(
                 f"timeout must be None, or seconds or a timedelta from 0 up, not {timeout!r:.80}."
             )
-        return following.follow(self._store, seconds, self._sigterm, self._followed)
+        return following.follow(self._store, seconds, self._sigterm, self._followed, latest)
 
     def path(self, step: SupportsIndex) -> Path | str:
         """Return the folder or URL of a step, once any save in the background has ended.

@@ -104,6 +104,13 @@ class Schedule:
         """Tell whether a call would be due by its number, without counting it as made."""
         last = step - 1 if self._last_step is None else self._last_step
         return any(step // period > last // period for period in self._periods)
+    def next_counted(self, step: int) -> int | None:
+        """Return the first multiple from `step` on at which a save is due, if there is one."""
+        return min((step + -step % period for period in self._periods), default=None)
+
+    def seconds_left(self) -> float:
+        """Return the time until a save is due by this host's clock. It may be infinite."""
+        return max(0.0, self._deadline - time.monotonic())
 
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""

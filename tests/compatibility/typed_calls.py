@@ -18,6 +18,7 @@ def the_templates_type_comes_back(state: State, run: jaxckpt.Run) -> None:
     assert_type(jaxckpt.restore("ckpt", None), Any)
     assert_type(jaxckpt.to_device(state), State)
     assert_type(run.resume(state), tuple[State, int])
+    assert_type(run.scan(lambda state, _: (state, None), state, 3, init=lambda: state)[0], State)
     assert_type(jaxckpt.inspect("ckpt", stats=True).stats["weights"].nans, int)
     assert_type(jaxckpt.orbax.Restore(state, to="cpu"), jaxckpt.orbax.Restore)
 
