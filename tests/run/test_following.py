@@ -52,6 +52,20 @@ def test_after_a_rewind_the_steps_that_are_saved_anew_come_again(tmp_path):
     assert list(steps) == [1, 2]
 
 
+def test_latest_skips_to_the_newest_sound_step_each_time_and_never_goes_back(tmp_path):
+    fill(tmp_path, [1, 2, 3])
+    damage(tmp_path / "3", "manifest")
+    assert list(jaxckpt.Run(tmp_path).follow(0, latest=True)) == [2]
+
+    writer = fill(tmp_path / "live", [0, 1, 2], keep_last=2)
+    steps = jaxckpt.Run(tmp_path / "live").follow(0, latest=True)
+    assert next(steps) == 2
+    for step in (3, 4, 5):
+        writer.save(step, state_of(step))
+    assert writer.steps == [2, 4, 5]
+    assert list(steps) == [5]
+
+
 @pytest.mark.parametrize("timeout", ["1", -1, float("nan")])
 def test_a_bad_timeout_is_refused_at_once(tmp_path, timeout):
     with pytest.raises(jaxckpt.UnsupportedError, match="timeout must be"):
