@@ -43,7 +43,7 @@ def bits(result):
 
 
 def timed(train, steps, every):
-    """Return a turn's result, its seconds, and its seconds outside lowering and compiling."""
+    """Return a turn's result, and its seconds by each measure."""
     compiling = []
 
     def listen(event, seconds, **_):
@@ -55,10 +55,17 @@ def timed(train, steps, every):
     gc.collect()
     jax.monitoring.register_event_duration_secs_listener(listen)
     started = time.perf_counter()
+    processor_started = time.process_time()
     result = train(steps, every)
     seconds = time.perf_counter() - started
+    processor_seconds = time.process_time() - processor_started
     jax.monitoring.unregister_event_duration_listener(listen)
-    return result, seconds, seconds - sum(compiling)
+    return result, {
+        "With compiling": seconds,
+        "Without": seconds - sum(compiling),
+        # Other programs on the machine disturb this one least.
+        "Processor time, with compiling": processor_seconds,
+    }
 
 
 def main():
@@ -74,20 +81,19 @@ def main():
         for train in (bare, with_run):  # The first use of each imports modules.
             train(2, 1)
 
-    whole = {bare: [], with_run: []}
-    running = {bare: [], with_run: []}
+    measures = {}
     for number in range(rounds):
         results = []
         for train in (bare, with_run) if number % 2 == 0 else (with_run, bare):
-            result, seconds, seconds_running = timed(train, steps, every)
+            result, seconds = timed(train, steps, every)
             results.append(bits(result))
-            whole[train].append(seconds)
-            running[train].append(seconds_running)
+            for name, value in seconds.items():
+                measures.setdefault(name, {bare: [], with_run: []})[train].append(value)
         assert results[0] == results[1], "The two have trained to different bits."
 
     title = f"{steps:,} steps, saved every {every:,}"
     rows = [[title, "`lax.scan`", "`run.scan`", "Ratio (by round)"]]
-    for name, times in (("With compiling", whole), ("Without", running)):
+    for name, times in measures.items():
         theirs = statistics.median(times[bare])
         ours = statistics.median(times[with_run])
         ratios = np.divide(times[with_run], times[bare])
