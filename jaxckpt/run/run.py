@@ -19,17 +19,15 @@ from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import this_process
-from jaxckpt.run import editing, following, retention, trimming
-from jaxckpt.run.arguments import as_floats, as_local_copies, as_local_folder, as_step
-from jaxckpt.run.feedback import Saved
 from jaxckpt.run import editing, first_state, following, retention, scanning, trimming
-from jaxckpt.run.arguments import as_floats, as_step
+from jaxckpt.run.arguments import as_floats, as_local_copies, as_local_folder, as_step
 from jaxckpt.run.compiled_steps import LastProgram
+from jaxckpt.run.feedback import Saved
 from jaxckpt.run.joint_actions import JointActions
 from jaxckpt.run.opening import entries_numbered
 from jaxckpt.run.retention import parse_rules
 from jaxckpt.run.saver import Saver
-from jaxckpt.run.schedule import EXIT_STATUS, Action, Schedule, SigtermWatcher
+from jaxckpt.run.schedule import EXIT_STATUS, Action, Schedule, SigtermWatcher, Timetable
 from jaxckpt.run.step_save import SaveOptions
 from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.journal import Best
@@ -117,22 +115,21 @@ class Run(HasFolder):
         if not self._store.can_list:
             raise UnsupportedError(f"{self._store} cannot be a run. {NO_LISTING} for restore.")
         self._rules = parse_rules(keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
-        self._schedule = Schedule(every, self._rules.every)
+        schedule = Schedule(every, self._rules.every)
+        local_schedule = Schedule(local_every, name="local_every")
+        self._timetable = Timetable(schedule, None if local is None else local_schedule)
         self._metadata = encode_value(as_metadata(metadata))
         """It is kept encoded, so that each reader gets a copy that nobody else can change."""
         options = SaveOptions(
             self._store, self._rules, incremental, compress, decode_value(self._metadata)
         )
-        local_schedule = Schedule(local_every, name="local_every")
         copies = as_local_copies(local_copies)
-        self._local_schedule: Schedule | None = None
         if local is None:
             self._saver = Saver(options, on_save)
         else:
             from jaxckpt.run.tiered_saver import TieredSaver  # Most runs do without it.
 
             self._saver = TieredSaver(options, on_save, as_local_folder(local, self._store), copies)
-            self._local_schedule = local_schedule
         self._decided: _Decision | None = None
         self._followed: dict[int, str] = {}
         """The first save of each step that `follow` has handed out, and still holds."""
@@ -274,19 +271,11 @@ class Run(HasFolder):
         has_started = self._saver.start(
             step, state, metrics, metadata, is_durable=is_durable, is_last=is_last
         )
-        if not has_started:
-            self._schedule.postpone()
-            return False
-        if is_durable:
-            self._schedule.restart()
-        if self._local_schedule is not None:
-            self._local_schedule.restart()
-        return True
-
-    def _schedules(self) -> list[Schedule]:
-        if self._local_schedule is None:
-            return [self._schedule]
-        return [self._schedule, self._local_schedule]
+        if has_started:
+            self._timetable.restart(is_durable=is_durable)
+        else:
+            self._timetable.postpone()
+        return has_started
 
     def due(self, step: SupportsIndex) -> bool:
         """Tell whether `save` would store a step, so that a costly state is made only then.
@@ -320,12 +309,9 @@ class Run(HasFolder):
         if actions is not Action.NONE and Action.RAISE in actions and Action.STOP not in actions:
             self._saver.wait()  # This raises the failure of the save in the background.
             if self._saver.take_owed():
-                self._schedule.postpone()
-        if self._schedule.advance_to(step):
-            actions |= Action.SAVE
-        if self._local_schedule is not None and self._local_schedule.advance_to(step):
-            actions |= Action.SAVE_LOCALLY
-        return actions
+                self._timetable.postpone()
+        counted = self._timetable.advance_to(step)
+        return actions if counted is Action.NONE else actions | counted
 
     def _agreed_actions(self, step: int) -> Action:
         """Return what this call must do because of a clock, a signal or a failure.
@@ -339,30 +325,15 @@ class Run(HasFolder):
                 weakref.finalize(self, self._joint.abandon)
         is_first = self._process == 0
         actions = Action.NONE
-        if is_first and (self._schedule.is_overdue() or self._local_schedule is not None):
-            actions = self._timed_action(step)
+        if is_first:
+            actions = self._timetable.by_the_clock(step, self._saver)
+            if actions is not Action.NONE and self._joint is not None and self._joint.promised:
+                actions = Action.NONE  # The hosts are about to act already.
         if self._sigterm.has_come(ask_jax=is_first):
             actions |= Action.STOP
         if self._saver.has_news():
             actions |= Action.RAISE
         return actions if self._joint is None else self._joint.call(actions)
-
-    def _timed_action(self, step: int) -> Action:
-        """Return the save that is due by the clock, if it would not have to wait for another."""
-        local = self._local_schedule
-        is_overdue = self._schedule.is_overdue()
-        if not is_overdue and (local is None or not local.is_overdue()):
-            return Action.NONE
-        if self._joint is not None and self._joint.promised:  # The hosts are about to act already.
-            return Action.NONE
-        is_local_free = not self._saver.is_saving_locally()
-        # A step that is saved locally by its number waits for the local save before it anyway.
-        may_start = is_local_free or (local is not None and local.is_multiple(step))
-        if is_overdue and may_start and not self._saver.is_saving():
-            return Action.SAVE
-        if is_local_free and local is not None and local.is_overdue():
-            return Action.SAVE_LOCALLY
-        return Action.NONE
 
     def _save_and_stop(self, step: int, state: Any, metrics: Metrics, metadata: Any) -> bool:
         """Store a step after SIGTERM, and exit unless another open run has still to store it."""
@@ -447,13 +418,9 @@ class Run(HasFolder):
             to, changes, Donation() if donate else None, read_once, in_place=True
         )
         self._decided = None
-        state, start = self._saver.resume(state, options)
-        for schedule in self._schedules():
-            schedule.restart()
-            schedule.go_on_from(start - 1)
         state, start = first_state.resume(self._saver, state, options, init)
-        self._schedule.restart()
-        self._schedule.go_on_from(start - 1)
+        self._timetable.restart(is_durable=True)
+        self._timetable.go_on_from(start - 1)
         return state, start
 
     def loop(
@@ -564,8 +531,8 @@ class Run(HasFolder):
                 read_once=read_once,
             ),
             save=self.save,
-            next_counted_save=self._next_counted_save,
-            seconds_to_timed_save=self._seconds_to_timed_save,
+            make_resumed_durable=self._saver.make_resumed_durable,
+            timetable=self._timetable,
             ranked_by=None if self._rules.best is None else self._rules.best.metric,
             may_be_missing=TreeChanges(allow_missing=allow_missing).allowed("allow_missing"),
             donate=donate,
@@ -573,14 +540,6 @@ class Run(HasFolder):
         )
         with self:
             return scan.run(lambda *given: _state_and_metrics(step_fn(*given)), state, steps)
-
-    def _next_counted_save(self, step: int) -> int | None:
-        """Return the first step from `step` on that is due by its number, if any ever is."""
-        return self._schedule.next_counted(step)
-
-    def _seconds_to_timed_save(self) -> float:
-        """Return the time until a save is due by this host's clock. It may be infinite."""
-        return self._schedule.seconds_left()
 
     def rewind(self, step: SupportsIndex) -> None:
         """Delete every step after `step`, so that the run can go on from there. -1 deletes all.
@@ -603,9 +562,7 @@ class Run(HasFolder):
         """
         last = as_step(step, lowest=-1)
         self._decided = None
-        newest = self._saver.rewind(last)
-        for schedule in self._schedules():
-            schedule.go_on_from(newest)
+        self._timetable.go_on_from(self._saver.rewind(last))
 
     def delete(self, step: SupportsIndex) -> None:
         """Delete one step, whatever would keep it, or accept its loss. Its metrics stay.

@@ -61,7 +61,7 @@ class Saver:
         self._newest_before: int | None = None
         """What that was before the pending save."""
         self._has_begun = False
-        """Whether the job has started a save since it last resumed or rewound."""
+        """Whether the job has ever started a save."""
         self._taken: Set[int] = frozenset()
         """The later steps whose folders were seen to be another's."""
         self._is_owed = False
@@ -229,7 +229,6 @@ class Saver:
         """Take up the position that a resume or a rewind has given."""
         self._standing.go_on_from(resumed.position, resumed.line)
         self._newest = resumed.step
-        self._has_begun = False
         self._is_owed = False
         self._rival = None
         if has_other_weights:  # The early reports were measured on weights that are now given up.

@@ -26,6 +26,7 @@ from jaxckpt.run.compiled_steps import (
 )
 from jaxckpt.run.first_state import abstract_paths, on_all_hosts
 from jaxckpt.run.live_state import Leaves, paths_of, with_leaves
+from jaxckpt.run.schedule import Timetable
 from jaxckpt.runtime import context
 from jaxckpt.text import printable, some
 from jaxckpt.tree.dtypes import on_device
@@ -51,8 +52,7 @@ class Scan:
     Attributes:
         resume: `Run.resume`, with every argument but the template.
         save: `Run.save`.
-        next_counted_save: Gives the first step, from some step on, that is due by its number.
-        seconds_to_timed_save: Gives the time until a save is due by this host's clock.
+        make_resumed_durable: Does for a call with no step left what the last save would have done.
         ranked_by: The metric of `keep_best`.
         may_be_missing: The paths that `allow_missing` names.
         donate: Whether the caller has given up the arrays of the first state.
@@ -61,8 +61,8 @@ class Scan:
 
     resume: Callable[[Any], tuple[Any, int]]
     save: Callable[..., bool]
-    next_counted_save: Callable[[int], int | None]
-    seconds_to_timed_save: Callable[[], float]
+    make_resumed_durable: Callable[[], None]
+    timetable: Timetable
     ranked_by: str | None
     may_be_missing: Container[KeyPath]
     donate: bool
@@ -88,6 +88,7 @@ class Scan:
                 program.compile(self.last_program)
         arrays = program.carry(first.leaves)
         if start >= steps:
+            self.make_resumed_durable()
             return with_leaves(first, program.leaves(list(arrays.values()))), program.stacked([])
 
         # From here on only `carry` has the arrays, so one that is ours is freed once it is copied.
@@ -120,12 +121,12 @@ class Scan:
 
     def _agree_on_length(self, pace: "Pace", step: int, most: int) -> int:
         """Return the length of the chunk that begins at a step. It goes by process 0's clock."""
-        due = self.next_counted_save(step)
+        due = self.timetable.next_counted(step)
         if due is not None:
             most = min(most, due + 1 - step)
         with context.Call(meet("scan")):
             return context.meeting().on_first(
-                lambda: min(most, pace.steps_within(self.seconds_to_timed_save()))
+                lambda: min(most, pace.steps_within(self.timetable.seconds_left()))
             )
 
     def _donatable(self, arrays: Leaves, constants: list[Any], start: int) -> list[jax.Array]:

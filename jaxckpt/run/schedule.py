@@ -1,8 +1,9 @@
 """When a call of `run.save` saves: by the count of steps, by the clock, or at SIGTERM.
 
-`Schedule` knows the first two. For the third, the signal's handler only sets a flag, since the
-state is whole only between two steps. Each run's `SigtermWatcher` reads that flag at every call,
-and the process exits once all open runs have stored their step.
+A `Timetable` knows the first two, with a `Schedule` for each tier. For the third, the signal's
+handler only sets a flag, since the state is whole only between two steps. Each run's
+`SigtermWatcher` reads that flag at every call, and the process exits once all open runs have stored
+their step.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import jax
 
@@ -104,6 +105,7 @@ class Schedule:
         """Tell whether a call would be due by its number, without counting it as made."""
         last = step - 1 if self._last_step is None else self._last_step
         return any(step // period > last // period for period in self._periods)
+
     def next_counted(self, step: int) -> int | None:
         """Return the first multiple from `step` on at which a save is due, if there is one."""
         return min((step + -step % period for period in self._periods), default=None)
@@ -115,6 +117,69 @@ class Schedule:
     def is_overdue(self) -> bool:
         """Tell whether the time between saves has passed, by this host's clock."""
         return time.monotonic() >= self._deadline
+
+
+class Saving(Protocol):
+    """What a timetable asks of a run's saver. Neither question waits."""
+
+    def is_saving(self) -> bool:
+        """Tell whether a durable save is under way."""
+
+    def is_saving_locally(self) -> bool:
+        """Tell whether a local save is under way."""
+
+
+class Timetable:
+    """The schedules of a run's two tiers. `local` is None in a run without a local tier."""
+
+    def __init__(self, durable: Schedule, local: Schedule | None) -> None:
+        self._durable = durable
+        self._local = local
+        self._both = [durable] if local is None else [durable, local]
+
+    def advance_to(self, step: int) -> Action:
+        """Return the save that a call is due for by its number."""
+        is_due_locally = self._local is not None and self._local.advance_to(step)
+        if self._durable.advance_to(step):
+            return Action.SAVE
+        return Action.SAVE_LOCALLY if is_due_locally else Action.NONE
+
+    def by_the_clock(self, step: int, saver: Saving) -> Action:
+        """Return the save that is due by this host's clock, if it need not wait for another."""
+        local = self._local
+        if self._durable.is_overdue() and not saver.is_saving():
+            # A step that is saved locally by its number waits for the local save before it anyway.
+            waits_anyway = local is not None and local.is_multiple(step)
+            if waits_anyway or not saver.is_saving_locally():
+                return Action.SAVE
+        if local is not None and local.is_overdue() and not saver.is_saving_locally():
+            return Action.SAVE_LOCALLY
+        return Action.NONE
+
+    def restart(self, *, is_durable: bool) -> None:
+        """Count the time to the next local save from now, and if `is_durable` that to any."""
+        if is_durable:
+            self._durable.restart()
+        if self._local is not None:
+            self._local.restart()
+
+    def postpone(self) -> None:
+        """Make the next call due durably, in place of one that could not be saved."""
+        self._durable.postpone()
+
+    def go_on_from(self, step: int) -> None:
+        """Take `step` for that of the last call, after a resume or a rewind."""
+        for schedule in self._both:
+            schedule.go_on_from(step)
+
+    def next_counted(self, step: int) -> int | None:
+        """Return the first step from `step` on that is due by its number, if any ever is."""
+        steps = (schedule.next_counted(step) for schedule in self._both)
+        return min((due for due in steps if due is not None), default=None)
+
+    def seconds_left(self) -> float:
+        """Return the time until a save is due by this host's clock. It may be infinite."""
+        return min(schedule.seconds_left() for schedule in self._both)
 
 
 # --- SIGTERM ---
