@@ -97,11 +97,11 @@ def lacks_coordination() -> bool:
 class JobMeeting(Meeting):
     """A meeting of all the processes of a job that has several."""
 
-    def __init__(self, verb: str) -> None:
+    def __init__(self, verb: str, folder: str | None = None) -> None:
         self.index, self.count = this_process()
         self._verb = verb
         self._board = Board()
-        self._folder = f"jaxckpt/{verb}/{next(_TURNS[verb])}"
+        self._folder = folder or f"jaxckpt/{verb}/{next(_TURNS[verb])}"
         self._round = 0
         """How many rounds have begun."""
         self._deciding = contextlib.ExitStack()
@@ -113,6 +113,9 @@ class JobMeeting(Meeting):
         _announce_exit(self.index)
         if _exiting.is_set():  # An exit handler makes this call, so the others may count on it.
             self._board.delete(f"{_ENDED}/{self.index}")
+
+    def sequel(self, verb: str) -> Meeting:
+        return JobMeeting(verb, f"{self._folder} {verb}")
 
     def leave(self, error: BaseException | None) -> None:
         self._deciding.close()

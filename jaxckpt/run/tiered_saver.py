@@ -45,12 +45,17 @@ _MOST_UPLOADS = 2
 
 
 class _PendingLocal(NamedTuple):
-    """A local save whose outcome has not been taken over, and the upload that follows it."""
+    """A local save whose outcome has not been taken over, and the upload that follows it.
+
+    Attributes:
+        newest_before: The newest local step before this one.
+    """
 
     future: SaveFuture
     name: StepName
     request: SaveRequest
     upload: SaveFuture | None
+    newest_before: int
 
 
 class _PendingUpload(NamedTuple):
@@ -188,6 +193,8 @@ class TieredSaver(Saver):
 
     def _take_over_local(self, writing: _PendingLocal) -> None:
         self._writing = None
+        if writing.future.exception() is not None:
+            self._newest_local = writing.newest_before
         outcome: LocalOutcome = writing.future.result()
         request = writing.request
         warnings = []
@@ -408,7 +415,8 @@ class TieredSaver(Saver):
         """Copy the state, and queue its local save. Return the future of its upload, if any."""
         name = attempt.next_name(step)
         request = self._request(step, metrics, name.number)
-        with context.Call(meet("local save")) as call:
+        meeting = meet("local save")
+        with context.Call(meeting) as call:
             live = state_to_save(state, step_metadata(request, metadata))
             plan = plan_save(live)
             seconds = attempt.second_copies(live)
@@ -434,8 +442,8 @@ class TieredSaver(Saver):
                 upload = None
                 if is_durable:
                     being_written = BeingWritten(future, plan, snapshot)
-                    upload = self._queue_upload(attempt, name, request, being_written)
-                self._writing = _PendingLocal(future, name, request, upload)
+                    upload = self._queue_upload(attempt, name, request, being_written, meeting)
+                self._writing = _PendingLocal(future, name, request, upload, self._newest_local)
                 self._newest_local = step
         if is_last:
             requests = [pending.request for pending in self._uploads]
@@ -447,7 +455,7 @@ class TieredSaver(Saver):
         """Queue the upload of a step whose local save has ended."""
         request = self._request(step.name.step, step.metrics, attempt.number)
         request = dataclasses.replace(request, time=step.time)
-        future = self._queue_upload(attempt, step.name, request, step.held)
+        future = self._queue_upload(attempt, step.name, request, step.held, meet("whole upload"))
         self._on_save.expect(future, request.started)
 
     def _queue_upload(
@@ -456,13 +464,14 @@ class TieredSaver(Saver):
         name: StepName,
         request: SaveRequest,
         pieces: HeldPieces | BeingWritten,
+        origin: context.Meeting,
     ) -> SaveFuture:
         last_steps: list[SaveRequest] = []
         upload = Upload(
-            self._options, self._standing, request, attempt.kept, name, pieces, last_steps
+            self._options, self._standing, request, attempt.kept, name, pieces, last_steps, origin
         )
         location = self._run.child(str(request.step)).location
         attempt.kept.hold(name)
-        future = self._queue.add(location, upload, context.Call(meet("upload")))
+        future = self._queue.add(location, upload, context.Call())
         self._uploads += (_PendingUpload(future, name, request, last_steps),)
         return future

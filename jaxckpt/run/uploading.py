@@ -33,6 +33,8 @@ class Upload:
 
     Attributes:
         last_steps: Once SIGTERM has come, the caller adds the steps that are queued behind it.
+        origin: The meeting of the call that has queued it. A process on which that call has failed
+            has no upload, and so the upload's meetings are sequels of that one.
     """
 
     options: SaveOptions
@@ -42,6 +44,7 @@ class Upload:
     name: StepName
     pieces: HeldPieces | BeingWritten
     last_steps: Sequence[SaveRequest]
+    origin: context.Meeting
 
     def finish(self) -> Outcome | Refusal | None:
         """Save the step durably. None means that it has been dropped. Every process calls this."""
@@ -49,13 +52,15 @@ class Upload:
             opened = self._open()
             if opened is None:
                 return None
-            plan, source = opened
-            with source:
-                if context.meeting().on_first(self._is_needless):
-                    return None
-                return StepSave(self.options, self.standing, self.request, plan, source).finish()
+            return self._save(*opened)
         finally:
             self.kept.release(self.name)
+
+    def _save(self, plan: SavePlan, source: Source) -> Outcome | Refusal | None:
+        with context.Call(self.origin.sequel("upload")), source:
+            if context.meeting().on_first(self._is_needless):
+                return None
+            return StepSave(self.options, self.standing, self.request, plan, source).finish()
 
     def _open(self) -> tuple[SavePlan, Source] | None:
         if isinstance(self.pieces, HeldPieces):

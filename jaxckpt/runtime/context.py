@@ -79,6 +79,14 @@ class Meeting:
         """
         return contextlib.nullcontext()
 
+    def sequel(self, verb: str) -> "Meeting":
+        """Return the meeting for a call that follows from this one, even once this has been left.
+
+        It pairs up across processes by this meeting and `verb`, and takes no turn of its own. So
+        later meetings still pair up if only some of the processes get as far as to make it.
+        """
+        return self
+
     def leave(self, error: BaseException | None) -> None:
         """End this process's part. An error is raised on the others when they next wait."""
 

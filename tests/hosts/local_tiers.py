@@ -597,6 +597,19 @@ def states_that_differ_are_refused_on_all_and_the_step_before_stays(folders, pat
 
 
 @program
+def a_leaf_that_one_host_cannot_save_is_raised_on_all(folders, patch):
+    for step, local_copies in [(1, 1), (2, 2)]:
+        with crashing(folders.run(local_copies=local_copies)) as run:
+            run.resume(with_own(0))
+            own = PerProcess(object() if rank() == 2 else 1)
+            with pytest.raises(jaxckpt.UnsupportedError, match="own"):
+                run.save(step + 1, sharded(step) | {"own": own}, force=True)
+                run.wait()
+            run.save(step, with_own(step), force=True)
+        assert_is_durable(folders, step, with_own(step))
+
+
+@program
 def a_copy_that_is_changed_on_its_way_is_not_trusted(folders, patch):
     collective = exchange._collective
 
