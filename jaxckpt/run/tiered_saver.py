@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.api.restore import RestoreOptions
-from jaxckpt.errors import CheckpointError, warn
+from jaxckpt.errors import warn
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.localtier.folder import StepName, other_runs
 from jaxckpt.localtier.writing import HeldPieces, LocalOutcome, LocalSave
@@ -30,7 +30,7 @@ from jaxckpt.run.resuming import Resumed
 from jaxckpt.run.saver import Saver, step_metadata
 from jaxckpt.run.standing import NO_STEP, SaveConditions
 from jaxckpt.run.step_save import Outcome, SaveOptions, SaveRequest
-from jaxckpt.run.uploading import BeingWritten, Upload, may_pass
+from jaxckpt.run.uploading import BeingWritten, Upload, is_of_local_pieces, may_pass
 from jaxckpt.runtime import context, threads
 from jaxckpt.runtime.context import LOGGER
 from jaxckpt.runtime.save_queue import SaveFuture, new_queue
@@ -245,7 +245,7 @@ class TieredSaver(Saver):
 
     def _take_over_failure(self, upload: _PendingUpload, error: BaseException) -> None:
         step = upload.request.step
-        if isinstance(error, CheckpointError) and error._local_pieces is not None:
+        if is_of_local_pieces(error):
             self._is_owed = True
             warn(
                 f"Step {step} is not durable, because its local copy could not be read back. The "

@@ -52,7 +52,13 @@ class Upload:
             opened = self._open()
             if opened is None:
                 return None
-            return self._save(*opened)
+            try:
+                outcome = self._save(*opened)
+            except Exception as error:
+                self._raise_the_gravest(error)
+                raise
+            self._raise_the_gravest(None)
+            return outcome
         finally:
             self.kept.release(self.name)
 
@@ -61,6 +67,20 @@ class Upload:
             if context.meeting().on_first(self._is_needless):
                 return None
             return StepSave(self.options, self.standing, self.request, plan, source).finish()
+
+    def _raise_the_gravest(self, error: Exception | None) -> None:
+        """Raise an error of one kind on all processes, if any has had one.
+
+        Each may have met a failure of its own, before it heard of another's. The kind decides
+        whether training goes on, and that must be the same everywhere.
+        """
+        with context.Call(self.origin.sequel("end of an upload")):
+            meeting = context.meeting()
+            own = _gravity(error)
+            if meeting.decide(own, max) > own:
+                meeting.barrier()  # The others do not come, and this raises their error.
+            elif error is not None:
+                raise error
 
     def _open(self) -> tuple[SavePlan, Source] | None:
         if isinstance(self.pieces, HeldPieces):
@@ -99,6 +119,19 @@ def would_be_deleted(
         state = state.with_step(step)
     deletions = retention.plan(state, options.rules).deletions
     return any(deletion.step.number == request.step for deletion in deletions)
+
+
+def _gravity(error: Exception | None) -> int:
+    if error is None:
+        return 0
+    if may_pass(error):
+        return 1
+    return 2 if is_of_local_pieces(error) else 3
+
+
+def is_of_local_pieces(error: BaseException) -> bool:
+    """Tell whether an upload has failed because its local step could not be read back."""
+    return isinstance(error, CheckpointError) and error._local_pieces is not None
 
 
 def may_pass(error: BaseException) -> bool:

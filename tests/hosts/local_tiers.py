@@ -6,6 +6,7 @@ must have come from the local folders.
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
@@ -32,6 +33,7 @@ from jaxckpt.localtier.folder import Site
 from jaxckpt.run import local_attempt
 from jaxckpt.stores.local import LocalStore
 from tests.hosts.jobs import no_space, rank, together
+from tests.hosts.standing_job import wait_until
 from tests.run.states import before_each_commit
 from tests.trees import assert_identical
 
@@ -580,6 +582,27 @@ def a_piece_that_one_host_cannot_read_back_makes_a_later_step_due_on_all(folders
     first, in_its_place, *_ = run.steps
     assert first == 1 and 4 <= in_its_place < 7, run.steps
     assert_is_durable(folders, in_its_place, sharded(in_its_place))
+
+
+@program
+def hosts_whose_uploads_fail_in_different_ways_all_raise_the_gravest(folders, patch):
+    create = LocalStore.create
+    code = errno.EACCES if rank() == 2 else errno.EIO
+
+    def refuse_step_2(store, name, size):
+        if store.location == str(folders.durable / "2") and name.endswith(".data"):
+            # None may fail before all have come here, or they would hear of its error first.
+            (folders.root / f"{rank()} is writing").touch()
+            wait_until(lambda: len(list(folders.root.glob("* is writing"))) == 4)
+            raise OSError(code, os.strerror(code))
+        return create(store, name, size)
+
+    patch.setattr(LocalStore, "create", refuse_step_2)
+    with pytest.raises(PermissionError), folders.run(every=1) as run:
+        for step in range(1, 100):
+            run.save(step, sharded(step))
+    assert_agreed(step)
+    assert step < 99 and 2 not in run.steps
 
 
 @program
