@@ -6,6 +6,7 @@ from typing import Any
 from jaxckpt.localtier.folder import HeldStep, RunFolder, Site, StepName, read_step, site_of
 from jaxckpt.localtier.peers import OwnPieces, PeerSource
 from jaxckpt.localtier.recovery import FoundStep, Holders, StepReport, find_steps
+from jaxckpt.localtier.writing import HeldPieces
 from jaxckpt.native import many_hosts
 from jaxckpt.native.parts import Description
 from jaxckpt.runtime import context
@@ -71,6 +72,21 @@ class Inventory:
             placements.append(dataclasses.replace(part.placed, pieces=pieces))
         own_pieces = OwnPieces(self._folder.step(name), Description.decode(encoded), placements)
         return PeerSource(own_pieces, Holders.decode(holders))
+
+
+def sound_share(folder: RunFolder, name: StepName) -> HeldPieces | None:
+    """Check every copy of a step, and return this process's share in uploading the sound ones.
+
+    Every process makes this call, and gets None if some piece has no sound copy. It runs no
+    collective, so any thread may make it.
+    """
+    inventory = Inventory(folder)
+    whole = [step.name for step in inventory.found if step.holders is not None]
+    if not context.meeting().on_first(lambda: name in whole):
+        return None
+    source = inventory.open(name)
+    source.drop_damaged()
+    return source.for_upload()
 
 
 def _whole_description(messages: list[Any], describer: int) -> tuple[Description, list[int]]:

@@ -91,6 +91,15 @@ class OwnPieces:
             self._drop(error._local_pieces)
             return None
 
+    def drop_damaged(self) -> None:
+        """Read all that it holds, and so find any damage."""
+        table = self.description.table
+        pieces = np.flatnonzero(self.holds).tolist()
+        for batch in batches(pieces, lambda piece: table.piece_sizes[piece], _ROUND_BYTES):
+            left = np.array(batch, np.int64)
+            while self.read(table.requests(left)) is None:
+                left = left[self.holds[left]]
+
     def _drop(self, pieces: Sequence[int]) -> None:
         table = self.description.table
         self._placements = [
@@ -248,6 +257,11 @@ class PeerSource(Source):
 
     def end_reads(self) -> None:
         self._rounds.serve_others()
+
+    def drop_damaged(self) -> None:
+        """Check all of this host's pieces, and learn what the others have lost of theirs."""
+        self._own.drop_damaged()
+        self.end_reads()
 
     def for_upload(self) -> HeldPieces | None:
         """Return this process's share in uploading the step, or None if it is no longer whole.

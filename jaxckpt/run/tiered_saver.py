@@ -93,6 +93,8 @@ class TieredSaver(Saver):
         self._uploads: tuple[_PendingUpload, ...] = ()
         self._from_memory: SaveFuture | None = None
         """The upload that has the copy of the state, because its local save has failed."""
+        self._closing: SaveFuture | None = None
+        """The upload with which a block ends. No later step can take its place."""
         self._is_local_failing = False
         self._fatal: BaseException | None = None
         """The error of an upload, which the next call raises."""
@@ -245,7 +247,9 @@ class TieredSaver(Saver):
 
     def _take_over_failure(self, upload: _PendingUpload, error: BaseException) -> None:
         step = upload.request.step
-        if is_of_local_pieces(error):
+        if is_of_local_pieces(error) and upload.future is self._closing:
+            error.add_note(f"So step {step} is not durable.")
+        elif is_of_local_pieces(error):
             self._is_owed = True
             warn(
                 f"Step {step} is not durable, because its local copy could not be read back. The "
@@ -275,7 +279,7 @@ class TieredSaver(Saver):
             self._note_rival()
             is_stopped = self._fatal is not None or self._rival is not None
             if attempt is not None and self._unsaved is not None and not is_stopped:
-                self._upload_whole(attempt, self._unsaved)
+                self._closing = self._upload_whole(attempt, self._unsaved)
         with self._exclusively():
             if self._rival is not None:
                 return
@@ -451,12 +455,13 @@ class TieredSaver(Saver):
                 pending.last_steps.extend(requests[position + 1 :])
         return upload
 
-    def _upload_whole(self, attempt: LocalAttempt, step: LocalStep) -> None:
+    def _upload_whole(self, attempt: LocalAttempt, step: LocalStep) -> SaveFuture:
         """Queue the upload of a step whose local save has ended."""
         request = self._request(step.name.step, step.metrics, attempt.number)
         request = dataclasses.replace(request, time=step.time)
         future = self._queue_upload(attempt, step.name, request, step.held, meet("whole upload"))
         self._on_save.expect(future, request.started)
+        return future
 
     def _queue_upload(
         self,
@@ -468,7 +473,15 @@ class TieredSaver(Saver):
     ) -> SaveFuture:
         last_steps: list[SaveRequest] = []
         upload = Upload(
-            self._options, self._standing, request, attempt.kept, name, pieces, last_steps, origin
+            options=self._options,
+            standing=self._standing,
+            request=request,
+            folder=attempt.folder,
+            kept=attempt.kept,
+            name=name,
+            pieces=pieces,
+            last_steps=last_steps,
+            origin=origin,
         )
         location = self._run.child(str(request.step)).location
         attempt.kept.hold(name)

@@ -1,12 +1,14 @@
 """The upload of a local step to the durable tier, as a queue's worker runs it."""
 
+import dataclasses
 import errno
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.localtier.folder import KeptSteps, StepName
+from jaxckpt.localtier.folder import KeptSteps, RunFolder, StepName
+from jaxckpt.localtier.inventory import sound_share
 from jaxckpt.localtier.writing import HeldPieces, LocalOutcome
 from jaxckpt.native.plan import SavePlan
 from jaxckpt.run import retention
@@ -40,6 +42,7 @@ class Upload:
     options: SaveOptions
     standing: Standing
     request: SaveRequest
+    folder: RunFolder
     kept: KeptSteps
     name: StepName
     pieces: HeldPieces | BeingWritten
@@ -53,34 +56,40 @@ class Upload:
             if opened is None:
                 return None
             try:
-                outcome = self._save(*opened)
-            except Exception as error:
-                self._raise_the_gravest(error)
-                raise
-            self._raise_the_gravest(None)
-            return outcome
+                return self._save(self.origin, *opened)
+            except CheckpointError as error:
+                if not is_of_local_pieces(error):
+                    raise
+                return self._save_from_other_copies(error)
         finally:
             self.kept.release(self.name)
 
-    def _save(self, plan: SavePlan, source: Source) -> Outcome | Refusal | None:
-        with context.Call(self.origin.sequel("upload")), source:
-            if context.meeting().on_first(self._is_needless):
-                return None
-            return StepSave(self.options, self.standing, self.request, plan, source).finish()
+    def _save(
+        self, origin: context.Meeting, plan: SavePlan, source: Source
+    ) -> Outcome | Refusal | None:
+        save = StepSave(self.options, self.standing, self.request, plan, source)
+        try:
+            with context.Call(origin.sequel("upload")), source:
+                is_needless = context.meeting().on_first(self._is_needless)
+                outcome = None if is_needless else save.finish()
+        except Exception as error:
+            _raise_the_gravest(origin, error)
+            raise
+        _raise_the_gravest(origin, None)
+        return outcome
 
-    def _raise_the_gravest(self, error: Exception | None) -> None:
-        """Raise an error of one kind on all processes, if any has had one.
-
-        Each may have met a failure of its own, before it heard of another's. The kind decides
-        whether training goes on, and that must be the same everywhere.
-        """
-        with context.Call(self.origin.sequel("end of an upload")):
-            meeting = context.meeting()
-            own = _gravity(error)
-            if meeting.decide(own, max) > own:
-                meeting.barrier()  # The others do not come, and this raises their error.
-            elif error is not None:
-                raise error
+    def _save_from_other_copies(self, damage: CheckpointError) -> Outcome | Refusal | None:
+        """Deal the pieces out again, to those who have a sound copy. If none has, raise."""
+        search = self.origin.sequel("search for sound copies")
+        with context.Call(search):
+            held = sound_share(self.folder, self.name)
+        if held is None:
+            raise damage
+        outcome = self._save(search, held.plan, held.open())
+        if isinstance(outcome, Outcome):
+            warning = f"{damage} Another copy was read in its place."
+            return dataclasses.replace(outcome, warnings=(warning, *outcome.warnings))
+        return outcome
 
     def _open(self) -> tuple[SavePlan, Source] | None:
         if isinstance(self.pieces, HeldPieces):
@@ -119,6 +128,21 @@ def would_be_deleted(
         state = state.with_step(step)
     deletions = retention.plan(state, options.rules).deletions
     return any(deletion.step.number == request.step for deletion in deletions)
+
+
+def _raise_the_gravest(origin: context.Meeting, error: Exception | None) -> None:
+    """Raise an error of one kind on all the processes of an upload, if any has had one.
+
+    Each may have met a failure of its own, before it heard of another's. The kind decides whether
+    training goes on, and that must be the same everywhere.
+    """
+    with context.Call(origin.sequel("end of an upload")):
+        meeting = context.meeting()
+        own = _gravity(error)
+        if meeting.decide(own, max) > own:
+            meeting.barrier()  # The others do not come, and this raises their error.
+        elif error is not None:
+            raise error
 
 
 def _gravity(error: Exception | None) -> int:

@@ -515,6 +515,31 @@ def uploads_are_compressed(folders, patch):
         assert _bytes_in(folders.durable / step) < 0.7 * 9 * MATRIX.nbytes
 
 
+@program
+def an_upload_takes_a_damaged_piece_from_the_other_holder(folders, patch):
+    with crashing(folders.run(local_copies=2)) as run, warning_of("Another copy was read"):
+        _damage_step_2_before_its_upload(folders, run)
+        run.wait()
+    assert run.steps == [1, 2], run.steps
+    assert_is_durable(folders, 2, with_own(2))
+
+    # Each host finds its own pieces among the second copies, so the resume reads no original.
+    folders.flip_a_bit(2, 3, rows_of(2, 3))
+    with warning_of("Another copy was read"):
+        make_durable(folders.run((1, 2, 3, 0)), 3, with_own(3))
+    assert_is_durable(folders, 3, with_own(3))
+
+
+@program
+def a_block_whose_last_step_cannot_be_read_back_raises_on_all(folders, patch):
+    with pytest.raises(jaxckpt.CorruptError, match="step 2 is not durable"), folders.run() as run:
+        run.save(1, sharded(1), force=True)
+        run.save(2, sharded(2))
+        run.wait()
+        folders.flip_a_bit(1, 2, rows_of(1, 2))
+    assert run.steps == [1], run.steps
+
+
 def _damage_step_2_before_its_upload(folders, run):
     go_on = threading.Event()
     with before_each_commit(lambda _: go_on.wait(60)):
