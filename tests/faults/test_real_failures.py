@@ -38,6 +38,18 @@ def test_the_trials_beside_the_peers_never_go_wrong_for_us():
     assert found == {trial: {"whole": 10} for trial in ("kill", "fail", "race")}
 
 
+@pytest.mark.system
+def test_a_run_with_a_local_tier_survives_kills_rewinds_and_an_absent_host(record_property):
+    code = "from benchmarks.local_faults import main; main()"
+    lines = run_under([], code, "--trials", "6", "--json").splitlines()
+    found = {name: counts for line in lines for name, counts in json.loads(line).items()}
+    trials = ("same_host", "cut_upload", "host_was_away", "rewind", "flipped_bit")
+    assert {name: found[name].get("right") for name in found} == dict.fromkeys(trials, 6), found
+    for cut in ("cut local saves", "cut uploads"):
+        assert any(counts.get(cut) for counts in found.values()), f"No kill has {cut}"
+    record_property("trials", 6 * len(trials))
+
+
 SAVING_FOR_EVER = """
 import itertools, os, signal, sys
 import numpy as np
