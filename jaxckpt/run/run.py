@@ -583,6 +583,7 @@ class Run(HasFolder):
             if meeting.gather(None) is not None:  # Process 0 deletes, and the others wait for it.
                 editing.delete(self._read(Reach.NEWEST), number)
             meeting.broadcast(None)
+            self._saver.note_deleted(number)
 
     def trim(self, step: SupportsIndex, select: Patterns) -> None:
         """Rewrite a step with only some of its leaves, atomically and in bounded memory.

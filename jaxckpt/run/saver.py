@@ -215,6 +215,9 @@ class Saver:
     def make_resumed_durable(self) -> None:
         """For a loop that has no step left to take, see to it that its last one is durable."""
 
+    def note_deleted(self, step: int) -> None:
+        """Take note, inside `changing`, that this job has deleted a step."""
+
     def rewind(self, step: int) -> int:
         """Delete the steps after one, and return the newest that is left."""
         position = None

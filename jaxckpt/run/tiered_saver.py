@@ -316,6 +316,16 @@ class TieredSaver(Saver):
             attempt.kept.remove_all()
         return newest
 
+    def note_deleted(self, step: int) -> None:
+        """See to it that no upload brings the step back, and that it can be saved anew."""
+        if self._unsaved is not None and self._unsaved.name.step == step:
+            self._unsaved = None
+        if self._start is not None:
+            others = [cut for cut in self._start.cut_short if cut.name.step != step]
+            self._start = self._start._replace(cut_short=others)
+        if self._attempt is not None and step == self._newest_local:
+            self._attempt.go_on_after_deletion(self._standing)
+
     def make_resumed_durable(self) -> None:
         with self._exclusively():
             if self._attempt is None and self._unsaved is not None:

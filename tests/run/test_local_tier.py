@@ -531,6 +531,34 @@ def test_a_deleted_step_does_not_come_back_from_its_local_copy(places):
     assert_resumes(places.run(), 8)
 
 
+def test_a_deleted_step_can_be_saved_anew_locally(places):
+    run = places.crash_after(11, local_every=1)
+    run.save(12, state_of(99), force=True)
+    run.delete(12)
+    assert_resumes(places.run(), 11)
+    save(run, 12)
+    assert_resumes(places.run(), 12)
+
+
+def test_the_end_of_a_block_does_not_bring_a_deleted_step_back(places):
+    with places.crash_after(10) as run:
+        run.save(12, state_of(12), force=True)
+        run.save(12, state_of(99))
+        run.delete(12)
+    assert run.steps == [0, 10]
+
+
+def test_an_upload_that_was_cut_short_does_not_bring_a_deleted_step_back(places):
+    run = places.crash_after(10)
+    with failing_uploads(), pytest.warns(match="upload has failed"), pytest.raises(OSError):
+        save(run, 10, weights=99)
+    with places.run() as run:
+        run.resume(state_of(0))
+        run.delete(10)
+        run.save(12, state_of(12))
+    assert run.steps == [0, 12]
+
+
 def test_a_trainer_whose_run_is_rewound_under_it_keeps_only_its_later_steps(places):
     run = places.crash_after(14)
     jaxckpt.Run(places.durable).rewind(10)
