@@ -176,6 +176,20 @@ class Story:
         warnings = [text for text in job.said if "No space left" in text]
         assert len(warnings) == (1 if job.is_failing_locally and not was_failing else 0)
 
+    def newest_local_step_is_away_for_a_while(self):
+        """On many hosts, that is so while any one is away. It must not undo what came since."""
+        world = self.world
+        self.train()
+        newest = self.job.newest_local
+        world.kill()
+        if newest is not None and newest.is_whole():
+            with world.out_of_sight(newest):
+                job = self.job
+                self.take_step(job)
+                world.kill()
+            if job.newest_local is not None and job.newest_local.is_whole():
+                world.harm(job.newest_local, ".data", "flip")
+
     def wipe_a_host(self):
         self.world.wipe(self.chance.choice([self.host, *self.world.hosts]))
 
@@ -288,6 +302,7 @@ EVENTS = {
     Story.slow_bucket: 5,
     Story.outage: 3,
     Story.full_local_disk: 3,
+    Story.newest_local_step_is_away_for_a_while: 2,
     Story.wipe_a_host: 2,
     Story.damage_a_local_step: 4,
     Story.rewind: 4,

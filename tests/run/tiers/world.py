@@ -415,6 +415,13 @@ class World:
             path: data for path, data in self.foreign.items() if host not in path.parents
         }
 
+    @contextlib.contextmanager
+    def out_of_sight(self, save):
+        folder = max(save.files).parent
+        aside = folder.rename(self.top / "aside")
+        yield
+        aside.rename(folder)
+
     def harm(self, save, suffix, how):
         file = max(file for file in save.files if file.suffix == suffix)
         damage(file.parent, how, file)
