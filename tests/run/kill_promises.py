@@ -8,6 +8,7 @@ _EXPECTED_WARNINGS = re.compile(
     r"keep_best ranks by 'score', and \d+ steps have no such score yet"
     r"|keep_(best|every)=.* replaces the stored"
     r"|Step \d+ is trimmed, but the bytes of moments remain in files that it shares"
+    r"|The last job of this run saved local steps, and no host has any"
 )
 
 

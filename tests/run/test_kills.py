@@ -1,5 +1,8 @@
 """A trainer, a slow evaluator and a reader share a run, and are killed and restarted at random.
 
+Half of the trainers have a local tier, and so upload their steps. Each gets an empty local folder,
+or that of a host which was away while another job saved. So it must resume from a durable step.
+
 The seed fixes the options, the victims and the pauses, but not how the processes interleave. Set
 JAXCKPT_KILLS_SEED for another one. A breach names lines of the log, which stays in `tmp_path`.
 """
@@ -25,6 +28,7 @@ from tests.stores.conftest import served
 
 SEED = os.environ.get("JAXCKPT_KILLS_SEED", "0")
 KILLS_IN_A_RUN = 20
+RECORD = re.compile(r"\.(history-|report-|settings$|attempts$)")
 PROGRAMS = {
     "trainer": kill_programs.train,
     "evaluator": kill_programs.evaluate,
@@ -57,6 +61,9 @@ class Job:
     def __init__(self, forks, folder, log, rng, machines):
         self._forks, self._folder, self._log, self._rng = forks, folder, log, rng
         self._machines, self._lives, self._running = machines, itertools.count(1), {}
+        self._local_folders = {}
+        """For each, how many steps had been announced when its last trainer died."""
+        self._local = None
 
     def suffer(self, kills, pause):
         """Kill and restart the processes at random, and at last kill all three."""
@@ -99,25 +106,37 @@ class Job:
 
     def _options(self):
         options = {name: self._rng.choice(values) for name, values in OPTIONS.items()}
-        if not self._log.exists() or '"announced"' not in self._log.read_text():
+        if not self._announced():
             options["keep_best"] = ("score", "max", 1)  # It is left out only once it is stored.
+        self._local = self._choose_local() if self._rng.random() < 0.5 else None
+        options["local"] = self._local
         return {name: value for name, value in options.items() if value is not None}
+
+    def _choose_local(self):
+        announced = self._announced()
+        passed_over = (folder for folder, then in self._local_folders.items() if then < announced)
+        return next(passed_over, f"{self._log}-local-{len(self._local_folders)}")
+
+    def _announced(self):
+        return self._log.read_text().count('"announced"') if self._log.exists() else 0
 
     def _kill(self, role):
         process, log = self._running.pop(role)
         process.kill()
         process.join()
         log.note("killed")
+        if role == "trainer" and self._local is not None:
+            self._local_folders[self._local] = self._announced()
 
 
 def debris(folder):
-    """Yield all in a run but its whole steps, the notes on each, its journal and its settings."""
+    """Yield all in a run but its whole steps, the notes on each, and its own records."""
     run = open_store(folder)
     for name in run.list():
         child = run.child(name)
         files = child.list()
         if name == ".history":
-            left = [one for one in files if not re.match(r"\.(history-|report-|settings$)", one)]
+            left = [one for one in files if not RECORD.match(one)]
         elif MANIFEST in files:
             left = debris_in(child)
         else:  # Some servers go on listing a folder that has become empty.
