@@ -85,9 +85,10 @@ def _age(step: FoundStep, durable: Step | None) -> int:
     """Return 1 if a local step is newer than a durable one, 0 if it is that very save, else -1."""
     if durable is None or step.name.step > durable.number:
         return 1
-    if step.name.step < durable.number or durable.time is None or step.facts is None:
+    if step.name.step < durable.number or durable.time is None:
         return -1
-    if step.facts.time == durable.time:
+    # A step whose time is lost may be the later save, so it must not be passed over in silence.
+    if step.facts is None or step.facts.time == durable.time:
         return 0
     return 1 if step.facts.time > durable.time else -1
 

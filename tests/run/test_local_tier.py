@@ -382,6 +382,16 @@ def test_damage_leads_to_the_older_local_step_and_then_to_the_durable_one(places
     assert len(caught) == 2
 
 
+def test_a_later_save_of_the_durable_step_is_not_lost_in_silence(places):
+    run = places.run(local_every=1)
+    run.save(3, state_of(3), force=True)
+    save(run, 3, weights=99)
+    for listing in places.local.glob("*.local/3-*-2/*.part"):
+        damage(listing.parent, "flip", listing)
+    with pytest.warns(CheckpointWarning, match="Local step 3 is not whole"):
+        assert_resumes(places.run(), 3)
+
+
 def test_a_folder_that_is_missing_at_a_resume_is_named(places):
     places.crash_after(14)
     with pytest.warns(CheckpointWarning, match="no host has any in .*new, so .* durable step 10"):
