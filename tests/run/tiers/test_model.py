@@ -1,7 +1,8 @@
 """Whatever happens to either tier, in whatever order, a resume gives the newest step that counts.
 
 This file draws what happens. `world` does it and checks it, on the disks of `disks`, and `model`
-says what is right. After each event, a job resumes on every host.
+says what is right. After each event, a job resumes on every host. A failure prints its story. Set
+JAXCKPT_TIERS_SEED for other ones.
 """
 
 import os
@@ -109,6 +110,10 @@ class Story:
         while loser in world.jobs:
             self.take_step(loser, force=self.happens(0.3))
             self.check()
+        if first not in world.jobs:
+            self.host = second.host or self.host
+        if second.host is None and second in world.jobs:
+            world.kill()
 
     def script_forgets_to_resume(self):
         newest = self.diary.right_resumes(self.host)[-1]
@@ -120,7 +125,7 @@ class Story:
     def slow_bucket(self):
         world = self.world
         job = self.job
-        if job.host is None or job.is_failing_locally:
+        if job.is_failing_locally:
             return
         world.is_bucket_slow = True
         for _ in range(self.chance.randint(1, 5)):
@@ -139,8 +144,6 @@ class Story:
             outcome, _ = attempt(lambda: Job(world.folder, self.host, {}).run.resume(state_of(0)))
         assert isinstance(outcome, OSError), f"A resume without the bucket gives {outcome!r}"
         job = self.job
-        if job.host is None:
-            return
         while not job.has_saved or job.is_failing_locally or job.may_owe_a_save:
             self.take_step(job)
         world.call(job, job.run.wait)
@@ -164,8 +167,6 @@ class Story:
     def full_local_disk(self):
         world = self.world
         job = self.job
-        if job.host is None:
-            return
         world.call(job, job.run.wait)
         job.said.clear()
         was_failing = job.is_failing_locally
@@ -212,11 +213,9 @@ class Story:
 
     def rewind(self):
         world = self.world
-        job = self.editor()
         steps = [*sorted(self.diary.durable)[-3:], self.chance.randint(-1, self.job.step)]
         step = self.chance.choice(steps)
-        if job not in world.jobs:
-            world.kill()
+        job = self.editor()
         if step in self.diary.durable and self.happens(0.3):
             self.doom(15)
             world.rewind(job, step)
@@ -240,7 +239,7 @@ class Story:
         job = self.job
         self.take_step(job, force=True)
         if self.happens(0.6):
-            world.is_bucket_slow = job.host is not None and not job.is_failing_locally
+            world.is_bucket_slow = not job.is_failing_locally
             world.save(job, 0, force=self.happens(0.3))
             if self.happens(0.5):
                 world.kill()

@@ -101,11 +101,10 @@ class World:
         """Check that some uploads, and the rules, have made the only changes to durable steps."""
         diary = self.diary
         found = self.stored()
-        arrived = [save for save in diary.history if save in (*uploads, *doubtful)]
-        arrived = [
-            save for save in arrived if save in found.values() or (save in uploads and surely)
-        ]
-        expected = diary.kept_after(arrived)
+        arrived = {*uploads, *doubtful} & set(found.values())
+        if surely:
+            arrived.update(uploads)
+        expected = diary.kept_after([save for save in diary.history if save in arrived])
         if surely:
             assert found == expected, "The durable steps are not those that were saved and kept"
         else:
@@ -238,7 +237,7 @@ class World:
         if has_crashed:
             self.check_durable(job.uploads, surely=False, doubtful=job.doubtful)
             if not job.has_saved and self.diary.is_durable(save):
-                self._begin(job, surely=True, spared=save)
+                self._begin(job, surely=True)
             self.kill()
             return
         if not self.is_bucket_slow or is_last:
@@ -254,11 +253,11 @@ class World:
             if parts:
                 save.files = {file: file.read_bytes() for file in (*parts, *folder.glob("*.data"))}
 
-    def _begin(self, job, *, surely, spared=None):
+    def _begin(self, job, *, surely):
         """A job's first save passes over all that came after its start."""
         diary = self.diary
         passed = diary.history if job.newest_local is None else diary.after(job.start)
-        diary.void((save for save in passed if save is not spared), surely=surely)
+        diary.void(passed, surely=surely)
         if surely:
             job.has_saved = True
             self.uncounted = set()
