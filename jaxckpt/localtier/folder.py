@@ -14,7 +14,6 @@ The empty file `whole` says that every host had written its parts.
 import contextlib
 import errno
 import os
-import re
 import shutil
 import socket
 import stat
@@ -33,12 +32,11 @@ from jaxckpt.native.parts import Description
 from jaxckpt.native.write import PieceLocations
 from jaxckpt.stores.base import FileReader, Range
 from jaxckpt.stores.local import LocalStore, flush_folder
+from jaxckpt.stores.names import LOCAL_RUN, LOCAL_STEP
 from jaxckpt.tree.encoding import pack, require
 
 WHOLE = "whole"
 PART = ".part"
-RUN_FOLDER = re.compile(r"[0-9a-f]{16}\.local")
-_STEP_FOLDER = re.compile(r"([0-9]{1,19})-([0-9a-f]{16})-([0-9]{1,19})")
 
 
 # --- Names, and what a part says of itself ---
@@ -57,7 +55,7 @@ class StepName(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "StepName | None":
         """Return what a folder's name says, if it is that of a step."""
-        match = _STEP_FOLDER.fullmatch(name)
+        match = LOCAL_STEP.fullmatch(name)
         return None if match is None else cls(int(match[1]), match[2], int(match[3]))
 
 
@@ -86,6 +84,7 @@ class Part:
     Attributes:
         owner: The process whose state it is. `description` and the pieces' numbers are that one's.
         originals: How many of its pieces, from the first, are not second copies.
+        is_copy: Whether another process has written it, from what the owner sent.
     """
 
     facts: StepFacts
@@ -93,6 +92,7 @@ class Part:
     originals: int
     description: Description
     placed: PieceLocations
+    is_copy: bool = False
 
     def encode(self) -> bytes:
         """Return the content of its file."""
@@ -100,6 +100,7 @@ class Part:
             "step": self.facts._asdict(),
             "owner": self.owner,
             "originals": self.originals,
+            "copy": self.is_copy,
             "description": self.description.encode(),
             "pieces": self.placed.encode(),
         }
@@ -112,11 +113,14 @@ class Part:
         description = Description.decode(fields["description"])
         placed = PieceLocations.decode(fields["pieces"])
         require(0 <= fields["owner"] < facts.processes, "its process")
+        require(type(facts.run) is str and 0 <= facts.time < 2**36, "its run or its time")
+        require(0 <= fields["originals"] <= len(placed.pieces), "the number of pieces")
         require(all(os.sep not in file.name for file in placed.files), "a file's name")
         require((placed.piece_files < len(placed.files)).all(), "a piece's file")
         blocks = manifest.block_count(description.table.piece_sizes[placed.pieces]).sum()
         require(len(placed.checksums) == blocks * manifest.CHECKSUM, "the number of checksums")
-        return cls(facts, fields["owner"], fields["originals"], description, placed)
+        is_copy = fields.get("copy") is True
+        return cls(facts, fields["owner"], fields["originals"], description, placed, is_copy)
 
 
 class HeldStep(NamedTuple):
@@ -215,7 +219,7 @@ def run_key(identity: str, location: str) -> str:
 def other_runs(local: LocalStore, key: str | None) -> list[str]:
     """Return the folders in which runs other than one have steps."""
     with contextlib.suppress(OSError):
-        others = [name for name in local.names() if RUN_FOLDER.fullmatch(name) and name != key]
+        others = [name for name in local.names() if LOCAL_RUN.fullmatch(name) and name != key]
         return sorted(name for name in others if _may_have_steps(local.child(name)))
     return []
 

@@ -171,7 +171,7 @@ class LocalSave:
             description, pieces, source = copy.open()
             save = names.new_name()
             received = _PartWriter(store, FileNames(save, index), description, source).write(pieces)
-            _commit(store, save, Part(facts, copy.owner, 0, description, received))
+            _commit(store, save, Part(facts, copy.owner, 0, description, received, is_copy=True))
             digests[copy.owner] = xxh3_128_digest(received.checksums)
         return HeldPieces(self.plan, held, placed)
 

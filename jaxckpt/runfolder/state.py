@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import enum
 import heapq
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ from jaxckpt.runfolder.steps import (
 from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import Store
 from jaxckpt.stores.base import Entry
+from jaxckpt.stores.names import LOCAL_RUN, LOCAL_STEP
 from jaxckpt.tree.encoding import pack
 
 NAMES_FOR_EACH_SAVE = 500
@@ -265,6 +267,8 @@ def open_run(
         raise ExistsError(f"{run} is a file, and a run is a folder. Choose another path.") from None
     if reach is Reach.JOURNAL:
         return state
+    if not any(step.is_readable for step in state.steps.values()):
+        refuse_local_folder(run, state.names)
     if not state.names and run.path is not None:  # A missing mount must not pass for a new run.
         for folder in (run.path, *run.path.parents):
             refuse_dead_link(str(folder))
@@ -274,6 +278,26 @@ def open_run(
             "jaxckpt.restore, and give the run a folder of its own."
         )
     return state
+
+
+def is_local_folder(store: Store, entries: Collection[str]) -> bool:
+    """Tell whether a folder with some entries is a run's `local`, or a run or a step in one."""
+    if store.path is None or FOLDER in entries or manifest.NAME in entries:
+        return False
+    name = os.path.basename(os.path.realpath(store.path))
+    if LOCAL_RUN.fullmatch(name) or LOCAL_STEP.fullmatch(name):
+        return store.path.is_dir()
+    return any(map(LOCAL_RUN.fullmatch, entries))
+
+
+def refuse_local_folder(store: Store, entries: Collection[str]) -> None:
+    """Raise if a folder that is taken for a checkpoint or a run is of the local tier."""
+    if is_local_folder(store, entries):
+        raise UnsupportedError(
+            f"{store} is a run's local folder, or lies in one. It has one host's parts of some "
+            "steps, and is neither a checkpoint nor a durable folder. "
+            "Run(folder, local=...).resume reads it, and jaxckpt ls on it names that folder."
+        )
 
 
 def rival_step(state: RunState, position: int, own_saves: Set[str]) -> int | None:

@@ -16,6 +16,10 @@ from xxhash import xxh3_64_hexdigest
 
 SAVE = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9a-f]{12}")
 _FILE = re.compile(rf"({SAVE.pattern})-[0-9a-z-]{{1,40}}\.(?:data|tmp)")
+LOCAL_RUN = re.compile(r"[0-9a-f]{16}\.local")
+"""The folder that a run has inside a local one."""
+LOCAL_STEP = re.compile(r"([0-9]{1,19})-([0-9a-f]{16})-([0-9]{1,19})")
+"""The folder of a step inside that: the step, its attempt, and its number within the attempt."""
 _running: set[str] = set()
 _in_doubt: set[str] = set()
 
