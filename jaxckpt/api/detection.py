@@ -14,6 +14,7 @@ from jaxckpt.formats.torch import hub_shards
 from jaxckpt.native import manifest
 from jaxckpt.native.read import NativeSource
 from jaxckpt.runfolder import journal
+from jaxckpt.runfolder.state import refuse_local_folder
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.stores import Store, names, open_file
@@ -46,6 +47,9 @@ def open_by_content(store: Store) -> Source:
 
 def _open_folder(folder: Folder) -> Source:
     """Open a folder as a checkpoint, else as a model with its side files, else as some steps."""
+    # A local folder may have a model beside its runs' folders, and that is still opened.
+    others = [name for name in folder.entries if not names.LOCAL_RUN.fullmatch(name)]
+    refuse_local_folder(folder.store, () if others else folder.entries)
     for format in registry.formats():
         source = None if format.open_folder is None else format.open_folder(folder)
         if source is not None:
@@ -53,6 +57,7 @@ def _open_folder(folder: Folder) -> Source:
     weights = hub_folders.choose(folder)
     if weights is not None:
         return _open_weights_in(folder, weights)
+    refuse_local_folder(folder.store, folder.entries)
     refused.refuse_known(folder)
     # In a run that has no step yet, or none left, a subfolder with a step's name is an export.
     is_run = journal.FOLDER in folder.entries

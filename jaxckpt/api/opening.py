@@ -17,7 +17,7 @@ from jaxckpt.native import manifest
 from jaxckpt.native.many_hosts import becomes_visible
 from jaxckpt.native.read import NativeSource
 from jaxckpt.runfolder import passed_over
-from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState
+from jaxckpt.runfolder.state import NO_KINDS, Newest, Reach, RunState, is_local_folder
 from jaxckpt.runfolder.steps import Kind, known_damage
 from jaxckpt.runtime import context
 from jaxckpt.runtime.save_queue import wait_for_saves
@@ -110,6 +110,16 @@ def run_state(store: Store, reach: Reach, opens: Set[Kind] = NO_KINDS) -> RunSta
     except NotADirectoryError:
         return None
     return None if manifest.NAME in state.names else state
+
+
+def is_of_local_tier(store: Store) -> bool:
+    """Tell whether a location is a run's `local`, or a run's or a step's folder inside one."""
+    if store.path is None:
+        return False
+    try:
+        return is_local_folder(store, store.names())
+    except NotADirectoryError:
+        return False
 
 
 class _Located(NamedTuple):

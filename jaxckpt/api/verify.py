@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from jaxckpt.api.argument_errors import explains_slips
 from jaxckpt.api.leaves import leaves_of
-from jaxckpt.api.opening import reading, run_state
+from jaxckpt.api.opening import is_of_local_tier, reading, run_state
 from jaxckpt.api.registry import OWN
 from jaxckpt.errors import CorruptError, NotFoundError, ReplacedError
+from jaxckpt.localtier import listing
 from jaxckpt.native import manifest
 from jaxckpt.runfolder import journal, passed_over
 from jaxckpt.runfolder.state import OURS, Reach, RunState, damaged_records
@@ -35,7 +36,7 @@ class Verification:
     """The outcome of a `verify`.
 
     Attributes:
-        format: The format's name.
+        format: The format's name, or `"local"` for a run's local folder.
         nbytes: The size of the arrays that were read.
         has_checksums: False if the format, or that of some step, has none, so that wrong numbers
             would go unnoticed.
@@ -51,10 +52,13 @@ class Verification:
     _unchecked: tuple[Step, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
     _writers: str = ""
+    _local_runs: tuple[listing.ListedRun, ...] = ()
 
     def __repr__(self) -> str:
         unnoticed = "no checksums over its values, so changed numbers would go unnoticed."
-        if self.has_checksums:
+        if self.format == listing.FORMAT and not self.steps:
+            text = "Nothing to check: no finished part of any step lies here."
+        elif self.has_checksums:
             where = f" in {count(len(self.steps), 'step')}" if self.steps else ""
             text = f"Sound: all {size(self.nbytes)}{where} match their checksums."
         elif self._others_steps:
@@ -65,13 +69,18 @@ class Verification:
         else:
             what = f"this {printable(self.format)} checkpoint"
             text = f"Readable, but not verified: {what} has {unnoticed}"
-        lines = listed(self.left_out, "Left out, and not checked")
+        lines = [str(run) for run in self._local_runs]
+        if self.format == listing.FORMAT and self.steps:
+            lines.append(listing.CAVEAT)
+        lines += listed(self.left_out, "Left out, and not checked")
         return "\n".join([" ".join([text, *map(str, self._unchecked)]), *lines])
 
 
 @explains_slips
 def verify(path: Readable) -> Verification:
     """Read and check every byte of a checkpoint, or of each step of a run, in bounded memory.
+
+    Of a run's `local` folder, it checks the parts that lie there, and says what they are.
 
     Raises:
         CorruptError: It names each damaged leaf and file. In a run, a step that was saved whole and
@@ -84,10 +93,10 @@ def verify(path: Readable) -> Verification:
         Sound: all 32 B match their checksums.
     """
     path = to_read(path)
-    outcome, damage, rescue = examine(path)
-    if damage:
-        raise damage_error(path, damage, rescue)
-    return outcome
+    examination = examine(path)
+    if examination.damage:
+        raise damage_error(path, examination)
+    return examination.outcome
 
 
 class Rescue(NamedTuple):
@@ -113,6 +122,8 @@ class Examination(NamedTuple):
 def examine(path: Location) -> Examination:
     """Check every byte, and return the damage. A run's files are named with their step."""
     run = open_store(path)
+    if is_of_local_tier(run):
+        return _examine_local(run)
     for _ in range(_ATTEMPTS):
         state = run_state(run, Reach.ALL, OURS)
         examination = reading(run, _check) if state is None else _examine_run(run, state)
@@ -135,13 +146,36 @@ def _check(source: Source) -> Examination:
     return Examination(outcome, damage, _rescue_of(source, damage))
 
 
-def damage_error(path: Location, damage: list[Damage], rescue: Rescue | None) -> CorruptError:
-    """Return the error that lists some damage."""
+def _examine_local(folder: Store) -> Examination:
+    """Check every part in a local folder."""
+    found = listing.list_folder(folder, check=True)
+    steps = [step for run in found.runs for step in run.steps]
+    outcome = Verification(
+        format=listing.FORMAT,
+        nbytes=sum(part.nbytes for step in steps for part in step.parts),
+        has_checksums=True,
+        steps=tuple(step.step for step in steps if step.parts),
+        left_out=found.left_out,
+        _local_runs=found.runs,
+    )
+    return Examination(outcome, [fault for step in steps for fault in step._damage], None)
+
+
+def damage_error(path: Location, examination: Examination) -> CorruptError:
+    """Return the error that lists the damage that a check has found."""
+    outcome, damage, rescue = examination
     rows = [("" if path is None else label(path), file, problem) for path, file, problem in damage]
     hurt = tuple(dict.fromkeys(format_path(path) for path, _, _ in damage if path is not None))
     # A checkpoint of one bare array has only the empty path, and no count of leaves is shown.
     how_many = f" ({count(len(hurt), 'leaf', 'leaves')})" if any(hurt) else ""
     text = f"{printable(without_secrets(path))} is damaged{how_many}\n{text_table(rows)}"
+    if outcome.format == listing.FORMAT:
+        return CorruptError(
+            f"{text}\nLeave it as it is: run.resume never uses damaged bytes. It takes them from a "
+            "second copy if there is one, and else goes on from an older local step or a durable "
+            "one.",
+            leaves=hurt,
+        )
     if rescue is None:
         return CorruptError(text, leaves=hurt)
     of_step = "" if rescue.folder is None else f" of {printable(without_secrets(rescue.folder))}"

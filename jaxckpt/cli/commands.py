@@ -75,7 +75,7 @@ def ls(
     """List a checkpoint's leaves, a run's steps, or several runs.
 
     With --stats or --select, a run gives the leaves of its newest step. Several runs, or a folder
-    of them, give a row for each.
+    of them, give a row for each. A run's local folder gives the parts that lie in it.
 
     \b
     Examples:
@@ -115,7 +115,8 @@ def diff(
 def verify(path: Checkpoint, json: Json = False, step: StepChoice = None) -> None:
     """Check every byte, and name each damaged leaf and file.
 
-    In a run, every step is checked, unless --step names one. Damage exits with 3.
+    In a run, every step is checked, unless --step names one. In a run's local folder, each
+    part that lies there is. Damage exits with 3.
 
     \b
     Examples:

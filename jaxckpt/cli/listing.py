@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.api.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
-from jaxckpt.api.opening import reading, run_state
+from jaxckpt.api.opening import is_of_local_tier, reading, run_state
 from jaxckpt.api.statistics import Statistics, measure_leaves
-from jaxckpt.cli import rows, runs, steps, sweeps
+from jaxckpt.cli import local_steps, rows, runs, steps, sweeps
 from jaxckpt.cli.output import as_typed, number, say, say_json
 from jaxckpt.cli.tables import Column, fits, table, terminal_width
 from jaxckpt.errors import NotFoundError, UnsupportedError
@@ -57,8 +57,12 @@ def show(paths: Sequence[str], *, stats: bool, select: Sequence[str] | None, jso
 
 
 def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) -> None:
-    if not (stats or select) and steps.show(path, json=json):
-        return
+    if not (stats or select):
+        if is_of_local_tier(open_store(path)):
+            local_steps.show(path, json=json)
+            return
+        if steps.show(path, json=json):
+            return
 
     def look(source: Source) -> _Listing:
         source = source.with_ties_checked() if stats else source

@@ -7,11 +7,13 @@ import jax
 
 from jaxckpt.api import diff
 from jaxckpt.api.verify import damage_error, examine
+from jaxckpt.cli import local_steps
 from jaxckpt.cli.output import duration, number, plain, say, say_json
 from jaxckpt.cli.steps import as_json
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.devices.memory import memory
 from jaxckpt.errors import CorruptError
+from jaxckpt.localtier import listing
 from jaxckpt.sources.base import Damage
 from jaxckpt.sources.omissions import listed
 from jaxckpt.text import size
@@ -47,17 +49,26 @@ def show_verification(path: str, *, json: bool) -> None:
     """Print the outcome of checking every byte. Damage is also raised."""
     start = time.monotonic()
     try:
-        outcome, damage, rescue = examine(path)
+        examination = examine(path)
     except CorruptError as error:
         if json:
             say_json(_verdict([Damage(None, "", str(error))]))
         raise
+    outcome, damage, _ = examination
+    is_local = outcome.format == listing.FORMAT
     if json:
-        say_json(_verdict(damage) | plain(outcome) | {"unchecked": as_json(outcome._unchecked)})
+        fields = _verdict(damage) | plain(outcome) | {"unchecked": as_json(outcome._unchecked)}
+        if is_local:
+            fields["runs"] = outcome._local_runs
+        say_json(fields)
+    elif is_local:
+        say(*local_steps.as_lines(outcome._local_runs), "")
     if damage:
-        raise damage_error(path, damage, rescue)
+        raise damage_error(path, examination)
     if not json:
         verdict, *rest = str(outcome).split("\n")
+        if is_local:  # The tables have said what the folder holds.
+            rest = listed(outcome.left_out, "Left out, and not checked")
         say(f"{verdict} Took {duration(time.monotonic() - start)}.", *rest)
 
 

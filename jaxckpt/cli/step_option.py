@@ -2,14 +2,15 @@
 
 import re
 
-from jaxckpt.api.opening import run_state
+from jaxckpt.api.opening import is_of_local_tier, run_state
 from jaxckpt.cli.failures import show_warning
 from jaxckpt.errors import NotFoundError, UnsupportedError
+from jaxckpt.localtier.listing import list_folder
 from jaxckpt.run import retention
 from jaxckpt.run.run import Run
 from jaxckpt.runfolder.state import Reach, RunState
 from jaxckpt.runfolder.steps import Kind
-from jaxckpt.stores import open_store
+from jaxckpt.stores import Store, open_store
 from jaxckpt.text import printable, some
 
 
@@ -23,6 +24,8 @@ def chosen(path: str, step: str | None) -> str:
         raise UnsupportedError(
             f"--step takes a whole number or best, not {step!r:.40}. For the newest, leave it out."
         )
+    if is_of_local_tier(store):
+        return _local_step(store, typed)
     folder = run_state(store, Reach.ALL)
     if folder is None or not folder.entries():
         raise NotFoundError(
@@ -38,6 +41,19 @@ def chosen(path: str, step: str | None) -> str:
     if found[0].is_lost and found[0].error:
         raise found[0].error
     return next((step for step in found if step.is_readable), found[0]).folder.location
+
+
+def _local_step(store: Store, typed: str) -> str:
+    """Return the folder of a local step. Several runs or jobs may have saved that step."""
+    steps = [step for run in list_folder(store).runs for step in run.steps]
+    number = None if typed == "best" else int(typed.replace(",", ""))
+    matching = [step for step in steps if step.step == number]
+    if len(matching) == 1:
+        return matching[0].folder
+    text = f"{printable(store)} is a local folder, and has no single step {typed}."
+    if steps:
+        text += f" Give the path of one: {some([step.folder for step in matching or steps], 4)}."
+    raise NotFoundError(text)
 
 
 def _best(folder: RunState) -> int:
