@@ -2,8 +2,9 @@
 
 A collective moves equal amounts between all its processes, so what they send is padded. Where each
 process has few partners, the bytes go in a few *turns*, in each of which every process sends to one
-and receives from one. Where most have many, one turn from all to all wastes less, and is compiled
-only once. A turn is cut into rounds of bounded size, as `all_gather.py` cuts its own.
+and receives from one. Where some have many, a last turn from all to all takes the rest, and is
+compiled only once. It pads each route to its longest, so it gets only the short ones if it can.
+A turn is cut into rounds of bounded size, as `all_gather.py` cuts its own.
 """
 
 import functools
@@ -24,8 +25,10 @@ NOBODY = -1
 _ROUND = 32 << 20
 """The most bytes that one process sends in one collective, spread over its devices."""
 _LEAST_WORDS = 16
-_MOST_TURNS = 16
-"""Each turn is a program of its own, which has to be compiled."""
+_FEW_TURNS = 16
+"""Each turn is a program of its own, which has to be compiled. One more must save a whole round."""
+_MOST_PARTNERS = 128
+"""Routes are not dealt out to turns once some process has more of them than this."""
 
 Route = tuple[int, int, int]
 """A sender, a receiver, and how many bytes go from one to the other."""
@@ -35,7 +38,8 @@ class Turn(NamedTuple):
     """One part of an exchange. It is plain data.
 
     Attributes:
-        receivers: To whom each process sends, or `NOBODY`. None if all send to all.
+        receivers: To whom each process sends, or `NOBODY`. None if all send to all whatever no
+            earlier turn has carried.
         longest: The most bytes that any process sends to one other.
     """
 
@@ -43,33 +47,60 @@ class Turn(NamedTuple):
     longest: int
 
 
-def plan_turns(processes: int, routes: Sequence[Route]) -> list[Turn]:
+def plan_turns(processes: int, routes: Sequence[Route] | np.ndarray) -> list[Turn]:
     """Return the turns that carry some routes, each in one turn. This does no I/O."""
-    if not routes:
+    if not len(routes):
         return []
-    all_to_all = Turn(None, max(nbytes for _, _, nbytes in routes))
-    if len(routes) > _MOST_TURNS * processes:
-        return [all_to_all]
-    turns: list[Turn] = []
-    receiving: list[set[int]] = []
-    for sender, receiver, nbytes in sorted(routes, key=lambda route: -route[2]):
-        for turn, busy in zip(turns, receiving, strict=True):
-            assert turn.receivers is not None
-            if turn.receivers[sender] == NOBODY and receiver not in busy:
-                turn.receivers[sender] = receiver
-                busy.add(receiver)
-                break
-        else:
-            if len(turns) == _MOST_TURNS:
-                return [all_to_all]
-            receivers = [NOBODY] * processes
-            receivers[sender] = receiver
-            turns.append(Turn(receivers, nbytes))  # No later route is longer.
-            receiving.append({receiver})
-    in_turns = sum(turn.longest for turn in turns)
-    if len(turns) > 1 and all_to_all.longest * (processes - 1) <= 1.5 * in_turns:
-        return [all_to_all]
+    senders, receivers, sizes = np.asarray(routes, np.int64).T
+    short = _longest_of_crowded(senders, receivers, sizes)
+    longer = np.flatnonzero(sizes > short)
+    longer = longer[np.argsort(-sizes[longer], kind="stable")]
+    numbers = _deal_out(processes, senders[longer].tolist(), receivers[longer].tolist())
+    # The longest routes were dealt out first, so no turn is longer than the one before it.
+    longest = np.zeros(numbers.max(initial=-1) + 1, np.int64)
+    np.maximum.at(longest, numbers, sizes[longer])
+
+    # For each number of these turns that might be taken, count what one process puts in.
+    rest = np.append(longest, short)
+    compiling = np.maximum(0, np.arange(len(rest)) - _FEW_TURNS) * _ROUND
+    costs = np.append(0, np.cumsum(longest)) + compiling + rest * (processes - 1)
+    taken = int(len(costs) - 1 - np.argmin(costs[::-1]))
+    if taken > 1 and costs[0] <= 1.5 * costs[taken]:
+        taken = 0
+
+    rows = np.full((len(longest), processes), NOBODY)
+    rows[numbers, senders[longer]] = receivers[longer]
+    turns = list(map(Turn, rows[:taken].tolist(), longest.tolist()))
+    if rest[taken]:
+        turns.append(Turn(None, int(rest[taken])))
     return turns
+
+
+def _longest_of_crowded(senders: np.ndarray, receivers: np.ndarray, sizes: np.ndarray) -> int:
+    """Return a size, or 0, such that no process has too many routes that are longer."""
+    longest = int(sizes.max())
+    while longest:
+        is_long = sizes > longest // 2
+        busiest = max(np.bincount(senders[is_long]).max(), np.bincount(receivers[is_long]).max())
+        if busiest > _MOST_PARTNERS:
+            break
+        longest = int(sizes[~is_long].max(initial=0))
+    return longest
+
+
+def _deal_out(processes: int, senders: list[int], receivers: list[int]) -> np.ndarray:
+    """Return for each route, in order, the first turn in which both its ends are still free."""
+    # Bit n of these says that a process is busy in turn n.
+    sending = [0] * processes
+    receiving = [0] * processes
+    numbers = []
+    for sender, receiver in zip(senders, receivers, strict=True):
+        busy = sending[sender] | receiving[receiver]
+        lowest_free = ~busy & (busy + 1)
+        sending[sender] |= lowest_free
+        receiving[receiver] |= lowest_free
+        numbers.append(lowest_free.bit_length())
+    return np.array(numbers, np.int64) - 1
 
 
 class Received:
@@ -120,12 +151,18 @@ def exchange(
         incoming: How many bytes come from each sender.
     """
     received: dict[int, Received] = defaultdict(Received)
+    unsent = dict(outgoing)
+    awaited = dict(incoming)
     with moving_bytes(), context.meeting().keeping_alive():
         for turn in turns:
-            for rows in _rounds(turn, outgoing, incoming, buffer):
+            for rows in _rounds(turn, unsent, awaited, buffer):
                 for sender, row in rows.items():
                     received[sender].rounds.append(row)
                 context.pulse()
+            if turn.receivers is not None:
+                unsent.pop(turn.receivers[jax.process_index()], None)
+            for sender in received:
+                awaited.pop(sender, None)
     return dict(received)
 
 

@@ -20,7 +20,7 @@ from xxhash import xxh3_128
 
 from jaxckpt.errors import CorruptError
 from jaxckpt.hosts.exchange import NOBODY, Received, RoundBuffer, Turn, exchange
-from jaxckpt.localtier.recovery import Ask, Holders, route
+from jaxckpt.localtier.recovery import Asks, Holders, route
 from jaxckpt.localtier.writing import HeldPieces
 from jaxckpt.native.manifest import CHECKSUM, Table
 from jaxckpt.native.parts import Description, PartSource
@@ -169,16 +169,14 @@ def by_sender(cuts: Sequence[Cut], holders: Holders, receiver: int) -> dict[int,
     return dict(grouped)
 
 
-def as_asks(wanted: Mapping[int, Sequence[Cut]]) -> list[Ask]:
+def as_asks(wanted: Mapping[int, Sequence[Cut]]) -> Asks:
     """Return the message in which a process asks for some cuts, by their senders."""
-    return [
-        Ask(
-            other=sender,
-            nbytes=sum(cut.nbytes for cut in cuts) + CHECKSUM,
-            requests=pack([(cut.piece, *cut.request) for cut in cuts]),
-        )
-        for sender, cuts in wanted.items()
-    ]
+    amounts = []
+    requests = []
+    for sender, cuts in wanted.items():
+        amounts.append((sender, sum(cut.nbytes for cut in cuts) + CHECKSUM))
+        requests.append(pack([(cut.piece, *cut.request) for cut in cuts]))
+    return Asks(np.array(amounts, "<i8").tobytes(), requests)
 
 
 class PeerSource(Source):
@@ -326,10 +324,10 @@ class _Rounds:
         """Take part in the rounds until no host wants anything."""
         self._all_have_finished = False
         while not self._all_have_finished:
-            self.hold([])
+            self.hold(Asks())
         self._buffer = RoundBuffer()
 
-    def hold(self, asks: list[Ask]) -> dict[int, Received] | None:
+    def hold(self, asks: Asks) -> dict[int, Received] | None:
         """Hold one round, and return what has come, or None if it has brought nothing."""
         meeting = context.meeting()
         self._number += 1
@@ -350,29 +348,29 @@ class _Rounds:
         outgoing: dict[int, list[np.ndarray]] | None = {}
         if meeting.index in senders:
             asked = meeting.read_post(f"{topic}-{meeting.index}", 0)
-            outgoing = self._read_for_others([Ask(*ask) for ask in asked])
+            outgoing = self._read_for_others(Asks(*asked))
         # This round also shows that all are coming, which a collective cannot wait for.
         losses = meeting.decide(self._own.take_lost(), _losses)
         self._take_note(losses)
         if losses:
             return None
         assert outgoing is not None
-        incoming = {ask.other: ask.nbytes for ask in asks}
+        incoming = {sender: nbytes for sender, nbytes, _ in asks.each()}
         return exchange([Turn(*turn) for turn in turns], outgoing, incoming, self._buffer)
 
     def _take_note(self, losses: Sequence[tuple[int, list[int]]]) -> None:
         for process, pieces in losses:
             self.holders = self.holders.without(process, pieces)
 
-    def _read_for_others(self, asks: list[Ask]) -> dict[int, list[np.ndarray]] | None:
+    def _read_for_others(self, asks: Asks) -> dict[int, list[np.ndarray]] | None:
         """Return the bytes for each receiver, or None if some piece has been lost."""
         pieces = set()
         wanted: dict[int, list[Request]] = {}
-        for ask in asks:
-            wanted[ask.other] = []
-            for piece, array, region in unpack(ask.requests):
+        for receiver, _, packed in asks.each():
+            wanted[receiver] = []
+            for piece, array, region in unpack(packed):
                 pieces.add(piece)
-                wanted[ask.other].append((array, _as_region(region)))
+                wanted[receiver].append((array, _as_region(region)))
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(wanted.values())))
         arrays = None
         while arrays is None:

@@ -4,9 +4,11 @@ A piece is known by its number in the whole checkpoint, and never by the process
 it does not matter in what order, or in what number, the hosts have come back.
 """
 
+import functools
+import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,7 +82,7 @@ class Holders:
 
     Attributes:
         senders: A row for each piece, with one process of each folder that has it, and `NOBODY` in
-            the other places. Originals come before second copies.
+            the other places. The one to be asked first comes first.
         folders: A number for each process, which is equal for those that share a folder.
     """
 
@@ -110,8 +112,8 @@ class Holders:
     def first(self, pieces: np.ndarray, other_than: int | None = None) -> np.ndarray:
         """Return who sends each of some pieces, or `NOBODY` if none can.
 
-        An original is preferred. A process has one share of those, and at most one of second
-        copies, so none sends more than twice its share of what is wanted.
+        An original is preferred, except by `_relieve`. A process has one share of those, and at
+        most one of second copies, so none sends more than twice its share of what is wanted.
 
         Args:
             other_than: A process whose folder is not to be asked.
@@ -198,43 +200,94 @@ def _holders(
     originals = []
     seconds = []
     for process, part in parts:
-        numbers = np.frombuffer(part.pieces, "<u4").astype(np.int64)
-        pieces = in_whole(numbers, shared, shifts[part.owner])
+        pieces = np.frombuffer(part.pieces, "<u4")
+        if shifts[part.owner]:
+            pieces = in_whole(pieces.astype(np.int64), shared, shifts[part.owner])
         originals.append((process, pieces[: part.originals]))
         seconds.append((process, pieces[part.originals :]))
     total = shared + sum(own_pieces)
-    senders = np.full((total, 1), NOBODY, np.int32)
-    counts = np.zeros(total, np.int64)
-    for process, pieces in originals + seconds:
-        if counts[pieces].max(initial=0) == senders.shape[1]:
-            senders = np.pad(senders, [(0, 0), (0, 1)], constant_values=NOBODY)
-        senders[pieces, counts[pieces]] = process
-        counts[pieces] += 1
-    return Holders(senders, folders) if counts.all() else None
+    of_originals = _columns(originals, total) or [np.full(total, NOBODY, np.int32)]
+    columns = of_originals + _columns(seconds, total)
+    if (functools.reduce(np.maximum, columns) == NOBODY).any():
+        return None
+    if len(columns) == 2:
+        _relieve(*columns, len(folders))
+    return Holders(np.stack(columns, axis=1), folders)
+
+
+def _columns(held: Sequence[tuple[int, np.ndarray]], total: int) -> list[np.ndarray]:
+    """Return a holder or `NOBODY` for each piece, and more such columns while a piece has more."""
+    pieces = np.concatenate([numbers for _, numbers in held])
+    processes = np.array([process for process, _ in held], np.int32)
+    processes = processes.repeat([len(numbers) for _, numbers in held])
+    columns = []
+    while len(pieces):
+        column = np.full(total, NOBODY, np.int32)
+        column[pieces] = processes
+        columns.append(column)
+        if np.count_nonzero(column != NOBODY) == len(pieces):
+            break
+        is_left = column[pieces] != processes
+        pieces = pieces[is_left]
+        processes = processes[is_left]
+    return columns
+
+
+def _relieve(firsts: np.ndarray, seconds: np.ndarray, processes: int) -> None:
+    """Let a process that stands in for a lost one leave half its own pieces to their second holder.
+
+    It would otherwise send two whole shares. This changes both columns in place.
+    """
+    # The last entry is the one that `NOBODY` indexes.
+    stands_in = np.zeros(processes + 1, bool)
+    stands_in[seconds[firsts == NOBODY]] = True
+    if stands_in.any():
+        own = np.flatnonzero(stands_in[firsts])
+        left = own[(seconds[own] != NOBODY) & ~stands_in[seconds[own]]][::2]
+        firsts[left], seconds[left] = seconds[left], firsts[left]
 
 
 # --- Who sends what to whom ---
 
 
-class Ask(NamedTuple):
-    """What one process wants of another. It is plain data.
+class Asks(NamedTuple):
+    """What one process wants of some others, or they of it. It is plain data.
+
+    In one round, each of a thousand processes may ask a hundred others, and process 0 passes all
+    that on. So the numbers are kept together, where NumPy can sort them.
 
     Attributes:
-        other: The sender, on its way to process 0, and the receiver on its way from there.
-        requests: The regions, packed. Process 0 passes them on unread.
+        amounts: For each of the others, its number and how many bytes travel, in 8 bytes each.
+        requests: For each, the regions, packed. Process 0 passes them on unread.
     """
 
-    other: int
-    nbytes: int
-    requests: bytes
+    amounts: bytes = b""
+    requests: Sequence[bytes] = ()
+
+    def each(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each of the others, with its number of bytes and its requests."""
+        amounts = np.frombuffer(self.amounts, "<i8").reshape(-1, 2).tolist()
+        for (other, nbytes), requests in zip(amounts, self.requests, strict=True):
+            yield other, nbytes, requests
 
 
-def route(asks: Sequence[Sequence[Sequence[Any]]]) -> tuple[list[Turn], dict[int, list[Ask]]]:
+def route(asks: Sequence[Sequence[Any]]) -> tuple[list[Turn], dict[int, Asks]]:
     """Return the turns of an exchange and what each sender is asked, given what each has asked."""
-    by_sender: dict[int, list[Any]] = defaultdict(list)
-    routes = []
-    for receiver, own_asks in enumerate(asks):
-        for sender, nbytes, requests in own_asks:
-            by_sender[sender].append((receiver, nbytes, requests))
-            routes.append((sender, receiver, nbytes))
-    return plan_turns(len(asks), routes), by_sender
+    amounts = np.frombuffer(b"".join([own for own, _ in asks]), "<i8").reshape(-1, 2)
+    senders, sizes = amounts.T
+    receivers = np.arange(len(asks)).repeat([len(own) for _, own in asks])
+    turns = plan_turns(len(asks), np.stack([senders, receivers, sizes]).T)
+
+    # NumPy sorts small types by their digits, which is much the quickest.
+    order = np.argsort(senders.astype(np.min_scalar_type(len(asks))), kind="stable")
+    all_requests = itertools.chain.from_iterable([own for _, own in asks])
+    requests = np.fromiter(all_requests, object, len(order))[order].tolist()
+    passed_on = np.stack([receivers[order], sizes[order]], axis=1).astype("<i8")
+    by_sender = {}
+    start = 0
+    for sender, count in enumerate(np.bincount(senders).tolist()):
+        if count:
+            span = slice(start, start + count)
+            by_sender[sender] = Asks(passed_on[span].tobytes(), requests[span])
+            start += count
+    return turns, by_sender
