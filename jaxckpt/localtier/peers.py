@@ -32,7 +32,7 @@ from jaxckpt.stores import Store
 from jaxckpt.stores.buffers import aligned, as_bytes
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import decode_value, pack, unpack
-from jaxckpt.tree.outline import Outline, Region, extent, overlap, slices, whole
+from jaxckpt.tree.outline import Outline, extent, overlap, slices, whole
 from jaxckpt.tree.paths import label
 
 _ROUND_BYTES = 128 << 20
@@ -129,6 +129,7 @@ class Cut(NamedTuple):
         position: That of the request.
         request: The region of the array that lies in both.
         place: Where that is in the request's result.
+        is_whole_piece: Whether it is all of the piece, so that the piece's number names it.
     """
 
     position: int
@@ -136,6 +137,7 @@ class Cut(NamedTuple):
     request: Request
     place: tuple[Any, ...]
     nbytes: int
+    is_whole_piece: bool
 
 
 def cuts_of(table: Table, position: int, request: Request) -> list[Cut]:
@@ -147,16 +149,16 @@ def cuts_of(table: Table, position: int, request: Request) -> list[Cut]:
     if not spec.nbytes:
         return []
     if region is None and len(grid) == 1:
-        return [Cut(position, first, request, (...,), spec.nbytes)]
+        return [Cut(position, first, request, (...,), spec.nbytes, is_whole_piece=True)]
     wanted = whole(spec.shape) if region is None else region
     cuts = []
     for cell in grid.touching(wanted):
-        common = overlap(grid.region(cell), wanted)
+        held = grid.region(cell)
+        common = overlap(held, wanted)
         if common is not None:
             nbytes = math.prod(extent(common)) * spec.dtype.itemsize
-            cuts.append(
-                Cut(position, first + cell, (array, common), slices(common, wanted), nbytes)
-            )
+            place = slices(common, wanted)
+            cuts.append(Cut(position, first + cell, (array, common), place, nbytes, common == held))
     return cuts
 
 
@@ -175,8 +177,31 @@ def as_asks(wanted: Mapping[int, Sequence[Cut]]) -> Asks:
     requests = []
     for sender, cuts in wanted.items():
         amounts.append((sender, sum(cut.nbytes for cut in cuts) + CHECKSUM))
-        requests.append(pack([(cut.piece, *cut.request) for cut in cuts]))
+        named = [cut.piece if cut.is_whole_piece else (cut.piece, cut.request[1]) for cut in cuts]
+        requests.append(pack(named))
     return Asks(np.array(amounts, "<i8").tobytes(), requests)
+
+
+def as_requests(table: Table, asks: Asks) -> tuple[list[int], dict[int, list[Request]]]:
+    """Return the pieces that a sender is asked for, and the requests of each receiver."""
+    # The hosts of a replicated array all ask for the same, which is unpacked only once.
+    cuts_by_text = {
+        packed: [(cut, None) if type(cut) is int else cut for cut in unpack(packed)]
+        for packed in set(asks.requests)
+    }
+    pieces = sorted({piece for cuts in cuts_by_text.values() for piece, _ in cuts})
+    of_piece = dict(zip(pieces, table.requests(np.array(pieces, np.int64)), strict=True))
+    requests_by_text = {
+        packed: [_within(of_piece[piece], spans) for piece, spans in cuts]
+        for packed, cuts in cuts_by_text.items()
+    }
+    return pieces, {receiver: requests_by_text[packed] for receiver, _, packed in asks.each()}
+
+
+def _within(piece: Request, spans: list[list[int]] | None) -> Request:
+    if spans is None:
+        return piece
+    return piece[0], tuple((start, stop) for start, stop in spans)
 
 
 class PeerSource(Source):
@@ -332,7 +357,7 @@ class _Rounds:
         meeting = context.meeting()
         self._number += 1
         topic = f"asks-{self._number}"
-        messages = meeting.gather([asks, self._own.take_lost()])
+        messages = meeting.gather([asks.encode(), self._own.take_lost() or None])
         verdict = None
         if messages is not None:
             turns, asks_by_sender = route([asks for asks, _ in messages])
@@ -348,7 +373,7 @@ class _Rounds:
         outgoing: dict[int, list[np.ndarray]] | None = {}
         if meeting.index in senders:
             asked = meeting.read_post(f"{topic}-{meeting.index}", 0)
-            outgoing = self._read_for_others(Asks(*asked))
+            outgoing = self._read_for_others(Asks.decode(asked))
         # This round also shows that all are coming, which a collective cannot wait for.
         losses = meeting.decide(self._own.take_lost(), _losses)
         self._take_note(losses)
@@ -364,17 +389,11 @@ class _Rounds:
 
     def _read_for_others(self, asks: Asks) -> dict[int, list[np.ndarray]] | None:
         """Return the bytes for each receiver, or None if some piece has been lost."""
-        pieces = set()
-        wanted: dict[int, list[Request]] = {}
-        for receiver, _, packed in asks.each():
-            wanted[receiver] = []
-            for piece, array, region in unpack(packed):
-                pieces.add(piece)
-                wanted[receiver].append((array, _as_region(region)))
+        pieces, wanted = as_requests(self._own.description.table, asks)
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(wanted.values())))
         arrays = None
         while arrays is None:
-            if self._own.lacks(sorted(pieces)):
+            if self._own.lacks(pieces):
                 return None
             arrays = self._own.read(distinct)
         data = dict(zip(distinct, map(as_bytes, arrays), strict=True))
@@ -388,9 +407,5 @@ class _Rounds:
         return outgoing
 
 
-def _losses(lost_by_process: list[list[int]]) -> list[tuple[int, list[int]]]:
+def _losses(lost_by_process: Sequence[list[int] | None]) -> list[tuple[int, list[int]]]:
     return [(process, lost) for process, lost in enumerate(lost_by_process) if lost]
-
-
-def _as_region(spans: list[list[int]] | None) -> Region | None:
-    return None if spans is None else tuple((start, stop) for start, stop in spans)

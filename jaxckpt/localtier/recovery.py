@@ -211,7 +211,7 @@ def _holders(
     if (functools.reduce(np.maximum, columns) == NOBODY).any():
         return None
     if len(columns) == 2:
-        _relieve(*columns, len(folders))
+        _relieve(columns[0], columns[1], len(folders))
     return Holders(np.stack(columns, axis=1), folders)
 
 
@@ -234,24 +234,34 @@ def _columns(held: Sequence[tuple[int, np.ndarray]], total: int) -> list[np.ndar
 
 
 def _relieve(firsts: np.ndarray, seconds: np.ndarray, processes: int) -> None:
-    """Let a process that stands in for a lost one leave half its own pieces to their second holder.
+    """Spread the load of each process that stands in for a lost one. Both columns are changed.
 
-    It would otherwise send two whole shares. This changes both columns in place.
+    It would send two whole shares. So it leaves three quarters of its own pieces to their second
+    holder, which leaves half of its own to the next, and that one a quarter.
     """
     # The last entry is the one that `NOBODY` indexes.
-    stands_in = np.zeros(processes + 1, bool)
-    stands_in[seconds[firsts == NOBODY]] = True
-    if stands_in.any():
-        own = np.flatnonzero(stands_in[firsts])
-        left = own[(seconds[own] != NOBODY) & ~stands_in[seconds[own]]][::2]
-        firsts[left], seconds[left] = seconds[left], firsts[left]
+    has_more = np.zeros(processes + 1, bool)
+    takers = seconds[firsts == NOBODY]
+    for quarters in 3, 2, 1:
+        if not len(takers):
+            return
+        has_more[takers] = True
+        is_taker = np.zeros_like(has_more)
+        is_taker[takers] = True
+        own = np.flatnonzero(is_taker[firsts])
+        own = own[(seconds[own] != NOBODY) & ~has_more[seconds[own]]]
+        own = own[np.argsort(firsts[own], kind="stable")]
+        left = own[np.arange(len(own)) % 4 < quarters]
+        takers = seconds[left]
+        seconds[left] = firsts[left]
+        firsts[left] = takers
 
 
 # --- Who sends what to whom ---
 
 
 class Asks(NamedTuple):
-    """What one process wants of some others, or they of it. It is plain data.
+    """What one process wants of some others, or they of it.
 
     In one round, each of a thousand processes may ask a hundred others, and process 0 passes all
     that on. So the numbers are kept together, where NumPy can sort them.
@@ -264,6 +274,15 @@ class Asks(NamedTuple):
     amounts: bytes = b""
     requests: Sequence[bytes] = ()
 
+    def encode(self) -> list[bytes]:
+        """Return them as one flat list. Many nested ones would keep the garbage collector busy."""
+        return [self.amounts, *self.requests]
+
+    @classmethod
+    def decode(cls, data: Sequence[bytes]) -> "Asks":
+        """Return the asks of `encode`."""
+        return cls(data[0], data[1:])
+
     def each(self) -> Iterator[tuple[int, int, bytes]]:
         """Yield each of the others, with its number of bytes and its requests."""
         amounts = np.frombuffer(self.amounts, "<i8").reshape(-1, 2).tolist()
@@ -271,23 +290,27 @@ class Asks(NamedTuple):
             yield other, nbytes, requests
 
 
-def route(asks: Sequence[Sequence[Any]]) -> tuple[list[Turn], dict[int, Asks]]:
-    """Return the turns of an exchange and what each sender is asked, given what each has asked."""
-    amounts = np.frombuffer(b"".join([own for own, _ in asks]), "<i8").reshape(-1, 2)
+def route(asks: Sequence[Sequence[bytes]]) -> tuple[list[Turn], dict[int, list[bytes]]]:
+    """Return the turns of an exchange and what each sender is asked, given what each has asked.
+
+    The asks come and go in the form that `Asks.encode` gives.
+    """
+    amounts = np.frombuffer(b"".join([own[0] for own in asks]), "<i8").reshape(-1, 2)
     senders, sizes = amounts.T
-    receivers = np.arange(len(asks)).repeat([len(own) for _, own in asks])
+    receivers = np.arange(len(asks)).repeat([len(own) - 1 for own in asks])
     turns = plan_turns(len(asks), np.stack([senders, receivers, sizes]).T)
 
     # NumPy sorts small types by their digits, which is much the quickest.
     order = np.argsort(senders.astype(np.min_scalar_type(len(asks))), kind="stable")
-    all_requests = itertools.chain.from_iterable([own for _, own in asks])
-    requests = np.fromiter(all_requests, object, len(order))[order].tolist()
+    items = np.fromiter(itertools.chain.from_iterable(asks), object, len(order) + len(asks))
+    # Each receiver's amounts stand before its requests.
+    requests = items[order + receivers[order] + 1].tolist()
     passed_on = np.stack([receivers[order], sizes[order]], axis=1).astype("<i8")
     by_sender = {}
     start = 0
     for sender, count in enumerate(np.bincount(senders).tolist()):
         if count:
             span = slice(start, start + count)
-            by_sender[sender] = Asks(passed_on[span].tobytes(), requests[span])
+            by_sender[sender] = Asks(passed_on[span].tobytes(), requests[span]).encode()
             start += count
     return turns, by_sender
