@@ -52,11 +52,11 @@ class Verification:
     _unchecked: tuple[Step, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
     _writers: str = ""
-    _local_runs: tuple[listing.ListedRun, ...] = ()
+    _local_runs: tuple[listing.ListedRun, ...] | None = None
 
     def __repr__(self) -> str:
         unnoticed = "no checksums over its values, so changed numbers would go unnoticed."
-        if self.format == listing.FORMAT and not self.steps:
+        if self._local_runs is not None and not self.steps:
             text = "Nothing to check: no finished part of any step lies here."
         elif self.has_checksums:
             where = f" in {count(len(self.steps), 'step')}" if self.steps else ""
@@ -69,8 +69,8 @@ class Verification:
         else:
             what = f"this {printable(self.format)} checkpoint"
             text = f"Readable, but not verified: {what} has {unnoticed}"
-        lines = [str(run) for run in self._local_runs]
-        if self.format == listing.FORMAT and self.steps:
+        lines = [str(run) for run in self._local_runs or ()]
+        if self._local_runs and self.steps:
             lines.append(listing.CAVEAT)
         lines += listed(self.left_out, "Left out, and not checked")
         return "\n".join([" ".join([text, *map(str, self._unchecked)]), *lines])
@@ -169,7 +169,7 @@ def damage_error(path: Location, examination: Examination) -> CorruptError:
     # A checkpoint of one bare array has only the empty path, and no count of leaves is shown.
     how_many = f" ({count(len(hurt), 'leaf', 'leaves')})" if any(hurt) else ""
     text = f"{printable(without_secrets(path))} is damaged{how_many}\n{text_table(rows)}"
-    if outcome.format == listing.FORMAT:
+    if outcome._local_runs is not None:
         return CorruptError(
             f"{text}\nLeave it as it is: run.resume never uses damaged bytes. It takes them from a "
             "second copy if there is one, and else goes on from an older local step or a durable "

@@ -13,7 +13,6 @@ from jaxckpt.cli.steps import as_json
 from jaxckpt.cli.tables import Column, table
 from jaxckpt.devices.memory import memory
 from jaxckpt.errors import CorruptError
-from jaxckpt.localtier import listing
 from jaxckpt.sources.base import Damage
 from jaxckpt.sources.omissions import listed
 from jaxckpt.text import size
@@ -55,19 +54,19 @@ def show_verification(path: str, *, json: bool) -> None:
             say_json(_verdict([Damage(None, "", str(error))]))
         raise
     outcome, damage, _ = examination
-    is_local = outcome.format == listing.FORMAT
+    local_runs = outcome._local_runs
     if json:
         fields = _verdict(damage) | plain(outcome) | {"unchecked": as_json(outcome._unchecked)}
-        if is_local:
-            fields["runs"] = outcome._local_runs
+        if local_runs is not None:
+            fields["runs"] = local_runs
         say_json(fields)
-    elif is_local:
-        say(*local_steps.as_lines(outcome._local_runs), "")
+    elif local_runs is not None:
+        say(*local_steps.as_lines(local_runs), "")
     if damage:
         raise damage_error(path, examination)
     if not json:
         verdict, *rest = str(outcome).split("\n")
-        if is_local:  # The tables have said what the folder holds.
+        if local_runs is not None:  # The tables have said what the folder holds.
             rest = listed(outcome.left_out, "Left out, and not checked")
         say(f"{verdict} Took {duration(time.monotonic() - start)}.", *rest)
 
