@@ -10,7 +10,7 @@ import pytest
 from jaxckpt.hosts.exchange import NOBODY, plan_turns
 from jaxckpt.localtier import copies, peers
 from jaxckpt.localtier.folder import Site, StepFacts, StepName
-from jaxckpt.localtier.recovery import Holders, PartReport, StepReport, find_steps, route
+from jaxckpt.localtier.recovery import Asks, Holders, PartReport, StepReport, find_steps, route
 from jaxckpt.native import plan
 from jaxckpt.native.manifest import CHECKSUM, Table
 from jaxckpt.tree.encoding import pack, unpack
@@ -202,8 +202,11 @@ def test_the_cuts_of_a_request_tile_it_and_each_lies_in_its_piece():
         for cell, cell_region in enumerate(grid):
             of(piece_of, cell_region)[...] = len(grid) + cell  # The request is for array 1.
         result = np.zeros_like(of(values, region))
-        for cut in peers.cuts_of(table, 5, (1, region)):
-            array, common = cut.request
+        cuts = peers.cuts_of(table, 5, (1, region))
+        _, by_receiver = peers.as_requests(table, peers.as_asks({3: cuts}))
+        # The sender reads what it makes of the message, and that must fill the same places.
+        for cut, (array, common) in zip(cuts, by_receiver[3], strict=True):
+            np.testing.assert_array_equal(of(values, common), of(values, cut.request[1]))
             assert (cut.position, array, cut.nbytes) == (5, 1, of(values, common).nbytes)
             assert np.unique(of(piece_of, common)).tolist() == [cut.piece]
             result[cut.place] += of(values, common)
@@ -272,21 +275,23 @@ def test_each_host_gets_just_what_it_lacks_and_none_sends_over_twice_its_share(r
             asked = sum(nbytes - CHECKSUM for _, nbytes, _ in asks[-1].each())
             assert asked + sum(cut.nbytes for cut in cuts if cut.piece in held) == share
 
-        _, by_sender = route(unpack(pack(asks)))
+        _, by_sender = route(unpack(pack([one.encode() for one in asks])))
+        by_sender = {sender: Asks.decode(asked) for sender, asked in by_sender.items()}
         passed_on = [(to, by, *rest) for by in by_sender for to, *rest in by_sender[by].each()]
         assert sorted(passed_on) == sorted((to, *ask) for to in hosts for ask in asks[to].each())
         for sender, asked in by_sender.items():
             listed = b"".join(one.pieces for one in folders[order[sender]])
-            wanted = {piece for requests in asked.requests for piece, *_ in unpack(requests)}
-            assert wanted <= set(np.frombuffer(listed, "<u4").tolist())
+            wanted, _ = peers.as_requests(own.table, asked)
+            assert set(wanted) <= set(np.frombuffer(listed, "<u4").tolist())
             assert sum(nbytes - CHECKSUM for _, nbytes, _ in asked.each()) <= 2 * share
 
 
-def test_the_host_that_stands_in_for_a_lost_one_shares_that_load_with_the_next():
-    pieces = np.arange(40).reshape(4, 10).tolist()
+def test_the_hosts_that_stand_in_for_lost_ones_share_that_load_with_the_next_three():
+    pieces = np.arange(12 * 8).reshape(8, 12).T.tolist()
     folders = [
-        [part(host, pieces[host], shared=40), part(old, pieces[old], shared=40, originals=0)]
-        for host, old in enumerate([3, 0, 1, 2])
+        [part(host, pieces[host], shared=96), part(old, pieces[old], shared=96, originals=0)]
+        for host, old in enumerate([11, *range(11)])
     ]
-    holders = found_in([[], *folders[1:]], range(4), processes=4).holders
-    assert np.bincount(holders.first(np.arange(40))).tolist() == [0, 15, 15, 10]
+    folders[0] = folders[6] = []
+    holders = found_in(folders, range(12), processes=12).holders
+    assert np.bincount(holders.first(np.arange(96))).tolist() == [0, 10, 10, 10, 10, 8] * 2
