@@ -1,6 +1,6 @@
-"""A simulation of a 70B-parameter save from many hosts: python -m benchmarks.simulation.
+"""A simulated save and recovery of a large model on many hosts: python -m benchmarks.simulation.
 
-The real planner, report and manifest code run on shapes alone. No array exists, nothing is
+The real planners, and the code of their messages, run on shapes alone. No array exists, nothing is
 written, and no network is used.
 """
 
@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import simulated_recovery
 from benchmarks.report import markdown
+from benchmarks.simulated_recovery import DEVICES_PER_HOST, LARGE
 from jaxckpt.native import manifest, many_hosts, plan
 from jaxckpt.native.manifest import ALIGNMENT, CHECKSUM, block_count
 from jaxckpt.native.write import PieceLocations
@@ -20,19 +21,7 @@ from jaxckpt.stores import names
 from jaxckpt.stores.buffers import padded
 from jaxckpt.text import size
 from jaxckpt.tree.encoding import pack, unpack
-from jaxckpt.tree.outline import ArraySpec, Node
-
-_WIDTH, _HIDDEN, _KEYS, _VOCABULARY, _LAYERS = 8192, 28672, 1024, 128256, 80
-_DEVICES_PER_HOST = 4
-
-
-def _specs() -> list[ArraySpec]:
-    """A dense transformer: bfloat16 weights, their float32 master copy, and two Adam moments."""
-    layer = [(_WIDTH, _WIDTH), (_WIDTH, _KEYS), (_WIDTH,)] * 2 + [(_WIDTH, _HIDDEN)] * 3
-    shapes = layer * _LAYERS + [(_WIDTH, _VOCABULARY)] * 2 + [(_WIDTH,)]
-    dtypes = [np.dtype(jnp.bfloat16), *[np.dtype("f4")] * 3]
-    known = {(s, d): ArraySpec(s, d, "jax") for s in set(shapes) for d in dtypes}
-    return [known[shape, dtype] for dtype in dtypes for shape in shapes]
+from jaxckpt.tree.outline import Node
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -54,8 +43,8 @@ def _share(own: plan.WritePlan, save: str, host: int) -> PieceLocations:
 
 def simulate(hosts: int, replicas: int) -> dict[str, str]:
     """Shard each matrix by rows over the devices of `hosts / replicas` hosts."""
-    specs = _specs()
-    holders = np.arange(hosts).reshape(replicas, -1).T.repeat(_DEVICES_PER_HOST, axis=0)
+    specs = LARGE.specs()
+    holders = np.arange(hosts).reshape(replicas, -1).T.repeat(DEVICES_PER_HOST, axis=0)
     by_rank = {1: plan.Tiling.replicated(range(hosts)), 2: plan.Tiling(holders)}
     tilings = [by_rank[len(spec.shape)] for spec in specs]
     root = Node("list", range(len(specs)), list(range(len(specs))))
@@ -88,10 +77,7 @@ def simulate(hosts: int, replicas: int) -> dict[str, str]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
-    parser.add_argument("--hosts", type=int, choices=[16, 128, 1024], default=1024)
-    hosts = parser.parse_args().hosts
+def _print_saves(hosts: int) -> None:
     columns = {
         f"{hosts // 8:,} hosts, fully sharded": simulate(hosts // 8, 1),
         f"{hosts:,} hosts, fully sharded": simulate(hosts, 1),
@@ -99,7 +85,31 @@ def main() -> None:
     }
     figures = next(iter(columns.values()))
     rows = [[name, *(column[name] for column in columns.values())] for name in figures]
-    print(markdown([["Simulation", *columns], *rows]))
+    print(markdown([["Simulation", *columns], *rows]), end="\n\n")
+
+
+def _print_recoveries(hosts: int) -> bool:
+    """Print a row for each recovery, and tell whether all have met their targets."""
+    cases = simulated_recovery.cases(hosts)
+    outcomes = {name: simulated_recovery.simulate(case) for name, case in cases.items()}
+    titles = next(iter(outcomes.values())).figures()
+    rows = [[name, *outcome.figures().values()] for name, outcome in outcomes.items()]
+    print(markdown([[f"Simulated recovery, saved on {hosts:,} hosts", *titles], *rows]))
+    missed = [name for name, outcome in outcomes.items() if not outcome.meets_targets]
+    for name in missed:
+        print(f"Over 2 s, or over twice a share: {name}")
+    return not missed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
+    parser.add_argument("--hosts", type=int, choices=[16, 128, 1024], default=1024)
+    parser.add_argument("--only", choices=["save", "recovery"])
+    arguments = parser.parse_args()
+    if arguments.only != "recovery":
+        _print_saves(arguments.hosts)
+    if arguments.only != "save" and not _print_recoveries(arguments.hosts):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":
