@@ -97,4 +97,4 @@ def _whole_description(messages: list[Any], describer: int) -> tuple[Description
         return one, []
     values = [by_owner[owner] for owner in sorted(by_owner)]
     table, tree, shifts = many_hosts.joined(values, one.table, one.shared, one.root)
-    return Description(tree, one.metadata, table, len(table.types)), shifts
+    return Description(tree, one.metadata, table, one.shared), shifts

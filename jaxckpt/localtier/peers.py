@@ -302,7 +302,7 @@ class PeerSource(Source):
             foreign=None,
             table=table,
             pieces=np.flatnonzero(writers == context.meeting().index),
-            shared=len(table.types),
+            shared=description.shared,
             fingerprints={},
             has_all_values=True,
         )

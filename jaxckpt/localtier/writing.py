@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from jaxckpt.localtier.copies import Copy
 from jaxckpt.localtier.folder import (
@@ -28,6 +28,7 @@ from jaxckpt.localtier.folder import (
     StepName,
 )
 from jaxckpt.native import many_hosts
+from jaxckpt.native.manifest import block_count, ranges
 from jaxckpt.native.parts import Description, PartSource
 from jaxckpt.native.plan import FILE, SavePlan
 from jaxckpt.native.write import FileNames, PieceLocations, write_pieces
@@ -37,6 +38,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.fingerprints import find_odd_process, refuse_differences
 from jaxckpt.stores import Store, names
 from jaxckpt.text import printable, without_secrets
+from jaxckpt.tree.encoding import pack
 
 _ANY_SIZE = 2**48
 """A process's own part goes into as few files as keep the disk busy, since all are held open."""
@@ -53,6 +55,23 @@ class HeldPieces(NamedTuple):
         """Return a source of the pieces in the plan. Each block is checked as it is read."""
         return PartSource(self.store, Description.of(self.plan), self.placed)
 
+    def digest(self) -> int:
+        """Return this process's term of a sum that stands for the step's arrays.
+
+        The sum does not depend on which process has which pieces. Without arrays, it stands for
+        the tree, as it does when a durable step is saved again.
+        """
+        plan = self.plan
+        table = plan.table
+        if not len(table.types):
+            return xxh3_64_intdigest(pack(plan.tree.as_fields()))
+        own = self.placed.only(np.isin(self.placed.pieces, plan.pieces), table)
+        blocks = ranges(table.first_block[own.pieces], block_count(table.sizes_of(own.pieces)))
+        # Inside a `PerProcess`, a block has another number in its part than in the whole.
+        is_shared = blocks < table.first_block[table.first_piece[plan.shared]]
+        factors = np.where(is_shared, 2 * blocks + 1, 1).astype(np.uint64)
+        return int((np.frombuffer(own.checksums, "<u8")[::2] * factors).sum())
+
 
 @dataclass(frozen=True)
 class LocalOutcome:
@@ -62,11 +81,13 @@ class LocalOutcome:
         held: What this process has written, if the step is whole.
         failure: Why it is not, if it is not.
         wiped: What has been found missing of the step before it.
+        is_unchanged: Whether it has the arrays of the earlier save that it replaces.
     """
 
     held: HeldPieces | None
     failure: str | None
     wiped: str | None
+    is_unchanged: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +96,7 @@ class LocalSave:
 
     Attributes:
         before: The step that this process has written last, which should still be there.
+        replaces: An earlier local save of the same step, which is not durable.
         run: The run's own folder, which is only named.
         plan: Which pieces of the state this process would write to the durable tier.
         sent: Those of them that it has sent to a partner.
@@ -87,6 +109,7 @@ class LocalSave:
     kept: KeptSteps
     name: StepName
     before: StepName | None
+    replaces: HeldPieces | None
     run: Store
     time: float
     is_for_upload: bool
@@ -115,7 +138,11 @@ class LocalSave:
                     held = self._write_parts(facts, meeting.index, digests)
                 except OSError as error:
                     failure = f"{self.folder.local} cannot be written: {error.strerror or error}"
-            failure, wiped = meeting.decide([failure, wiped, list(digests.items())], _judge)
+            change = None
+            if held is not None and self.replaces is not None:
+                change = (held.digest() - self.replaces.digest()) % 2**64
+            message = _Message(failure, wiped, list(digests.items()), change)
+            failure, wiped, is_unchanged = meeting.decide(message, _judge)
             if failure is not None:
                 self.kept.give_up(self.name)
                 if self.is_for_upload:
@@ -125,7 +152,7 @@ class LocalSave:
         with contextlib.suppress(OSError):  # Another process with this folder may have been first.
             store.touch(WHOLE)
         log_done("Saved locally", store, self.plan.nbytes, started)
-        return LocalOutcome(held, None, wiped)
+        return LocalOutcome(held, None, wiped, is_unchanged)
 
     def _agree_on_facts(self) -> StepFacts:
         """Check that all hosts save the same state, and take the time from process 0."""
@@ -201,16 +228,33 @@ def _commit(store: PrivateStore, save: str, part: Part) -> None:
             raise OSError(errno.ENOENT, "Something else has removed the files as they were written")
 
 
-def _judge(messages: list[list[Any]]) -> list[str | None]:
-    """Return why a step is not whole, and what was wiped, given what each process has to say."""
-    failures = _by_process([failure for failure, _, _ in messages])
+class _Message(NamedTuple):
+    """What one process says once it has written, or has failed to. It is plain data.
+
+    Attributes:
+        digests: A hash of each owner's pieces that it has sent or received.
+        change: How its `HeldPieces.digest` differs from that of the save that it replaces.
+    """
+
+    failure: str | None
+    wiped: str | None
+    digests: list[tuple[int, bytes]]
+    change: int | None
+
+
+def _judge(received: list[Any]) -> list[Any]:
+    """Return the last three fields of a `LocalOutcome`, given each process's `_Message`."""
+    messages = [_Message(*fields) for fields in received]
+    failures = _by_process([message.failure for message in messages])
     first_digests: dict[int, bytes] = {}
-    for _, _, digests in messages:
-        for owner, digest in digests:
+    for message in messages:
+        for owner, digest in message.digests:
             if first_digests.setdefault(owner, digest) != digest:
                 failures.append(f"the copy of process {owner} was changed on its way")
-    wiped = _by_process([loss for _, loss, _ in messages])
-    return [_first_and_count(failures), _first_and_count(wiped)]
+    wiped = _by_process([message.wiped for message in messages])
+    changes = [message.change for message in messages if message.change is not None]
+    is_unchanged = len(changes) == len(messages) and sum(changes) % 2**64 == 0
+    return [_first_and_count(failures), _first_and_count(wiped), is_unchanged]
 
 
 def _by_process(texts: list[str | None]) -> list[str]:

@@ -97,13 +97,6 @@ class LocalAttempt:
             return []
         return copies.swap_copies(plan, pieces, snapshot, self._partner, self._buffer)
 
-    def go_on_after_deletion(self, standing: Standing) -> None:
-        """Let the saves from now on count, even those of a step that has just been deleted."""
-        if standing.position is not None:
-            # If this fails, a resume passes over the local saves of that one step.
-            with contextlib.suppress(OSError, CheckpointError):
-                _split_attempt(standing.position.state.journal.read_again(), self.name, self.number)
-
     def end(self, standing: Standing) -> None:
         """Remove the run's local steps, now that the newest is durable."""
         if standing.position is not None:
@@ -130,15 +123,6 @@ def _store_line(
     standing.writer = name
     standing.identity = old.run
     return [name, run_key(old.run, run.location), is_continued]
-
-
-def _split_attempt(journal: Journal, attempt: str, number: int) -> None:
-    """Give the saves after one a place of their own in the line, with the journal's next turn."""
-    line = read_line(journal)
-    if line is not None and line.writer == attempt and line.attempts:
-        *earlier, so_far = line.attempts[1 - _MOST_ATTEMPTS :]
-        rest = Attempt(attempt, number + 1, OPEN_ENDED, journal.next_turn)
-        write_line(journal, line._replace(attempts=(*earlier, so_far._replace(last=number), rest)))
 
 
 def _close_line(journal: Journal, attempt: str) -> None:

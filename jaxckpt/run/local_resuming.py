@@ -14,6 +14,7 @@ from jaxckpt.localtier.peers import PeerSource
 from jaxckpt.localtier.recovery import FoundStep
 from jaxckpt.localtier.writing import HeldPieces
 from jaxckpt.run.arguments import OWN_ARGUMENTS
+from jaxckpt.runfolder import attempts
 from jaxckpt.runfolder.attempts import Attempt, Line
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runfolder.steps import Step
@@ -21,6 +22,7 @@ from jaxckpt.runtime import context
 from jaxckpt.runtime.context import log_done
 from jaxckpt.stores import Store
 from jaxckpt.stores.local import LocalStore
+from jaxckpt.text import printable
 
 
 class LocalStep(NamedTuple):
@@ -126,6 +128,7 @@ class LocalSteps:
         self._local = local
         self._line = None if fields is None else Line.from_fields(fields)
         self._inventory: Inventory | None = None
+        self._journal = journal
         self._steps: list[FoundStep] = []
         if self._line is not None and self._line.attempts:
             self._inventory = Inventory(RunFolder(local, key))
@@ -147,6 +150,10 @@ class LocalSteps:
 
     def warnings(self, choice: LocalChoice | None, durable: Step | None) -> list[str]:
         """On process 0, return a warning for each local step that a choice passes over."""
+        journal = self._journal
+        if self._line is None and journal is not None and attempts.FILE in journal.others:
+            file = printable(journal.folder.child(attempts.FILE))
+            return [f"{file} is damaged, so no local step is known to be this run's, or is used."]
         if self._inventory is None:
             return []
         later = [step for step in self._steps if _age(step, durable) >= 0]
@@ -172,7 +179,7 @@ class LocalSteps:
         self, choice: LocalChoice, like: Any, options: RestoreOptions
     ) -> tuple[Any, LocalStart]:
         """Restore a step on every host. Damage that no copy makes good is a `CorruptError`."""
-        assert self._inventory is not None and self._line is not None
+        assert self._inventory is not None
         started = time.monotonic()
         name = StepName(*choice.name)
         with context.Call(meet("recover")):
@@ -187,28 +194,43 @@ class LocalSteps:
         log_done("Restored", source.facts.locations[0], source.outline.nbytes, started)
         if source.damage:
             warn(f"{source.damage[0]} Another copy was read in its place.")
+        return state, self.go_on_from(choice, source)
 
+    def go_on_from(self, choice: LocalChoice, source: PeerSource | None = None) -> LocalStart:
+        """Return what an attempt takes over from a step. `source` is that, if it is open."""
+        assert self._inventory is not None and self._line is not None
+        name = StepName(*choice.name)
         unsaved = None
         cut_short = []
         with context.Call(meet("recover")):
             for fields, saved_at, is_for_upload in choice.not_durable:
                 other = StepName(*fields)
-                opened = source if other == name else self._inventory.open(other)
-                step = _for_upload(other, saved_at, opened)
+                opened = source if source and other == name else self._inventory.open(other)
+                step = self._for_upload(other, saved_at, opened)
                 if other == name:
                     unsaved = step
                 if step is not None and is_for_upload:
                     cut_short.append(step)
         rank = self._line.rank(name.attempt, name.number)
         assert rank is not None
-        return state, LocalStart(name, self._line.up_to(rank), unsaved, cut_short)
+        return LocalStart(name, self._line.up_to(rank), unsaved, cut_short)
 
+    def _for_upload(self, name: StepName, saved_at: float, source: PeerSource) -> LocalStep | None:
+        reported = context.meeting().on_first(lambda: self._reports_for(name))
+        held = source.for_upload()
+        if held is None:
+            return None
+        return LocalStep(name, saved_at, source.facts.metadata["metrics"] | reported, held)
 
-def _for_upload(name: StepName, saved_at: float, source: PeerSource) -> LocalStep | None:
-    held = source.for_upload()
-    if held is None:
-        return None
-    return LocalStep(name, saved_at, source.facts.metadata["metrics"], held)
+    def _reports_for(self, name: StepName) -> dict[str, float]:
+        """Return what was reported for a step while it was only local, and so tied to no save."""
+        assert self._journal is not None and self._line is not None
+        began = next(turn for attempt, _, _, turn in self._line.attempts if attempt == name.attempt)
+        metrics: dict[str, float] = {}
+        for event in self._journal.reports_of(name.step):
+            if not event.first_save and event.turn >= began:
+                metrics |= event.metrics
+        return metrics
 
 
 def _of_mismatch(error: MismatchError, name: StepName, local: LocalStore) -> str:

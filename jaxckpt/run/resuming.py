@@ -148,11 +148,16 @@ def _choose_in_either_tier(
     if local is None:
         choice = _choose(folder, newest)
         return choice._replace(warnings=[*warnings, *choice.warnings])
-    has_damaged = any(step.kind is Kind.DAMAGED and not step.is_lost for step in newest.passed)
-    if newest.step is None and not has_damaged:
-        # Whoever has removed all the durable steps does not mean to go on from a local one.
-        _require_new_run(folder, newest)
     number = local.name.step
+    damaged = [step for step in newest.passed if step.kind is Kind.DAMAGED]
+    if newest.step is None and damaged and all(step.is_lost for step in damaged):
+        # Whoever has removed all the durable steps may not mean to go on from a local one.
+        lost = some([step.number for step in damaged])
+        raise CorruptError(
+            f"{folder.store} has lost its durable steps ({lost}), and only local step {number} is "
+            "left. Put them back. To go on from the local step, accept the loss of each with "
+            "run.delete(step). To lose that one too and start afresh, call run.rewind(-1)."
+        )
     taken = Step(number, str(number), Kind.OWN, folder.store)
     passed = [step for step in newest.passed if step.number > number]
     warnings += passed_over.warnings_for(

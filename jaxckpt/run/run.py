@@ -347,7 +347,12 @@ class Run(HasFolder):
             if earlier is not None:
                 warn(f"The save before step {step} failed: {earlier}")
             return False  # The SIGTERM is still pending, so the next call stores its step.
-        self._saver.wait()
+        # While another run has still to save, this one's store must not hold it up.
+        if earlier is not None or self._sigterm.is_last_to_store(step):
+            self._saver.wait()
+            for other in list(_RUNS):
+                if other._sigterm.has_stored():
+                    other._saver.pause()  # The end of its own block raises any failure.
         if earlier is not None:
             warn(f"Step {step} is saved, but the save before it failed: {earlier}")
         self._sigterm.after_storing(step)

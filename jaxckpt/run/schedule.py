@@ -265,6 +265,15 @@ class SigtermWatcher:
         if self in _preemption.stored and not _all_have_stored() and _is_later(step):
             exit_now()
 
+    def is_last_to_store(self, step: int) -> bool:
+        """Tell whether the process exits once this run has stored a step."""
+        waiting = set(_preemption.runs) - _preemption.stored - {self}
+        return self not in _preemption.runs or not waiting or _is_later(step)
+
+    def has_stored(self) -> bool:
+        """Tell whether this run has begun to save a step since SIGTERM."""
+        return self in _preemption.stored
+
     def after_storing(self, step: int) -> None:
         """Exit, unless another run has still to store this step."""
         if self in _preemption.runs:

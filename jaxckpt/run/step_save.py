@@ -87,7 +87,7 @@ class CommitTerms:
             the commit, another job has written it, and it is not replaced.
         rules: What the manifest says of the run's rules, as plain data.
         own_saves: The first saves that are this job's. It may replace those too.
-        reported: Metrics that the step gets, unless it has been given others of those names.
+        metrics: Those of the step, with what has been reported for it.
     """
 
     number: int
@@ -95,7 +95,7 @@ class CommitTerms:
     replaces: Step | None
     rules: Mapping[str, Any]
     own_saves: Set[str]
-    reported: Mapping[str, float]
+    metrics: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,6 @@ class _CheckedSave:
     def __init__(self, save: StepSave, checked: CheckedOrder) -> None:
         self.step = save.request.step
         self.rules = save.options.rules
-        self.metrics = {**checked.verdict.reported, **save.request.metrics}
         self.conditions = checked.conditions
         self.commit = Commit(_destination(save, checked.verdict), names.new_name(), sweeps=False)
         self.terms = _terms(save, checked)
@@ -310,7 +309,7 @@ class _CheckedSave:
         # The same weights keep their reports, which override the metrics in a manifest. So where
         # this call has given a newer value, that is stored as a report too.
         reported = scores_of(state.journal, state.steps.get(saved.name, saved))
-        newer = {name: value for name, value in self.metrics.items() if name in reported}
+        newer = {name: value for name, value in self.terms.metrics.items() if name in reported}
         if newer:
             state, _ = reporting.store_report(state, self.step, newer, saved.first_save)
         return state
@@ -340,7 +339,7 @@ def _terms(save: StepSave, checked: CheckedOrder) -> CommitTerms:
         replaces=replaces,
         rules=rules,
         own_saves=save.standing.own_saves,
-        reported=checked.verdict.reported,
+        metrics={**checked.verdict.reported, **save.request.metrics},
     )
 
 
@@ -349,14 +348,14 @@ def _commit_step(commit: Commit, new: Manifest, terms: CommitTerms) -> Step:
     folder = commit.destination.store
     metadata = decode_value(new.metadata)
     first_save = ""
-    known = terms.reported
+    metrics = dict(terms.metrics)
     old = terms.replaces
     if old is not None and old.kind is Kind.OWN and _has_same_weights(folder, old, new):
         # Saving the same weights again must cost them neither their rank nor their reports.
-        known = {**old.metrics, **known}
+        metrics = {**old.metrics, **metrics}
         first_save = old.first_save
-    if known:
-        metadata["metrics"] = {**known, **metadata["metrics"]}
+    if metrics != metadata["metrics"]:
+        metadata["metrics"] = metrics
         new = dataclasses.replace(new, metadata=encode_value(metadata))
     new = dataclasses.replace(new, stamp=Stamp(terms.time, first_save), run_rules=dict(terms.rules))
 

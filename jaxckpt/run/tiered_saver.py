@@ -10,7 +10,7 @@ or ask for a `wait`, which all hosts then make at the same call. Only that raise
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +25,17 @@ from jaxckpt.run import resuming
 from jaxckpt.run.arguments import as_floats, as_step_metadata
 from jaxckpt.run.feedback import Saved
 from jaxckpt.run.local_attempt import LocalAttempt, out_of_order
-from jaxckpt.run.local_resuming import LocalStart, LocalStep, LocalSteps
+from jaxckpt.run.local_resuming import LocalChoice, LocalStart, LocalStep, LocalSteps
 from jaxckpt.run.resuming import Resumed
 from jaxckpt.run.saver import Saver, step_metadata
-from jaxckpt.run.standing import NO_STEP, SaveConditions
+from jaxckpt.run.standing import NO_STEP, CheckedOrder
 from jaxckpt.run.step_save import Outcome, SaveOptions, SaveRequest
 from jaxckpt.run.uploading import BeingWritten, Upload, is_of_local_pieces, may_pass
+from jaxckpt.runfolder.attempts import read_line
+from jaxckpt.runfolder.state import RunState, open_run
 from jaxckpt.runtime import context, threads
 from jaxckpt.runtime.context import LOGGER
-from jaxckpt.runtime.save_queue import SaveFuture, new_queue
+from jaxckpt.runtime.save_queue import SaveFuture, new_queue, wait_for_saves
 from jaxckpt.sources.live import Snapshot, state_to_save
 from jaxckpt.stores.local import LocalStore
 from jaxckpt.text import some
@@ -49,6 +51,7 @@ class _PendingLocal(NamedTuple):
 
     Attributes:
         newest_before: The newest local step before this one.
+        earlier_scores: As in `BeingWritten`.
     """
 
     future: SaveFuture
@@ -56,6 +59,7 @@ class _PendingLocal(NamedTuple):
     request: SaveRequest
     upload: SaveFuture | None
     newest_before: int
+    earlier_scores: Mapping[str, float]
 
 
 class _PendingUpload(NamedTuple):
@@ -104,6 +108,8 @@ class TieredSaver(Saver):
         self._is_outage_urgent = False
         self._has_looked = False
         """Whether the job has resumed, rewound or saved, and so knows of the local steps."""
+        self._has_saved = False
+        """Whether it has saved local steps that the end of the block has still to see to."""
         self._forget_local_steps(None)
 
     def _forget_local_steps(self, start: LocalStart | None) -> None:
@@ -149,6 +155,10 @@ class TieredSaver(Saver):
         for upload in self._uploads:
             if upload.request.step == step:
                 upload.future.join()
+        writing = self._writing
+        if writing is not None and writing.name.step == step:
+            writing.future.join()
+            self._take_over_ended()
 
     def wait(self) -> None:
         self._wait_without_raising_uploads()
@@ -206,7 +216,10 @@ class TieredSaver(Saver):
                 "saved as before. Check what else cleans that folder, and that no second job runs."
             )
         if outcome.held is not None:
-            self._unsaved = LocalStep(writing.name, request.time, request.metrics, outcome.held)
+            earlier = writing.earlier_scores if outcome.is_unchanged else request.reported
+            metrics = {**earlier, **request.metrics}
+            self._unsaved = LocalStep(writing.name, request.time, metrics, outcome.held)
+            self._early_reports.pop(request.step, None)  # Any from now on is of these weights.
             self._last_written = writing.name
         else:
             if outcome.wiped is not None:
@@ -267,17 +280,22 @@ class TieredSaver(Saver):
             self._is_outage_urgent = True
         else:
             warn(
-                f"Step {step} is saved locally, but its upload has failed: {error}. Training goes "
-                "on, and stops if no upload succeeds within an hour."
+                f"Step {step} is saved locally, but its upload has failed: {error}. The run puts "
+                "up with that for an hour, or until it is waited for."
             )
 
     def finish(self) -> None:
         """Make the newest local step durable, and then remove the run's local steps."""
         self._wait_without_raising_uploads()
         with threads.postponed(), self._lock:
-            attempt = self._attempt
             self._note_rival()
             is_stopped = self._fatal is not None or self._rival is not None
+            if self._attempt is None and self._has_saved and not is_stopped:
+                # A resume or a deletion has ended the attempt that saved.
+                self._begin_attempt(max(0, self._newest or 0, self._newest_local))
+                self._wait_without_raising_uploads()
+                is_stopped = self._fatal is not None
+            attempt = self._attempt
             if attempt is not None and self._unsaved is not None and not is_stopped:
                 self._closing = self._upload_whole(attempt, self._unsaved)
         with self._exclusively():
@@ -287,6 +305,8 @@ class TieredSaver(Saver):
                 self._log_cut_short()
             elif self._unsaved is None and self._attempt is attempt:
                 attempt.end(self._standing)
+                self._has_saved = False
+                self._newest = max(self._newest or 0, self._newest_local)
                 self._forget_local_steps(None)
 
     def _log_cut_short(self) -> None:
@@ -300,6 +320,7 @@ class TieredSaver(Saver):
     # --- Resuming and editing ---
 
     def _restore_newest(self, like: Any, options: RestoreOptions) -> tuple[Any, Resumed]:
+        wait_for_saves(self._local.location)  # Another `Run` of this process may be writing.
         state, resumed = resuming.restore_newest(self._run, like, options, self._local)
         self._name_other_runs(resumed.local_key)
         return state, resumed
@@ -312,19 +333,37 @@ class TieredSaver(Saver):
     def rewind(self, step: int) -> int:
         attempt = self._attempt
         newest = super().rewind(step)
+        self._has_saved = False
         if attempt is not None:
             attempt.kept.remove_all()
         return newest
 
     def note_deleted(self, step: int) -> None:
-        """See to it that no upload brings the step back, and that it can be saved anew."""
-        if self._unsaved is not None and self._unsaved.name.step == step:
-            self._unsaved = None
-        if self._start is not None:
-            others = [cut for cut in self._start.cut_short if cut.name.step != step]
-            self._start = self._start._replace(cut_short=others)
-        if self._attempt is not None and step == self._newest_local:
-            self._attempt.go_on_after_deletion(self._standing)
+        """Stand where a resume would, if the deletion has taken the newest local step with it."""
+        cut_short = [] if self._start is None else self._start.cut_short
+        if step != self._newest_local and all(cut.name.step != step for cut in cut_short):
+            return
+        with context.Call(meet("recover")):
+            meeting = context.meeting()
+            state = None
+            if meeting.gather(None) is not None:
+                state = open_run(RunState.of(self._run))
+            durable = None if state is None else state.newest().step
+            self._newest = meeting.broadcast(NO_STEP if durable is None else durable.number)
+            steps, choice = self._newest_whole(state)
+        self._forget_local_steps(None if choice is None else steps.go_on_from(choice))
+
+    def _newest_whole(self, state: RunState | None) -> tuple[LocalSteps, LocalChoice | None]:
+        """Return the local step that a resume would try. Only process 0 has the run's state."""
+        if state is None:
+            steps = LocalSteps(self._local, self._run, None, None)
+        else:
+            steps = LocalSteps(self._local, self._run, read_line(state.journal), state.journal)
+        fields = context.meeting().on_first(lambda: state and steps.choose(state.newest().step))
+        if fields is None:
+            return steps, None
+        name, not_durable = fields
+        return steps, LocalChoice(StepName(*name), not_durable)
 
     def make_resumed_durable(self) -> None:
         with self._exclusively():
@@ -353,6 +392,7 @@ class TieredSaver(Saver):
     ) -> bool:
         started = time.monotonic()
         self._wait_for_local()
+        self._on_save.call_for_ended_saves()  # The upload of this step may delete theirs.
         if is_durable and self._from_memory is not None:
             self._from_memory.join()  # Or else every queued upload could hold a copy of the state.
             self._from_memory = None
@@ -385,8 +425,6 @@ class TieredSaver(Saver):
         """Check a job's first step, store the run's line, and queue the uploads that were cut."""
         self.wait()
         conditions = self._check_order_now(step).conditions
-        if not self._has_looked:
-            self._refuse_to_pass_over_local(step, conditions)
         with context.Call(meet("attempt")):
             attempt = LocalAttempt(
                 self._local, self._run, self._standing, conditions, self._start, self._copies
@@ -406,15 +444,20 @@ class TieredSaver(Saver):
         self._name_other_runs(attempt.key)
         return attempt
 
-    def _refuse_to_pass_over_local(self, step: int, conditions: SaveConditions | None) -> None:
-        """A job that has forgotten to resume must not cost the run its newest steps."""
-        with context.Call(meet("attempt")):
-            line = None if conditions is None else conditions.line
-            journal = None if conditions is None else conditions.position.state.journal
-            steps = LocalSteps(self._local, self._run, line, journal)
-            choice = context.meeting().on_first(lambda: steps.choose(None))
-        if choice is not None and StepName(*choice[0]).step >= step:
-            raise out_of_order(self._local, step, StepName(*choice[0]).step)
+    def _check_order_now(self, step: int) -> CheckedOrder:
+        """A job that has forgotten to resume must not cost the run its local steps either."""
+        checked = super()._check_order_now(step)
+        if not self._has_looked:
+            wait_for_saves(self._local.location)
+            conditions = checked.conditions
+            with context.Call(meet("attempt")):
+                _, choice = self._newest_whole(
+                    None if conditions is None else conditions.position.state
+                )
+            if choice is not None and choice.name.step >= step:
+                self._newest = None  # The next call must look again.
+                raise out_of_order(self._local, step, choice.name.step)
+        return checked
 
     def _queue_both(
         self,
@@ -429,6 +472,12 @@ class TieredSaver(Saver):
         """Copy the state, and queue its local save. Return the future of its upload, if any."""
         name = attempt.next_name(step)
         request = self._request(step, metrics, name.number)
+        replaces = None
+        earlier_scores = {}
+        if self._unsaved is not None and self._unsaved.name.step == step:
+            replaces = self._unsaved.held
+            earlier_scores = {**self._unsaved.metrics, **request.reported}
+            request = dataclasses.replace(request, reported={})
         meeting = meet("local save")
         with context.Call(meeting) as call:
             live = state_to_save(state, step_metadata(request, metadata))
@@ -441,6 +490,7 @@ class TieredSaver(Saver):
                 kept=attempt.kept,
                 name=name,
                 before=self._last_written,
+                replaces=replaces,
                 run=self._run,
                 time=request.time,
                 is_for_upload=is_durable,
@@ -455,10 +505,13 @@ class TieredSaver(Saver):
                 future = self._local_queue.add(self._local.location, save, call.hand_over())
                 upload = None
                 if is_durable:
-                    being_written = BeingWritten(future, plan, snapshot)
+                    being_written = BeingWritten(future, plan, snapshot, earlier_scores)
                     upload = self._queue_upload(attempt, name, request, being_written, meeting)
-                self._writing = _PendingLocal(future, name, request, upload, self._newest_local)
+                self._writing = _PendingLocal(
+                    future, name, request, upload, self._newest_local, earlier_scores
+                )
                 self._newest_local = step
+                self._has_saved = True
         if is_last:
             requests = [pending.request for pending in self._uploads]
             for position, pending in enumerate(self._uploads):
@@ -468,7 +521,8 @@ class TieredSaver(Saver):
     def _upload_whole(self, attempt: LocalAttempt, step: LocalStep) -> SaveFuture:
         """Queue the upload of a step whose local save has ended."""
         request = self._request(step.name.step, step.metrics, attempt.number)
-        request = dataclasses.replace(request, time=step.time)
+        scores = {**step.metrics, **request.reported}  # Those reports have come since its save.
+        request = dataclasses.replace(request, time=step.time, metrics=scores, reported=scores)
         future = self._queue_upload(attempt, step.name, request, step.held, meet("whole upload"))
         self._on_save.expect(future, request.started)
         return future

@@ -2,7 +2,7 @@
 
 import dataclasses
 import errno
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,11 +22,17 @@ from jaxckpt.sources.base import Source
 
 
 class BeingWritten(NamedTuple):
-    """A step whose local save may not have ended. If that fails, it leaves `snapshot` open."""
+    """A step whose local save may not have ended. If that fails, it leaves `snapshot` open.
+
+    Attributes:
+        earlier_scores: If it replaces a local save of the same step, what is known of that one.
+            They count for the same arrays, and for no others.
+    """
 
     future: SaveFuture
     plan: SavePlan
     snapshot: Source
+    earlier_scores: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Upload:
     def _save(
         self, origin: context.Meeting, plan: SavePlan, source: Source
     ) -> Outcome | Refusal | None:
-        save = StepSave(self.options, self.standing, self.request, plan, source)
+        save = StepSave(self.options, self.standing, self._with_earlier_scores(), plan, source)
         try:
             with context.Call(origin.sequel("upload")), source:
                 is_needless = context.meeting().on_first(self._is_needless)
@@ -101,6 +107,12 @@ class Upload:
         if outcome.held is None:
             return self.pieces.plan, self.pieces.snapshot
         return outcome.held.plan, outcome.held.open()
+
+    def _with_earlier_scores(self) -> SaveRequest:
+        pieces = self.pieces
+        if isinstance(pieces, BeingWritten) and pieces.future.result_if_succeeded().is_unchanged:
+            return dataclasses.replace(self.request, reported=pieces.earlier_scores)
+        return self.request
 
     def _is_needless(self) -> bool:
         position = self.standing.position

@@ -211,6 +211,7 @@ class SaveQueue:
                 slot.future.set_result(result)
             else:
                 slot.future.set_exception(error)
+            del slot, error  # The error's traceback leads to this frame, and would form a cycle.
 
     def leave_to_parent(self) -> None:
         """In a forked child, fail the queued saves, which only the parent's worker can finish."""
@@ -241,6 +242,7 @@ def _finish(slot: QueueSlot) -> tuple[Any, BaseException | None]:
     finally:
         slot.save = None
         slot.call = None
+        del slot  # The error's traceback has this frame, and the slot's future gets the error.
 
 
 def _clear_frames(error: BaseException | None) -> None:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import stat
 import threading
+import time
 import warnings
 from datetime import timedelta
 
@@ -191,6 +192,50 @@ def test_a_block_that_ends_normally_makes_its_last_step_durable_and_clears_up(pl
     with run:
         run.save(6, state_of(6))
     assert run.steps == [0, 4, 6]
+
+
+def test_a_resume_after_the_last_save_does_not_keep_it_from_becoming_durable(places):
+    with places.run() as run:
+        for step in range(6):
+            run.save(step, state_of(step))
+        assert_resumes(run, 4)
+    assert run.steps == [0, 4] and places.steps() == []
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("weights", [4, 99])
+def test_a_local_step_that_is_saved_again_keeps_its_scores_only_with_its_weights(
+    places, weights, force, crashes
+):
+    run = places.crash_after(4)
+    run.report(4, {"accuracy": 0.5})
+    if crashes:
+        assert_resumes(run := places.run(), 4)
+    with run:
+        run.save(4, state_of(weights), metrics={"new": 1}, force=force)
+    kept = {"loss": 4, "accuracy": 0.5} if weights == 4 else {}
+    assert jaxckpt.inspect(run).metadata["metrics"] == kept | {"new": 1}
+    assert_identical(jaxckpt.restore(run), state_of(weights))
+
+
+def test_a_new_run_in_the_same_process_waits_for_a_local_save(places, monkeypatch):
+    run, sync = places.crash_after(2), PrivateStore.sync
+    monkeypatch.setattr(PrivateStore, "sync", lambda store: time.sleep(0.1) or sync(store))
+    run.save(4, state_of(4))
+    assert_resumes(places.run(), 4)
+
+
+def test_at_sigterm_one_runs_upload_does_not_hold_up_anothers_save(places):
+    first, second = places.run(), jaxckpt.Run(places.root / "second", local=places.root / "own")
+    with pytest.raises(SystemExit), held_uploads() as (_, release), first, second:
+        signal.raise_signal(signal.SIGTERM)
+        assert first.save(1, state_of(1)) and not (places.durable / "1/manifest.msgpack").exists()
+        release.set()
+        try:
+            second.save(1, state_of(1))
+        finally:
+            assert len(list(places.root.glob("*/1/manifest.msgpack"))) == 2
 
 
 def test_a_block_that_fails_leaves_its_local_steps(places):
@@ -515,11 +560,31 @@ def test_the_steps_of_another_run_are_named_and_neither_used_nor_removed(places,
     assert content(places.local) == theirs
 
 
-def test_a_run_whose_steps_were_all_removed_does_not_go_on_from_a_local_one(places):
+def test_a_run_whose_steps_were_all_removed_goes_on_from_a_local_one_only_if_told(places):
     places.crash_after(4)
     shutil.rmtree(places.durable / "0")
-    with pytest.raises(jaxckpt.CorruptError, match="no step left"):
-        places.run().resume(state_of(0))
+    run = places.run()
+    with Hint("To go on from the local step, accept the loss of each with run.delete(step)"):
+        run.resume(state_of(0))
+    with Hint("To lose that one too and start afresh, call run.rewind(-1)"):
+        run.resume(state_of(0))
+    shutil.copytree(places.durable, places.root / "before")
+    run.delete(0)
+    with run:
+        assert_resumes(run, 4)
+        save(run, 6)
+    assert run.steps == [6]
+    other = jaxckpt.Run(places.root / "before")
+    other.rewind(-1)
+    assert other.resume(state_of(0))[1] == 0
+
+
+def test_a_damaged_record_of_attempts_is_named(places):
+    places.crash_after(4)
+    damage(places.durable, file=places.durable / ".history/.attempts")
+    with pytest.warns(CheckpointWarning) as caught:
+        assert_resumes(places.run(), 0)
+    assert ".attempts is damaged" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("how", ["rewind", "another host", "no local tier"])
@@ -536,9 +601,11 @@ def test_a_host_that_was_away_does_not_bring_back_what_was_passed_over(places, h
 
 
 def test_a_deleted_step_does_not_come_back_from_its_local_copy(places):
-    run = places.crash_after(10)
-    run.delete(10)
-    assert_resumes(places.run(), 8)
+    with places.crash_after(10) as run:
+        run.delete(10)
+        assert_resumes(places.run(), 8)
+        assert not run.save(9, state_of(9))
+    assert run.steps == [0, 8] and places.steps() == []
 
 
 def test_a_deleted_step_can_be_saved_anew_locally(places):
@@ -595,8 +662,9 @@ def test_a_job_that_another_has_replaced_stops_and_removes_none_of_its_steps(pla
 def test_a_job_that_has_not_resumed_does_not_pass_over_local_steps(places):
     places.crash_after(8)
     run = places.run()
-    with Hint("To go on from that, call run.resume(state)"):
-        run.save(2, state_of(99))
+    for step in (1, 1, 2):  # A call that saves nothing is refused too.
+        with Hint("To go on from that, call run.resume(state)"):
+            run.save(step, state_of(99))
     assert_resumes(run, 8)
     with Hint("To lose the local steps, call run.rewind with the last durable step to keep"):
         run.save(3, state_of(99))
