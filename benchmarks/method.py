@@ -124,16 +124,22 @@ def _same(array: jax.Array, expected: jax.Array) -> bool:
     return all(np.array_equal(s.data, whole[s.index]) for s in array.addressable_shards)
 
 
-def peak_memory(function: Callable[[], Any]) -> int:
-    """Return by how many bytes a call raises this process's resident memory. Linux only."""
+def memory_status(field: str) -> int:
+    """Return a size of this process in bytes, such as `VmRSS` or its peak `VmHWM`. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
-    def status(field: str) -> int:
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
+def reset_peak_memory() -> None:
+    """Give back what memory is free, and let the peak start again from what is left."""
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+
+
+def peak_memory(function: Callable[[], Any]) -> int:
+    """Return by how many bytes a call raises this process's resident memory. Linux only."""
+    reset_peak_memory()
+    before = memory_status("VmRSS")
     function()
-    return max(0, status("VmHWM") - before)
+    return max(0, memory_status("VmHWM") - before)
