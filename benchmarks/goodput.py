@@ -1,6 +1,6 @@
 """The share of wall time that is useful training, for a job of 4 processes that gets killed.
 
-    python -m benchmarks.goodput [PART ...] [--size tiny] [--lives 32 41 35] [--folder /dev/shm]
+    python -m benchmarks.goodput [PART ...] [--size tiny] [--lives 33 31 36] [--folder /dev/shm]
 
 A part is an arm, or `bounds`: what a save blocks for, how fast a resume is, and the memory held.
 Every state is checked against an unbroken run. Linux only.
@@ -60,18 +60,18 @@ SIZES = {
         large_share=256 * MIB,
         latency=0.04,
         upload_seconds=10.5,
-        lives=(32, 41, 35),
+        lives=(33, 31, 36),
         local_every=4,
         p2p_every=10,
         durable_every=40,
-        rounds=9,
+        rounds=7,
     ),
     "tiny": Size(
         Workload(share=MIB // 4, step_seconds=0.05),
         large_share=None,
         latency=0.001,
         upload_seconds=0.2,
-        lives=(3, 2),
+        lives=(2.5, 1),
         local_every=2,
         p2p_every=4,
         durable_every=20,

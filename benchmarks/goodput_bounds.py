@@ -1,5 +1,6 @@
 """What a save blocks for, how fast a resume is, and what memory a host holds, each as a ratio."""
 
+import itertools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from benchmarks.goodput_job import HOSTS, Job, Weights, Workload
 from jaxckpt import Saved
 
 _NEVER = timedelta(days=1)
+_SAVES_BEFORE_UPLOAD = 4
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,11 @@ def local_save_rows(setup: Setup, workload: Workload, copies: int) -> Iterator[s
         beside += f"; `ppermute`: {_ms(collective)}"
         ratio = (save - collective) / copy
         yield _row(f"A local save blocks: {case}", measured, beside, ratio, at_most=3)
-    memory = max(of_process["memory"][0] for of_process in reports)
     beside = f"its share: {workload.share / 1e6:.1f} MB"
-    yield _row(f"Extra memory: {case}", f"{memory / 1e6:.0f} MB", beside, memory / workload.share)
+    for phase in "local saves alone", "during an upload":
+        memory = max(of_process[phase][0] for of_process in reports)
+        name = f"Extra memory, {phase}: {case}"
+        yield _row(name, f"{memory / 1e6:.0f} MB", beside, memory / workload.share)
 
 
 def timed_save_rows(setup: Setup, workload: Workload) -> Iterator[str]:
@@ -132,32 +136,32 @@ def _save_locally(host: Host, workload: Workload, local: Path, copies: int, roun
         local_copies=copies,
         on_save=uploads.append,
     )
-    step = 0
-
-    def train_through_an_upload() -> None:
-        nonlocal weights, step
-        ours.save(step, weights, force=True)
-        while (total := job.next_batch(wants_to_stop=bool(uploads))) is not None:
-            step += 1
-            weights = job.step(weights, total)
-            ours.save(step, weights)
-
-    host.report("memory", method.peak_memory(train_through_an_upload))
+    steps = itertools.count()
+    method.reset_peak_memory()
+    before = method.memory_status("VmRSS")
+    for _ in range(_SAVES_BEFORE_UPLOAD):
+        weights = job.step(weights, job.next_batch())
+        ours.save(next(steps), weights)
     ours.run.wait()
+    host.report("local saves alone", method.memory_status("VmHWM") - before)
+    ours.save(next(steps), weights, force=True)
+    while (total := job.next_batch(wants_to_stop=bool(uploads))) is not None:
+        weights = job.step(weights, total)
+        ours.save(next(steps), weights)
+    ours.run.wait()
+    host.report("during an upload", method.memory_status("VmHWM") - before)
 
     targets = [np.ones_like(shard) for shard in goodput_job.own_shards(weights)]
     pass_on = _compile_ppermute(job, weights) if copies == 2 else None
     for _ in range(rounds):
-        step += 1
+        # The save gets arrays that a step has just made, as in training.
         weights = job.step(weights, job.next_batch())
+        if not host.timed("save", ours.save, next(steps), weights):
+            raise AssertionError("The call that was timed has saved nothing.")
+        ours.run.wait()
         host.timed("copy", _copy, weights, targets)
         if pass_on is not None:
             host.timed("ppermute", pass_on, weights)
-        # Each call gets arrays that the step has just made, as in training.
-        weights = job.step(weights, job.next_batch())
-        if not host.timed("save", ours.save, step, weights):
-            raise AssertionError(f"Step {step} was not saved.")
-        ours.run.wait()
 
 
 def _copy(weights: Weights, targets: list[np.ndarray]) -> None:

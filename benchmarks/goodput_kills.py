@@ -68,11 +68,13 @@ def _train(host: Host, arm: str, workload: Workload, tiers: Tiers, deadline: flo
     if weights is None:
         weights = job.first_weights()
     host.report("training", time.monotonic())
-    while (total := job.next_batch(wants_to_stop=time.monotonic() > deadline)) is not None:
+    is_late = False  # One step is always taken, so that the check covers the iterator's place too.
+    while (total := job.next_batch(wants_to_stop=is_late)) is not None:
         host.report("step", [time.monotonic(), step])
         weights = job.step(weights, total)
         checkpoints.save(step, weights)
         step += 1
+        is_late = time.monotonic() > deadline
     host.report("steps taken", step)
     host.report("digests", goodput_job.digests(weights))
 
