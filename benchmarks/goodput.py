@@ -32,8 +32,8 @@ class Size:
         latency: The seconds that each request to the bucket waits.
         upload_seconds: The least time in which the link can move the state, either way.
         lives: The seconds from each start of the job to its kill.
-        local_every: The steps between our local saves.
-        p2p_every: The same for Orbax's p2p manager. Its saves block for longer, so fewer are best.
+        local_every: The steps between local saves, by arm. Where a save blocks for longer, fewer
+            are best.
         durable_every: The steps between durable saves, in the arms that have a local tier.
         rounds: How often a short call is timed.
     """
@@ -43,8 +43,7 @@ class Size:
     latency: float
     upload_seconds: float
     lives: tuple[float, ...]
-    local_every: int
-    p2p_every: int
+    local_every: dict[str, int]
     durable_every: int
     rounds: int
 
@@ -61,8 +60,7 @@ SIZES = {
         latency=0.04,
         upload_seconds=10.5,
         lives=(33, 31, 36),
-        local_every=4,
-        p2p_every=10,
+        local_every={"local": 4, "local-2": 8, "orbax-p2p": 10},
         durable_every=40,
         rounds=7,
     ),
@@ -72,8 +70,7 @@ SIZES = {
         latency=0.001,
         upload_seconds=0.2,
         lives=(2.5, 1),
-        local_every=2,
-        p2p_every=4,
+        local_every={"local": 2, "local-2": 2, "orbax-p2p": 2},
         durable_every=20,
         rounds=1,
     ),
@@ -91,9 +88,8 @@ def print_arms(bucket: Bucket, size: Size, arms: list[str], folder: str) -> None
     bucket.link = size.link_for(size.workload)
     for arm in arms:
         bucket.objects.clear()
-        local_every = size.p2p_every if arm == "orbax-p2p" else size.local_every
         with tempfile.TemporaryDirectory(prefix="goodput-", dir=folder) as local:
-            tiers = Tiers(Path(local), local_every, size.durable_every)
+            tiers = Tiers(Path(local), size.local_every.get(arm), size.durable_every)
             found = goodput_kills.measure(bucket, arm, size.workload, tiers, size.lives)
         parts = found.useful, found.start_up, found.resume, found.blocked, found.lost
         shares = " | ".join(f"{seconds / wall:.1%}" for seconds in parts)
@@ -103,7 +99,7 @@ def print_arms(bucket: Bucket, size: Size, arms: list[str], folder: str) -> None
 
 def print_bounds(bucket: Bucket, size: Size, folder: str) -> None:
     print("\n| Case | Measured | Beside | Ratio | Bound |\n|---|---|---|---|---|")
-    setup = goodput_bounds.Setup(bucket, folder, size.rounds, size.local_every)
+    setup = goodput_bounds.Setup(bucket, folder, size.rounds, size.local_every["local"])
     bucket.link = size.link_for(size.workload)
     for row in goodput_bounds.timed_save_rows(setup, size.workload):
         print(row, flush=True)
@@ -136,7 +132,7 @@ def main() -> None:
     if options.lives:
         size = replace(size, lives=options.lives)
     if options.local_every:
-        size = replace(size, local_every=options.local_every, p2p_every=options.local_every)
+        size = replace(size, local_every=dict.fromkeys(size.local_every, options.local_every))
     with Bucket(size.link_for(size.workload)) as bucket:
         use_only(bucket)
         # The first job waits while the libraries are imported, which no arm is to be charged for.

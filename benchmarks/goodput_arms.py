@@ -34,7 +34,7 @@ class Tiers:
     """For the arms with a local tier: the hosts' folders, and the steps between saves."""
 
     folder: Path
-    local_every: int
+    local_every: int | None
     durable_every: int
 
 

@@ -85,7 +85,9 @@ def _longest_block_row(case: str, reports: list[Reports]) -> str:
     calls = seconds_of("save", reports)
     upload = reports[0]["upload"][0]
     longest = max(calls)
-    measured = f"{_ms(longest)} (after the first: {_ms(max(calls[1:]))})"
+    # A job's first save looks at the bucket before it returns, and later ones do not.
+    first_save = reports[0]["has saved"].index(True)
+    measured = f"{_ms(longest)} (after the first save: {_ms(max(calls[first_save + 1 :]))})"
     name = f"The longest block with a timed `every`, {case}"
     return _row(name, measured, f"an upload: {_ms(upload)}", longest / upload)
 
@@ -197,7 +199,7 @@ def _save_when_idle(host: Host, workload: Workload, local: Path | None, local_ev
     steps_since_upload = 0
     while (total := job.next_batch(wants_to_stop=steps_since_upload > 2 * local_every)) is not None:
         weights = job.step(weights, total)
-        host.timed("save", ours.save, step, weights)
+        host.report("has saved", host.timed("save", ours.save, step, weights))
         step += 1
         if uploads:
             steps_since_upload += 1

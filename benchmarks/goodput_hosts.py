@@ -97,8 +97,10 @@ class Hosts:
         self.reports = self._read()
         printed = _output_file(self._folder).read_text()
         self._scratch.cleanup()
-        if kind is not None or os.environ.get("GOODPUT_VERBOSE"):
-            print(printed, end="", file=sys.stderr)
+        # Unless the job has failed, only Python's warnings are worth seeing among the log lines.
+        for line in printed.splitlines():
+            if kind is not None or "Warning: " in line:
+                print(line, file=sys.stderr)
 
     def run_until(self, moment: float) -> None:
         """Let the job run until `time.monotonic()` reaches a moment."""
