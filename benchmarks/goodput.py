@@ -18,6 +18,7 @@ from benchmarks.goodput_arms import ARMS, Tiers
 from benchmarks.goodput_bucket import Bucket
 from benchmarks.goodput_hosts import run_job
 from benchmarks.goodput_job import Workload
+from benchmarks.goodput_kills import Schedule
 
 MIB = 1 << 20
 
@@ -31,7 +32,7 @@ class Size:
         large_share: The share at which blocking and memory are measured a second time.
         latency: The seconds that each request to the bucket waits.
         upload_seconds: The least time in which the link can move the state, either way.
-        lives: The seconds from each start of the job to its kill.
+        schedule: The kills.
         local_every: The steps between local saves, by arm. Where a save blocks for longer, fewer
             are best.
         durable_every: The steps between durable saves, in the arms that have a local tier.
@@ -42,7 +43,7 @@ class Size:
     large_share: int | None
     latency: float
     upload_seconds: float
-    lives: tuple[float, ...]
+    schedule: Schedule
     local_every: dict[str, int]
     durable_every: int
     rounds: int
@@ -59,7 +60,7 @@ SIZES = {
         large_share=256 * MIB,
         latency=0.04,
         upload_seconds=10.5,
-        lives=(33, 31, 36),
+        schedule=Schedule(lives=(33, 31, 36)),
         local_every={"local": 4, "local-2": 8, "orbax-p2p": 10},
         durable_every=40,
         rounds=7,
@@ -69,7 +70,7 @@ SIZES = {
         large_share=None,
         latency=0.001,
         upload_seconds=0.2,
-        lives=(2.5, 1),
+        schedule=Schedule(lives=(1, 1.5), least_saves=2),
         local_every={"local": 2, "local-2": 2, "orbax-p2p": 2},
         durable_every=20,
         rounds=1,
@@ -78,10 +79,10 @@ SIZES = {
 
 
 def print_arms(bucket: Bucket, size: Size, arms: list[str], folder: str) -> None:
-    wall = sum(size.lives)
+    lives = size.schedule.lives
     print(
         f"\n{size.workload.nbytes / 1e6:.0f} MB, steps of {size.workload.step_seconds} s, and "
-        f"{len(size.lives) - 1} kills in {wall:g} s.\n\n"
+        f"{len(lives) - 1} kills in {sum(lives):g} s.\n\n"
         "| Arm | Useful | Start-up | Resume | Blocked | Lost work | Started from steps |\n"
         "|---|---|---|---|---|---|---|"
     )
@@ -90,9 +91,9 @@ def print_arms(bucket: Bucket, size: Size, arms: list[str], folder: str) -> None
         bucket.objects.clear()
         with tempfile.TemporaryDirectory(prefix="goodput-", dir=folder) as local:
             tiers = Tiers(Path(local), size.local_every.get(arm), size.durable_every)
-            found = goodput_kills.measure(bucket, arm, size.workload, tiers, size.lives)
+            found = goodput_kills.measure(bucket, arm, size.workload, tiers, size.schedule)
         parts = found.useful, found.start_up, found.resume, found.blocked, found.lost
-        shares = " | ".join(f"{seconds / wall:.1%}" for seconds in parts)
+        shares = " | ".join(f"{seconds / sum(parts):.1%}" for seconds in parts)
         starts = ", ".join(map(str, found.starts))
         print(f"| {ARMS[arm].title} | {shares} | {starts} |", flush=True)
 
@@ -120,7 +121,7 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(names)}; the default is all")
     parser.add_argument("--size", choices=list(SIZES), default="full")
-    parser.add_argument("--lives", type=float, nargs="+", help="the seconds before each kill")
+    parser.add_argument("--lives", type=float, nargs="+", help="the seconds of each start")
     parser.add_argument("--local-every", type=int, help="the steps between local saves")
     parser.add_argument("--folder", default="/dev/shm", help="for the hosts' local folders")
     options = parser.parse_args()
@@ -130,7 +131,7 @@ def main() -> None:
     parts = options.parts or names
     size = SIZES[options.size]
     if options.lives:
-        size = replace(size, lives=options.lives)
+        size = replace(size, schedule=Schedule(options.lives))
     if options.local_every:
         size = replace(size, local_every=dict.fromkeys(size.local_every, options.local_every))
     with Bucket(size.link_for(size.workload)) as bucket:

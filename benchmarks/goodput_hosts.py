@@ -108,11 +108,12 @@ class Hosts:
         if multiprocessing.connection.wait(sentinels, max(0.0, moment - time.monotonic())):
             raise RuntimeError("A process of the job has failed. What it printed is above.")
 
-    def run_to_the_end(self) -> None:
+    def wait_for(self, name: str, count: int = 1) -> None:
+        """Let the job run until every process has made so many reports of some name."""
         deadline = time.monotonic() + _PATIENCE
-        while not all(reports["finished"] for reports in self._read()):
+        while any(len(reports[name]) < count for reports in self._read()):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"The job has not finished in {_PATIENCE} s.")
+                raise TimeoutError(f"The job has not reported {name!r} in {_PATIENCE} s.")
             self.run_until(time.monotonic() + 0.2)
 
     def _read(self) -> list[Reports]:
@@ -127,9 +128,9 @@ class Hosts:
 
 
 def run_job(bucket: Bucket, function: Callable[..., None], *arguments: Any) -> list[Reports]:
-    """Run a job until every process has called `finish`, kill it, and return its reports."""
+    """Run a job to its end in every process, kill it, and return its reports."""
     with Hosts(bucket, function, *arguments) as hosts:
-        hosts.run_to_the_end()
+        hosts.wait_for("finished")
     return hosts.reports
 
 

@@ -1,6 +1,5 @@
 """Run one arm under a schedule of kills, and tell where its wall time went."""
 
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -14,6 +13,20 @@ from benchmarks.goodput_arms import ARMS, Tiers
 from benchmarks.goodput_bucket import Bucket
 from benchmarks.goodput_hosts import Host, Hosts, Reports
 from benchmarks.goodput_job import Job, Workload
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When the job is killed.
+
+    Attributes:
+        lives: The seconds from each start to its kill, and from the last to the end.
+        least_saves: A kill is put off until the life has begun so many saves. It is 0 when
+            measuring. With 2, even a short life on a busy machine leaves a step to resume from.
+    """
+
+    lives: Sequence[float]
+    least_saves: int = 0
 
 
 @dataclass
@@ -39,19 +52,23 @@ class Life:
 
 
 def measure(
-    bucket: Bucket, arm: str, workload: Workload, tiers: Tiers, lengths: Sequence[float]
+    bucket: Bucket, arm: str, workload: Workload, tiers: Tiers, schedule: Schedule
 ) -> Account:
-    """Give the job lives of these lengths, with a kill after each, and check its final state."""
-    began = time.monotonic()
-    ends = [began + seconds for seconds in itertools.accumulate(lengths)]
+    """Run the job under a schedule, and check its final state."""
     lives = []
-    for ended in ends:
-        with Hosts(bucket, _train, arm, workload, tiers, ends[-1]) as hosts:
-            hosts.run_until(ended)
-            if ended == ends[-1]:
-                hosts.run_to_the_end()
-        lives.append(Life(began, ended, hosts.reports[0]))
-        began = ended
+    began = time.monotonic()
+    for seconds in schedule.lives[:-1]:
+        with Hosts(bucket, _train, arm, workload, tiers, math.inf) as hosts:
+            hosts.run_until(began + seconds)
+            hosts.wait_for("saved", schedule.least_saves)
+            killed = time.monotonic()
+        lives.append(Life(began, killed, hosts.reports[0]))
+        began = killed
+    deadline = began + schedule.lives[-1]
+    with Hosts(bucket, _train, arm, workload, tiers, deadline) as hosts:
+        hosts.run_until(deadline)
+        hosts.wait_for("finished")
+    lives.append(Life(began, deadline, hosts.reports[0]))
     steps = hosts.reports[0]["steps taken"][0]
     goodput_job.check(workload, steps, [reports["digests"][0] for reports in hosts.reports])
     return account_for(lives, workload.step_seconds)
@@ -72,7 +89,8 @@ def _train(host: Host, arm: str, workload: Workload, tiers: Tiers, deadline: flo
     while (total := job.next_batch(wants_to_stop=is_late)) is not None:
         host.report("step", [time.monotonic(), step])
         weights = job.step(weights, total)
-        checkpoints.save(step, weights)
+        if checkpoints.save(step, weights):
+            host.report("saved", step)
         step += 1
         is_late = time.monotonic() > deadline
     host.report("steps taken", step)
