@@ -19,11 +19,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxckpt.devices.transfers import moving_bytes
 from jaxckpt.hosts.all_gather import WORD, in_rounds, process_mesh, unchanged
 from jaxckpt.runtime import context
-from jaxckpt.stores.buffers import aligned
+from jaxckpt.stores.buffers import address, aligned
 
 NOBODY = -1
-_ROUND = 32 << 20
-"""The most bytes that one process sends in one collective, spread over its devices."""
+_ROUND = 48 << 20
+"""The most bytes that one process sends in one collective, spread over its devices.
+
+glibc gives a freed buffer back to the system only if it is larger than 32 MiB.
+"""
 _LEAST_WORDS = 16
 _FEW_TURNS = 16
 """Each turn is a program of its own, which has to be compiled. One more must save a whole round."""
@@ -184,12 +187,9 @@ def _rounds(
         senders = [turn.receivers.index(index) if index in turn.receivers else NOBODY]
     words = _words(turn.longest, _ROUND // len(receivers), lanes)
     width = words * lanes * WORD.itemsize
-    sent = buffer.take(len(receivers) * width).reshape(len(receivers), width)
     streams = [in_rounds(outgoing.get(receiver, ()), width, turn.longest) for receiver in receivers]
     for number, parts_by_row in enumerate(zip(*streams, strict=True)):
-        for row, parts in zip(sent, parts_by_row, strict=True):
-            for start, part in parts:
-                row[start : start + len(part)] = part
+        sent = _as_rows(parts_by_row, width, buffer)
         arrived = _collective(mesh, turn.receivers, sent.view(WORD)).view(np.uint8)
         rows = {}
         for sender, row in zip(senders, arrived, strict=True):
@@ -198,6 +198,21 @@ def _rounds(
                 is_own_memory = len(senders) == 1 and not np.may_share_memory(row, sent)
                 rows[sender] = row if is_own_memory else row.copy()
         yield rows
+
+
+def _as_rows(
+    parts_by_row: Sequence[list[tuple[int, np.ndarray]]], width: int, buffer: RoundBuffer
+) -> np.ndarray:
+    """Return what a round sends, with a row for each receiver, given each part with its place."""
+    if len(parts_by_row) == 1 and parts_by_row[0]:
+        _, part = parts_by_row[0][0]
+        if len(part) == width and address(part) % WORD.itemsize == 0:
+            return part[np.newaxis]
+    rows = buffer.take(len(parts_by_row) * width).reshape(len(parts_by_row), width)
+    for row, parts in zip(rows, parts_by_row, strict=True):
+        for start, part in parts:
+            row[start : start + len(part)] = part
+    return rows
 
 
 def _words(longest: int, most: int, lanes: int) -> int:

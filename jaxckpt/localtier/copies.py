@@ -19,7 +19,7 @@ from jaxckpt.native.plan import SavePlan
 from jaxckpt.runtime import context
 from jaxckpt.sources.base import Facts, Request, Source
 from jaxckpt.sources.fingerprints import find_odd_process, refuse_differences
-from jaxckpt.stores.buffers import as_bytes
+from jaxckpt.stores.buffers import address, as_bytes
 from jaxckpt.tree.encoding import pack, unpack
 from jaxckpt.tree.outline import Node, Outline, extent
 
@@ -52,31 +52,31 @@ class Copy(NamedTuple):
     """What one process has received of another's state. Its bytes are parsed in the background.
 
     Attributes:
-        heading: How many of the bytes, from the first, describe the rest.
+        listing: Where the bytes start and stop that describe the pieces, which come before them.
     """
 
     owner: int
-    heading: int
+    listing: tuple[int, int]
     received: Received
 
     def open(self) -> tuple[Description, np.ndarray, Source]:
         """Return the owner's description, the numbers of the pieces, and a source of those."""
-        encoded, numbers = unpack(self.received.between(0, self.heading).tobytes())
+        encoded, columns = unpack(self.received.between(*self.listing).tobytes())
         description = Description.decode(encoded)
-        pieces = np.frombuffer(numbers, "<u8").astype(np.int64)
-        return description, pieces, _ReceivedPieces(self, description, pieces)
+        pieces, starts = np.frombuffer(columns, "<i8").reshape(2, -1)
+        return description, pieces, _ReceivedPieces(self.received, description, pieces, starts)
 
 
 class _ReceivedPieces(Source):
     """The pieces in a `Copy`. Each request must be for one whole piece."""
 
-    def __init__(self, copy: Copy, description: Description, pieces: np.ndarray) -> None:
+    def __init__(
+        self, received: Received, description: Description, pieces: np.ndarray, starts: np.ndarray
+    ) -> None:
         table = description.table
         self.outline = Outline(Node("list", (), []), table.array_specs())
         self.facts = Facts()
-        self._received = copy.received
-        sizes = table.sizes_of(pieces)
-        starts = copy.heading + np.cumsum(sizes) - sizes
+        self._received = received
         self._starts = dict(zip(table.requests(pieces), starts.tolist(), strict=True))
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
@@ -93,24 +93,45 @@ class _ReceivedPieces(Source):
 
 
 def swap_copies(
-    plan: SavePlan, pieces: np.ndarray, snapshot: Source, partner: int, buffer: RoundBuffer
+    plan: SavePlan,
+    pieces: np.ndarray,
+    snapshot: Source,
+    memory: np.ndarray,
+    partner: int,
+    buffer: RoundBuffer,
 ) -> list[Copy]:
-    """Send some pieces to a partner, and return what has come from others. All must call this."""
+    """Send some pieces to a partner, and return what has come from others. All must call this.
+
+    Args:
+        memory: The bytes in which the snapshot has put those pieces side by side, if it has.
+    """
     meeting = context.meeting()
     odd_process = meeting.broadcast(find_odd_process(plan.fingerprints))
     if odd_process is not None:
         refuse_differences(plan.fingerprints, odd_process)
-    heading = pack([Description.of(plan).encode(), pieces.astype("<u8").tobytes()])
-    stream = [np.frombuffer(heading, np.uint8)]
-    for values in snapshot.read(plan.table.requests(pieces)):
-        stream.append(as_bytes(np.ascontiguousarray(values)))
-    message = [partner, len(heading), sum(map(len, stream))]
+    stream, starts = _as_stream(snapshot.read(plan.table.requests(pieces)), memory)
+    columns = np.array([pieces, starts], "<i8").tobytes()
+    listing = np.frombuffer(pack([Description.of(plan).encode(), columns]), np.uint8)
+    nbytes = sum(map(len, stream))
+    stream.append(listing)
+    message = [partner, nbytes, nbytes + len(listing)]
     # This round also shows that all are coming, which a collective cannot wait for.
     turns, messages = meeting.decide(message, _plan_swap)
     senders = [sender for sender, (to, _, _) in enumerate(messages) if to == meeting.index]
     incoming = {sender: messages[sender][2] for sender in senders}
     received = exchange([Turn(*turn) for turn in turns], {partner: stream}, incoming, buffer)
-    return [Copy(sender, messages[sender][1], received[sender]) for sender in senders]
+    return [Copy(sender, tuple(messages[sender][1:]), received[sender]) for sender in senders]
+
+
+def _as_stream(arrays: list[np.ndarray], memory: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return flat bytes that hold some arrays once they are joined, and where each starts."""
+    parts = [as_bytes(np.ascontiguousarray(values)) for values in arrays]
+    sizes = np.array([len(part) for part in parts], np.int64)
+    starts = np.array([address(part) for part in parts], np.int64) - address(memory)
+    if parts and (starts >= 0).all() and (starts + sizes <= len(memory)).all():
+        return [memory[: (starts + sizes).max()]], starts
+    # What has come from an accelerator lies in memory of its own.
+    return parts, np.cumsum(sizes) - sizes
 
 
 def _plan_swap(messages: list[list[int]]) -> list[Any]:

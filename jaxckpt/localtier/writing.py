@@ -30,7 +30,7 @@ from jaxckpt.localtier.folder import (
 from jaxckpt.native import many_hosts
 from jaxckpt.native.manifest import block_count, ranges
 from jaxckpt.native.parts import Description, PartSource
-from jaxckpt.native.plan import FILE, SavePlan
+from jaxckpt.native.plan import PIECE, SavePlan
 from jaxckpt.native.write import FileNames, PieceLocations, write_pieces
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import log_done
@@ -197,7 +197,10 @@ class LocalSave:
             copy = self.copies.pop()
             description, pieces, source = copy.open()
             save = names.new_name()
-            received = _PartWriter(store, FileNames(save, index), description, source).write(pieces)
+            # A piece that has come in two rounds is joined, so a thread takes few at a time.
+            received = _PartWriter(store, FileNames(save, index), description, source).write(
+                pieces, PIECE
+            )
             _commit(store, save, Part(facts, copy.owner, 0, description, received, is_copy=True))
             digests[copy.owner] = xxh3_128_digest(received.checksums)
         return HeldPieces(self.plan, held, placed)
@@ -209,7 +212,7 @@ class _PartWriter(NamedTuple):
     description: Description
     source: Source
 
-    def write(self, pieces: np.ndarray, file_bytes: int = FILE) -> PieceLocations:
+    def write(self, pieces: np.ndarray, file_bytes: int) -> PieceLocations:
         table = self.description.table
         written = write_pieces(
             self.source, table, pieces, self.store, self.file_names, file_bytes=file_bytes

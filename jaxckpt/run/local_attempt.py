@@ -17,6 +17,7 @@ from jaxckpt.runfolder.attempts import OPEN_ENDED, Attempt, Line, read_line, wri
 from jaxckpt.runfolder.journal import Journal
 from jaxckpt.runtime import context
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.live import JoinedMemory, LiveSource, Snapshot
 from jaxckpt.stores import Store
 from jaxckpt.stores.local import LocalStore
 
@@ -91,11 +92,19 @@ class LocalAttempt:
         holders = tilings(live, meeting.index, meeting.count)
         return plan_second_copies(live.outline.arrays, holders, meeting.index, self._hosts)
 
-    def swap(self, plan: SavePlan, pieces: np.ndarray, snapshot: Source) -> list[Copy]:
-        """Send some pieces to this process's partner, and return what has come from others."""
+    def copy(
+        self, live: LiveSource, plan: SavePlan, seconds: SecondCopies, memory: JoinedMemory
+    ) -> tuple[Snapshot, list[Copy]]:
+        """Return this process's copy of the state, and what it has received of the others'."""
+        table = plan.table
+        unsent = plan.pieces[~np.isin(plan.pieces, seconds.to_send)]
+        staying = table.requests(np.concatenate([unsent, seconds.replicas]))
+        snapshot = Snapshot(live, staying, memory, first=table.requests(seconds.to_send))
         if self._hosts is None:
-            return []
-        return copies.swap_copies(plan, pieces, snapshot, self._partner, self._buffer)
+            return snapshot, []
+        return snapshot, copies.swap_copies(
+            plan, seconds.to_send, snapshot, memory.whole, self._partner, self._buffer
+        )
 
     def end(self, standing: Standing) -> None:
         """Remove the run's local steps, now that the newest is durable."""

@@ -13,8 +13,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.errors import warn
 from jaxckpt.hosts.meeting import meet
@@ -36,7 +34,7 @@ from jaxckpt.runfolder.state import RunState, open_run
 from jaxckpt.runtime import context, threads
 from jaxckpt.runtime.context import LOGGER
 from jaxckpt.runtime.save_queue import SaveFuture, new_queue, wait_for_saves
-from jaxckpt.sources.live import Snapshot, state_to_save
+from jaxckpt.sources.live import JoinedMemory, state_to_save
 from jaxckpt.stores.local import LocalStore
 from jaxckpt.text import some
 
@@ -93,6 +91,7 @@ class TieredSaver(Saver):
 
     def reset(self) -> None:
         super().reset()
+        self.memory: JoinedMemory = JoinedMemory()
         self._writing: _PendingLocal | None = None
         self._uploads: tuple[_PendingUpload, ...] = ()
         self._from_memory: SaveFuture | None = None
@@ -483,8 +482,7 @@ class TieredSaver(Saver):
             live = state_to_save(state, step_metadata(request, metadata))
             plan = plan_save(live)
             seconds = attempt.second_copies(live)
-            pieces = np.concatenate([plan.pieces, seconds.replicas])
-            snapshot = Snapshot(live, plan.table.requests(pieces), self.memory)
+            snapshot, copies = attempt.copy(live, plan, seconds, self.memory)
             save = LocalSave(
                 folder=attempt.folder,
                 kept=attempt.kept,
@@ -498,7 +496,7 @@ class TieredSaver(Saver):
                 sent=seconds.to_send,
                 replicas=seconds.replicas,
                 snapshot=snapshot,
-                copies=attempt.swap(plan, seconds.to_send, snapshot),
+                copies=copies,
             )
             # From here on, a Ctrl-C must not leave a save that the run does not know of.
             with threads.postponed(interrupts=True):

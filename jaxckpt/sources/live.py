@@ -432,6 +432,26 @@ class SnapshotMemory:
         self._buffers = []
 
 
+class JoinedMemory(SnapshotMemory):
+    """Buffers that lie one after another, so that a run of them can be sent without a copy."""
+
+    def __init__(self) -> None:
+        self.whole = aligned(0)
+
+    def take(self, sizes: Sequence[int]) -> list[np.ndarray]:
+        ends = np.cumsum([padded(size, PAGE) for size in sizes], dtype=np.int64).tolist()
+        if ends and len(self.whole) != ends[-1]:
+            self.free()  # The old memory goes before the new comes.
+            self.whole = aligned(ends[-1])
+        starts = [0, *ends]
+        return [
+            self.whole[start : start + size] for start, size in zip(starts, sizes, strict=False)
+        ]
+
+    def free(self) -> None:
+        self.whole = aligned(0)
+
+
 class Snapshot(Source):
     """A copy of some regions of a live state. Any part of an array that it has whole can be read.
 
@@ -442,11 +462,17 @@ class Snapshot(Source):
         live: The state.
         requests: The regions to copy.
         memory: Buffers for the copy, which an earlier snapshot may have used.
+        first: More regions to copy, which get the first buffers to themselves.
     """
 
     def __init__(
-        self, live: LiveSource, requests: Sequence[Request], memory: SnapshotMemory | None = None
+        self,
+        live: LiveSource,
+        requests: Sequence[Request],
+        memory: SnapshotMemory | None = None,
+        first: Sequence[Request] = (),
     ) -> None:
+        requests = [*first, *requests]
         specs = live.outline.arrays
         self.outline = Outline(fold(live.outline.root, lambda leaf: leaf, without_objects), specs)
         # Encoding also copies the objects of registered types, which the user may go on to change.
@@ -462,7 +488,13 @@ class Snapshot(Source):
             for array, region in requests
             if (array, region) not in self._held
         }
-        groups = list(batches(rooms, rooms.__getitem__, _BATCH))
+        in_order = list(rooms)
+        ahead = sum(request in rooms for request in first)
+        groups = [
+            group
+            for part in (in_order[:ahead], in_order[ahead:])
+            for group in batches(part, rooms.__getitem__, _BATCH)
+        ]
         sizes = [sum(rooms[request] for request in group) for group in groups]
         buffers = (memory or SnapshotMemory()).take(sizes)
         jobs = list(zip(groups, buffers, strict=True))
