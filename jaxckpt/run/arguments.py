@@ -70,6 +70,8 @@ def _what_it_is(step: Any, name: str, order: str) -> str:
         return f"{step}."
     if isinstance(step, numbers.Real) or shape == ():
         return f"a float ({step}). Use int({name})."
+    if isinstance(shape, tuple) and name == "steps":
+        return f"an array of shape {shape}. Give the number of steps, which is its length."
     if isinstance(shape, tuple) and jnp.issubdtype(getattr(step, "dtype", float), jnp.integer):
         first = f"{name}[{', '.join('0' * len(shape))}]"
         return f"an array of shape {shape}. If each device holds a copy, take {first}."
@@ -86,6 +88,8 @@ def as_count(name: str, value: Any) -> int:
                 return number
     is_float = isinstance(value, float) and 1 <= value < math.inf
     cure = " That is a float: use int()." if is_float else ""
+    if is_float and "timedelta" in name:
+        cure += " For seconds, use datetime.timedelta(seconds=...)."
     raise UnsupportedError(f"{name} must be a whole number from 1 up, not {value!r:.80}.{cure}")
 
 

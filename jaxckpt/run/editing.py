@@ -26,6 +26,7 @@ from jaxckpt.runfolder.state import (
 )
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.runtime import context
+from jaxckpt.runtime.context import LOGGER
 from jaxckpt.stores import Store
 from jaxckpt.text import some
 
@@ -64,11 +65,17 @@ def rewind(run: Store, number: int) -> Position:
     journal = state.journal
     line = read_line(journal)
     if line is not None:
-        if line.attempts and number > 0 and state.newest(at_most=number).step is None:
+        target = state.newest(at_most=number).step
+        if line.attempts and number > 0 and target is None:
             raise NotFoundError(
                 f"Nothing was deleted: {run} has no durable step up to {number}, and a rewind "
                 "gives up every local one. To go on from those, call run.resume(state). "
                 "To lose them all and start afresh, call run.rewind(-1)."
+            )
+        if line.attempts and target is not None and target.number < number:
+            LOGGER.warning(
+                f"jaxckpt: a rewind gives up every local step, so {run} goes on from durable "
+                f"step {target.number}."
             )
         write_line(journal, Line(line.run))  # No local step from before this counts any more.
     events = _removed_by_hand(state, at_most=number)

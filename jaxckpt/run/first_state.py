@@ -7,6 +7,7 @@ script holds the same objects in a new run as after a restart, and a mistake sho
 
 import contextlib
 import dataclasses
+import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -32,6 +33,11 @@ Init = Callable[[], Any]
 
 def resume(saver: Saver, like: Any, options: RestoreOptions, init: Init | None) -> tuple[Any, int]:
     """Do what `Saver.resume` does, and take from `init` the values that no step has."""
+    if isinstance(like, types.FunctionType | jax.stages.Wrapped):
+        raise UnsupportedError(
+            "The state is a function. If that makes the state, give jax.eval_shape(new_state) in "
+            "its place, and init=new_state."
+        )
     if init is None:
         return saver.resume(like, options)
     if not callable(init):
@@ -72,6 +78,22 @@ def on_all_hosts(verb: str) -> Iterator[None]:
         with meeting.keeping_alive(for_ever=True):
             yield
         meeting.barrier()
+
+
+def noting_shapes(state: Any) -> contextlib.AbstractContextManager[None]:
+    """Return a block that explains a `TypeError`, if the state that it starts from is abstract."""
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(state)):
+        return _noting_shapes()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _noting_shapes() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        error.add_note("The loop began with shapes that have no values. Give them with init=.")
+        raise
 
 
 def abstract_paths(leaves: Leaves) -> list[KeyPath]:

@@ -48,9 +48,11 @@ class LocalAttempt:
         wanted_copies: int,
     ) -> None:
         meeting = context.meeting()
-        is_first = meeting.gather(None) is not None
+        wanted_by_all = meeting.gather(wanted_copies)
         stored = None
-        if is_first:
+        if wanted_by_all is not None:
+            if len(set(wanted_by_all)) > 1:
+                raise MismatchError("Every process must give its Run the same local_copies.")
             assert conditions is not None
             stored = _store_line(run, standing, conditions, start)
         self.name, key, is_continued = meeting.broadcast(stored)

@@ -84,14 +84,17 @@ def on_line(found: Sequence[FoundStep], line: Line, journal: Journal) -> list[Fo
 
 
 def _age(step: FoundStep, durable: Step | None) -> int:
-    """Return 1 if a local step is newer than a durable one, 0 if it is that very save, else -1."""
+    """Return 1 if a local step is newer than a durable one, 0 if it is that very save, else -1.
+
+    A durable step that lacks some of its bytes counts as older, so that it is uploaded again.
+    """
     if durable is None or step.name.step > durable.number:
         return 1
     if step.name.step < durable.number or durable.time is None:
         return -1
     # A step whose time is lost may be the later save, so it must not be passed over in silence.
     if step.facts is None or step.facts.time == durable.time:
-        return 0
+        return 0 if durable.has_all_files else 1
     return 1 if step.facts.time > durable.time else -1
 
 
@@ -168,6 +171,8 @@ class LocalSteps:
         for step in reversed(later):
             if step.was_whole:
                 warnings.append(f"Local step {step.name.step} is not whole, {so}. {step.lack}")
+        if choice is not None and durable is not None and not durable.has_all_files:
+            warnings.append(f"Durable step {durable.number} has a file missing or cut short, {so}.")
         if not self._inventory.found:
             warnings.append(
                 f"The last job of this run saved local steps, and no host has any in "

@@ -26,6 +26,7 @@ from jaxckpt.runfolder.attempts import Line, read_line
 from jaxckpt.runfolder.state import Newest, RunState, open_run
 from jaxckpt.runfolder.steps import Kind, Step, note_damage
 from jaxckpt.runtime import context
+from jaxckpt.runtime.context import LOGGER
 from jaxckpt.stores import Store
 from jaxckpt.stores.local import LocalStore
 from jaxckpt.text import printable, some
@@ -86,6 +87,11 @@ def restore_newest(
                 position = Position.at(folder, newest)
                 if local_steps is None:
                     line = read_line(folder.journal)
+                if local is None and line is not None and line.attempts and not damaged:
+                    LOGGER.warning(
+                        f"jaxckpt: {run} may have newer steps in a local tier. This Run has none, "
+                        "so it resumes from a durable step, and its first save gives those up."
+                    )
             if local is not None and local_steps is None:
                 meeting.broadcast(None)
                 local_steps = LocalSteps(local, run, line, folder.journal if is_first else None)

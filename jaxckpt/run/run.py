@@ -33,7 +33,7 @@ from jaxckpt.runfolder import history, passed_over
 from jaxckpt.runfolder.journal import Best
 from jaxckpt.runfolder.state import NO_KINDS, OURS, OURS_AND_ORBAXS, Reach, RunState, open_run
 from jaxckpt.runfolder.steps import Kind
-from jaxckpt.runtime.context import progress
+from jaxckpt.runtime.context import LOGGER, progress
 from jaxckpt.stores import NO_LISTING, Location, Store, open_store
 from jaxckpt.stores.locations import HasFolder, check_location
 from jaxckpt.text import printable
@@ -45,6 +45,8 @@ from jaxckpt.tree.wanted import TreeChanges
 State = TypeVar("State")
 Metrics = Mapping[str, Any] | None
 Mode = Literal["min", "max"]
+
+_LOCAL_EVERY = timedelta(minutes=1)
 
 
 class _Decision(NamedTuple):
@@ -107,7 +109,7 @@ class Run(HasFolder):
         on_save: Callable[[Saved], object] | None = None,
         metadata: Any = None,
         local: Location | None = None,
-        local_every: int | timedelta = timedelta(minutes=1),
+        local_every: int | timedelta = _LOCAL_EVERY,
         local_copies: int = 1,
     ) -> None:
         check_location(directory, "directory")
@@ -126,6 +128,8 @@ class Run(HasFolder):
         copies = as_local_copies(local_copies)
         if local is None:
             self._saver = Saver(options, on_save)
+            if copies != 1 or local_every != _LOCAL_EVERY:
+                LOGGER.warning(f"jaxckpt: {self._store} has no local tier, since local is None.")
         else:
             from jaxckpt.run.tiered_saver import TieredSaver  # Most runs do without it.
 
@@ -173,8 +177,9 @@ class Run(HasFolder):
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._depth -= 1
+        is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
-            if error is None and self._depth == 0:
+            if is_normal and self._depth == 0:
                 self._saver.finish()
             else:
                 self._saver.wait()
@@ -361,6 +366,8 @@ class Run(HasFolder):
     def wait(self) -> None:
         """Wait until the last save is durable and old steps are deleted, or raise its failure.
 
+        A step that was due only in the local tier stays local. The end of a block uploads that.
+
         Examples:
             >>> run = jaxckpt.Run("run")
             >>> _ = run.save(0, state)
@@ -472,7 +479,7 @@ class Run(HasFolder):
             )
             if start >= steps:
                 self._saver.make_resumed_durable()
-            with progress("Training", steps, "items") as advance:
+            with first_state.noting_shapes(state), progress("Training", steps, "items") as advance:
                 advance(min(start, steps))
                 for step in range(start, steps):
                     state, metrics = _state_and_metrics(step_fn(state, step))

@@ -97,7 +97,7 @@ class TieredSaver(Saver):
         self._from_memory: SaveFuture | None = None
         """The upload that has the copy of the state, because its local save has failed."""
         self._closing: SaveFuture | None = None
-        """The upload with which a block ends. No later step can take its place."""
+        """The upload with which a block or a job ends. No later step can take its place."""
         self._is_local_failing = False
         self._fatal: BaseException | None = None
         """The error of an upload, which the next call raises."""
@@ -511,6 +511,7 @@ class TieredSaver(Saver):
                 self._newest_local = step
                 self._has_saved = True
         if is_last:
+            self._closing = upload
             requests = [pending.request for pending in self._uploads]
             for position, pending in enumerate(self._uploads):
                 pending.last_steps.extend(requests[position + 1 :])

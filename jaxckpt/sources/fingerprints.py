@@ -12,7 +12,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.padding import with_zero_padding
 from jaxckpt.stores.buffers import as_bytes
 from jaxckpt.text import printable, some
-from jaxckpt.tree.encoding import encode_value, pack
+from jaxckpt.tree.encoding import encode_dtype, encode_value, pack
 from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
 from jaxckpt.tree.paths import label
 
@@ -56,7 +56,7 @@ def _common_part(node: Node, children: list[Child]) -> Node:
 def _array_fingerprint(source: Source, number: int) -> bytes:
     """Hash an array's form, and its values too if each process has a copy of its own."""
     spec = source.outline.arrays[number]
-    digest = xxh3_128(repr(dataclasses.replace(spec, layout=None)).encode())
+    digest = xxh3_128(pack([spec.shape, encode_dtype(spec.dtype), spec.kind, spec.weak, spec.prng]))
     if spec.layout is not None:
         mesh = spec.layout.mesh
         mesh_hash = None if mesh is None else hash(mesh.shape + mesh.devices)

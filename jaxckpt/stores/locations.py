@@ -62,7 +62,7 @@ def _what_it_is(value: Any) -> str:
             f"is a {cls.__name__} object. If that is the content of a checkpoint, write it to a "
             "file, and give that file's path. If it is a path, decode it with os.fsdecode."
         )
-    if isinstance(value, int):
+    if isinstance(value, int) and not isinstance(value, bool):
         return f"is the number {value}. {cure} The folder of a run's step is run.path({value})."
     return f"is a {cls.__name__}. {cure}"
 

@@ -22,7 +22,10 @@ EXTENSION = 2
 @lru_cache(maxsize=256)
 def little_endian(dtype: DType) -> DType:
     """Return the dtype in the byte order of our files."""
-    return dtype if dtype.isbuiltin == EXTENSION else dtype.newbyteorder("<")
+    if dtype.isbuiltin == EXTENSION:
+        return dtype
+    little = dtype.newbyteorder("<")
+    return dtype if little == dtype else little  # Though equal, it would print as `<f4`.
 
 
 def native(dtype: DType) -> DType:

@@ -800,3 +800,21 @@ def a_rewind_in_mid_run_removes_the_local_steps_of_all(folders, patch):
         run.save(2, sharded(-2))
     assert folders.steps_in(0) == folders.steps_in(1) == [2]
     assert_resumes(folders.run((1, 1, 2, 2)), 2, sharded(-2))
+
+
+@program
+def equal_dtypes_that_print_differently_are_the_same_state(folders, patch):
+    dtype = np.dtype("f4").newbyteorder("<" if rank() else "=")
+    folders.leave([{"host": np.ones(3, dtype)}])
+    run = folders.run(REVERSED)
+    state, start = run.resume({"host": np.zeros(3, "f4")})
+    assert repr(state["host"].dtype) == "dtype('float32')"
+    with run:
+        run.save(start, state)
+    assert run.steps == [2]
+
+
+@program
+def processes_must_agree_on_the_number_of_copies(folders, patch):
+    with pytest.raises(MismatchError, match="same local_copies"):
+        folders.leave([{"step": 1}], local_copies=1 + rank() % 2)

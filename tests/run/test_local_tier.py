@@ -683,3 +683,36 @@ def test_a_rewind_that_would_leave_nothing_is_refused(places):
         run.rewind(6)
     run.rewind(-1)
     assert_identical(run.resume(state_of(0)), (state_of(0), 0))
+
+
+# --- Slips ---
+
+
+def test_a_durable_step_that_is_cut_short_is_uploaded_again_from_its_local_copy(places):
+    places.crash_after(10)
+    damage(places.durable / "10", "cut")
+    run = places.run()
+    with pytest.warns(CheckpointWarning, match="Durable step 10 has a file missing or cut"):
+        run.loop(None, state_of(0), 11)
+    assert_identical(jaxckpt.restore(run), state_of(10))
+
+
+def test_an_exit_with_status_0_is_a_normal_end(places):
+    with pytest.raises(SystemExit), places.run() as run:
+        save(run, 2)
+        raise SystemExit(0)
+    assert run.steps == [2] and places.steps() == []
+
+
+@pytest.mark.parametrize("slip", ["no folder", "resume without", "rewind"])
+def test_local_steps_are_not_done_without_in_silence(places, caplog, slip):
+    run = places.crash_after(4)
+    assert not caplog.messages
+    if slip == "no folder":
+        jaxckpt.Run(places.durable, local_every=2)
+    elif slip == "rewind":
+        run.rewind(4)
+    else:
+        assert_resumes(jaxckpt.Run(places.durable), 0)
+    (message,) = caplog.messages
+    assert "local" in message and str(places.durable) in message
