@@ -98,6 +98,8 @@ class TieredSaver(Saver):
         """The upload that has the copy of the state, because its local save has failed."""
         self._closing: SaveFuture | None = None
         """The upload with which a block or a job ends. No later step can take its place."""
+        """The upload with which a block ends. No later step can take its place."""
+        self._last_saved = NO_STEP
         self._is_local_failing = False
         self._fatal: BaseException | None = None
         """The error of an upload, which the next call raises."""
@@ -290,8 +292,10 @@ class TieredSaver(Saver):
             self._note_rival()
             is_stopped = self._fatal is not None or self._rival is not None
             if self._attempt is None and self._has_saved and not is_stopped:
-                # A resume or a deletion has ended the attempt that saved.
-                self._begin_attempt(max(0, self._newest or 0, self._newest_local))
+                # A resume or a deletion has ended the attempt that saved. The new one is checked
+                # as the next step would be, since the newest that is left may not be this job's.
+                newest = max(self._newest or 0, self._newest_local, self._last_saved)
+                self._begin_attempt(newest + 1)
                 self._wait_without_raising_uploads()
                 is_stopped = self._fatal is not None
             attempt = self._attempt
@@ -509,6 +513,7 @@ class TieredSaver(Saver):
                     future, name, request, upload, self._newest_local, earlier_scores
                 )
                 self._newest_local = step
+                self._last_saved = step
                 self._has_saved = True
         if is_last:
             self._closing = upload

@@ -625,6 +625,17 @@ def test_the_end_of_a_block_does_not_bring_a_deleted_step_back(places):
     assert run.steps == [0, 10]
 
 
+@pytest.mark.parametrize("before", [[], [0, 10]])
+def test_a_block_ends_well_after_deleting_all_that_it_has_saved(places, before):
+    for step in before:
+        with places.run() as run:
+            run.save(step, state_of(step))
+    with places.run() as run:
+        run.save(20, state_of(20))
+        run.delete(20)
+    assert run.steps == before and places.steps() == []
+
+
 def test_an_upload_that_was_cut_short_does_not_bring_a_deleted_step_back(places):
     run = places.crash_after(10)
     with failing_uploads(), pytest.warns(match="upload has failed"), pytest.raises(OSError):
