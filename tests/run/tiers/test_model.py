@@ -249,9 +249,9 @@ class Story:
         if len(self.diary.durable) > 1:
             world.delete(job, max(self.diary.durable))
             if self.happens(0.5):
-                world.end_block(job)
+                world.end_block(self.job)
             else:
-                world.save(job, self.chance.randint(0, 1))
+                world.save(self.job, self.chance.randint(0, 1))
 
     def edit_under_a_living_job(self):
         """Its local steps from before do not count. Those from its next durable one on do."""

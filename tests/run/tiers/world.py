@@ -29,6 +29,7 @@ class Job:
         uploads: The saves that it has queued for the durable tier, and that have not got there.
         doubtful: Those that it may have queued too, though they are damaged or may not count.
         is_cut_off: Whether another has rewound or deleted the run since its last upload.
+        must_finish: Whether it had saved before a deletion made it begin anew.
         said: Its warnings.
     """
 
@@ -36,6 +37,7 @@ class Job:
         self.host = host
         self.run = jaxckpt.Run(folder, local=host, **options)
         self.said = []
+        self.must_finish = False
         self.go_on_from(None, is_local=False)
 
     def go_on_from(self, save, *, is_local):
@@ -306,6 +308,12 @@ class World:
         """Leave a `with` block normally."""
         diary = self.diary
         newest = job.newest_local
+        if job.must_finish and not job.has_saved:
+            self.disks.crashes_at = None
+            if any(save is not newest for save in diary.cut_uploads(job.host, newest)):
+                self.save(job, 1)  # This queues those, so that only the newest is left to do.
+                newest = job.newest_local
+            job.has_saved = True
         is_owed = job.has_saved and newest in diary.after(diary.newest_durable())
         uploads = [newest] if is_owed and newest.counts is not Counts.NO else []
         is_sound = all(save.is_whole() and save.counts is Counts.YES for save in uploads)
@@ -364,6 +372,7 @@ class World:
             assert self.stored() == left
             diary.durable = left
             diary.void(diary.history)
+            job.must_finish = False
             job.go_on_from(diary.newest_durable(), is_local=False)
 
     def delete(self, job, step):
@@ -377,6 +386,24 @@ class World:
         self.check_durable([], surely=True)
         if self.disks.has_crashed:
             self.kill()
+        elif job in self.jobs and job.newest_local is not None:
+            self._stand_after_deletion(job, step)
+
+    def _stand_after_deletion(self, job, step):
+        """A job that deletes its newest local step stands where a resume would put it."""
+        diary = self.diary
+        here = [
+            one for one in diary.history if one.host == job.host and one.counts is not Counts.NO
+        ]
+        is_open = any(one.is_harmed or one.counts is Counts.MAYBE for one in here)
+        if is_open or job.is_failing_locally:
+            self.kill()  # Where it stands depends on what it happens to know of its disk.
+        elif job.newest_local.step == step:
+            (start,) = diary.right_resumes(job.host)
+            last_step = job.step
+            job.must_finish = job.must_finish or job.has_saved
+            job.go_on_from(start, is_local=start is not None and start.is_usable_on(job.host))
+            job.step = last_step
 
     def remove_durable_steps(self, host):
         """Remove them by hand. No local step may stand in for them."""
