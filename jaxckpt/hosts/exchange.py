@@ -22,10 +22,10 @@ from jaxckpt.runtime import context
 from jaxckpt.stores.buffers import address, aligned
 
 NOBODY = -1
-_ROUND = 48 << 20
+_ROUND = 16 << 20
 """The most bytes that one process sends in one collective, spread over its devices.
 
-glibc gives a freed buffer back to the system only if it is larger than 32 MiB.
+On the CPU backend, larger rounds were slower: each gets new memory, whose pages must be faulted in.
 """
 _LEAST_WORDS = 16
 _FEW_TURNS = 16

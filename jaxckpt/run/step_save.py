@@ -139,6 +139,7 @@ class StepSave:
         plan: Which pieces of the state this process writes.
         source: Its copy of those, which is closed once they are written.
         checked: The check of the step's order, if the caller has made it already.
+        file_bytes: As in `Destination`.
     """
 
     options: SaveOptions
@@ -147,6 +148,7 @@ class StepSave:
     plan: SavePlan
     source: Source
     checked: CheckedOrder | None = None
+    file_bytes: int | None = None
 
     def finish(self) -> Outcome | Refusal:
         """Check, write, commit and prune. No host returns before process 0 has done all four."""
@@ -324,6 +326,7 @@ def _destination(save: StepSave, verdict: OrderVerdict) -> Destination:
         compress=options.compress,
         beside_others=True,
         base_required=False,
+        file_bytes=save.file_bytes,
     )
 
 

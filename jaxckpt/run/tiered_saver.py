@@ -98,7 +98,6 @@ class TieredSaver(Saver):
         """The upload that has the copy of the state, because its local save has failed."""
         self._closing: SaveFuture | None = None
         """The upload with which a block or a job ends. No later step can take its place."""
-        """The upload with which a block ends. No later step can take its place."""
         self._last_saved = NO_STEP
         self._is_local_failing = False
         self._fatal: BaseException | None = None

@@ -10,7 +10,7 @@ from jaxckpt.errors import CheckpointError
 from jaxckpt.localtier.folder import KeptSteps, RunFolder, StepName
 from jaxckpt.localtier.inventory import sound_share
 from jaxckpt.localtier.writing import HeldPieces, LocalOutcome
-from jaxckpt.native.plan import SavePlan
+from jaxckpt.native.plan import PIECE, SavePlan
 from jaxckpt.run import retention
 from jaxckpt.run.standing import Standing
 from jaxckpt.run.step_save import Outcome, Refusal, SaveOptions, SaveRequest, StepSave
@@ -73,7 +73,9 @@ class Upload:
     def _save(
         self, origin: context.Meeting, plan: SavePlan, source: Source
     ) -> Outcome | Refusal | None:
-        save = StepSave(self.options, self.standing, self._with_earlier_scores(), plan, source)
+        request = self._with_earlier_scores()
+        # What is read back for the upload comes on top of the copy that local saves use.
+        save = StepSave(self.options, self.standing, request, plan, source, file_bytes=PIECE)
         try:
             with context.Call(origin.sequel("upload")), source:
                 is_needless = context.meeting().on_first(self._is_needless)

@@ -18,6 +18,8 @@ class Destination:
         base_required: Whether it is an error if there is no checkpoint at `base`.
         before_commit: Raises if an export's file, now written, is not to take its name after all.
         nbytes: The size of the arrays, from which that of an upload's parts follows.
+        file_bytes: The most bytes in a data file of our own format, if fewer than usual. A few
+            files are in memory at a time.
     """
 
     store: Store
@@ -27,6 +29,7 @@ class Destination:
     beside_others: bool = False
     base_required: bool = True
     nbytes: int = 0
+    file_bytes: int | None = None
     before_commit: Callable[[], None] = lambda: None
 
     @property
