@@ -71,13 +71,13 @@ def timed(train, steps, every):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=["tiny", "full"], default="full")
-    parser.add_argument("--rounds", type=int, help="by default 9, or 1 at the tiny size")
+    parser.add_argument("--rounds", type=int, help="by default 21, or 1 at the tiny size")
     parser.add_argument("--every", type=int, default=example.EVERY, help="at the full size")
     arguments = parser.parse_args()
     if arguments.size == "tiny":
         steps, every, rounds = 20, 10, arguments.rounds or 1
     else:
-        steps, every, rounds = example.STEPS, arguments.every, arguments.rounds or 9
+        steps, every, rounds = example.STEPS, arguments.every, arguments.rounds or 21
         for train in (bare, with_run):  # The first use of each imports modules.
             train(2, 1)
 

@@ -14,7 +14,7 @@ from jaxckpt.api.registry import OWN
 from jaxckpt.errors import CorruptError, NotFoundError, ReplacedError
 from jaxckpt.localtier import listing
 from jaxckpt.native import manifest
-from jaxckpt.runfolder import journal, passed_over
+from jaxckpt.runfolder import attempts, journal, passed_over
 from jaxckpt.runfolder.state import OURS, Reach, RunState, damaged_records
 from jaxckpt.runfolder.steps import Kind, Step
 from jaxckpt.runtime import context
@@ -308,6 +308,8 @@ def _damaged_records(state: RunState) -> list[Damage]:
     files = [file.removeprefix(run) for file in damaged_records(state)]
     if state.settings is None:
         files.append(f"{journal.FOLDER}/{journal.SETTINGS_FILE}")
+    if attempts.FILE in state.journal.others and attempts.read_line(state.journal) is None:
+        files.append(f"{journal.FOLDER}/{attempts.FILE}")
     return [Damage(None, file, "cannot be read") for file in files]
 
 

@@ -23,10 +23,7 @@ from jaxckpt.stores.buffers import address, aligned
 
 NOBODY = -1
 _ROUND = 16 << 20
-"""The most bytes that one process sends in one collective, spread over its devices.
-
-On the CPU backend, larger rounds were slower: each gets new memory, whose pages must be faulted in.
-"""
+"""The most bytes that one process sends in one collective, spread over its devices."""
 _LEAST_WORDS = 16
 _FEW_TURNS = 16
 """Each turn is a program of its own, which has to be compiled. One more must save a whole round."""

@@ -585,6 +585,8 @@ def test_a_damaged_record_of_attempts_is_named(places):
     with pytest.warns(CheckpointWarning) as caught:
         assert_resumes(places.run(), 0)
     assert ".attempts is damaged" in str(caught[0].message)
+    with pytest.raises(jaxckpt.CorruptError, match=r"\.attempts"):
+        jaxckpt.verify(places.durable)
 
 
 @pytest.mark.parametrize("how", ["rewind", "another host", "no local tier"])
