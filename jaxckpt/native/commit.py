@@ -21,7 +21,7 @@ import numpy as np
 from jaxckpt.errors import CheckpointError, ExistsError
 from jaxckpt.native import manifest, many_hosts, reuse
 from jaxckpt.native.manifest import Manifest, Table
-from jaxckpt.native.plan import FILE, SavePlan
+from jaxckpt.native.plan import SavePlan
 from jaxckpt.native.read import NativeSource
 from jaxckpt.native.write import FileNames, PieceLocations, write_pieces
 from jaxckpt.runtime import context
@@ -130,7 +130,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
             )
             pieces = pieces[~np.isin(pieces, PieceLocations.joined(linked, table).pieces)]
         compress = self._commit.destination.compress
-        file_bytes = self._commit.destination.file_bytes or FILE
+        file_bytes = self._commit.destination.file_bytes
         written = write_pieces(
             self._source, table, pieces, self._store, file_names, compress, file_bytes
         )

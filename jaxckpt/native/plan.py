@@ -288,11 +288,11 @@ def _own_cells(cut: _Cut, arrays: int, process: int, turn: int) -> tuple[np.ndar
     return array, np.ravel_multi_index(cell, np.multiply(shard_counts, cut.cells_in_shard))
 
 
-def files(sizes: np.ndarray, writers: int, largest: int = FILE) -> list[slice]:
+def files(sizes: np.ndarray, writers: int, largest: int | None = None) -> list[slice]:
     """Group consecutive pieces into files of similar size, enough to keep the writers busy."""
     ends = np.cumsum(padded(sizes, ALIGNMENT))
     total = int(ends[-1]) if len(ends) else 0
-    limit = min(largest, max(_SMALLEST_FILE, -(-total // writers)))
+    limit = min(largest or FILE, max(_SMALLEST_FILE, -(-total // writers)))
     groups = []
     start = 0
     while start < len(sizes):

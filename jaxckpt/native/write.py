@@ -195,12 +195,13 @@ def write_pieces(
     store: Store,
     file_names: FileNames,
     compress: bool = False,
-    file_bytes: int = plan.FILE,
+    file_bytes: int | None = None,
 ) -> list[PieceLocations]:
     """Write some pieces durably, and return what each new file holds.
 
-    Each thread reads all of a file's pieces at once, which are up to `file_bytes`.
+    Each thread reads all of a file's pieces at once, which are up to `file_bytes`, or `plan.FILE`.
     """
+    file_bytes = file_bytes or plan.FILE
     sizes = table.sizes_of(pieces)
     wanted = store.writers
     if compress:  # Then it is the cores that set the pace, and not the store.

@@ -18,7 +18,9 @@ def nothing_warns_or_raises(story):
             yield str(entry)
         if entry.name == "warning":
             is_expected = entry.role != "reader" and _EXPECTED_WARNINGS.match(entry["text"])
-            if not is_expected:
+            # Some trainers have a local tier, and the others' resumes are told of it.
+            is_of_local_tier = "may have newer steps in a local tier" in entry["text"]
+            if not (is_expected or is_of_local_tier):
                 yield str(entry)
 
 
