@@ -302,6 +302,7 @@ def all_refuse_to_save_below_another_job(folder):
         jaxckpt.save(1, folder / "5", collective=False)
     with pytest.raises(jaxckpt.MismatchError, match="already has step 5"):
         run.save(1, small(1))
+        run.wait()
 
 
 def dicts_keep_the_order_of_process_0(folder):
