@@ -282,7 +282,9 @@ def test_an_upload_stops_no_local_save_and_only_a_third_waits(places):
             run.save(step, state_of(step))
         third = threading.Thread(target=run.save, args=(20, state_of(20)))
         third.start()
-        third.join(0.5)
+        while third.is_alive() and not list(places.local.glob("*/20-*/whole")):
+            third.join(0.01)
+        third.join(0.3)
         assert third.is_alive() and places.steps() == [0, 10, 18, 20]
         release.set()
         third.join()
