@@ -8,6 +8,7 @@ The body is what `lax.scan` would compile, so that the two give the same bits. A
 closes over are arguments, and no constants. A weakly typed leaf is weak at every step.
 """
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -224,7 +225,7 @@ def _take_steps(
         ]
         return outputs[: len(carry)], filled
 
-    buffers = [jax.lax.broadcast(jnp.zeros_like(_row_type(one)), (capacity,)) for one in metrics]
+    buffers = [_zero_rows(_row_type(metric), capacity) for metric in metrics]
     return jax.lax.fori_loop(np.int32(0), length, body, (carry, buffers))
 
 
@@ -326,6 +327,16 @@ def _as_row(metric: jax.Array) -> jax.Array:
 
 def _row_type(metric: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(_as_row, metric) if _is_key(metric) else metric
+
+
+def _zero_rows(row: jax.ShapeDtypeStruct, count: int) -> jax.Array:
+    """Return the buffer for a metric, with any explicit sharding that the metric has."""
+    with contextlib.ExitStack() as stack:
+        mesh = getattr(row.sharding, "mesh", None)
+        if mesh is not None and mesh.explicit_axes:
+            # JAX 0.12 leaves out a sharding whose mesh is not the current one.
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        return jax.lax.broadcast(jnp.zeros_like(row), (count,))
 
 
 def _nbytes(metric: jax.ShapeDtypeStruct) -> int:

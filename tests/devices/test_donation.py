@@ -93,7 +93,7 @@ def test_what_the_result_keeps_or_shares_stays(tmp_path):
 
 def test_an_older_step_gets_the_leaves_that_it_lacks_and_the_templates_placement(tmp_path):
     mesh = jax.make_mesh((8,), ("x",))
-    odd = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices("cpu")[2]))
+    odd = Format(Layout((1, 0)), jax.device_put(0, jax.devices("cpu")[2]).sharding)
 
     def make(value):
         w = jax.device_put(jnp.full(LENGTH, value), NamedSharding(mesh, P("x")))

@@ -210,7 +210,7 @@ def test_jax_loads_a_tree_with_a_kind_of_node_that_is_new(path, tmp_path, monkey
     monkeypatch.setattr("jaxckpt.formats.jax_pytree._DICT", None)
     with Hint("Load it with JAX, and give the tree to jaxckpt.save"):
         restore(path)
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    here = jax.device_put(0, jax.devices()[0]).sharding
     save(pytree_serialization.load(path, here), tmp_path / "own")
     assert_identical(restore(tmp_path / "own", to="numpy"), {"w": W})
 

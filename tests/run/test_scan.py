@@ -188,7 +188,7 @@ def test_shardings_survive_chunks_and_a_resume(tmp_path, axis_type):
 
 
 def test_a_layout_in_memory_survives(tmp_path):
-    by_columns = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[1]))
+    by_columns = Format(Layout((1, 0)), jax.device_put(0, jax.devices()[1]).sharding)
     state = jax.device_put(jnp.arange(6.0).reshape(2, 3), by_columns)
     for steps in (2, 4):
         got, _ = Run(tmp_path).scan(lambda w, _: (w + 1, None), state, steps)
