@@ -60,9 +60,7 @@ def check_same_on_all(source: Source, format: str) -> None:
     _refuse_per_process(source, format)
     with meeting.keeping_alive():
         hashes = fingerprints.fingerprints(source)
-    odd_process = meeting.broadcast(fingerprints.find_odd_process(hashes))
-    if odd_process is not None:
-        fingerprints.refuse_differences(hashes, odd_process, _CURE_FOR_DIFFERENCES)
+    fingerprints.require_same(hashes, _CURE_FOR_DIFFERENCES)
 
 
 def _refuse_per_process(source: Source, format: str) -> None:

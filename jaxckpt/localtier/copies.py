@@ -18,7 +18,7 @@ from jaxckpt.native.parts import Description
 from jaxckpt.native.plan import SavePlan
 from jaxckpt.runtime import context
 from jaxckpt.sources.base import Facts, Request, Source
-from jaxckpt.sources.fingerprints import find_odd_process, refuse_differences
+from jaxckpt.sources.fingerprints import require_same
 from jaxckpt.stores.buffers import address, as_bytes
 from jaxckpt.tree.encoding import pack, unpack
 from jaxckpt.tree.outline import Node, Outline, extent
@@ -106,9 +106,7 @@ def swap_copies(
         memory: The bytes in which the snapshot has put those pieces side by side, if it has.
     """
     meeting = context.meeting()
-    odd_process = meeting.broadcast(find_odd_process(plan.fingerprints))
-    if odd_process is not None:
-        refuse_differences(plan.fingerprints, odd_process)
+    require_same(plan.fingerprints)
     stream, starts = _as_stream(snapshot.read(plan.table.requests(pieces)), memory)
     columns = np.array([pieces, starts], "<i8").tobytes()
     listing = np.frombuffer(pack([Description.of(plan).encode(), columns]), np.uint8)

@@ -35,7 +35,7 @@ from jaxckpt.native.write import FileNames, PieceLocations, write_pieces
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import log_done
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.fingerprints import find_odd_process, refuse_differences
+from jaxckpt.sources.fingerprints import require_same
 from jaxckpt.stores import Store, names
 from jaxckpt.text import printable, without_secrets
 from jaxckpt.tree.encoding import pack
@@ -159,10 +159,7 @@ class LocalSave:
         meeting = context.meeting()
         saved_at = self.time
         if meeting.count > 1:
-            odd_process = find_odd_process(self.plan.fingerprints)
-            odd_process, saved_at = meeting.broadcast([odd_process, saved_at])
-            if odd_process is not None:
-                refuse_differences(self.plan.fingerprints, odd_process)
+            saved_at = require_same(self.plan.fingerprints, told=saved_at)
         return StepFacts(
             run=printable(without_secrets(self.run)),
             time=saved_at,

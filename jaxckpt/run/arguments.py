@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.formats.conventions.step_names import LAST_STEP
 from jaxckpt.stores import Store, open_store
 from jaxckpt.stores.local import LocalStore
@@ -28,8 +28,14 @@ _TRACED = (
     "or from inside it with jax.experimental.io_callback."
 )
 
-OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
+_OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
 """The arguments that `resume` shares with `restore`, among those that can cure a mismatch."""
+
+
+def needs_restores_arguments(error: MismatchError) -> bool:
+    """Tell whether the cure of a mismatch may be an argument that `resume` lacks."""
+    has_own_cure = bool(error.arguments) and _OWN_ARGUMENTS.issuperset(error.arguments)
+    return not (error.__cause__ or has_own_cure)
 
 
 def as_step(step: Any, name: str = "step", lowest: int = 0, order: str = "") -> int:

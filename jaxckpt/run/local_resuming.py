@@ -13,7 +13,7 @@ from jaxckpt.localtier.inventory import Inventory
 from jaxckpt.localtier.peers import PeerSource
 from jaxckpt.localtier.recovery import FoundStep
 from jaxckpt.localtier.writing import HeldPieces
-from jaxckpt.run.arguments import OWN_ARGUMENTS
+from jaxckpt.run.arguments import needs_restores_arguments
 from jaxckpt.runfolder import attempts
 from jaxckpt.runfolder.attempts import Attempt, Line
 from jaxckpt.runfolder.journal import Journal
@@ -240,7 +240,7 @@ class LocalSteps:
 
 def _of_mismatch(error: MismatchError, name: StepName, local: LocalStore) -> str:
     message = f"Local step {name.step} in {local}: {error}"
-    if error.__cause__ or (error.arguments and OWN_ARGUMENTS.issuperset(error.arguments)):
+    if not needs_restores_arguments(error):
         return message
     return (
         f"{message}\nresume takes no at, rename or select, and only resume reads a local step. To "

@@ -18,7 +18,7 @@ from jaxckpt.errors import (
 from jaxckpt.formats.conventions import step_names
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.localtier.folder import StepName
-from jaxckpt.run.arguments import OWN_ARGUMENTS
+from jaxckpt.run.arguments import needs_restores_arguments
 from jaxckpt.run.local_resuming import LocalChoice, LocalStart, LocalSteps
 from jaxckpt.run.standing import NO_STEP, Position
 from jaxckpt.runfolder import passed_over
@@ -198,7 +198,7 @@ def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> 
     try:
         return restore_and_warn(folder, like, options, ("weights", "item"))
     except MismatchError as error:
-        if error.__cause__ or (error.arguments and OWN_ARGUMENTS.issuperset(error.arguments)):
+        if not needs_restores_arguments(error):
             raise
         path = json.dumps(folder.location, ensure_ascii=False)
         raise MismatchError(

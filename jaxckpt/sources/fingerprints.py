@@ -16,6 +16,8 @@ from jaxckpt.tree.encoding import encode_dtype, encode_value, pack
 from jaxckpt.tree.outline import Child, Node, Value, fold, walk, with_children
 from jaxckpt.tree.paths import label
 
+_WRAP_IT = "Wrap what is meant to differ in jaxckpt.PerProcess."
+
 
 def sort_key(key: Any) -> bytes:
     """Return what puts keys or paths of any types in the same order on every process."""
@@ -75,11 +77,15 @@ def find_odd_process(own: dict[str, bytes]) -> int | None:
     return next((process for process, digest in enumerate(digests) if digest != digests[0]), None)
 
 
-def refuse_differences(
-    own: dict[str, bytes],
-    odd: int,
-    cure: str = "Wrap what is meant to differ in jaxckpt.PerProcess.",
-) -> NoReturn:
+def require_same(own: dict[str, bytes], cure: str = _WRAP_IT, told: Any = None) -> Any:
+    """Raise unless all have the same `fingerprints`, and return what process 0 has `told`."""
+    odd_process, told = context.meeting().broadcast([find_odd_process(own), told])
+    if odd_process is not None:
+        refuse_differences(own, odd_process, cure)
+    return told
+
+
+def refuse_differences(own: dict[str, bytes], odd: int, cure: str = _WRAP_IT) -> NoReturn:
     """Raise, on every process, the error that names where one's state differs from process 0's."""
     meeting = context.meeting()
     received = meeting.gather(own if meeting.index in (0, odd) else None)
