@@ -2,11 +2,13 @@ from . import legacy as legacy
 from . import orbax as orbax
 from .api.convert import Conversion as Conversion
 from .api.convert import convert as convert
+from .api.defer import defer as defer
 from .api.diff import Change as Change
 from .api.diff import Diff as Diff
 from .api.diff import diff as diff
 from .api.inspect import Inspection as Inspection
 from .api.inspect import inspect as inspect
+from .api.lazy import lazy as lazy
 from .api.predict import predict as predict
 from .api.restore import restore as restore
 from .api.save import save as save
@@ -29,6 +31,7 @@ from .errors import UnsupportedError as UnsupportedError
 from .mapping.table import From as From
 from .run.feedback import Saved as Saved
 from .run.run import Run as Run
+from .sources.expressions.lazy_array import LazyArray as LazyArray
 from .sources.omissions import LeftOut as LeftOut
 from .tree.classes import register as register
 from .tree.opaque import Opaque as Opaque

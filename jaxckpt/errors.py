@@ -31,6 +31,8 @@ class CheckpointError(Exception):
     """Whether another job has saved to the run, so that this one must resume before it saves."""
     _tells_of_donation = False
     """Whether the message already says that `donate` has deleted the template's arrays."""
+    _is_final = False
+    """Whether a lazy array's checkpoint has been replaced, so that no further attempt can help."""
     _lacks_file_name = False
     """Whether the message is about an array of a pickle, which does not know its file."""
 
@@ -63,7 +65,7 @@ class ExistsError(CheckpointError, FileExistsError):
 
 
 class ReplacedError(CheckpointError):
-    """Other saves have replaced a checkpoint each time that it was being read."""
+    """Other saves have replaced a checkpoint each time that it was read, or under a lazy tree."""
 
 
 class CheckpointWarning(UserWarning):

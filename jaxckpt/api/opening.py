@@ -44,6 +44,7 @@ class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._source: Source | None = None
+        self._stays_open = False
         self.identity: str | None = None
         self.all_start_again = False
 
@@ -52,9 +53,14 @@ class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
         self._source = _open(self._store)
         return self._source
 
+    def leave_open(self) -> None:
+        """Let the checkpoint outlive the block. Whoever calls this must close it."""
+        self._stays_open = True
+
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
         if self._source is not None:
-            self._source.close()
+            if not self._stays_open:
+                self._source.close()
             if error is None:
                 self.identity = self._source.facts.identity
         if isinstance(error, NotFoundError):
@@ -62,7 +68,7 @@ class ReadAttempt(contextlib.AbstractContextManager["ReadAttempt"]):
         if isinstance(error, CorruptError | UnsupportedError):
             raise _explained(error, self._store) from error.__cause__
         self.all_start_again = isinstance(error, AllStartAgainError)
-        return isinstance(error, ReplacedError)
+        return isinstance(error, ReplacedError) and not error._is_final
 
 
 def attempts_to_read(path: Location) -> Iterator[ReadAttempt]:

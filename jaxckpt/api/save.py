@@ -48,7 +48,7 @@ def save(
 
     Args:
         state: Any pytree of arrays, numbers, strings and registered types. Flax, Optax and
-            Equinox states work as they are.
+            Equinox states work as they are. Lazy leaves are streamed, also over their source.
         path: A folder or a file, or its `s3://`, `gs://` or `az://` URL.
         metadata: Plain data to keep beside the tree, which `inspect` returns. It may hold paths,
             dates and dtypes. A dataclass, a `Namespace` or a `ConfigDict` comes back as a dict.
@@ -109,7 +109,7 @@ def save_async(
     writes_own_shards = chosen is OWN and mapping is None
     if not writes_own_shards and (chosen.is_folder or this_process()[1] > 1):
         # These use device collectives and thread pools, which a background thread cannot.
-        _save(state, metadata, chosen, destination, collective, changes)
+        _save(state, metadata, chosen, destination, collective, changes, takes_lazy=False)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -147,12 +147,13 @@ def _save(
     destination: Destination,
     collective: bool,
     changes: TreeChanges | None,
+    takes_lazy: bool = True,
 ) -> None:
     wait_for_saves(destination.store.location)
     if destination.base is not None:
         wait_for_saves(destination.base.location)
     with context.Call(meet("save", collective)):
-        live = state_to_save(state, metadata, collective)
+        live = state_to_save(state, metadata, collective, takes_lazy=takes_lazy)
         if changes is not None and changes.mapping is not None and context.meeting().count > 1:
             _save_on_first_process(live, format, destination, changes)
         else:

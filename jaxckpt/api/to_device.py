@@ -1,14 +1,17 @@
 """`to_host` and `to_device`."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxckpt.api.assembly import warn_of_narrowing
+from jaxckpt.api.assembly import assemble, warn_of_narrowing
 from jaxckpt.devices.placement import Place, Target, place
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.runtime import context
+from jaxckpt.sources.expressions.lazy_array import expression_of, source_of
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import is_numeric, on_device
@@ -16,6 +19,7 @@ from jaxckpt.tree.float_casts import cast_in_range
 from jaxckpt.tree.outline import ArraySpec, Value, leaves
 from jaxckpt.tree.paths import KeyPath, label
 from jaxckpt.tree.rebuild import rebuild_like
+from jaxckpt.tree.record import Unread
 from jaxckpt.tree.wanted import Wanted
 
 Tree = TypeVar("Tree")
@@ -24,7 +28,7 @@ _Move = tuple[Any, Target]
 
 
 def to_host(tree: Any) -> Any:
-    """Return a tree with NumPy arrays in place of JAX arrays. Other leaves pass through.
+    """Return a tree with NumPy arrays in place of JAX and lazy ones. Other leaves pass through.
 
     As with `jax.device_get`, the arrays may be read-only, and PRNG keys keep their type.
 
@@ -39,7 +43,8 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
     """Return a tree with its numeric arrays on devices. Other leaves pass through.
 
     An array that is already in place is not copied, and tied arrays stay tied. The result does not
-    change when a NumPy array that has gone to a device does.
+    change when a NumPy array that has gone to a device does. A lazy array is read straight into
+    its shards, and goes where a restore would put it.
 
     Args:
         tree: Any pytree.
@@ -50,7 +55,7 @@ def to_device(tree: Tree, to: Any = None) -> Tree:
         {'x': Array([0, 1, 2], dtype=int32)}
     """
     described = describe(
-        tree, "template", is_array=lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
+        tree, "template", is_array=lambda leaf: isinstance(leaf, jax.Array | np.ndarray | Unread)
     )
     entries = leaves(described.root)
     wanted = [
@@ -107,10 +112,13 @@ def _has_place(leaf: Any) -> bool:
 
 def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
     """Make each distinct move once. The copies to the host all run at the same time."""
-    moved = {}
+    lazy_moves = {move: leaf for move, leaf in moves.items() if isinstance(arrays[move[0]], Unread)}
+    moved = _read(lazy_moves, arrays) if lazy_moves else {}
     downloads = {}
     narrowed = []
     for move, leaf in moves.items():
+        if move in lazy_moves:
+            continue
         number, target = move
         array = _prepared(arrays[number], leaf, target)
         if leaf.dtype.kind in "fc" and array.dtype.itemsize < leaf.dtype.itemsize:
@@ -126,8 +134,24 @@ def _move(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
     return moved | dict(zip(downloads, downloaded, strict=True))
 
 
+def _read(moves: dict[_Move, Wanted], arrays: list[Any]) -> dict[_Move, Any]:
+    """Read lazy arrays to their targets, as a restore does."""
+    source = source_of(
+        [arrays[number] for number, _ in moves], [leaf.path for leaf in moves.values()]
+    )
+    wanted = [leaf._replace(array=position) for position, leaf in enumerate(moves.values())]
+    with context.Call():
+        results = assemble(source, wanted, [target for _, target in moves])
+    return dict(zip(moves, results, strict=True))
+
+
 def _wanted(path: Any, number: int, array: Any) -> Wanted:
     """Describe an array as if it were being restored, which is the form that `place` takes."""
+    if isinstance(array, Unread):
+        spec = expression_of(array).spec
+        if spec.kind == "numpy" and is_numeric(spec.dtype):  # Here it too goes to a device.
+            spec = dataclasses.replace(spec, kind="any")
+        return Wanted(path, number, spec, spec.dtype, None)
     if isinstance(array, np.ndarray):
         kind: Any = "jax" if is_numeric(array.dtype) else "numpy"
         return Wanted(path, number, ArraySpec(array.shape, array.dtype, kind), array.dtype, None)

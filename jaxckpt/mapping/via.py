@@ -69,11 +69,11 @@ def _probe(via: Via, values: np.ndarray, result: np.ndarray, path: KeyPath) -> N
             found = _call(via, part)
         except Exception as error:
             raise _not_elementwise(path, f"fails on the shape {part.shape}") from error
-        if found.shape != part.shape or not _are_close(found, expected):
+        if found.shape != part.shape or not are_close(found, expected):
             raise _not_elementwise(path, "gives a value another result beside other values")
 
 
-def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:
+def are_close(found: np.ndarray, expected: np.ndarray) -> bool:
     """Compare loosely: a library may round an element by where it lies in a vector."""
     if found.tobytes() == expected.tobytes():
         return True

@@ -208,7 +208,8 @@ def write_pieces(
         wanted = max(wanted, min(MOST_WORKERS, cores()))
     groups = plan.files(sizes, wanted, file_bytes)
     largest = max((int(sizes[group].sum()) for group in groups), default=0)
-    budget = (_MOST_WORKERS_FROM_FILES if source.facts.locations else MOST_WORKERS) * file_bytes
+    reads_files = source.facts.locations or source.facts.lazily_read
+    budget = (_MOST_WORKERS_FROM_FILES if reads_files else MOST_WORKERS) * file_bytes
     workers = min(wanted, max(1, budget // max(1, largest)))
 
     def write(

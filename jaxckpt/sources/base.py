@@ -91,6 +91,7 @@ class Facts:
     Attributes:
         format: Its format's name, for people. No code may depend on it.
         locations: The files or the folder that it reads.
+        lazily_read: Those that its lazy leaves read. A save may replace these, unlike `locations`.
         metadata: What the user stored beside the tree, or an empty dict. Each reader gets a copy.
         left_out: What it holds beside its tree, as far as opening it has shown.
         identity: What tells this checkpoint from one that may replace it, if the format has that.
@@ -112,6 +113,7 @@ class Facts:
 
     format: str = "pytree"
     locations: Sequence[str] = ()
+    lazily_read: Sequence[str] = ()
     metadata: _CopiedWhenRead = _CopiedWhenRead()
     left_out: Sequence[Omission] = ()
     identity: str = ""
@@ -130,6 +132,7 @@ class Facts:
     def __post_init__(self) -> None:
         # A format may pass lists. They are kept as tuples, so that nobody can add to them.
         object.__setattr__(self, "locations", tuple(self.locations))
+        object.__setattr__(self, "lazily_read", tuple(self.lazily_read))
         object.__setattr__(self, "left_out", tuple(self.left_out))
 
     def replace(self, **changes: Any) -> "Facts":
@@ -143,7 +146,7 @@ class Facts:
     @property
     def is_remote(self) -> bool:
         """Whether the bytes come over a network."""
-        return bool(self.locations) and "://" in self.locations[0]
+        return any("://" in location for location in (*self.locations[:1], *self.lazily_read))
 
 
 class _FreezesAfterInit(ABCMeta):
@@ -360,6 +363,10 @@ class Source(metaclass=_FreezesAfterInit):
 
     def expect(self, requests: Sequence[Request]) -> None:
         """Say what several threads are about to borrow, each request once. It only saves time."""
+
+    def recipe(self, array: int) -> bytes | None:
+        """Return a hash of how a lazy leaf is made. Hosts compare that, and read nothing."""
+        return None
 
     @property
     def shardings(self) -> Sequence[Sharding | None]:

@@ -63,7 +63,10 @@ def _array_fingerprint(source: Source, number: int) -> bytes:
         mesh = spec.layout.mesh
         mesh_hash = None if mesh is None else hash(mesh.shape + mesh.devices)
         digest.update(pack([spec.layout.spec, mesh_hash]))
-    if spec.nbytes and not source.is_global(number):
+    recipe = source.recipe(number)
+    if recipe is not None:
+        digest.update(recipe)
+    elif spec.nbytes and not source.is_global(number):
         for part in source.stream(number):
             digest.update(as_bytes(with_zero_padding(np.ascontiguousarray(part))).data)
     return digest.digest()

@@ -62,7 +62,7 @@ class _Gathered(SourceView):
     """The state as process 0 sees it when the others help. Only what it reads travels."""
 
     def __init__(self, live: Source, meeting: Meeting) -> None:
-        super().__init__(live, facts=live.facts.only("metadata"))
+        super().__init__(live, facts=live.facts.only("metadata", "lazily_read"))
         self._meeting = meeting
         self._turn = threading.Lock()
         """Several threads may read, and their rounds must not mix."""

@@ -1,7 +1,7 @@
 """A pytree in memory as a source, so that saving is converting from it.
 
-A `LiveSource` reads the user's own arrays. A `Snapshot` is a copy of them on the host, after which
-the user may donate or change the original.
+A `LiveSource` reads the user's own arrays, and has an `ExpressionSource` read the lazy ones. A
+`Snapshot` is a copy of them on the host, after which the user may donate or change the original.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from jaxckpt.runtime.context import Meeting
 from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import Facts, Request, Source, batches, size_of
 from jaxckpt.stores.buffers import PAGE, PAGE_ALIGNED_FROM, aligned, padded
-from jaxckpt.text import printable
+from jaxckpt.text import printable, some
 from jaxckpt.tree.describe import as_metadata, describe
 from jaxckpt.tree.encoding import decode_value, encode_dtype, encode_value
 from jaxckpt.tree.outline import (
@@ -47,6 +47,7 @@ from jaxckpt.tree.outline import (
     without_objects,
 )
 from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.record import Unread
 
 _UNCOORDINATED = (
     "this job has several processes, which cannot meet. Call jax.distributed.initialize() at the "
@@ -62,9 +63,25 @@ _ALIGNMENT = 64
 # --- Reading the state ---
 
 
-def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
-    """Return the user's state as a source, for a save by the processes of the present call."""
-    return LiveSource(state, metadata, meeting=context.meeting(), collective=collective)
+def state_to_save(
+    state: Any, metadata: Any, collective: bool = True, *, takes_lazy: bool = False
+) -> "LiveSource":
+    """Return the user's state as a source, for a save by the processes of the present call.
+
+    Only a save that blocks `takes_lazy` leaves. Any other would have to read them all into memory
+    first, or read them at a time when their checkpoint may have gone.
+    """
+    live = LiveSource(state, metadata, meeting=context.meeting(), collective=collective)
+    if live.lazy_arrays and not takes_lazy:
+        paths = live.outline.array_paths()
+        lazy_paths = [paths[number] for number in live.lazy_arrays]
+        raise UnsupportedError(
+            "A save in the background takes no lazy leaves, and the state has them at "
+            f"{printable(some(list(map(label, lazy_paths)), 3))}. Read them first, with "
+            "jaxckpt.to_device, or stream them with jaxckpt.save.",
+            leaves=tuple(map(format_path, lazy_paths)),
+        )
+    return live
 
 
 class LiveSource(Source):
@@ -76,6 +93,9 @@ class LiveSource(Source):
         meeting: The processes that save the state together, if it is to be saved. Each of them
             must make its source now, since they settle which arrays belong to the whole job.
         collective: Whether the save is meant for all processes of the job.
+
+    Attributes:
+        lazy_arrays: The number of each lazy leaf, with its position among those.
     """
 
     def __init__(
@@ -90,7 +110,6 @@ class LiveSource(Source):
         # Processes may have filled a dict in different orders, and must number its arrays alike.
         description = describe(state, sort_keys=has_others)
         stored_metadata = None if metadata is None else as_metadata(metadata)
-        self.facts = Facts(metadata=stored_metadata, keeps_key_types=True)
         survey = _Survey(description.root, description.arrays, description.shared)
 
         self._held_alone: frozenset[int] = frozenset()
@@ -104,9 +123,24 @@ class LiveSource(Source):
         self._shardings = tuple(survey.shardings)
         self._on_host = tuple(survey.on_host)
         self._shared = description.shared
+        self.lazy_arrays = {number: position for position, number in enumerate(survey.lazy)}
+        self._lazy_source: Source | None = None
+        if survey.lazy:
+            from jaxckpt.sources.expressions.lazy_array import source_of
+
+            paths = self.outline.array_paths()
+            self._lazy_source = source_of(
+                [self._arrays[number] for number in survey.lazy],
+                [paths[number] for number in survey.lazy],
+            )
+        self.facts = Facts(
+            metadata=stored_metadata,
+            keeps_key_types=True,
+            lazily_read=self._lazy_source.facts.lazily_read if self._lazy_source else (),
+        )
         self.changeable = frozenset(
             number for number, sharding in enumerate(self._shardings) if sharding is None
-        )
+        ).difference(survey.lazy)
         self._turn = threading.Lock()
         self._cache = _DownloadCache()
 
@@ -127,6 +161,11 @@ class LiveSource(Source):
         sharding = self._shardings[array]
         return sharding is not None and not sharding.is_fully_addressable
 
+    def recipe(self, array: int) -> bytes | None:
+        if self._lazy_source is None or array not in self.lazy_arrays:
+            return None
+        return self._lazy_source.recipe(self.lazy_arrays[array])
+
     def is_on_accelerator(self, array: int) -> bool:
         """Tell whether to read an array is to copy it, so that nobody else holds the result."""
         sharding = self._shardings[array]
@@ -142,6 +181,18 @@ class LiveSource(Source):
 
     def borrow(
         self, requests: Sequence[Request], downloads: Downloads | None = None
+    ) -> list[np.ndarray]:
+        if self._lazy_source is None:
+            return self._borrow_real(requests, downloads)
+        lazy = self.lazy_arrays
+        of_lazy = [(lazy[number], region) for number, region in requests if number in lazy]
+        of_real = [(number, region) for number, region in requests if number not in lazy]
+        lazy_values = iter(self._lazy_source.read(of_lazy))
+        real_values = iter(self._borrow_real(of_real, downloads))
+        return [next(lazy_values if number in lazy else real_values) for number, _ in requests]
+
+    def _borrow_real(
+        self, requests: Sequence[Request], downloads: Downloads | None
     ) -> list[np.ndarray]:
         arrays = self._arrays
         on_host = self._on_host
@@ -270,6 +321,7 @@ class _Survey:
         specs: The spec of each.
         shardings: The sharding of each, or None for a NumPy array.
         on_host: Whether each is one buffer in the host's memory.
+        lazy: The numbers of the lazy ones, which otherwise count as NumPy arrays.
     """
 
     def __init__(self, root: Child, arrays: list[Any], shared: int) -> None:
@@ -277,6 +329,7 @@ class _Survey:
         self.specs: list[ArraySpec] = []
         self.shardings: list[Sharding | None] = []
         self.on_host: list[bool] = []
+        self.lazy: list[int] = []
         self._root = root
         self._shared = shared
         self._meshes: dict[Any, MeshLayout] = {}
@@ -293,6 +346,9 @@ class _Survey:
         jax_types: set[type] = set()
         for number, array in enumerate(self.arrays):
             if type(array) not in jax_types:
+                if isinstance(array, Unread):
+                    self._add_lazy(number, array)
+                    continue
                 if isinstance(array, jax.Ref):
                     array = self.arrays[number] = array[...]
                 if not isinstance(array, np.ndarray | np.generic):
@@ -318,6 +374,16 @@ class _Survey:
             self.specs.append(spec)
             self.shardings.append(sharding)
             self.on_host.append(on_host)
+
+    def _add_lazy(self, number: int, array: Unread) -> None:
+        from jaxckpt.sources.expressions.lazy_array import expression_of  # Few states need it.
+
+        spec = expression_of(array).spec
+        encode_dtype(spec.dtype)  # This raises for a dtype that cannot be stored.
+        self.lazy.append(number)
+        self.specs.append(spec)
+        self.shardings.append(None)
+        self.on_host.append(True)
 
     def _describe(self, array: Any) -> tuple[ArraySpec, Sharding | None, bool]:
         """Return an array's spec and sharding, and whether it is one buffer on the host."""

@@ -63,7 +63,7 @@ class MappedSource(SourceView):
     def __init__(self, source: Source, plan: MappingPlan) -> None:
         specs = (*source.outline.arrays, *(built.spec for built in plan.built))
         facts = source.facts.only(
-            "format", "locations", "metadata", "left_out", "identity", "separator"
+            "format", "locations", "lazily_read", "metadata", "left_out", "identity", "separator"
         )
         super().__init__(source, Outline(plan.root, specs), facts)
         self._plan = plan

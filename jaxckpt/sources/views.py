@@ -226,7 +226,7 @@ class TransformedSource(CastView):
             else:
                 specs.append(dataclasses.replace(leaf.spec, dtype=leaf.dtype, weak=False))
         outline = Outline(fold(fitted.fit.root, renumbered, with_children), tuple(specs))
-        facts = source.facts.only("format", "locations", "metadata")
+        facts = source.facts.only("format", "locations", "lazily_read", "metadata")
         super().__init__(fitted.source, wanted, outline, facts)
         self._changes = changes
         self._reading = fitted.reading
@@ -252,6 +252,9 @@ class TransformedSource(CastView):
 
     def expect(self, requests: Sequence[Request]) -> None:
         self._source.expect(self._in_source(requests))
+
+    def recipe(self, array: int) -> bytes | None:
+        return self._source.recipe(self._origins[array])
 
     @property
     def shardings(self) -> Sequence[Sharding | None]:

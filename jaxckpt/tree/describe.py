@@ -37,7 +37,7 @@ from jaxckpt.tree.functions import is_function, name_of
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import Child, Node, NodeKind, Value, fold, walk, with_children
 from jaxckpt.tree.paths import KeyPath, format_path, label
-from jaxckpt.tree.record import PerProcess, Placeholder, Record, origin_of
+from jaxckpt.tree.record import PerProcess, Placeholder, Record, Unread, origin_of
 
 Purpose = Literal["save", "template"]
 """A tree to save must be storable. In a template any leaf will do, and is kept as it is."""
@@ -69,11 +69,11 @@ class Described:
 
 
 def is_array(leaf: Any) -> bool:
-    """Tell whether a leaf is an array, a reference to one, or the abstract form of one."""
+    """Tell whether a leaf is an array, a reference to one, or the abstract or lazy form of one."""
     if isinstance(leaf, np.ndarray):
         # The strings of a `StringDType` array lie outside its buffer, so it is stored as a value.
         return leaf.dtype.kind != "T"
-    return isinstance(leaf, jax.Array | np.generic | jax.ShapeDtypeStruct | jax.Ref)
+    return isinstance(leaf, jax.Array | np.generic | jax.ShapeDtypeStruct | jax.Ref | Unread)
 
 
 def describe(
@@ -459,7 +459,7 @@ def _can_be_found_by_name(function: Any) -> bool:
 
 def _holds_jax_arrays(tree: Any) -> bool:
     arrays = describe(tree, "template").arrays
-    return any(isinstance(array, jax.Array | jax.ShapeDtypeStruct) for array in arrays)
+    return any(isinstance(array, jax.Array | jax.ShapeDtypeStruct | Unread) for array in arrays)
 
 
 # --- Metadata, and the configs in it ---

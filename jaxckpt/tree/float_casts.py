@@ -19,11 +19,13 @@ _TO_KEEP_RANGE = (
 _TO_KEEP_64_BITS = 'Keep it in 64 bits: as a NumPy array, with to="numpy", or under jax_enable_x64.'
 
 
-def counted_cast(values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "") -> np.ndarray:
+def counted_cast(
+    values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "", range_cure: str = ""
+) -> np.ndarray:
     """Do what `cast_in_range` does, and let the call warn if most of the leaf becomes zero."""
     if values.dtype == dtype:
         return values
-    result = cast_in_range(values, dtype, path, cure)
+    result = cast_in_range(values, dtype, path, cure, range_cure)
     if _can_erase(values.dtype, dtype):
         context.tally(Casts).add(path, dtype, _count_nonzero(values), _count_nonzero(result))
     return result
@@ -56,18 +58,22 @@ class Casts:
         ]
 
 
-def cast_in_range(values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "") -> np.ndarray:
+def cast_in_range(
+    values: np.ndarray, dtype: DType, path: KeyPath, cure: str = "", range_cure: str = ""
+) -> np.ndarray:
     """Return part of a leaf in a dtype, unless a value lies outside the range of that.
 
     `cure` is the advice for integers that do not fit, if it is not to turn on 64 bits.
+    `range_cure` is that for floats, if it is not about the argument `dtype`.
     """
     where = printable(label(path))
     result = cast(values, dtype, where, cure) if cure else cast(values, dtype, where)
     if overflows(values, result):
         is_narrowed = dtype != native(values.dtype) and dtype == on_device(values.dtype)
+        usual_cure = _TO_KEEP_64_BITS if is_narrowed else _TO_KEEP_RANGE
         raise MismatchError(
             f"{where} has values outside the range of {dtype.name}, which would become infinite, "
-            f"NaN or clipped. {_TO_KEEP_64_BITS if is_narrowed else _TO_KEEP_RANGE}",
+            f"NaN or clipped. {range_cure or usual_cure}",
             leaves=(format_path(path),),
         )
     return result

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxckpt.tree.classes import keyed_children, one_level
 from jaxckpt.tree.opaque import Opaque, Stateful
-from jaxckpt.tree.record import PerProcess
+from jaxckpt.tree.record import PerProcess, Unread
 
 _ABSENT: Any = object()
 
@@ -154,8 +154,8 @@ def _children(node: Any) -> dict[Hashable, Any] | None:
 
 def _is_state(leaf: Any) -> bool:
     """Tell whether a leaf of a module with `pytree=False` is saved. All else there is static."""
-    kinds = jax.Array, np.ndarray, jax.Ref, jax.ShapeDtypeStruct, PerProcess, Opaque, Stateful
-    return isinstance(leaf, kinds) or is_variable(leaf)
+    arrays = jax.Array, np.ndarray, jax.Ref, jax.ShapeDtypeStruct, Unread
+    return isinstance(leaf, (*arrays, PerProcess, Opaque, Stateful)) or is_variable(leaf)
 
 
 class Copier:

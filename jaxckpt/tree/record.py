@@ -2,7 +2,7 @@
 
 The first two are "stand-ins". A restore without a template returns them for an object whose class
 is not at hand, and for a function. A user puts the third into a state, to mark what differs by
-host.
+host. `Unread` is how this layer knows a `LazyArray`, which a higher one defines.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -15,6 +15,22 @@ from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree.outline import Attributes
 
 T = TypeVar("T")
+
+
+class Unread:
+    """A leaf that has the shape and dtype of an array, and whose values are still to be read."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> Any:
+        """A NumPy dtype, or for PRNG keys one of JAX's."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
