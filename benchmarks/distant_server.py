@@ -130,6 +130,8 @@ class DistantServer(ThreadingHTTPServer):
         if not span:
             return 200, found.data, about
         first, last = span.removeprefix("bytes=").split("-")
+        if not first:  # So many bytes from the end, where a Zarr shard has its index.
+            first, last = max(0, len(found.data) - int(last)), ""
         part = memoryview(found.data)[int(first) : int(last or len(found.data)) + 1]
         about["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(found.data)}"
         return (206, part, about) if part else _error(416, "InvalidRange")
@@ -160,7 +162,7 @@ class DistantServer(ThreadingHTTPServer):
                 date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(found.modified))
                 items[key] = (
                     f"<Contents><Key>{escape(key)}</Key><Size>{len(found.data)}</Size>"
-                    f"<LastModified>{date}</LastModified></Contents>"
+                    f"<LastModified>{date}</LastModified><ETag>{found.etag}</ETag></Contents>"
                 )
         names = sorted(name for name in items if name > query.get("continuation-token", ""))
         page = sorted(items[name] for name in names[:_PAGE])
