@@ -202,8 +202,10 @@ class Hdf5File:
             except _NotPlainError as problem:
                 return unreadable(str(problem))
 
+        stored = self.stored  # With `self` in `read`, a cycle would keep the closed file's stream.
+
         def read(region: Region | None) -> np.ndarray:
-            limits.check_expansion(chunk, self.stored, name)
+            limits.check_expansion(chunk, stored, name)
             region = whole(spec.shape) if region is None else region
             result = new_array(extent(region), dtype)
             outer = region[: dataset.ndim]

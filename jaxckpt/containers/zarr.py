@@ -1,13 +1,16 @@
 """Zarr arrays, a region at a time, through TensorStore. Orbax, T5X and others store theirs so.
 
 The place always comes from the folder that was opened, and never from a spec inside a file.
+TensorStore opens each file by name for each read, and cannot tell a new checkpoint's chunk from the
+old one's, nor a deleted chunk from a blank one. So each read is noted in a `Watch`.
 """
 
 import contextlib
 import functools
+import itertools
 import math
+import posixpath
 import re
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,10 +20,12 @@ from jaxckpt import limits
 from jaxckpt.containers.folders import files_under
 from jaxckpt.containers.json_files import LISTING_BYTES, leads_outside, outside
 from jaxckpt.errors import CorruptError
+from jaxckpt.sources import decoded
 from jaxckpt.sources.lazy import Lazy, new_array
 from jaxckpt.sources.parser_errors import declared
-from jaxckpt.stores import tensorstore_access
+from jaxckpt.stores import open_store, tensorstore_access
 from jaxckpt.stores.listing import Folder
+from jaxckpt.stores.watch import Watch
 from jaxckpt.text import printable
 from jaxckpt.tree.outline import Region, extent, slices, whole
 
@@ -62,6 +67,38 @@ def store_failures(location: object) -> Iterator[None]:
         raise
 
 
+class _ChunkFiles:
+    """Names the files of an array that is a folder, from TensorStore's spec of the open array."""
+
+    def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
+        metadata = spec["metadata"]
+        self._prefix = "" if not name else f"{posixpath.normpath(name)}/"
+        self._first_parts: tuple[str, ...] = ()
+        if spec["driver"] == "zarr":
+            self._description = ".zarray"
+            self._chunk = metadata["chunks"]
+            self._separator = metadata.get("dimension_separator", ".")
+            return
+        self._description = "zarr.json"
+        self._chunk = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        encoding = metadata["chunk_key_encoding"]
+        usual = "."
+        if encoding["name"] == "default":
+            self._first_parts = ("c",)
+            usual = "/"
+        self._separator = encoding.get("configuration", {}).get("separator", usual)
+
+    def of_region(self, region: Region) -> Iterator[str]:
+        """Yield the path of the description and of each chunk in a region, stored or not."""
+        yield self._prefix + self._description
+        # An array of raw bytes has one more axis in TensorStore than its chunks have.
+        spans = zip(region, self._chunk, strict=False)
+        numbers = [range(start // step, -(-stop // step)) for (start, stop), step in spans]
+        for position in itertools.product(*numbers):
+            parts = [*self._first_parts, *map(str, position)]
+            yield self._prefix + (self._separator.join(parts) or "0")
+
+
 class Arrays:
     """Opens the arrays of one folder by their names.
 
@@ -69,6 +106,7 @@ class Arrays:
         files: Every file below the folder.
         stored: The size to which the limit on expansion is applied.
         unmerged: The folders of the processes' databases, if they are read in place of `DATABASE`.
+        watch: What the source of these arrays must check after it has read some.
     """
 
     def __init__(self, folder: Folder, *, or_unmerged: bool = False) -> None:
@@ -77,11 +115,24 @@ class Arrays:
         self.files = files_under(folder)
         self.stored = sum(entry.size for entry in self.files.values()) * _COMPRESSION_CREDIT
         self._context = new_context()
-        self._recent = threading.local()
+        self.watch = self._new_watch()
         self.unmerged: list[str] = []
         if or_unmerged and DATABASE not in self.files:
             matches = map(PROCESS_DATABASE.fullmatch, sorted(self.files))
             self.unmerged = [match[1] for match in matches if match]
+        # A database never changes a data file, nor uses its name again. So its manifest, which
+        # every write replaces, stands for all that it holds.
+        self._manifests = [f"{process}/{DATABASE}" for process in self.unmerged]
+        if DATABASE in self.files:
+            self._manifests = [DATABASE]
+
+    def _new_watch(self) -> Watch:
+        store = self._folder.store
+        if store.path is None and self._place["driver"] == "file":
+            # TensorStore reads a copy in the hub's cache, which may be cleared.
+            cached = open_store(self._place["path"])
+            return Watch(cached, cached.entries(self.files))
+        return Watch(store, self.files)
 
     @functools.cached_property
     def keys(self) -> dict[str, str]:
@@ -114,7 +165,9 @@ class Arrays:
 
     def read_chunk(self, key: str, part: slice) -> bytes:
         """Return some bytes of one of the `keys`, as they are stored."""
-        return self._result(key, self._top.read(key, byte_range=part)).value
+        data = self._result(key, self._top.read(key, byte_range=part)).value
+        self.watch.note(self._manifests or [key])
+        return data
 
     @functools.cached_property
     def _top(self) -> Any:
@@ -178,7 +231,7 @@ class Arrays:
         arrays = {}
         for name, future in opening.items():
             try:
-                opened = self._result(name, future)
+                opened = self._result(name, future, may_be_unknown=skip_unknown)
             except CorruptError:
                 if skip_unknown:
                     continue
@@ -192,6 +245,7 @@ class Arrays:
         if spec.dtype.hasobject:
             raise ValueError(f"{name} has no numeric dtype")
         chunk = opened.chunk_layout.read_chunk.shape or ()
+        files = functools.cache(lambda: _ChunkFiles(name, opened.spec().to_json()))
 
         def read(region: Region | None) -> np.ndarray:
             limits.check_expansion(
@@ -203,7 +257,9 @@ class Arrays:
                 start % step or (stop % step and stop < end) for (start, stop), step, end in spans
             )
             origin = self._caching(name, description, opened, chunk) if cuts_chunks else opened
-            return self._copy(name, origin[slices(region)], new_array(extent(region), spec.dtype))
+            result = self._copy(name, origin[slices(region)], new_array(extent(region), spec.dtype))
+            self.watch.note(self._manifests or files().of_region(region))
+            return result
 
         return Lazy(spec, read)
 
@@ -218,20 +274,25 @@ class Arrays:
         """Return an array that keeps a row of chunks, since the next region will lie in it too."""
         import tensorstore
 
-        if getattr(self._recent, "name", None) != name:
+        def reopen() -> Any:
             row = chunk[0] * math.prod(opened.shape[1:]) * opened.dtype.numpy_dtype.itemsize
             pool = {"cache_pool": {"total_bytes_limit": row * 3 // 2 + (1 << 20)}}
             context = tensorstore.Context(pool, parent=self._context)
             opening = tensorstore.open(description, read=True, context=context)
-            self._recent.opened = self._result(name, opening)
-            self._recent.name = name
-        return self._recent.opened
+            return self._result(name, opening)
 
-    def _result(self, name: str, future: Any) -> Any:
+        return decoded.keep(self, {name: reopen})[0]
+
+    def _result(self, name: str, future: Any, *, may_be_unknown: bool = False) -> Any:
         try:
             with store_failures(self._folder):
                 return future.result()
+        except NotADirectoryError:
+            self.watch.check_all()
+            raise
         except ValueError as error:
+            if not may_be_unknown:  # A sound checkpoint that has been replaced is not damaged.
+                self.watch.check_all()
             tensorstore_access.check_delivery(error, self._folder.store, self.files)
             status = str(error).partition(":")[0]
             problem = "is missing" if status == "NOT_FOUND" else f"cannot be decoded ({status})"

@@ -52,7 +52,8 @@ def open_folder(folder: Folder) -> TreeSource | None:
         opened = arrays.open({name: {"driver": drivers.get(name, "zarr3")} for name in names})
         values = [opened.get(str(number)) for number in range(len(leaves))]
         reader = _TreeReader(base64.b64decode(described["__jax_pytreedef_repr"]), printable(folder))
-        source = TreeSource("jax", folder, reader.tree(values), stored=arrays.stored)
+        tree = reader.tree(values)
+        source = TreeSource("jax", folder, tree, stored=arrays.stored, watch=arrays.watch)
     reason = "an array that its tree does not list"
     left_out = [
         *(Omission(f"{_ARRAYS}/{name}", reason) for name in sorted(drivers.keys() - set(names))),

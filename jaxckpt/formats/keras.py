@@ -85,7 +85,7 @@ def _of_archive(file: FileReader, stack: contextlib.ExitStack) -> TreeSource:
         if name in _SETTINGS or _WEIGHTS.fullmatch(name)
     }
     weights = [member for name, member in members.items() if name not in _SETTINGS]
-    parts = [Section(file, 0, member.size, member.fill) for member in weights]
+    parts = [stack.enter_context(Section(file, 0, one.size, one.fill)) for one in weights]
     tree, left_out, _ = _joined(file, dict.fromkeys(parts, ()), stack)
     metadata = {}
     for name in filter(members.__contains__, _SETTINGS):

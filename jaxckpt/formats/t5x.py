@@ -90,7 +90,8 @@ def with_arrays(file: FileReader, tree: Any, references: list[Any]) -> TreeSourc
         return opened[_name(reference)]
 
     stored = file.size + arrays.stored
-    source = TreeSource("t5x" if is_t5x else "flax", file, _replaced(tree, array), stored=stored)
+    format = "t5x" if is_t5x else "flax"
+    source = TreeSource(format, file, _replaced(tree, array), stored=stored, watch=arrays.watch)
     used = {name.partition("/")[0] for name in opened}
     left_out = unread_entries(folder, {file.name, "commit_success.txt", *used})
     return source.with_facts(left_out=left_out)

@@ -64,7 +64,9 @@ def _open_folder(folder: Folder) -> TreeSource | None:
         if not opened:
             return None
         tree = nest({split_name(name, "/"): array for name, array in opened.items()})
-        source = TreeSource("zarr", folder, tree, stored=arrays.stored, separator=".")
+        source = TreeSource(
+            "zarr", folder, tree, stored=arrays.stored, watch=arrays.watch, separator="."
+        )
         metadata = described.attributes()
     if zarr.DATABASE in arrays.files:
         left_out = unread_entries(folder, filter(orbax.is_own_entry, folder.entries))

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from jaxckpt.errors import CorruptError, ReplacedError
+from jaxckpt.errors import CorruptError, ReplacedError, UnsupportedError
 from jaxckpt.native import manifest as manifests
 from jaxckpt.native.manifest import ALIGNMENT, BLOCK, CHECKSUM, SMALL, Manifest, block_count
 from jaxckpt.runtime import context
@@ -34,7 +34,7 @@ from jaxckpt.sources.base import Damage, Facts, Request, Source, batches
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileReader
-from jaxckpt.stores.buffers import PAGE, Pool, aligned, padded
+from jaxckpt.stores.buffers import PAGE, aligned, padded, shared_pool
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import little_endian
 from jaxckpt.tree.encoding import decode_value
@@ -66,6 +66,8 @@ _LARGE = 1 << 28
 MISSING = "is missing"
 _CUT = "is cut short"
 _WRONG = "fails its checksum"
+_NO_FILE = errno.ENXIO, errno.ENOTDIR
+"""What a store reports for a link that leads nowhere, and for a folder that is now a file."""
 
 SUSPECTS: set[tuple[str, bytes]] = set()
 """The pieces in which this process has found damage. A save checks those before it links them."""
@@ -94,7 +96,9 @@ class NativeSource(Source):
             separator=None if foreign is None else foreign.separator,
             is_nameless=foreign is not None and foreign.is_nameless,
         )
-        self._scratch = Pool(max(store.read_size, _LONGEST))
+        self._scratch = shared_pool(max(store.read_size, _LONGEST))
+        self._seen_files: frozenset[int] = frozenset()
+        """The data files that are known to have been there, whole, when it was opened."""
         self._second: SecondTree | None = None
         """In a second reading, the tree whose small arrays are numbered after the stored ones."""
 
@@ -121,6 +125,15 @@ class NativeSource(Source):
                 kind: ArrayKind = "scalar" if isinstance(array, np.generic) else "any"
                 specs.append(ArraySpec(array.shape, array.dtype, kind))
         return self._copy_with(outline=Outline(root, tuple(specs)), _second=foreign.second)
+
+    def for_long_use(self) -> Source:
+        if not self.store.can_list:  # It would take a request for each file.
+            return self
+        files = self.manifest.files
+        entries = self.store.entries(file.name for file in files)
+        sizes = {name: entry.size for name, entry in entries.items() if entry.error is None}
+        seen = [number for number, file in enumerate(files) if sizes.get(file.name) == file.size]
+        return self._copy_with(_seen_files=frozenset(seen))
 
     def unreadable(self) -> dict[int, str]:
         small = self._second.small_arrays if self._second else ()
@@ -197,8 +210,7 @@ class NativeSource(Source):
         entries = self.store.entries(file.name for file in files.values())
         for number, file in files.items():
             entry = entries.get(file.name)
-            # A store reports ENXIO for a link that leads nowhere.
-            if entry is None or (entry.error and entry.error.errno == errno.ENXIO):
+            if entry is None or (entry.error and entry.error.errno in _NO_FILE):
                 yield number, MISSING
             elif entry.error:
                 raise entry.error
@@ -231,15 +243,21 @@ class NativeSource(Source):
 
     def _damage(self, faults: list[Fault]) -> list[Damage]:
         """Return the damage that some faults mean, unless a newer save has only taken the files."""
-        try:
-            replaced = manifests.read_save(self.store) != self.manifest.save
-        except FileNotFoundError:
-            replaced = True
-        if replaced:
+        # `rm -r` and `cp` may come to a data file before they come to the manifest.
+        has_lost_a_file = any(
+            fault.file in self._seen_files and fault.problem in (MISSING, _CUT) for fault in faults
+        )
+        if has_lost_a_file or self._has_another_manifest():
             raise ReplacedError(f"{self.store} keeps being replaced or deleted while it is read.")
         for fault in faults:
             SUSPECTS.update(suspect(self.store, self.manifest, piece) for piece in fault.pieces)
         return self._named(faults)
+
+    def _has_another_manifest(self) -> bool:
+        try:
+            return manifests.read_save(self.store) != self.manifest.save
+        except (FileNotFoundError, CorruptError, UnsupportedError):  # Ours could be read.
+            return True
 
     def _named(self, faults: list[Fault]) -> list[Damage]:
         """Return the leaves and files that suffer from some faults."""
@@ -301,7 +319,7 @@ class NativeSource(Source):
             try:
                 with files.use(file) as reader:
                     reader.read(wanted)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 return [Fault(file, segment.pieces(), MISSING) for segment in job]
             except EOFError:
                 return self._cut_faults(job)

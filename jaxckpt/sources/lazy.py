@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
 import threading
 import weakref
@@ -10,6 +11,7 @@ from collections.abc import (
     Collection,
     Hashable,
     Iterable,
+    Iterator,
     Mapping,
     MutableMapping,
     Sequence,
@@ -21,13 +23,14 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from jaxckpt import limits
-from jaxckpt.errors import CheckpointError, UnsupportedError
+from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.runtime import context
 from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import STREAM_BYTES, Facts, Request, Source, batches, size_of
 from jaxckpt.sources.parser_errors import parsing
-from jaxckpt.stores.base import FileReader
+from jaxckpt.stores.base import FileReader, changed
 from jaxckpt.stores.buffers import aligned
+from jaxckpt.stores.watch import Watch
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import DType
@@ -109,6 +112,7 @@ class TreeSource(Source):
         stored: The size on disk, which bounds how much one call may read. None sets no bound.
         second: The file's second reading, if it has one.
         before_reading: What to call before any array is read, such as a check of a whole member.
+        watch: What notices a change to the files that it reads and does not hold open.
         **facts: Any other fields of `Facts`, such as `metadata`, `separator` and `left_out`.
 
     Attributes:
@@ -125,6 +129,7 @@ class TreeSource(Source):
         stored: int | None,
         second: SecondReading | None = None,
         before_reading: Iterable[Callable[[], None]] = (),
+        watch: Watch | None = None,
         **facts: Any,
     ) -> None:
         root, self.arrays = _described(tree)
@@ -135,6 +140,7 @@ class TreeSource(Source):
         self.files: tuple[FileReader, ...] = ()
         self._second = second
         self._before_reading = tuple(before_reading)
+        self._watch = watch
         self._close: Callable[[], None] | None = None
         self._spare: Spare = frozenset()
         self._claimed_ties: Mapping[int, Mapping[KeyPath, Lazy]] = MappingProxyType({})
@@ -281,11 +287,19 @@ class TreeSource(Source):
 
     def _are_equal(self, first: Lazy, second: Lazy) -> bool:
         pair = TreeSource("", self.facts.locations[0], [first, second], stored=None)
-        self._prepare_to_read()
-        return pair.same_values(0, 1)
+        with self._reading():
+            return pair.same_values(0, 1)
 
     def for_last_use(self) -> Source:
         return self._copy_with(_handover=_Handover())
+
+    def for_long_use(self) -> Source:
+        with self._noticing_changes():
+            for file in self.files:
+                file.expect_long_use()
+            if self._watch is not None:  # The tree's Python values have been read already.
+                self._watch.check_all()
+        return self
 
     def unreadable(self) -> dict[int, str]:
         return {
@@ -302,7 +316,6 @@ class TreeSource(Source):
             positions.setdefault(array, []).append(position)
             sizes[array] = sizes.get(array, 0) + size_of(specs[array], region)
         self._check_expansion(positions)
-        self._prepare_to_read()
         results: list[Any] = [None] * len(requests)
 
         def read_arrays(arrays: list[int]) -> None:
@@ -314,9 +327,8 @@ class TreeSource(Source):
                 context.count_read(sizes[array])
 
         jobs = list(batches(sizes, sizes.__getitem__, _JOB_BYTES))
-        run_all(read_arrays, jobs, self._workers(max(sizes.values(), default=0)))
-        for file in self.files:
-            file.check_unchanged()
+        with self._reading():
+            run_all(read_arrays, jobs, self._workers(max(sizes.values(), default=0)))
         return results
 
     def _check_expansion(self, arrays: Iterable[int]) -> None:
@@ -326,12 +338,41 @@ class TreeSource(Source):
             touched = [self.arrays[number] for number in arrays]
             context.tally(_Expansion).add(self._opening, location, touched, self.stored)
 
-    def _prepare_to_read(self) -> None:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Prepare the files for a block that reads arrays, and see that those were the old ones."""
+        with self._noticing_changes():
+            for file in self.files:
+                # HDF5 must not follow the addresses that it remembers into another file's bytes.
+                file.check_unchanged()
+                file.expect_bulk()
+            with parsing(self.facts.locations[0]):
+                for call in self._before_reading:
+                    call()
+            yield
+
+    @contextlib.contextmanager
+    def _noticing_changes(self) -> Iterator[None]:
+        """Raise `ReplacedError` if what a block has read, or has failed to read, has changed."""
+        try:
+            try:
+                yield
+            except (CorruptError, UnsupportedError):
+                # Sound bytes of a new checkpoint look like damage, when they are taken for the old.
+                self._check_unchanged()
+                raise
+            self._check_unchanged()
+        except OSError as error:
+            # Each file was there at the opening. On NFS, one that is replaced becomes stale.
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            raise changed(printable(self.facts.locations[0])) from error
+
+    def _check_unchanged(self) -> None:
         for file in self.files:
-            file.expect_bulk()
-        with parsing(self.facts.locations[0]):
-            for call in self._before_reading:
-                call()
+            file.check_unchanged()
+        if self._watch is not None:
+            self._watch.check()
 
     def _workers(self, largest_array: int) -> int:
         """Return how many threads should read at once."""

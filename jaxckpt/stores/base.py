@@ -7,7 +7,7 @@ import errno
 import io
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ T = TypeVar("T")
 _LEAST_AHEAD = 16 << 10
 _MOST_AHEAD = 4 << 20
 _WRITES_ANEW = 3
+_NO_FILE_THERE = errno.ENXIO, errno.ENOTDIR, errno.ESTALE
 
 
 class _Watch(threading.local):
@@ -113,6 +114,19 @@ class Entry(NamedTuple):
     """Whether it is a pipe or a device."""
     links: int = 1
     """How many names the file has, where the store has hard links."""
+    version: str | None = None
+    """What changes whenever its content does, where the store's listing has that."""
+
+
+def is_same_file(before: Entry | None, now: Entry | None) -> bool:
+    """Tell whether two looks at a name have found the same content, or both found nothing."""
+    if before is None or now is None:
+        return before is now
+    if before.size != now.size or before.inode != now.inode:
+        return False
+    if before.version and now.version:
+        return before.version == now.version
+    return before.modified == now.modified
 
 
 class FileReader(AbstractContextManager["FileReader"]):
@@ -158,11 +172,16 @@ class FileReader(AbstractContextManager["FileReader"]):
     def expect_bulk(self) -> None:
         """Say that from now on its content is wanted, and not only its headers."""
 
+    def expect_long_use(self) -> None:
+        """Say that it will stay open for long, and may be read a little at a time."""
+
     def check_unchanged(self) -> None:
         """Raise `ReplacedError` if it was written to since it was opened. `read` may do so too."""
 
     def close(self) -> None:
         """Release the file."""
+        # The stream refers back to this object, and that cycle would keep its buffer or a download.
+        vars(self).pop("stream", None)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -341,6 +360,23 @@ class Store(ABC):
     def entries(self, names: Iterable[str]) -> dict[str, Entry]:
         """Return at least those of some names that exist. It works where `list` does not."""
         return self.list()
+
+    def has_changed(self, listing: Mapping[str, Entry], paths: Collection[str]) -> bool:
+        """Tell whether any of some files has changed, come or gone since a listing.
+
+        Both hold paths below this folder, at any depth. A store that has a `tensorstore_spec`
+        must take those in `entries`, or else override this.
+        """
+        found = self.entries(paths)
+        for path in paths:
+            entry = found.get(path)
+            if entry is not None and entry.error is not None:
+                if entry.error.errno not in _NO_FILE_THERE:
+                    raise entry.error
+                entry = None
+            if not is_same_file(listing.get(path), entry):
+                return True
+        return False
 
     def refresh(self) -> None:  # noqa: B027
         """Make this machine forget that names here were absent. Another may have made them."""

@@ -1,7 +1,7 @@
 """A repository on Hugging Face's hub, through huggingface_hub, its cache and its token.
 
 The headers of a large file are read by range. Once its arrays are wanted, it is downloaded into
-the cache.
+the cache. For a lazy tree, which may want only a few rows, that waits until much has been read.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ from jaxckpt.text import some
 
 _SMALL = 1 << 20
 """A file up to this size is downloaded at once, so that an index is there when the hub is not."""
+_SHARE_BY_RANGE = 1 / 8
+"""How much of a file that is in long use is read by range, before all of it is downloaded."""
 
 
 class _Repository:
@@ -332,22 +334,42 @@ class _HubReader(FileReader):
         self._lock = threading.Lock()
         self._downloads = in_bulk or size <= _SMALL or bool(self._repository.cached(self._path))
         self._local: FileReader | None = None
+        self._left_by_range: int | None = None
+        """In long use, how many more bytes may be read without a download."""
 
     @property
     def size(self) -> int:
         return self._size
 
     def expect_bulk(self) -> None:
-        self._downloads = True
+        if self._left_by_range is None:
+            self._downloads = True
+
+    def expect_long_use(self) -> None:
+        self._left_by_range = int(self._size * _SHARE_BY_RANGE)
 
     def read(self, ranges: Sequence[Range]) -> None:
         with self._lock:
+            if self._left_by_range is not None:
+                self._left_by_range -= sum(len(buffer) for _, buffer in ranges)
+                if self._left_by_range < 0:
+                    self._downloads = True
             if self._downloads and self._local is None:
                 folder, name = LocalStore(self._repository.download(self._path)).split()
                 self._local = folder.open(name)
             file = self._local or self._repository.by_ranges(self._folder, self.name, self._path)
-        file.read(ranges)
+        try:
+            file.read(ranges)
+        except FileNotFoundError:
+            if file is self._local:
+                raise
+            raise _undelivered(str(self)) from None
+
+    def check_unchanged(self) -> None:
+        if self._local is not None:
+            self._local.check_unchanged()
 
     def close(self) -> None:
+        super().close()
         if self._local is not None:
             self._local.close()

@@ -38,7 +38,7 @@ from jaxckpt.stores.base import (
     already_there,
     changed,
 )
-from jaxckpt.stores.buffers import PAGE, Pool, address, padded
+from jaxckpt.stores.buffers import PAGE, Pool, address, padded, shared_pool
 
 if sys.platform != "win32":
     import fcntl
@@ -86,6 +86,10 @@ class LocalStore(Store):
     @functools.cached_property
     def _staging(self) -> Pool:
         return Pool(4 << 20)
+
+    @functools.cached_property
+    def _bounce(self) -> Pool:
+        return shared_pool(4 << 20)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.location, name)
@@ -155,7 +159,7 @@ class LocalStore(Store):
         return self.get(name, attempts - 1)
 
     def open(self, name: str, *, in_bulk: bool = False) -> FileReader:
-        return LocalReader(self, name, self._staging if in_bulk else None)
+        return LocalReader(self, name, self._bounce if in_bulk else None)
 
     def replace(
         self, name: str, *, overwrite: bool = True, size: int = 0

@@ -8,8 +8,9 @@ import errno
 import functools
 import io
 import itertools
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ from jaxckpt.stores.base import (
     Store,
     already_there,
     changed,
+    is_same_file,
     leaves_doubt,
 )
 from jaxckpt.stores.buckets import Bucket, connect
@@ -37,6 +39,8 @@ T = TypeVar("T")
 
 _LISTED_AHEAD = 12_000
 """The pages of a listing come one after another, so past this many it pays to list in parallel."""
+_LISTED_FOR_ONE_LOOK = 100
+"""Listing this many objects costs about as much as asking for one by its name."""
 _UNUSABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|(^|/)\.{0,2}(/|$)")
 
 
@@ -91,10 +95,7 @@ class RemoteStore(Store):
         except FileNotFoundError:
             raise no_bucket(self.location) from None
         start = len(self._key(""))
-        entries = {
-            item["path"][start:]: Entry(item["size"], item["last_modified"].timestamp())
-            for item in found["objects"]
-        }
+        entries = {item["path"][start:]: _entry(item) for item in found["objects"]}
         entries |= {folder[start:]: Entry(0, 0.0, True) for folder in found["common_prefixes"]}
         entries.pop("", None)  # The marker with which consoles and mounts stand for this folder.
         return entries
@@ -111,8 +112,7 @@ class RemoteStore(Store):
         for path, item in zip(paths, items, strict=True):
             folder, *below = path.split("/", 2)
             if len(below) == 1:
-                entry = Entry(item["size"], item["last_modified"].timestamp())
-                found.setdefault(folder, {}).setdefault(below[0], entry)
+                found.setdefault(folder, {}).setdefault(below[0], _entry(item))
             elif below:
                 found.setdefault(folder, {})[below[0]] = Entry(0, 0.0, True)
         if len(paths) < _LISTED_AHEAD:
@@ -121,6 +121,29 @@ class RemoteStore(Store):
         # any folder may be.
         found.pop(paths[-1].partition("/")[0], None)
         return found if paths == sorted(paths) else {}
+
+    def has_changed(self, listing: Mapping[str, Entry], paths: Collection[str]) -> bool:
+        def is_same_by_name(path: str) -> bool:
+            found = self._head(self._key(path))
+            return is_same_file(listing.get(path), None if found is None else _entry(found))
+
+        are_few = len(paths) <= 1 + len(listing) // _LISTED_FOR_ONE_LOOK
+        if are_few and all(run_all(is_same_by_name, list(paths), self.readers)):
+            return False
+        # Only another listing proves a change. The answer for one name has a coarser time, and a
+        # proxy whose server is down answers 404.
+        now = self._files_below(posixpath.commonpath(list(map(posixpath.dirname, paths))))
+        return not all(is_same_file(listing.get(path), now.get(path)) for path in paths)
+
+    def _files_below(self, subfolder: str) -> dict[str, Entry]:
+        """Return the objects at any depth of a subfolder, by their paths from this folder."""
+        prefix = self._key(subfolder).rstrip("/")
+        try:
+            items = self._bucket.call(prefix, lambda: self._bucket.client.list(prefix).collect())
+        except FileNotFoundError:
+            raise no_bucket(self.location) from None
+        start = len(self._key(""))
+        return {item["path"][start:]: _entry(item) for item in items}
 
     def _head(self, key: str) -> Any:
         with contextlib.suppress(FileNotFoundError):
@@ -320,6 +343,12 @@ class RemoteStore(Store):
     def _remove_folder(self) -> None:
         with contextlib.suppress(OSError):  # The server refuses if it has gained an object.
             self._bucket.once(self._prefix, lambda: self._bucket.client.delete(self._prefix))
+
+
+def _entry(about: Any) -> Entry:
+    # Some servers put an ETag in quotes in a header, and not in a listing.
+    version = (about["e_tag"] or "").strip('"') or None
+    return Entry(about["size"], about["last_modified"].timestamp(), version=version)
 
 
 def _version(about: Any) -> str:

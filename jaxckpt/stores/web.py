@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import ReplacedError, UnsupportedError
 from jaxckpt.runtime.context import progress
 from jaxckpt.runtime.threads import run_all
 from jaxckpt.stores import names
@@ -35,30 +35,46 @@ _READERS = 8
 
 
 class Site:
-    """The connections to one server, and what is known of its files.
+    """The files of one server, as far as they have been asked for.
 
-    Attributes:
+    Args:
         may_change: Whether one of its URLs may come to stand for other bytes.
     """
 
     def __init__(
         self, query: str = "", headers: Mapping[str, str] | None = None, *, may_change: bool = True
     ) -> None:
+        # The files refer to this and not to the site, so no cycle keeps a download on the disk.
+        self._server = _Server(query, headers or {}, may_change)
+        self._files: dict[str, Resource] = {}
+
+    def file(self, url: str, *, anew: bool = False) -> "Resource":
+        """Return what is at a URL. It is asked for once, unless a file has changed, or `anew`."""
+        known = self._files.get(url)
+        # If one part of a model has changed, then so may the others.
+        if anew or known is None or known.changes_before != self._server.changes:
+            self._files[url] = self._server.repeat(lambda: Resource(self._server, url))
+        return self._files[url]
+
+
+class _Server:
+    """The connections to one server.
+
+    Attributes:
+        may_change: Whether one of its URLs may come to stand for other bytes.
+        changes: A number that grows whenever one of its files is seen to have changed or gone.
+    """
+
+    def __init__(self, query: str, headers: Mapping[str, str], may_change: bool) -> None:
         import requests
 
         self.may_change = may_change
+        self.changes = 0
         self._session = requests.Session()
         self._retrier = Retrier()
         self._query = query
-        self._session.headers.update({**(headers or {}), "Accept-Encoding": "identity"})
-        self._files: dict[str, Resource] = {}
+        self._session.headers.update({**headers, "Accept-Encoding": "identity"})
         weakref.finalize(self, self._session.close)
-
-    def file(self, url: str, *, anew: bool = False) -> "Resource":
-        """Return what is at a URL. It is asked for once, unless it is seen to change, or `anew`."""
-        if anew or url not in self._files or self._files[url].has_changed:
-            self._files[url] = self._retrier.repeat(lambda: Resource(self, url))
-        return self._files[url]
 
     def repeat(self, attempt: Callable[[], T]) -> T:
         """Make a request, and try again while the failure may pass."""
@@ -106,17 +122,21 @@ class Resource:
 
     If the server ignores ranges, the file is downloaded at once. If the server does not say which
     version a range is of, it is downloaded as soon as more than its first bytes are wanted.
+
+    Attributes:
+        changes_before: The server's `changes` when the file was first asked for.
     """
 
-    def __init__(self, site: Site, url: str) -> None:
-        self._site = site
+    def __init__(self, server: _Server, url: str) -> None:
+        self._server = server
+        self.changes_before = server.changes
         self._url = url
-        self.has_changed = False
+        self._has_changed = False
         self._copy: IO[bytes] | None = None
         self._lock = threading.Lock()
         # The name of one of our data files is never used again, so such a file cannot change.
-        self._may_change = site.may_change and names.save_of(url.rpartition("/")[2]) is None
-        with site.request(url, 0, _FIRST_BYTES) as answer:
+        self._may_change = server.may_change and names.save_of(url.rpartition("/")[2]) is None
+        with server.request(url, 0, _FIRST_BYTES) as answer:
             self._version = _version(answer)
             self.is_page = "text/html" in answer.headers.get("Content-Type", "")
             span = _span(answer)
@@ -156,17 +176,29 @@ class Resource:
         if stop <= len(self._first):
             return np.frombuffer(self._first, np.uint8)[start:stop]
         if self._copy is None and (self._version or not self._may_change):
-            return np.frombuffer(self._site.repeat(lambda: self._fetch(start, stop)), np.uint8)
+            return np.frombuffer(self._request(lambda: self._fetch(start, stop)), np.uint8)
         with self._lock:
             if self._copy is None:
-                self._copy = self._site.repeat(self._fetch_whole)
+                self._copy = self._request(self._fetch_whole)
             self._copy.seek(start)
             return np.frombuffer(self._copy.read(stop - start), np.uint8)
 
+    def keep_this_version(self) -> None:
+        """Download the file now, if nothing would tell a later version from this one."""
+        if self.size and self._may_change and not self._version:
+            self.read(self.size - 1, self.size)
+
+    def _request(self, attempt: Callable[[], T]) -> T:
+        try:
+            return self._server.repeat(attempt)
+        except (FileNotFoundError, ReplacedError):
+            self._server.changes += 1
+            raise
+
     def _fetch_whole(self) -> IO[bytes]:
         """Download the file in one request, if it is still the one whose first bytes were read."""
-        if not self.has_changed:
-            with self._site.request(self._url, 0, self.size) as answer:
+        if not self._has_changed:
+            with self._server.request(self._url, 0, self.size) as answer:
                 if _span(answer) == (0, self.size):
                     copy = self._download(answer)
                     if copy.tell() != self.size:
@@ -174,7 +206,7 @@ class Resource:
                     copy.seek(0)
                     if copy.read(len(self._first)) == self._first:
                         return copy
-        self.has_changed = True
+        self._has_changed = True
         raise changed(without_secrets(self._url))
 
     def _wrong_length(self) -> OSError:
@@ -182,10 +214,9 @@ class Resource:
         return OSError(errno.EIO, reason, without_secrets(self._url))
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        with self._site.request(self._url, start, stop) as answer:
+        with self._server.request(self._url, start, stop) as answer:
             is_other = self._version is not None and self._version not in _versions(answer)
             if (is_other and self._may_change) or _span(answer) != (start, self.size):
-                self.has_changed = True
                 raise changed(without_secrets(self._url))
             data = answer.content
         if len(data) != stop - start:
@@ -267,19 +298,22 @@ class WebStore(ReadOnlyStore):
         return {name: entry for name, entry in found if entry is not None}
 
     def get(self, name: str) -> bytes:
-        absent = FileNotFoundError(errno.ENOENT, "No such file", self.child(name).location)
+        # An error in a variable would form a cycle with its traceback, and keep downloads open.
+        def absent() -> OSError:
+            return FileNotFoundError(errno.ENOENT, "No such file", self.child(name).location)
+
         # Nothing lies under a file, whatever its server answers there. For a folder, some answer
         # with a page, some with 404 and some with 403.
         is_file = False
         with contextlib.suppress(FileNotFoundError, PermissionError):
             is_file = not isinstance(self, _Above) and not self.resource().is_page
         if is_file:
-            raise absent
+            raise absent()
         try:
             # A manifest is read again to learn whether it has been replaced.
             resource = self.child(name).resource(anew=True)
             if resource.is_page:
-                raise absent
+                raise absent()
         except PermissionError:
             with contextlib.suppress(FileNotFoundError):
                 self.resource()  # If this URL is refused too, it is the one to name.
@@ -318,3 +352,6 @@ class WebReader(FileReader):
 
     def read(self, ranges: Sequence[Range]) -> None:
         read_merged(ranges, self._resource.read, _READERS)
+
+    def expect_long_use(self) -> None:
+        self._resource.keep_this_version()

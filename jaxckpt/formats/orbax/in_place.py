@@ -6,6 +6,7 @@ export knows whose the remains of a failed one are, and a slow one notices that 
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from jaxckpt.containers.folders import files_under
@@ -28,8 +29,16 @@ class InPlace:
         self._record = record
         self._save = save
 
-    def begin(self, overwrite: bool | None) -> None:
-        """Take the folder, which must be absent or hold only the remains of a failed export."""
+    def begin(self, overwrite: bool | None, sources: Sequence[str]) -> None:
+        """Take the folder, which must be absent or hold only the remains of a failed export.
+
+        Those remains are deleted first, so none of the export's `sources` may be among them.
+        """
+        if any(f"{source}/".startswith(f"{self._store.location}/") for source in sources):
+            raise ExistsError(
+                f"{self._store} holds arrays that this save has yet to read, and an Orbax folder "
+                "in a bucket is written in place. Choose another path."
+            )
         is_there = self._store.kind() is not None
         if is_there and not self._holds_failed_export(overwrite):
             raise cannot_replace(self._store)

@@ -167,13 +167,13 @@ def _open_ours(item: Folder) -> Source:
 
 
 def _open_tree(step: Folder, item: Folder) -> TreeSource:
-    tree, stored, left_out = read_tree(item, "" if item is step else item.name)
+    tree, stored, left_out, watch = read_tree(item, "" if item is step else item.name)
     # `ArraySave` writes its array as a tree with one leaf, which it calls `checkpoint`.
     if isinstance(tree, dict) and list(tree) == ["checkpoint"]:
         handlers = folders.own_json(step, folders.STEP).get("item_handlers")
         handler = handlers.get(item.name) if isinstance(handlers, dict) else handlers
         tree = tree["checkpoint"] if str(handler).endswith(".ArrayCheckpointHandler") else tree
-    return TreeSource(_NAME, item, tree, stored=stored, left_out=left_out)
+    return TreeSource(_NAME, item, tree, stored=stored, left_out=left_out, watch=watch)
 
 
 def _open_files(item: Folder) -> Source:

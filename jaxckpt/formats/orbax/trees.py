@@ -12,6 +12,7 @@ from jaxckpt.formats.orbax import folders, incomplete, shardings
 from jaxckpt.sources.lazy import Lazy, in_memory, unreadable
 from jaxckpt.sources.omissions import Omission
 from jaxckpt.stores.listing import Folder
+from jaxckpt.stores.watch import Watch
 from jaxckpt.text import printable
 from jaxckpt.tree.encoding import require
 from jaxckpt.tree.nesting import Keys, nest, split_name
@@ -23,11 +24,12 @@ _SEQUENCE_KEY = 1
 
 
 class SavedTree(NamedTuple):
-    """A tree of `Lazy` arrays, the size that bounds how much of it is read, and what it lacks."""
+    """A tree of `Lazy` arrays, and the arguments of the same names that its `TreeSource` takes."""
 
     tree: Any
     stored: int
     left_out: list[Omission]
+    watch: Watch
 
 
 def read_tree(folder: Folder, item: str) -> SavedTree:
@@ -92,7 +94,8 @@ def read_tree(folder: Folder, item: str) -> SavedTree:
     ]
     used = [name.partition("/")[0] for name in (*stored, *uses)]
     own = [*used, folders.AGGREGATE, *filter(folders.is_own_entry, folder.entries)]
-    return SavedTree(nest(values), opener.stored, left_out + unread_entries(folder, own, prefix))
+    left_out += unread_entries(folder, own, prefix)
+    return SavedTree(nest(values), opener.stored, left_out, opener.watch)
 
 
 def _string(strings: dict[str, str], name: str, folder: Folder) -> str:

@@ -209,7 +209,7 @@ def _to_bucket(planned: _Planned, to: Destination, source: Source) -> None:
         draft = Path(scratch)
         local = open_store(scratch)
         folder = InPlace(to.store, _record(planned, None), save)
-        folder.begin(to.overwrite)
+        folder.begin(to.overwrite, [*source.facts.locations, *source.facts.lazily_read])
         try:
             with store_failures(to.store):
                 _let_orbax_write(planned, arrays, draft, lambda: None)

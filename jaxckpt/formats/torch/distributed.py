@@ -26,6 +26,7 @@ from jaxckpt.formats.torch import four_bits, hub_shards, shards
 from jaxckpt.formats.torch.files import read_zip
 from jaxckpt.formats.torch.objects import tensor_dtype
 from jaxckpt.pickles import Inert, Instance
+from jaxckpt.sources import decoded
 from jaxckpt.sources.lazy import Lazy, TreeSource, unreadable
 from jaxckpt.sources.omissions import Omission, digest, stray_bytes
 from jaxckpt.sources.parser_errors import declared, parsing
@@ -120,7 +121,6 @@ class _Reader:
         self._left_out: list[Omission] = []
         self._is_compressed = False
         self._safetensors: dict[tuple[str, int], dict[str, tuple[Region, Lazy]]] = {}
-        self._recent = threading.local()
 
     @property
     def stored(self) -> int:
@@ -267,17 +267,9 @@ class _Reader:
                 return [opened[region] for region in regions]
 
         def open_compressed(regions: list[Region]) -> list[Lazy]:
-            # A decompressed shard lies in memory, so each thread keeps only those of its last read.
-            # Its next region may well lie in the same ones.
-            wanted = {places[region]: region for region in regions}
-            last = getattr(self._recent, "shards", {})
-            kept = {place: last[place] for place in wanted if place in last}
-            self._recent.shards = kept
-            last.clear()
-            for place, region in wanted.items():
-                if place not in kept:
-                    kept[place] = open_shard(region)
-            return [kept[places[region]] for region in regions]
+            # A decompressed shard lies in memory, so it is not kept for the source's whole life.
+            openers = {(places[one], one): functools.partial(open_shard, one) for one in regions}
+            return decoded.keep(self, openers)
 
         is_compressed = any(place.extensions for place in places.values())
         return shards.joined(spec, list(places), open_compressed if is_compressed else open_plain)
