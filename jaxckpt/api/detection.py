@@ -20,6 +20,7 @@ from jaxckpt.sources.lazy import TreeSource
 from jaxckpt.stores import Store, names, open_file
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.listing import Folder
+from jaxckpt.stores.watch import in_one_folder
 from jaxckpt.text import printable, some
 
 
@@ -31,6 +32,14 @@ def format_of(file: FileReader) -> Format:
 
 def open_by_content(store: Store) -> Source:
     """Open one checkpoint, or raise what is wrong with the location."""
+    with contextlib.ExitStack() as stack:
+        with in_one_folder(store):
+            source = stack.enter_context(_open_any(store))
+        stack.pop_all()
+    return source
+
+
+def _open_any(store: Store) -> Source:
     folder, name = store.split()
     kind = store.kind()
     if kind == "folder":

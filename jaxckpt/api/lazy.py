@@ -61,7 +61,8 @@ def lazy(
         for attempt in attempts_to_read(path):
             with attempt:
                 try:
-                    tree = _lazy_tree(attempt.open(), location, like, changes, warned_kinds)
+                    source = attempt.open().for_long_use()
+                    tree = _lazy_tree(source, location, like, changes, warned_kinds)
                 except MismatchError as error:
                     message = f"{printable(location)}: {error}{_without_allowances(error)}"
                     raise MismatchError(message, **vars(error)) from error.__cause__

@@ -241,6 +241,14 @@ class Source(metaclass=_FreezesAfterInit):
         """
         return self
 
+    def for_long_use(self) -> "Source":
+        """Return a source that can be read long from now, when the checkpoint may have changed.
+
+        Call it right after opening. It may make requests that a restore is spared, to learn what
+        is there now. Both sources have the same files, which either closes.
+        """
+        return self
+
     # What a format may know better than these defaults.
 
     def unreadable(self) -> dict[int, str]:

@@ -91,6 +91,9 @@ class JoinedSource(Source):
             error._piece = None
             raise
 
+    def for_long_use(self) -> Source:
+        return self._copy_with(_parts=tuple(part.for_long_use() for part in self._parts))
+
     def check(self) -> list[Damage]:
         damage = []
         for index, part in enumerate(self._parts):
