@@ -377,6 +377,16 @@ def test_no_change_on_a_web_server_gives_other_values(sample, versions_of, web, 
         tree.count_replaced()
 
 
+def test_without_etags_a_new_file_that_begins_as_the_old_one_is_not_taken_for_it(versions_of, web):
+    web.tells_version = False
+    old, new = versions_of(writers.safetensors_file)
+    assert old.read_bytes()[:65536] == new.read_bytes()[:65536]
+    copy(old, web.folder / "a")
+    tree = jaxckpt.lazy(f"{web.url}/a")
+    copy(new, web.folder / "a")
+    assert_same(tree["w"], OLD["w"])
+
+
 def test_a_restore_over_http_that_starts_again_keeps_no_small_part_of_the_old_model(
     web, tmp_path, monkeypatch
 ):
