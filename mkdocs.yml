@@ -13,6 +13,7 @@ nav:
   - recipes.md
   - Checkpoints:
       - saving.md
+      - lazy.md
       - training.md
       - local-tier.md
       - run-folders.md

@@ -1,5 +1,5 @@
-# Installs the real PyTorch with its data loaders and transformers, an Orbax of 2024 with its JAX,
-# and libraries with pytrees of their own, for the tests marked old_libraries.
+# Installs the real PyTorch with its data loaders, transformers and peft, an Orbax of 2024 with its
+# JAX, and libraries with pytrees of their own, for the tests marked old_libraries.
 
 # peer NAME PACKAGE...
 peer() {
@@ -13,7 +13,7 @@ peer() {
     echo "$*" >"$prefix/.installed"
 }
 
-peer torch torch==2.13.0 numpy safetensors torchdata datasets transformers
+peer torch torch==2.13.0 numpy safetensors torchdata datasets transformers peft
 peer old-orbax orbax-checkpoint==0.6.4 jax==0.4.34 jaxlib==0.4.34 tensorstore==0.1.67 'numpy<2.2'
 # The tests import jaxckpt there from the checkout. The last line has what it needs beside JAX.
 peer pytrees --no-compile jax==0.10.2 blackjax==1.7.1 diffrax==0.7.2 dm-haiku==0.0.17 \

@@ -100,7 +100,7 @@ def _refuse_stateful(fit: Fit, changes: TreeChanges) -> None:
     select = changes.select_without(names)
     raise UnsupportedError(
         f"The template has a Stateful at {printable(some(names))}, and lazy changes no object. "
-        f"Leave out like, to get its saved state as data. Or keep the template's own, with "
+        "Leave out like, to get its saved state as data. Or, to pass over that state, use "
         f"{argument('select', select)}.",
         leaves=names,
         arguments={"select": select},

@@ -52,7 +52,7 @@ from jaxckpt.tree.path_matching import (
 from jaxckpt.tree.paths import KeyPath, Selection, ancestors, is_below, label
 from jaxckpt.tree.per_process import Reader
 from jaxckpt.tree.rebuild import rebuild_like, update_template
-from jaxckpt.tree.record import Placeholder, Record
+from jaxckpt.tree.record import Placeholder, Record, Unread
 from jaxckpt.tree.settings import Difference
 from jaxckpt.tree.wanted import Fit, Fittable, TreeChanges, Wanted
 from jaxckpt.tree.whole_parts import WholePart
@@ -458,7 +458,7 @@ def _names_in_both(what: str, saved_name: str, template_name: str) -> str:
 def _must_be_saved(leaf: Any) -> bool:
     """Tell whether a leaf is state, and not a plain value such as a number or a string."""
     return isinstance(
-        leaf, jax.Array | np.ndarray | jax.Ref | jax.ShapeDtypeStruct | Opaque | Stateful
+        leaf, jax.Array | np.ndarray | jax.Ref | jax.ShapeDtypeStruct | Unread | Opaque | Stateful
     )
 
 
@@ -640,7 +640,8 @@ def _scalar_as_array(path: KeyPath, value: Any, leaf: Any) -> Wanted:
 
 
 def _is_array_leaf(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
+    real = jax.Array, np.ndarray, np.generic, jax.Ref
+    return isinstance(leaf, (*real, jax.ShapeDtypeStruct, Unread))
 
 
 def kind_of(leaf: Any) -> str:

@@ -65,7 +65,10 @@ def _item(base: Expression, item: Any) -> Any:
     if type(item) is int:
         return item
     is_array_like = isinstance(item, list | tuple | range) or hasattr(item, "__array__")
-    values = np.asarray(item) if is_array_like else np.asarray(None)
+    try:
+        values = np.asarray(item if is_array_like else None)
+    except ValueError:  # It is a list of lists that differ in length.
+        values = np.asarray(None)
     if values.ndim == 0 and values.dtype.kind in "iu":
         return operator.index(values)
     if values.ndim == 1 and not values.size and not hasattr(item, "dtype"):
