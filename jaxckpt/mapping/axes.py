@@ -6,7 +6,7 @@ Only this module uses einops' parser, which that package does not list among its
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.mapping.problems import EntryError
@@ -37,7 +37,8 @@ class Part(NamedTuple):
 
     Attributes:
         groups: For each dimension of this array, the numbers of the axes that it is made of.
-        box: Where it lies in the whole array.
+        box: Where it lies in the whole array. It has a span for every axis, also for one that
+            `groups` leaves out. Along such an axis, the box holds copies of this array.
     """
 
     groups: tuple[tuple[int, ...], ...]
@@ -53,6 +54,46 @@ class Part(NamedTuple):
     def shape(self) -> Shape:
         """The array's shape."""
         return tuple(map(math.prod, self.factors))
+
+    @property
+    def repeated(self) -> tuple[int, ...]:
+        """The axes that this array lacks, and along which its box holds more than one copy."""
+        own = axes_in(self.groups)
+        sizes = extent(self.box)
+        return tuple(axis for axis, size in enumerate(sizes) if size > 1 and axis not in own)
+
+    def first_copy(self) -> "Part":
+        """Return the same array, in a box that holds it only once."""
+        box = list(self.box)
+        for axis in self.repeated:
+            start, _ = box[axis]
+            box[axis] = (start, start + 1)
+        return Part(self.groups, tuple(box))
+
+    def every_copy(self, dimension: int) -> "Part":
+        """Return the array of all copies in the box. They lie along a new `dimension`."""
+        groups = (*self.groups[:dimension], self.repeated, *self.groups[dimension:])
+        return Part(groups, self.box)
+
+
+class Solved(NamedTuple):
+    """A pattern with its axes numbered, and their sizes worked out.
+
+    Attributes:
+        names: The name of each axis. Those that `...` stands for are `...0`, `...1` and so on.
+    """
+
+    inputs: tuple[Part, ...]
+    outputs: tuple[Part, ...]
+    names: tuple[str, ...]
+
+    def numbers_of(self, axes: Collection[str]) -> tuple[int, ...]:
+        """Return the numbers of some axes, among which `...` may be."""
+        return tuple(
+            number
+            for number, name in enumerate(self.names)
+            if name in axes or (name.startswith("...") and ANY[0] in axes)
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,7 +138,7 @@ def solve(
     shapes: Sequence[Shape],
     given: Mapping[str, int],
     parted: Parted | None,
-) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
+) -> Solved:
     """Work out the size of every axis, and return the parts that are read and that are written.
 
     Args:
@@ -128,7 +169,7 @@ def solve(
             for groups, spans in zip(side, _spans(parted, len(side)), strict=True)
         )
 
-    return parts(reads), parts(writes)
+    return Solved(parts(reads), parts(writes), tuple(order))
 
 
 def _count_named(groups: Groups) -> int:

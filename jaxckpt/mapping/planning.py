@@ -1,13 +1,13 @@
 """From a table and the shapes of a tree, the tree that results and how each array of it is made."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxckpt.mapping import trees
-from jaxckpt.mapping.axes import Part, axes_in, solve
+from jaxckpt.mapping.axes import Part, Solved, axes_in, solve
 from jaxckpt.mapping.names import NameIndex, NamePattern, Numbers, name_of
 from jaxckpt.mapping.numbering import stacks_of, unstacked
 from jaxckpt.mapping.problems import EntryError, Problem, refuse
@@ -25,10 +25,20 @@ _MOST_HINTS = 100
 class Built(NamedTuple):
     """An array that is made from stored ones.
 
+    Its values are as if these steps were taken. A reader of regions never makes the whole array.
+
+    1. Each input is stacked, opened into its axes, and put in its box of the whole array. It is
+       broadcast along the axes that it lacks (`Part.repeated`).
+    2. The whole array is reversed along the `flipped` axes.
+    3. The box of `output` is cut out, and its axes are grouped. Any axis that `output` lacks has
+       the length 1 in that box.
+    4. That is indexed with `position`, and goes through `via`.
+
     Attributes:
         arrays: For each input, the stored arrays of its stack, in C order.
         stacked: How many leading dimensions of an input go through that stack.
         position: Where it lies in the leading dimensions of `output`, which are unstacked.
+        flipped: The numbers of the axes along which the whole array is reversed.
     """
 
     spec: ArraySpec
@@ -38,6 +48,7 @@ class Built(NamedTuple):
     output: Part
     position: Numbers
     via: Via | None
+    flipped: tuple[int, ...] = ()
 
     @property
     def is_transposed(self) -> bool:
@@ -59,6 +70,36 @@ class Tie(NamedTuple):
     keys: tuple[str, str]
 
 
+class Repeat(NamedTuple):
+    """An array that an entry repeats, on the way back. The copies must agree in its final dtype.
+
+    Attributes:
+        path: The leaf that is written.
+        first: Its array, which is built from the first copy.
+        every: A built array that is in no leaf. It has all copies along one more, leading axis.
+        key: The entry's key.
+        axes: The names of the axes along which the copies lie.
+        leaves: The paths of the leaves that hold the copies, laid out as `Built.arrays` is.
+    """
+
+    path: KeyPath
+    first: int
+    every: int
+    key: str
+    axes: tuple[str, ...]
+    leaves: tuple[tuple[KeyPath, ...], ...]
+
+    def problem(self, leaves: Sequence[KeyPath] = ()) -> Problem:
+        """Return what to report if the copies differ: in some leaves, or else in any of them."""
+        paths = leaves or [path for stack in self.leaves for path in stack]
+        axes = " ".join(self.axes)
+        return self.key, (
+            f"the copies along {axes} differ in {some([label(path) for path in paths])}, and "
+            f"{label(self.path)} has room for one. Make them equal, such as by their mean, or "
+            f"keep them all: put {axes} on both sides of the pattern."
+        )
+
+
 @dataclass(frozen=True)
 class MappingPlan:
     """A mapped tree. Its array numbers are those of the stored arrays, and then of `built`."""
@@ -66,6 +107,7 @@ class MappingPlan:
     root: Child
     built: list[Built] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
+    repeats: list[Repeat] = field(default_factory=list)
 
 
 class _Result(NamedTuple):
@@ -97,7 +139,7 @@ def plan_mapping(
             problems.append((entry.key, str(problem)))
     root = planner.result()
     refuse(problems + planner.problems, len(changes.mapping))
-    return MappingPlan(root, planner.built, planner.ties)
+    return MappingPlan(root, planner.built, planner.ties, planner.repeats)
 
 
 class _Planner:
@@ -119,6 +161,7 @@ class _Planner:
         self._hints = 0
         self.built: list[Built] = []
         self.ties: list[Tie] = []
+        self.repeats: list[Repeat] = []
         self.problems: list[Problem] = []
 
     def add(self, entry: TableEntry) -> None:
@@ -180,18 +223,43 @@ class _Planner:
         key = (id(entry.rule), *lengths, forms)
         if key not in self._solved:
             self._solved[key] = self._solve(entry, lengths, stacks, specs)
-        inputs, results = self._solved[key]
+        solved, results = self._solved[key]
+        flipped = solved.numbers_of(entry.rule.flipped)
         arrays = tuple(tuple(leaf for _, leaf in part) for part in stacks)
         for part, own_numbers, spec, output, position in results:
-            built = Built(spec, inputs, arrays, len(lengths[0]), output, position, entry.rule.via)
-            # Two arrays that are built in the same way share one number. That does not hold with
-            # `via`, whose result is rounded to each leaf's own dtype, so there the key is unique.
-            same = built[1:] if entry.rule.via is None else len(self._specs)
-            number = self._numbers.setdefault(same, len(self._specs))
-            if number == len(self._specs):
-                self._specs.append(spec)
-                self.built.append(built)
-            self._give(entry, entry.writes[part].path(numbers | own_numbers), number)
+            path = entry.writes[part].path(numbers | own_numbers)
+            built = Built(
+                spec,
+                solved.inputs,
+                arrays,
+                len(lengths[0]),
+                output,
+                position,
+                entry.rule.via,
+                flipped,
+            )
+            # Only on the way back does an output lack the axes of a repeat.
+            repeated = output.repeated
+            if repeated:
+                number = self._number(built._replace(output=output.first_copy()))
+                every = self._number(_with_every_copy(built))
+                axes = tuple(solved.names[axis] for axis in repeated)
+                leaves = tuple(tuple(leaf_path for leaf_path, _ in stack) for stack in stacks)
+                self.repeats.append(Repeat(path, number, every, entry.key, axes, leaves))
+            else:
+                number = self._number(built)
+            self._give(entry, path, number)
+
+    def _number(self, built: Built) -> int:
+        """Add an array to the plan, and return its number."""
+        # Two arrays that are built in the same way share one number. That does not hold with
+        # `via`, whose result is rounded to each leaf's own dtype, so there the key is unique.
+        same = built[1:] if built.via is None else len(self._specs)
+        number = self._numbers.setdefault(same, len(self._specs))
+        if number == len(self._specs):
+            self._specs.append(built.spec)
+            self.built.append(built)
+        return number
 
     def _solve(
         self,
@@ -199,7 +267,7 @@ class _Planner:
         lengths: list[Shape],
         stacks: list[list[Any]],
         specs: list[list[ArraySpec]],
-    ) -> tuple[tuple[Part, ...], list[_Result]]:
+    ) -> tuple[Solved, list[_Result]]:
         for part, own in zip(stacks, specs, strict=True):
             for (path, _), spec in zip(part, own, strict=True):
                 if spec.shape != own[0].shape:
@@ -211,22 +279,20 @@ class _Planner:
         reads = entry.rule.reads
         writes = entry.rule.writes
         try:
-            inputs, outputs = solve(
-                reads.groups, writes.groups, shapes, entry.rule.sizes, entry.rule.parted
-            )
+            solved = solve(reads.groups, writes.groups, shapes, entry.rule.sizes, entry.rule.parted)
         except EntryError as problem:
             message = str(problem)
             if reads.own:
                 message += f" That shape starts with the stack, {' '.join(reads.own)}."
             raise EntryError(message) from None
         results = []
-        for number, output in enumerate(outputs):
+        for number, output in enumerate(solved.outputs):
             spec = ArraySpec(output.shape[len(writes.own) :], dtype, kind)
             results += [
                 _Result(number, numbers, spec, output, position)
                 for position, numbers in unstacked(entry, output.shape)
             ]
-        return inputs, results
+        return solved, results
 
     def _array(self, path: KeyPath, leaf: Value | int) -> ArraySpec:
         if isinstance(leaf, Value) or self._specs[leaf].prng:
@@ -287,6 +353,13 @@ class _Planner:
                 reason = f"{label(blocked)} would be both a leaf and a node"
                 self.problems.append((key, f"cannot give {label(path)}: {reason}."))
         return editor.result()
+
+
+def _with_every_copy(built: Built) -> Built:
+    """Return the array that has all copies in the box of `built.output`, along its first axis."""
+    output = built.output.every_copy(len(built.position))
+    spec = replace(built.spec, shape=output.shape[len(built.position) :])
+    return built._replace(spec=spec, output=output)
 
 
 def _paths(entry: TableEntry) -> list[KeyPath]:

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.mapping.axes import ANY, Groups, Parted, axes_in, parse_axes, spelled
@@ -23,6 +23,9 @@ class From:
         names: Their name, or a list of names to join. `{l}` matches a whole number. If the key has
             it too, it pairs leaves, and otherwise the arrays are stacked on a new leading axis.
         axes: A pattern of einops' `rearrange`, applied after stacking, or one for each part.
+            An axis that is only on the right repeats the array, and needs its size. On the way
+            back, those copies must agree in every bit.
+        flip: The axes to reverse, such as `"h w"`, by their names in the pattern.
         via: Two elementwise functions, for the way in and the way out. They get NumPy arrays of
             at least float32, and their result is rounded once, to the final dtype.
         **sizes: For an axis its size, or a tuple with its size in each part that is joined or
@@ -39,6 +42,11 @@ class From:
         >>> stacked = jaxckpt.From("layers.{l}.up.weight", "l f d -> l d f")
         >>> joined = jaxckpt.From(["q.weight", "k.weight"], "(h k) d -> d h k", h=(9, 3))
         >>> scale = jaxckpt.From("norm.weight", via=(lambda x: x + 1, lambda x: x - 1))
+
+        It may reverse axes, as for Theano's filters, or repeat along a new one, as for KV heads:
+
+        >>> filters = jaxckpt.From("conv.W", "out in h w -> h w in out", flip="h w")
+        >>> heads = jaxckpt.From("k.weight", "(kv d) e -> e (kv g) d", d=64, g=4)
     """
 
     def __init__(
@@ -47,17 +55,21 @@ class From:
         axes: str | Sequence[str] | None = None,
         /,
         *,
+        flip: str | None = None,
         via: tuple[Via, Via] | None = None,
         **sizes: int | Sequence[int],
     ) -> None:
         self.names = names
         self.axes = axes
+        self.flip = flip
         self.via = via
         self.sizes = sizes
 
     def __repr__(self) -> str:
         arguments = [repr(value) for value in (self.names, self.axes) if value is not None]
         arguments += [f"{name}={size!r}" for name, size in self.sizes.items()]
+        if self.flip is not None:
+            arguments.append(f"flip={self.flip!r}")
         if self.via is not None:
             arguments.append(f"via={self.via!r}")
         return f"From({', '.join(arguments)})"
@@ -86,6 +98,7 @@ class Rule(NamedTuple):
         ranges: The numbers that the user has given for some placeholders.
         sizes: The sizes that are known for some axes.
         parted: The axis on which arrays are joined or split, if there is one.
+        flipped: The axes that are reversed.
     """
 
     reads: Side
@@ -94,13 +107,15 @@ class Rule(NamedTuple):
     ranges: Mapping[str, range]
     sizes: Mapping[str, int]
     parted: Parted | None
+    flipped: frozenset[str]
     via: Via | None
 
     @property
     def only_moves(self) -> bool:
         """Whether it gives its leaves another path, and does nothing else to them."""
-        is_single = not (self.reads.own or self.writes.own or self.parted or self.via)
-        return is_single and self.reads.groups == self.writes.groups == ((ANY,),)
+        is_single = not (self.reads.own or self.writes.own or self.parted)
+        keeps_values = not (self.flipped or self.via)
+        return is_single and keeps_values and self.reads.groups == self.writes.groups == ((ANY,),)
 
 
 class TableEntry(NamedTuple):
@@ -138,7 +153,7 @@ def _entry(key: str, value: From, backwards: bool, known: dict[Hashable, Rule]) 
     ours = tuple(map(NamePattern, _alternatives(key)))
     placeholders = tuple(tuple(name.placeholders for name in names) for names in (theirs, ours))
     # A table that a program has made may have an entry for each tensor, and few kinds of them.
-    kind = placeholders, repr(value.axes), repr(value.sizes), id(value.via)
+    kind = placeholders, repr(value.axes), repr(value.sizes), repr(value.flip), id(value.via)
     if kind not in known:
         known[kind] = _rule(theirs, ours, value, backwards)
     if backwards:
@@ -163,7 +178,8 @@ def _rule(theirs: Names, ours: Names, value: From, backwards: bool) -> Rule:
         _side(theirs, [left for left, _ in patterns], stacked, parted),
         _side(ours, [right for _, right in patterns], unstacked, parted),
     ]
-    axes = _common_axes(sides, parted)
+    _require_parts(sides, parted)
+    axes = {axis for side in sides for groups in side.groups for axis in axes_in(groups)}
     sized = list(sizes)
     if parted:
         sized.append(parted.axis)
@@ -175,9 +191,13 @@ def _rule(theirs: Names, ours: Names, value: From, backwards: bool) -> Rule:
             raise EntryError(f"has {name}={given}, and no placeholder {{{name}}}.")
         if any(name in side.own and (name,) in side.groups[0] for side in sides):
             sizes[name] = len(given)
+    _refuse_dropped_axes(sides[1], axes, parted)
+    _require_sizes_of_new_axes(sides[0], axes, sizes, parted)
+    flipped = _flipped(value.flip, axes)
+    via = _via(value.via, backwards)
     if backwards:
         sides.reverse()
-    return Rule(sides[0], sides[1], paired, ranges, sizes, parted, _via(value.via, backwards))
+    return Rule(sides[0], sides[1], paired, ranges, sizes, parted, flipped, via)
 
 
 def _texts(given: Any, complaint: str) -> Sequence[str]:
@@ -264,26 +284,65 @@ def _side(
     return Side(tuple(groups[part % len(groups)] for part in range(len(names))), own)
 
 
-def _common_axes(sides: Sequence[Side], parted: Parted | None) -> set[str]:
-    """Return the axes that every array has. Only a part of size 1 may leave the parted one out."""
+def _require_parts(sides: Sequence[Side], parted: Parted | None) -> None:
     if parted and len(parted.sizes) > 1 and all(len(side.groups) == 1 for side in sides):
         raise EntryError(
             f"{parted.axis}={parted.sizes} is a tuple, and nothing is joined or split. Give a list "
             "of names, or {q,k,v} in the key."
         )
-    axes = {axis for side in sides for groups in side.groups for axis in axes_in(groups)}
-    for side in sides:
-        for number, groups in enumerate(side.groups):
-            lacking = axes.difference(axes_in(groups))
-            if parted and len(side.groups) > 1 and parted.sizes[number] == 1:
-                lacking.discard(parted.axis)
-            if lacking:
+
+
+def _listed(axes: Iterable[str]) -> str:
+    return spelled(tuple((axis,) for axis in sorted(axes)))
+
+
+def _refuse_dropped_axes(ours: Side, axes: set[str], parted: Parted | None) -> None:
+    """Require every axis in each of our arrays. Only a part of size 1 may lack the parted one."""
+    for number, groups in enumerate(ours.groups):
+        lacking = axes.difference(axes_in(groups))
+        if parted and len(ours.groups) > 1 and parted.sizes[number] == 1:
+            lacking.discard(parted.axis)
+        if lacking:
+            raise EntryError(
+                f'its axes cannot run backwards: "{spelled(groups)}" lacks {_listed(lacking)}. '
+                "An axis cannot be dropped."
+            )
+
+
+def _require_sizes_of_new_axes(
+    theirs: Side, axes: set[str], sizes: Mapping[str, int], parted: Parted | None
+) -> None:
+    """Require a number of copies for each axis that one of their arrays lacks."""
+    for number, groups in enumerate(theirs.groups):
+        copies = dict(sizes)
+        if parted:
+            is_joined = len(theirs.groups) > 1
+            copies[parted.axis] = parted.sizes[number] if is_joined else sum(parted.sizes)
+        for axis in sorted(axes.difference(axes_in(groups))):
+            if axis in ANY:
+                raise EntryError(f'"{spelled(groups)}" lacks ..., which must be on both sides.')
+            if not copies.get(axis):
                 raise EntryError(
-                    f'its axes cannot run backwards: "{spelled(groups)}" lacks '
-                    f"{spelled(tuple((axis,) for axis in sorted(lacking)))}. An axis can be "
-                    "neither dropped nor repeated."
+                    f'"{spelled(groups)}" lacks {axis}, so the array is repeated along it. Give '
+                    f"the number of copies, from 1 up, as in {axis}=4."
                 )
-    return axes
+
+
+def _flipped(flip: Any, axes: set[str]) -> frozenset[str]:
+    if flip is None:
+        return frozenset()
+    if not isinstance(flip, str):
+        raise EntryError(f'flip takes names of axes, as in flip="h w", not {flip!r:.60}.')
+    names = [ANY[0] if name == "..." else name for name in flip.split()]
+    unknown = set(names) - axes
+    if unknown:
+        raise EntryError(
+            f"flips {_listed(unknown)}, which its axes do not name. Flip axes of its pattern, as "
+            'in "out in h w -> h w in out" with flip="h w".'
+        )
+    if len(set(names)) < len(names):
+        raise EntryError(f"flip={flip!r} has an axis twice. Name each once.")
+    return frozenset(names)
 
 
 def _via(via: Any, backwards: bool) -> Via | None:
