@@ -59,9 +59,11 @@ def _as_from(value: Any, where: str) -> Any:
     if "names" not in value:
         raise UnsupportedError(f"{where} has no names. {_FORM}")
     sizes = {
-        k: _as_size(v, f"{where}, {k}") for k, v in value.items() if k not in ("names", "axes")
+        name: _as_size(size, f"{where}, {name}")
+        for name, size in value.items()
+        if name not in ("names", "axes", "flip")
     }
-    return From(value["names"], value.get("axes"), **sizes)
+    return From(value["names"], value.get("axes"), flip=value.get("flip"), **sizes)
 
 
 def _as_size(value: Any, where: str) -> Any:

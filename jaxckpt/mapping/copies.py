@@ -2,7 +2,8 @@
 
 To "open" a dimension is to reshape it into the axes that the pattern groups in it, as `(h k)` into
 `h` and `k`. With its dimensions opened, a region is a few boxes. A rearrangement only permutes
-their axes, so each copy is between two views.
+their axes, so each copy is between two views. For a flip, the view of the result runs backwards.
+For a repeat, it has more axes than the stored view, which is broadcast along them.
 """
 
 import functools
@@ -44,7 +45,8 @@ class Fill(NamedTuple):
     """The part of a wanted region that one input gives.
 
     Attributes:
-        order: Puts the axes of `view` in the stored order, after those of the stack.
+        order: Puts the axes of `view` in this order: those of the stack, those along which the
+            input is repeated, and the stored ones.
         members: Each position in the input's stack, with its index in those leading axes.
     """
 
@@ -56,7 +58,10 @@ class Fill(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """A region of a stored array to read, and for each copy: its need, view and place there."""
+    """A region of a stored array to read, and for each copy: its need, view and place there.
+
+    A place indexes the last axes of the need's memory, since those of a repeat may come first.
+    """
 
     region: Region
     copies: list[tuple[int, View, tuple[Any, ...]]]
@@ -75,12 +80,18 @@ def _cells(factors: Factors, region: Region) -> Iterator[tuple[Region, Region]]:
 
 @functools.lru_cache(maxsize=1024)
 def plan_fills(
-    inputs: tuple[Part, ...], stacked: int, output: Part, index: Numbers, region: Region
+    inputs: tuple[Part, ...],
+    stacked: int,
+    output: Part,
+    index: Numbers,
+    flipped: tuple[int, ...],
+    region: Region,
 ) -> list[Fill]:
     """Return what fills a region of a built array. It must have some elements."""
     fills = []
     order = axes_in(output.groups)
     order += [axis for axis in range(len(output.box)) if axis not in order]
+    lengths = {axis: max(part.box[axis][1] for part in inputs) for axis in flipped}
     full_region = (*((position, position + 1) for position in index), *region)
     for cell, box in _cells(output.factors, full_region):
         # The axes that the output leaves out have the size 1, and come last in `order`.
@@ -89,25 +100,42 @@ def plan_fills(
             axis: (output.box[axis][0] + start, output.box[axis][0] + stop)
             for axis, (start, stop) in zip(order, spans, strict=False)
         }
+        # From here on, `wanted` says where the values lie before the flip.
+        for axis, length in lengths.items():
+            start, stop = held[axis]
+            held[axis] = (length - stop, length - start)
         wanted = tuple(held[axis] for axis in range(len(order)))
         for number, part in enumerate(inputs):
             shared = overlap(wanted, part.box)
             if shared is None:
                 continue
+            place = _place(relative(shared, wanted), flipped)
             view = View(
                 slices(cell[len(index) :], region),
                 _taken(extent(wanted), order),
-                slices(_taken(relative(shared, wanted), order)),
+                (*_taken(place, order), ...),
             )
             own = relative(shared, part.box)
             stored = axes_in(part.groups[stacked:])
             leading = axes_in(part.groups[:stacked])
-            leading += [axis for axis in order if axis not in (*leading, *stored)]
+            repeated = [axis for axis in order if axis in part.repeated]
+            leading += [axis for axis in order if axis not in (*leading, *repeated, *stored)]
             members = _members(_taken(extent(part.box), leading), _taken(own, leading))
-            permutation = tuple(map(order.index, leading + stored))
+            permutation = tuple(map(order.index, leading + repeated + stored))
             need = Need(part.factors[stacked:], _taken(own, stored))
             fills.append(Fill(number, view, permutation, members, need))
     return fills
+
+
+def _place(box: Region, flipped: tuple[int, ...]) -> list[slice]:
+    """Return the slices that select a box, counted from the end along each flipped axis."""
+    place = []
+    for axis, (start, stop) in enumerate(box):
+        if axis in flipped:
+            place.append(slice(-1 - start, -1 - stop, -1))
+        else:
+            place.append(slice(start, stop))
+    return place
 
 
 def _taken(items: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
@@ -155,7 +183,8 @@ def _copies(needs: Sequence[Need], slab: Region) -> Iterator[tuple[int, View, tu
             shared = overlap(box, need.box)
             if shared is not None:
                 view = View(slices(cell, slab), extent(box), slices(shared, box))
-                yield number, view, slices(shared, need.box)
+                spans = itertools.starmap(slice, relative(shared, need.box))
+                yield number, view, (..., *spans)
 
 
 def _cover(need: Need) -> Region:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxckpt.errors import MismatchError
-from jaxckpt.mapping.copies import Need, Slab, plan_fills, plan_slabs
-from jaxckpt.mapping.planning import Built, MappingPlan, plan_mapping
-from jaxckpt.mapping.problems import refuse
+from jaxckpt.mapping.copies import Fill, Need, Slab, plan_fills, plan_slabs
+from jaxckpt.mapping.planning import Built, MappingPlan, Repeat, plan_mapping
+from jaxckpt.mapping.problems import Problem, refuse
 from jaxckpt.mapping.via import apply_via
 from jaxckpt.runtime.threads import cores, run_all
 from jaxckpt.sources.base import STREAM_BYTES, Request, Source, SourceView, batches, size_of
@@ -151,8 +152,22 @@ class MappedSource(SourceView):
         return self._copy_with(outline=outline, _via_paths=MappingProxyType(paths)), new_leaves
 
     def check_ties(self, wanted: Sequence[Wanted], changes: TreeChanges) -> None:
-        """Refuse the entries that give one wanted leaf different values, in its final dtype."""
+        """Refuse what gives one wanted leaf different values, in its final dtype.
+
+        That is two entries that write one name, or the copies that one entry has repeated.
+        """
         dtypes = {leaf.array: leaf.dtype for leaf in wanted if type(leaf.array) is int}
+        problems = self._problems_of_ties(dtypes, changes)
+        # The second array of a tie is in no leaf, but its copies must agree all the same.
+        for tie in self._plan.ties:
+            if tie.first in dtypes:
+                dtypes.setdefault(tie.second, dtypes[tie.first])
+        for repeat in self._plan.repeats:
+            if repeat.first in dtypes:
+                problems += self._problems_of_repeat(repeat, dtypes[repeat.first])
+        refuse(problems, len(changes.mapping))
+
+    def _problems_of_ties(self, dtypes: Mapping[int, DType], changes: TreeChanges) -> list[Problem]:
         problems = []
         for tie in self._plan.ties:
             if tie.first not in dtypes:
@@ -170,7 +185,42 @@ class MappedSource(SourceView):
                 "Make them equal, or give each a name of its own."
             )
             problems.append((second_key, problem))
-        refuse(problems, len(changes.mapping))
+        return problems
+
+    def _problems_of_repeat(self, repeat: Repeat, dtype: DType) -> list[Problem]:
+        spec = self.outline.arrays[repeat.every]
+        final, _ = self.with_final_dtypes([Wanted(repeat.path, repeat.every, spec, dtype, None)])
+        index = final._first_unequal_copy(repeat.every, dtype)
+        if index is None:
+            return []
+        # A stack may have many leaves, so the message names those that hold the two values.
+        built = self._plan.built[repeat.every - self._first_built]
+        leaves = []
+        for element in (0, *index[1:]), index:
+            [fill] = _fills(built, tuple((start, start + 1) for start in element))
+            [(member, _)] = fill.members
+            leaves.append(repeat.leaves[fill.input][member])
+        return [repeat.problem(list(dict.fromkeys(leaves)))]
+
+    def _first_unequal_copy(self, array: int, dtype: DType) -> tuple[int, ...] | None:
+        """Return the index of a value whose bits in a dtype differ from those in row 0, if any."""
+        spec = self.outline.arrays[array]
+        if not spec.nbytes:
+            return None
+        copies = spec.shape[0]
+        itemsize = max(dtype.itemsize, spec.dtype.itemsize)
+        # All copies of a region are read together, since they may be interleaved where stored.
+        for region in Grid.of_slabs(spec.shape[1:], copies * itemsize, STREAM_BYTES):
+            [values] = self.read([(array, ((0, copies), *region))])
+            rounded = np.ascontiguousarray(cast(values, dtype))
+            bits = rounded.reshape(copies, -1).view(np.uint8)
+            differs = bits != bits[0]
+            if differs.any():
+                element = int(differs.argmax()) // rounded.itemsize
+                copy, *offsets = map(int, np.unravel_index(element, values.shape))
+                starts = [start for start, _ in region]
+                return (copy, *map(operator.add, starts, offsets))
+        return None
 
     def _are_equal(self, first: int, second: int, dtype: DType) -> bool:
         """Tell whether two arrays are equal once both are rounded to a dtype."""
@@ -211,7 +261,7 @@ class MappedSource(SourceView):
         result = new_array(extent(region), self.outline.arrays[array].dtype)
         if not result.size:
             return result
-        for fill in plan_fills(built.inputs, built.stacked, built.output, built.position, region):
+        for fill in _fills(built, region):
             memory = fill.view.of(result).transpose(fill.order)
             stack = built.arrays[fill.input]
             for member, index in fill.members:
@@ -250,6 +300,12 @@ class MappedSource(SourceView):
         result = apply_via(built.via, values, built.spec.dtype, dtype, path)
         # This is rounded here, a slab at a time, so that no whole array is ever held widened.
         return counted_cast(result, dtype, path, "They come from via: round them there.")
+
+
+def _fills(built: Built, region: Region) -> list[Fill]:
+    return plan_fills(
+        built.inputs, built.stacked, built.output, built.position, built.flipped, region
+    )
 
 
 def fit_mapped(

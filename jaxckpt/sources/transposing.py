@@ -41,7 +41,7 @@ class _Walk(NamedTuple):
 
 
 def copy_into(out: np.ndarray, values: np.ndarray) -> None:
-    """Do `out[...] = values`, for two arrays of one shape."""
+    """Do `out[...] = values`. `out` has their shape, after any leading axes that repeat them."""
     if out.nbytes < _SMALL or out.dtype != values.dtype or out.itemsize not in _BITS:
         out[...] = values
         return
@@ -49,6 +49,17 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
     bits = _BITS[out.itemsize]
     out = out.view(bits)
     values = values.view(bits)
+    # The result is written forwards, so a flip becomes a matter of how the values are read.
+    repeats = out.ndim - values.ndim
+    steps = [slice(None, None, -1 if stride < 0 else 1) for stride in out.strides]
+    out = out[(*steps, ...)]
+    values = values[(*steps[repeats:], ...)]
+    if repeats:
+        # The values are put in order once, and each copy is then a plain one.
+        ordered = np.empty_like(out[(0,) * repeats + (...,)])
+        copy_into(ordered, values)
+        out[...] = ordered
+        return
     walk = _walk(out.shape, out.strides, values.strides)
     if walk is None:
         out[...] = values
@@ -94,7 +105,8 @@ def _walk(shape: Shape, out_strides: Shape, value_strides: Shape) -> _Walk | Non
         if merged and merged[-1][1:] == (length * out_strides[axis], length * value_strides[axis]):
             length *= merged.pop()[0]
         merged.append((length, out_strides[axis], value_strides[axis]))
-    lengths, _, strides = zip(*merged, strict=True)
+    lengths = tuple(length for length, _, _ in merged)
+    strides = [abs(stride) for _, _, stride in merged]
     if strides[-1] == min(strides):
         return None
     others = sorted(range(len(merged) - 1), key=lambda axis: -strides[axis])

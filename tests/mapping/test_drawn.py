@@ -30,6 +30,8 @@ class Case(NamedTuple):
     table: dict
     theirs: dict
     ours: dict
+    copied: dict
+    """For each of our leaves, which of its values are one of several copies."""
 
 
 def spelled(groups):
@@ -50,47 +52,79 @@ def groupings(draw, axes):
     return groups
 
 
+def subsets(axes):
+    return st.lists(st.sampled_from(axes), unique=True, max_size=3) if axes else st.just([])
+
+
 @st.composite
 def cases(draw):
-    """Both trees are cut from one array with every parenthesis opened, by einops alone."""
+    """Both trees are cut from one array with every parenthesis opened, by einops and NumPy alone.
+
+    Each of their arrays may lack some axes, along which it is repeated. Ours are cut after a flip.
+    """
     axes = list("abcde"[: draw(st.integers(0, 5))])
+    spelled_axes = " ".join(axes)
     sizes = {axis: draw(st.sampled_from([1, 2, 2, 3, 4])) for axis in axes}
     parted = draw(st.sampled_from(["", "join", "split", "both"])) if axes else ""
+    joins, splits = parted in ("join", "both"), parted in ("split", "both")
     parts = draw(st.lists(st.integers(1, 3), min_size=2, max_size=3)) if parted else []
     given = sizes | ({"a": tuple(parts)} if parted else {})
-    sizes |= {"a": sum(parts)} if parted else {}
     dtype = draw(st.sampled_from([np.int32, np.float32, jnp.bfloat16, np.uint8]))
     layers = draw(st.sampled_from([[None], [0, 1], [2, 11]]))
+    flipped = draw(subsets(axes))
     random = np.random.default_rng(0)
-    opened = {n: random.uniform(0, 250, [*sizes.values()]).astype(dtype) for n in layers}
 
-    def side(is_parted, placeholders, name):
-        patterns = [draw(groupings(axes)) for _ in (parts if is_parted else [0])]
-        if draw(st.booleans()):
-            patterns = [patterns[0]] * len(patterns)
+    def draw_patterns(count, may_repeat):
+        patterns = []
+        for _ in range(count):
+            repeated = draw(subsets(axes)) if may_repeat else []
+            patterns.append(draw(groupings([axis for axis in axes if axis not in repeated])))
+        return [patterns[0]] * count if draw(st.booleans()) else patterns
+
+    def draw_names(patterns, placeholders, name):
         own = placeholders[: draw(st.integers(0, min(2, *map(len, patterns))))]
-        names = [
-            name(part, ["{i}"] * (layers != [None]) + [f"{{{one}}}" for one in own])
-            for part in "qkv"[: len(patterns)]
-        ]
-        tree = {}
-        for layer, whole in opened.items():
-            pieces = np.split(whole, np.cumsum(parts)[:-1]) if is_parted else [whole]
-            for text, groups, piece in zip(names, patterns, pieces, strict=True):
-                stack = einops.rearrange(piece, f"{' '.join(axes)} -> {spelled(groups)}")
-                for index in np.ndindex(stack.shape[: len(own)]):
-                    numbers = dict(zip(own, index, strict=True))
-                    tree[text.format(i=layer, **numbers)] = np.array(stack[index])
-        return names, list(map(spelled, patterns)), tree
+        numbers = ["{i}"] * (layers != [None]) + [f"{{{one}}}" for one in own]
+        return own, [name(part, numbers) for part in "qkv"[: len(patterns)]]
 
-    joins, splits = parted in ("join", "both"), parted in ("split", "both")
-    names, lefts, theirs = side(joins, "lm", lambda part, n: ".".join(["t", *n, part]))
-    keys, rights, ours = side(splits, "uv", lambda part, n: "/".join(["o", *n, part]))
+    def unstacked(stack, text, own, layer):
+        return {
+            text.format(i=layer, **dict(zip(own, index, strict=True))): np.array(stack[index])
+            for index in np.ndindex(stack.shape[: len(own)])
+        }
+
+    lefts = draw_patterns(len(parts) if joins else 1, draw(st.booleans()))
+    rights = draw_patterns(len(parts) if splits else 1, False)
+    stacked_by, names = draw_names(lefts, "lm", lambda part, n: ".".join(["t", *n, part]))
+    unstacked_by, keys = draw_names(rights, "uv", lambda part, n: "/".join(["o", *n, part]))
+    theirs, ours, copied = {}, {}, {}
+    for layer in layers:
+        pieces, marks = [], []
+        for number, (text, groups) in enumerate(zip(names, lefts, strict=True)):
+            own = dict(sizes)
+            if parted:
+                own["a"] = parts[number] if joins else sum(parts)
+            shape = [math.prod(own[axis] for axis in group) for group in groups]
+            stack = random.uniform(0, 250, shape).astype(dtype)
+            theirs |= unstacked(stack, text, stacked_by, layer)
+            pieces.append(einops.repeat(stack, f"{spelled(groups)} -> {spelled_axes}", **own))
+            marks.append(np.full(pieces[-1].shape, pieces[-1].size > stack.size))
+        for tree, arrays in (ours, pieces), (copied, marks):
+            whole = np.concatenate(arrays) if joins else arrays[0]
+            whole = np.asarray(np.flip(whole, [axes.index(axis) for axis in flipped]))
+            cut = np.split(whole, np.cumsum(parts)[:-1]) if splits else [whole]
+            for text, groups, piece in zip(keys, rights, cut, strict=True):
+                stack = einops.rearrange(piece, f"{spelled_axes} -> {spelled(groups)}")
+                tree |= unstacked(stack, text, unstacked_by, layer)
+
     count = max(len(lefts), len(rights))
-    patterns = [f"{lefts[n % len(lefts)]} -> {rights[n % len(rights)]}" for n in range(count)]
+    patterns = [
+        f"{spelled(lefts[n % len(lefts)])} -> {spelled(rights[n % len(rights)])}"
+        for n in range(count)
+    ]
     key = f"{keys[0][:-1]}{{{','.join('qkv'[:count])}}}" if splits else keys[0]
     pattern = patterns[0] if len(set(patterns)) == 1 else patterns
-    return Case({key: From(names if joins else names[0], pattern, **given)}, theirs, ours)
+    entry = From(names if joins else names[0], pattern, flip=" ".join(flipped), **given)
+    return Case({key: entry}, theirs, ours, copied)
 
 
 def draw_sharding(data, shape):
@@ -143,6 +177,40 @@ def test_any_regions_are_built_from_reads_of_any_size(case, backwards, gap, limi
         np.testing.assert_array_equal(
             values, expected[format_path(one.path)][slices(region)], strict=True
         )
+
+
+@settings(max_examples=settings.default.max_examples * 2)
+@given(cases(), st.sampled_from([4, 24, 1000]), st.data())
+def test_one_changed_bit_is_refused_by_its_leaf_only_if_the_value_is_a_copy(case, limit, data):
+    key = data.draw(st.sampled_from(sorted(case.ours)))
+    changed = case.ours[key].copy()
+    element = data.draw(st.integers(0, changed.size - 1))
+    changed.reshape(-1).view(np.uint8)[element * changed.itemsize] ^= 1
+    state = nested(case.ours | {key: changed})
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mapped, "STREAM_BYTES", limit)
+        path = Path(scratch, "back.safetensors")
+        if case.copied[key].flat[element]:
+            with pytest.raises(jaxckpt.MismatchError, match=rf"differ in (\S+, )?{key},"):
+                jaxckpt.save(state, path, mapping=case.table)
+            assert not list(Path(scratch).iterdir())
+        else:
+            jaxckpt.save(state, path, mapping=case.table)
+            assert_same(flat(jaxckpt.restore(path, mapping=case.table, to="numpy")), flat(state))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.complex128])
+@pytest.mark.parametrize("shape", [(512, 256), (3, 40_000), (270, 3, 100)])
+@pytest.mark.parametrize("copies", [(), (3,)])
+def test_a_large_copy_that_is_flipped_or_repeated_equals_a_plain_one(shape, dtype, copies):
+    values = np.random.default_rng(0).uniform(0, 250, shape).astype(dtype)
+    full = (*copies, *shape)
+    for order in range(len(full)), range(len(full))[::-1]:
+        for flipped in (0,), (-1,), tuple(range(len(full))):
+            memory = np.zeros([full[axis] for axis in order], dtype)
+            out = np.flip(memory.transpose(np.argsort(order)), flipped)
+            transposing.copy_into(out, values)
+            assert out.tobytes() == np.broadcast_to(values, full).tobytes()
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.float64, np.complex128])
