@@ -341,7 +341,7 @@ def _flipped(flip: Any, axes: set[str]) -> frozenset[str]:
             'in "out in h w -> h w in out" with flip="h w".'
         )
     if len(set(names)) < len(names):
-        raise EntryError(f"flip={flip!r} has an axis twice. Name each once.")
+        raise EntryError(f"its flip, {flip!r}, has an axis twice. Name each once.")
     return frozenset(names)
 
 

@@ -1,5 +1,6 @@
 """`convert --mapping`, with tables as people type and save them."""
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -51,6 +52,16 @@ def test_parts_and_ranges(cli, tmp_path):
     assert jaxckpt.restore("ours")["k"].tolist() == [w[3:].tolist() for w in theirs.values()]
 
 
+def test_flips_and_repeats_run_both_ways(cli, tmp_path):
+    save_file(theirs := {"w": np.arange(3)}, "in.safetensors")
+    text = 'w = { names = "w", axes = "n -> (n g)", flip = "n", g = 2 }'
+    (tmp_path / "table.toml").write_text(text)
+    cli("convert", "in.safetensors", "ours", "--mapping", "table.toml")
+    assert jaxckpt.restore("ours", to="numpy")["w"].tolist() == [2, 2, 1, 1, 0, 0]
+    cli("convert", "ours", "back.safetensors", "--mapping", "table.toml", "--backwards")
+    assert_same(load_file("back.safetensors"), theirs)
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -63,6 +74,7 @@ def test_parts_and_ranges(cli, tmp_path):
         ('w = { names = "{l}", l = { from = 1, to = 3 } }', "l = { start = 3, stop = 61 }"),
         ('w = { names = "params.w", l = "range(3)" }', "l='range(3)' will not do"),
         ('w = { names = "params.w", axis = "a b -> b a" }', "axis='a b -> b a' will not do"),
+        ('w = { names = "params.w", flip = true }', "flip takes names of axes"),
         ("w = 3", "takes a name"),
         ('w = "param.w"', "Closest: params.w"),
         ("\0\1\2\0\0\0\xff", "is not text"),

@@ -231,6 +231,39 @@ def test_a_tuple_of_sizes_tells_where_parts_meet(path):
     assert_identical(got, {"w": fused.reshape(15, 2, 2).transpose(2, 0, 1)})
 
 
+@pytest.mark.parametrize("flip", ["h w", (2, 3)])
+def test_a_flip_names_axes_of_the_pattern(path, flip):
+    filters = np.arange(24, dtype="f4").reshape(2, 2, 3, 2)
+    save({"W": filters}, path)
+    if isinstance(flip, str):
+        hint = Hint('as in "out in h w -> h w in out" with flip="h w"')
+    else:
+        hint = Hint('takes names of axes, as in flip="h w"')
+    with hint:
+        restore(path, mapping={"w": From("W", flip=flip)})
+    got = restore(path, mapping={"w": From("W", "out in h w -> h w in out", **hint.arguments)})
+    assert_identical(got, {"w": filters[:, :, ::-1, ::-1].transpose(2, 3, 1, 0)})
+
+
+def test_a_size_tells_how_often_a_new_axis_repeats(path):
+    save({"w": A}, path)
+    with Hint("from 1 up, as in {}=4") as hint:
+        restore(path, mapping={"w": From("w", "d -> g d")})
+    got = restore(path, mapping={"w": From("w", "d -> g d", **{hint.blanks[0]: 4})})
+    assert_identical(got, {"w": np.stack([A] * 4)})
+
+
+def test_copies_that_differ_are_made_equal_or_all_kept(path, tmp_path):
+    copies = np.stack([A, A + 2])
+    table = {"w": From("w", "d -> g d", g=2)}
+    with Hint("Make them equal, such as by their mean, or keep them all: put {} on both sides"):
+        save({"w": copies}, path, mapping=table)
+    save({"w": np.broadcast_to(copies.mean(0), copies.shape)}, path, mapping=table)
+    assert_identical(restore(path), {"w": A + 1})
+    save({"w": copies}, tmp_path / "all", mapping={"w": From("w", "g d -> g d", g=2)})
+    assert_identical(restore(tmp_path / "all"), {"w": copies})
+
+
 def test_rename_tells_apart_two_leaves_that_one_name_may_mean(path):
     save({"a.b": A, "a": {"b": B}}, path)
     with Hint("Move one of them with rename"):

@@ -45,6 +45,16 @@ def all_hosts_export_in_every_format(folder, _):
         assert_same(jaxckpt.restore(folder / name, to="numpy"), expected)
 
 
+def flipped_copies_on_different_hosts_are_read_and_written_once(folder, _):
+    theirs = {"w": MATRIX[:4, :6]}
+    table = {"w": From("w", "a b -> g b a", g=8, flip="b")}
+    write(theirs, folder / "in")
+    state = jaxckpt.restore(folder / "in", mapping=table, to=NamedSharding(mesh(), P("x")))
+    assert_holds(state["w"], np.stack([theirs["w"].T[::-1]] * 8))
+    jaxckpt.save(state, folder / "out", mapping=table)
+    assert_same(jaxckpt.restore(folder / "out", to="numpy"), theirs)
+
+
 def a_cast_keeps_shards_and_values_by_process(folder, _):
     state = {"own": PerProcess(np.float32([rank()])), "up": spread(OURS % 100, HEADS)}
     halves = (OURS % 100).astype(jnp.bfloat16)
@@ -65,6 +75,7 @@ def what_does_not_fit_stops_all(folder, _):
     state = {"embed": spread(MATRIX[:8, :8], P("x")), "head": spread(head, P("x"))}
     for text, table in (
         ("other values than embed", {"embed": "w", "head": From("w", "v d -> d v")}),
+        ("copies along g differ in head", {"head": From("w", "d -> g d", g=8)}),
         ("matches nothing", {"nowhere": "w"}),
     ):
         with pytest.raises(jaxckpt.MismatchError, match=text):

@@ -13,6 +13,7 @@ def test_two_hosts_read_their_own_halves_and_export_together(tmp_path):
     chosen = (
         programs.each_host_reads_only_its_own_rows,
         programs.all_hosts_export_in_every_format,
+        programs.flipped_copies_on_different_hosts_are_read_and_written_once,
         programs.a_cast_keeps_shards_and_values_by_process,
         programs.what_does_not_fit_stops_all,
     )

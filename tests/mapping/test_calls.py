@@ -229,6 +229,14 @@ def test_rows_that_no_wanted_leaf_needs_are_not_read(tmp_path, reads):
     assert sum(reads) == pytest.approx(fused.nbytes / 3, rel=0.15)
 
 
+def test_a_part_of_a_flipped_and_repeated_array_reads_only_its_own_rows(tmp_path, reads):
+    save_file({"w": (heads := random(4 * 64, 1024))}, path := tmp_path / "a")
+    table = {"heads/{h}": From("w", "(kv d) e -> (kv g) e d", d=64, g=2, flip="kv d")}
+    got = jaxckpt.restore(path, mapping=table, select=["heads/0", "heads/1"])
+    assert_same(flat(got), {f"heads/{h}": heads[:-65:-1].T for h in (0, 1)})
+    assert sum(reads) == pytest.approx(heads.nbytes / 4, rel=0.15)
+
+
 def test_on_an_accelerator_a_stack_larger_than_the_budget_goes_in_slabs(
     stored, monkeypatch, tmp_path
 ):

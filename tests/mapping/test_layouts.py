@@ -92,6 +92,66 @@ def test_convolution_kernels_of_any_rank_and_with_gaps_between_their_numbers(bot
     )
 
 
+@pytest.mark.parametrize(
+    ("axes", "flip"), [("o i h w -> h w i o", "h w"), ("o i ... -> ... i o", "...")]
+)
+def test_theanos_filters_are_flipped(both_ways, axes, flip):
+    filters = random(5, 4, 3, 2)
+    ours = both_ways({"W": filters}, {"kernel": From("W", axes, flip=flip)})
+    assert_same(ours, {"kernel": filters[:, :, ::-1, ::-1].transpose(2, 3, 1, 0)})
+
+
+def test_without_a_pattern_a_stack_or_all_other_axes_can_be_flipped(both_ways):
+    theirs = numbered("h.{}", range(3), 2, 4) | {"w": random(2, 4)}
+    table = {
+        "layers": From("h.{l}", flip="l"),
+        "values": From("h.{l}", flip="..."),
+        "plain": "w",
+        "turned": From("w", flip="..."),
+    }
+    stack = np.stack([theirs[f"h.{n}"] for n in range(3)])
+    expected = {"layers": stack[::-1], "values": stack[:, ::-1, ::-1], "plain": theirs["w"]}
+    assert_same(both_ways(theirs, table), expected | {"turned": theirs["w"][::-1, ::-1]})
+
+
+def test_a_flip_comes_after_the_join_and_before_the_split(both_ways):
+    theirs = {"a": np.arange(2), "b": np.arange(2, 5)}
+    ours = both_ways(theirs, {"{x,y}": From(["a", "b"], "n -> n", n=(2, 3), flip="n")})
+    assert_same(ours, {"x": np.array([4, 3]), "y": np.array([2, 1, 0])})
+
+
+def test_kv_heads_are_repeated(both_ways):
+    keys = random(2 * 3, 5)
+    ours = both_ways({"k": keys}, {"k": From("k", "(kv d) e -> e (kv g) d", d=3, g=4)})
+    assert_same(ours, {"k": np.repeat(keys.T.reshape(5, 2, 3), 4, axis=1)})
+
+
+def test_kv_heads_are_repeated_as_they_are_joined_to_the_queries(both_ways):
+    theirs = {"q": random(2 * 4 * 3, 5), "k": random(2 * 3, 5)}
+    axes = ["(kv g d) e -> t e (kv g) d", "(kv d) e -> t e (kv g) d"]
+    ours = both_ways(theirs, {"qk": From(["q", "k"], axes, t=(1, 1), d=3, g=4)})
+    keys = np.repeat(theirs["k"].T.reshape(5, 2, 3), 4, axis=1)
+    assert_same(ours, {"qk": np.stack([theirs["q"].T.reshape(5, 8, 3), keys])})
+
+
+def test_one_array_is_repeated_into_the_leaves_of_a_range(both_ways):
+    shared = random(4)
+    ours = both_ways({"w": shared}, {"experts/{e}": From("w", "d -> e d", e=range(2, 5))})
+    assert_same(flat(ours), {f"experts/{e}": shared for e in (2, 3, 4)})
+
+
+def test_a_flip_and_a_repeat_go_through_via(both_ways):
+    counts = np.arange(6, dtype="float32").reshape(2, 3)
+    entry = From("w", "a b -> (b g) a", g=2, flip="b", via=(lambda x: x + 1, lambda x: x - 1))
+    expected = np.repeat(counts.T[::-1], 2, axis=0) + 1
+    assert_same(both_ways({"w": counts}, {"w": entry}), {"w": expected})
+
+
+def test_an_array_with_no_elements_is_flipped_and_repeated(both_ways):
+    ours = both_ways({"w": random(0, 3)}, {"w": From("w", "a b -> g b a", g=2, flip="a b")})
+    assert ours["w"].shape == (2, 3, 0)
+
+
 def test_a_tied_head_is_read_twice_and_written_once(both_ways):
     theirs = {"wte.weight": random(7, 4)}
     ours = both_ways(theirs, {"embed": "wte.weight", "head": From("wte.weight", "v d -> d v")})

@@ -186,6 +186,53 @@ def test_tied_entries_agree_by_the_bits_that_are_stored(tmp_path):
     assert_same(jaxckpt.restore(tmp_path), {"wte": embed.astype("f2")})
 
 
+HEADS = {"blocks/{i}/k": From("k", "i (kv d) -> i (kv g) d", d=3, g=2)}
+
+
+def blocks_of_copies():
+    return {"blocks": [{"k": np.repeat(random(2, 3), 2, axis=0)} for _ in range(12)]}
+
+
+@pytest.mark.parametrize("write", [jaxckpt.save, jaxckpt.save_async, converted])
+@pytest.mark.parametrize("name", ["own", "a.safetensors"])
+def test_copies_that_differ_are_refused_by_leaf_and_the_destination_stays(tmp_path, write, name):
+    state = blocks_of_copies()
+    state["blocks"][10]["k"][-1, -1] += 1e-3
+    (out := tmp_path / "out").mkdir()
+    jaxckpt.save(old := {"old": random(2)}, out / name)
+    with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in blocks/10/k, and k "):
+        write(state, out / name, mapping=HEADS, overwrite=True)
+    assert [file.name for file in out.iterdir()] == [name]
+    assert_same(jaxckpt.restore(out / name), old)
+
+
+@pytest.mark.parametrize("via", [None, (np.negative, np.negative)])
+def test_copies_agree_by_the_bits_that_are_stored(tmp_path, via):
+    table = {"w": From("w", "d -> g d", g=2, via=via)}
+    close = np.float32([[1, np.nan], [1 + 1e-5, np.nan]])
+    jaxckpt.save({"w": close}, tmp_path / "half", mapping=table, dtype="float16")
+    np.testing.assert_array_equal(
+        jaxckpt.restore(tmp_path / "half", mapping=table)["w"], close.astype("f2"), strict=True
+    )
+    for copies in close, np.float32([[0.0], [-0.0]]):
+        with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in w"):
+            jaxckpt.save({"w": copies}, tmp_path / "full", mapping=table)
+
+
+def test_the_copies_of_a_tied_entry_must_agree_too(tmp_path):
+    state = {"one": np.float32([1, 2]), "two": np.float32([[1, 2], [1, 3]])}
+    table = {"one": "w", "two": From("w", "d -> g d", g=2)}
+    with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in two"):
+        jaxckpt.save(state, tmp_path / "out", mapping=table)
+
+
+def test_copies_that_are_not_written_need_not_agree(tmp_path):
+    jaxckpt.save({"w": random(2, 3), "b": (bias := random(3))}, tmp_path / "in")
+    table = {"w": From("w", "d -> g d", g=2)}
+    jaxckpt.convert(tmp_path / "in", tmp_path / "out", mapping=table, backwards=True, select="b")
+    assert_same(jaxckpt.restore(tmp_path / "out"), {"b": bias})
+
+
 def test_the_way_back_may_need_a_size_of_its_own(tmp_path):
     with pytest.raises(jaxckpt.MismatchError, match=r"Nothing was saved(.|\n)*add h= or k="):
         jaxckpt.save({"w": random(6)}, tmp_path / "out", mapping={"w": From("w", "h k -> (h k)")})
