@@ -51,14 +51,13 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
     values = values.view(bits)
     # The result is written forwards, so a flip becomes a matter of how the values are read.
     repeats = out.ndim - values.ndim
-    steps = [slice(None, None, -1 if stride < 0 else 1) for stride in out.strides]
-    out = out[(*steps, ...)]
-    values = values[(*steps[repeats:], ...)]
+    flipped = tuple(axis for axis, stride in enumerate(out.strides) if stride < 0)
+    if flipped:
+        out = np.flip(out, flipped)
+    if flipped and values.ndim:
+        values = np.flip(values, tuple(axis - repeats for axis in flipped if axis >= repeats))
     if repeats:
-        # The values are put in order once, and each copy is then a plain one.
-        ordered = np.empty_like(out[(0,) * repeats + (...,)])
-        copy_into(ordered, values)
-        out[...] = ordered
+        _repeat_into(out, values)
         return
     walk = _walk(out.shape, out.strides, values.strides)
     if walk is None:
@@ -75,6 +74,20 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
         return
     for start in range(0, len(values), _ROWS):
         out[start : start + _ROWS] = values[start : start + _ROWS]
+
+
+def _repeat_into(out: np.ndarray, values: np.ndarray) -> None:
+    """Put the values in the result's order once, so that each copy of them is a plain one."""
+    copies = out.shape[: out.ndim - values.ndim]
+    first = (0,) * len(copies)
+    ordered = np.empty_like(out[first], shape=values.shape)
+    copy_into(ordered, values)
+    if math.prod(copies) < _SHORT:
+        # If the copies of one value lie side by side, they would be NumPy's inner loop.
+        for index in np.ndindex(copies):
+            out[index] = ordered
+    else:
+        out[...] = ordered
 
 
 def _copy_through_buffer(out: np.ndarray, values: np.ndarray) -> None:

@@ -53,7 +53,9 @@ def groupings(draw, axes):
 
 
 def subsets(axes):
-    return st.lists(st.sampled_from(axes), unique=True, max_size=3) if axes else st.just([])
+    """Any of the axes. Few examples are drawn, so most of them must have some."""
+    counts = st.sampled_from([1, 2, 0, 3])
+    return st.builds(lambda order, count: order[:count], st.permutations(axes), counts)
 
 
 @st.composite
@@ -92,7 +94,7 @@ def cases(draw):
             for index in np.ndindex(stack.shape[: len(own)])
         }
 
-    lefts = draw_patterns(len(parts) if joins else 1, draw(st.booleans()))
+    lefts = draw_patterns(len(parts) if joins else 1, draw(st.sampled_from([True, True, False])))
     rights = draw_patterns(len(parts) if splits else 1, False)
     stacked_by, names = draw_names(lefts, "lm", lambda part, n: ".".join(["t", *n, part]))
     unstacked_by, keys = draw_names(rights, "uv", lambda part, n: "/".join(["o", *n, part]))
@@ -200,8 +202,16 @@ def test_one_changed_bit_is_refused_by_its_leaf_only_if_the_value_is_a_copy(case
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.complex128])
-@pytest.mark.parametrize("shape", [(512, 256), (3, 40_000), (270, 3, 100)])
-@pytest.mark.parametrize("copies", [(), (3,)])
+@pytest.mark.parametrize(
+    ("copies", "shape"),
+    [
+        ((), (512, 256)),
+        ((), (3, 40_000)),
+        ((3,), (270, 3, 100)),
+        ((3, 3), (300, 256)),
+        ((70_000,), ()),
+    ],
+)
 def test_a_large_copy_that_is_flipped_or_repeated_equals_a_plain_one(shape, dtype, copies):
     values = np.random.default_rng(0).uniform(0, 250, shape).astype(dtype)
     full = (*copies, *shape)
