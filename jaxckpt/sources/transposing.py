@@ -41,7 +41,7 @@ class _Walk(NamedTuple):
 
 
 def copy_into(out: np.ndarray, values: np.ndarray) -> None:
-    """Do `out[...] = values`, for two arrays of one shape."""
+    """Do `out[...] = values`. `out` has their shape, after any leading axes that repeat them."""
     if out.nbytes < _SMALL or out.dtype != values.dtype or out.itemsize not in _BITS:
         out[...] = values
         return
@@ -49,6 +49,16 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
     bits = _BITS[out.itemsize]
     out = out.view(bits)
     values = values.view(bits)
+    # The result is written forwards, so a flip becomes a matter of how the values are read.
+    repeats = out.ndim - values.ndim
+    flipped = tuple(axis for axis, stride in enumerate(out.strides) if stride < 0)
+    if flipped:
+        out = np.flip(out, flipped)
+    if flipped and values.ndim:
+        values = np.flip(values, tuple(axis - repeats for axis in flipped if axis >= repeats))
+    if repeats:
+        _repeat_into(out, values)
+        return
     walk = _walk(out.shape, out.strides, values.strides)
     if walk is None:
         out[...] = values
@@ -64,6 +74,20 @@ def copy_into(out: np.ndarray, values: np.ndarray) -> None:
         return
     for start in range(0, len(values), _ROWS):
         out[start : start + _ROWS] = values[start : start + _ROWS]
+
+
+def _repeat_into(out: np.ndarray, values: np.ndarray) -> None:
+    """Put the values in the result's order once, so that each copy of them is a plain one."""
+    copies = out.shape[: out.ndim - values.ndim]
+    first = (0,) * len(copies)
+    ordered = np.empty_like(out[first], shape=values.shape)
+    copy_into(ordered, values)
+    if math.prod(copies) < _SHORT:
+        # If the copies of one value lie side by side, they would be NumPy's inner loop.
+        for index in np.ndindex(copies):
+            out[index] = ordered
+    else:
+        out[...] = ordered
 
 
 def _copy_through_buffer(out: np.ndarray, values: np.ndarray) -> None:
@@ -94,7 +118,8 @@ def _walk(shape: Shape, out_strides: Shape, value_strides: Shape) -> _Walk | Non
         if merged and merged[-1][1:] == (length * out_strides[axis], length * value_strides[axis]):
             length *= merged.pop()[0]
         merged.append((length, out_strides[axis], value_strides[axis]))
-    lengths, _, strides = zip(*merged, strict=True)
+    lengths = tuple(length for length, _, _ in merged)
+    strides = [abs(stride) for _, _, stride in merged]
     if strides[-1] == min(strides):
         return None
     others = sorted(range(len(merged) - 1), key=lambda axis: -strides[axis])
