@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +46,7 @@ from jaxckpt.tree.outline import (
     whole,
     without_objects,
 )
-from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.paths import KeyPath, format_path, label
 
 _UNCOORDINATED = (
     "this job has several processes, which cannot meet. Call jax.distributed.initialize() at the "
@@ -62,9 +62,11 @@ _ALIGNMENT = 64
 # --- Reading the state ---
 
 
-def state_to_save(state: Any, metadata: Any, collective: bool = True) -> "LiveSource":
+def state_to_save(
+    state: Any, metadata: Any, collective: bool = True, part: Container[KeyPath] | None = None
+) -> "LiveSource":
     """Return the user's state as a source, for a save by the processes of the present call."""
-    return LiveSource(state, metadata, meeting=context.meeting(), collective=collective)
+    return LiveSource(state, metadata, meeting=context.meeting(), collective=collective, part=part)
 
 
 class LiveSource(Source):
@@ -76,6 +78,7 @@ class LiveSource(Source):
         meeting: The processes that save the state together, if it is to be saved. Each of them
             must make its source now, since they settle which arrays belong to the whole job.
         collective: Whether the save is meant for all processes of the job.
+        part: The paths to take, if not all, as `describe` takes them.
     """
 
     def __init__(
@@ -85,10 +88,11 @@ class LiveSource(Source):
         *,
         meeting: Meeting | None = None,
         collective: bool = True,
+        part: Container[KeyPath] | None = None,
     ) -> None:
         has_others = meeting is not None and meeting.count > 1
         # Processes may have filled a dict in different orders, and must number its arrays alike.
-        description = describe(state, sort_keys=has_others)
+        description = describe(state, part=part, sort_keys=has_others)
         stored_metadata = None if metadata is None else as_metadata(metadata)
         self.facts = Facts(metadata=stored_metadata, keeps_key_types=True)
         survey = _Survey(description.root, description.arrays, description.shared)

@@ -8,6 +8,6 @@ tree into plain data for a file. To restore, `fitting.py` applies the caller's `
 the form that the result should have, `matching.py` then pairs its leaves with the saved ones by
 path (`paths.py`), and refuses any that do not fit. The outcome is a list of the arrays to read, and
 a way to put the pytree together from them (`rebuild.py`). The other modules each deal with one
-special case, such as NNX modules, values that differ by process, or a class whose static data has
-changed. Nothing here touches a file.
+special case, such as NNX modules, values that differ by process, a class whose static data has
+changed, or a `select` on a live pytree. Nothing here touches a file.
 """

@@ -20,7 +20,7 @@ import os
 import sys
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -29,7 +29,7 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.text import printable
-from jaxckpt.tree import nnx, opaque, settings
+from jaxckpt.tree import nnx, opaque, rearrange, settings
 from jaxckpt.tree.attributes import attributes_of, find_attributes
 from jaxckpt.tree.classes import CODEC_BY_TYPE, field_names, find, keyed_children, qualified_name
 from jaxckpt.tree.encoding import MAX_DEPTH, PATH_TYPES, encode_value, pack
@@ -80,6 +80,7 @@ def describe(
     tree: Any,
     purpose: Purpose = "save",
     *,
+    part: Container[KeyPath] | None = None,
     sort_keys: bool = False,
     is_array: Callable[[Any], bool] = is_array,
 ) -> Described:
@@ -88,14 +89,16 @@ def describe(
     Args:
         tree: Any pytree.
         purpose: What the tree is for.
+        part: The paths to describe, with all that lead to them. Nothing else is looked at.
         sort_keys: Number the arrays as if plain dicts were sorted, so that hosts agree on the
             numbers whatever their order of insertion.
         is_array: Which leaves to list as arrays.
     """
     walker = _Walker(saving=purpose == "save", sort_keys=sort_keys, is_array=is_array)
+    walker.part = part
     # The tree may be a single leaf, so it is described as the only child of a tuple.
     holder = Node("tuple", (0,), [])
-    walker.fill(holder, [tree], prefix=None, in_class=False)
+    walker.fill(holder, [tree if part is None or () in part else None], prefix=None, in_class=False)
     root = holder.children[0]
 
     # The content of a `PerProcess` may differ from host to host. It is described last, so that all
@@ -109,6 +112,9 @@ def describe(
         _refuse_code_in_opaque(root)
     if sort_keys:
         root = fold(root, lambda leaf: leaf, _in_insertion_order)
+    if part is not None:
+        kept = rearrange.only(root, part, _with_kept_items)
+        root = Node("dict", (), []) if kept is None else kept
     return Described(
         root,
         walker.arrays,
@@ -116,6 +122,13 @@ def describe(
         has_per_process=bool(walker.postponed),
         has_stateful_leaves=walker.has_stateful_leaves,
     )
+
+
+def _with_kept_items(node: Node, items: dict[Hashable, Child]) -> Node:
+    """Return a node with some of its children. An NNX module stays one, and so keeps its ties."""
+    if node.kind == "nnx" or node.identity is not None:
+        return dataclasses.replace(node, keys=tuple(items), children=[*items.values()], live=None)
+    return rearrange.with_items(node, items)
 
 
 def is_opaque(child: Child) -> bool:
@@ -168,6 +181,7 @@ class _Walker:
 
     Attributes:
         arrays: The arrays met so far.
+        part: The paths to describe, if not all. Any other child is taken to be None.
         postponed: Each `PerProcess` met so far, as its empty node, value, path and `in_class`.
     """
 
@@ -176,6 +190,7 @@ class _Walker:
         self.sort_keys = sort_keys
         self.is_array = is_array
         self.arrays: list[Any] = []
+        self.part: Container[KeyPath] | None = None
         self.postponed: list[tuple[Node, Any, KeyPath, bool]] = []
         self.inside_per_process = False
         self.has_opaque = False
@@ -226,6 +241,8 @@ class _Walker:
                     self.postponed.append((node, item.value, self._current_path(prefix), in_class))
                     add_child(node)
                     continue
+                if self.part is not None:
+                    children = _within(self.part, self._current_path(prefix), node, children)
                 add_child(node)
                 # Go down into the container. `remaining` is an iterator, so this loop later resumes
                 # where it was.
@@ -417,6 +434,14 @@ class _Walker:
             return pack(encode_value(static))
         except UnsupportedError:
             return None
+
+
+def _within(
+    part: Container[KeyPath], path: KeyPath, node: Node, children: Iterable[Any]
+) -> list[Any]:
+    """Return the live children of the node at a path, with None for each that is not in `part`."""
+    items = zip(node.keys, children, strict=True)
+    return [child if (*path, key) in part else None for key, child in items]
 
 
 def _open_wrapper(name: str, item: Any, value: Any) -> _Opened:

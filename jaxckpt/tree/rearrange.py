@@ -9,7 +9,7 @@ path is one that a user wrote, whose keys may be text where the tree's are numbe
 import dataclasses
 import difflib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import MismatchError
@@ -30,6 +30,8 @@ from jaxckpt.tree.paths import (
     split_names,
 )
 from jaxckpt.tree.settings import NO_SETTINGS
+
+NOTHING_LEFT = "select leaves nothing: its ! patterns drop all that the rest take."
 
 _MAPPINGS = ("dict", "OrderedDict", "defaultdict")
 _SEQUENCES = ("list", "tuple")
@@ -117,7 +119,7 @@ def check_patterns(selection: Selection, paths: Sequence[KeyPath]) -> None:
     raise MismatchError(f"select matches nothing with {', '.join(map(repr, unused))}.{hint}")
 
 
-def _tips(root: Child) -> list[tuple[KeyPath, Child]]:
+def tips(root: Child) -> list[tuple[KeyPath, Child]]:
     """Return the leaves and the empty containers."""
     return [
         (path, child)
@@ -135,8 +137,18 @@ def pruned(root: Child, selection: Selection, separator: str | None = None) -> C
     if separator is not None:
         paths += [split_names(path, [separator]) for path in paths if len(path) > 1]
     check_patterns(selection, paths)
+    result = only(root, selection, with_items)
+    if result is None:
+        raise MismatchError(NOTHING_LEFT)
+    return result
+
+
+def only(
+    root: Child, kept: Container[KeyPath], rebuilt: Callable[[Node, dict[Hashable, Child]], Node]
+) -> Child | None:
+    """Return a tree with just some tips, if it has any. `rebuilt` makes a node of what it keeps."""
     # `fold` gives no paths, but it meets the tips in this order. None stands for what is dropped.
-    is_selected = (path in selection for path, _ in _tips(root))
+    is_selected = (path in kept for path, _ in tips(root))
 
     def on_tip(tip: Child) -> Child | None:
         return tip if next(is_selected) else None
@@ -147,11 +159,9 @@ def pruned(root: Child, selection: Selection, separator: str | None = None) -> C
         items = {
             key: child for key, child in zip(node.keys, children, strict=True) if child is not None
         }
-        return with_items(node, items) if items else None
+        return rebuilt(node, items) if items else None
 
-    result = fold(root, on_tip, on_node)
-    if result is None:
-        raise MismatchError("select leaves nothing: its ! patterns drop all that the rest take.")
+    result: Child | None = fold(root, on_tip, on_node)
     return result
 
 
@@ -188,15 +198,15 @@ def with_items(node: Node | None, items: dict[Hashable, Child]) -> Node:
 
 def renamed(root: Child, rename: Rename) -> Child:
     """Move leaves to new paths, all at once. Containers keep their class where they can."""
-    tips = _tips(root)
+    ends = tips(root)
     finder = _Finder(root)
     if isinstance(rename, Mapping):
-        new_paths = _by_prefix(finder, rename, [path for path, _ in tips])
+        new_paths = _by_prefix(finder, rename, [path for path, _ in ends])
     elif callable(rename):
-        new_paths = [_by_function(finder, rename, path, tip) for path, tip in tips]
+        new_paths = [_by_function(finder, rename, path, tip) for path, tip in ends]
     else:
         raise TypeError("rename takes {old_prefix: new_prefix}, or a function of the path")
-    moves = [(new, old, tip) for new, (old, tip) in zip(new_paths, tips, strict=True)]
+    moves = [(new, old, tip) for new, (old, tip) in zip(new_paths, ends, strict=True)]
     old_nodes = {path: child for path, child in walk(root) if isinstance(child, Node)}
     return _assemble(moves, old_nodes)
 
