@@ -110,6 +110,8 @@ class _Planner:
         self._specs = list(specs)
         self._changes = changes
         self._may_be_missing = changes.allowed("allow_missing", separator)
+        self._selection = changes.selection(separator)
+        self._unselected = NameIndex(_names_of(changes.unselected))
         self._leaves = trees.leaves_by_name(root)
         self._index = NameIndex(self._leaves)
         self._taken: set[KeyPath] = set()
@@ -127,8 +129,16 @@ class _Planner:
         found = [self._matches(entry, name, order) for name in entry.reads]
         if not any(found) and all(map(self._is_allowed_to_miss, _paths(entry))):
             return
+        if not any(found) and self._is_deselected(entry, order):
+            return
         if not all(found):
-            raise EntryError(f"matches nothing with {self._hint(entry.reads[found.index({})])}")
+            lacking = entry.reads[found.index({})]
+            if self._unselected.find(lacking, order):
+                raise EntryError(
+                    f"needs {lacking.text} too, which select leaves out. Select all that the "
+                    "entry names, or none of it."
+                )
+            raise EntryError(f"matches nothing with {self._hint(lacking)}")
         for paired, lengths, names in stacks_of(entry, found):
             numbers = dict(zip(entry.rule.paired, paired, strict=True))
             stacks = [list(map(self._leaf, part)) for part in names]
@@ -152,6 +162,18 @@ class _Planner:
 
     def _is_allowed_to_miss(self, path: KeyPath) -> bool:
         return path in self._may_be_missing or (*path, "value") in self._may_be_missing
+
+    def _is_deselected(self, entry: TableEntry, order: Sequence[str]) -> bool:
+        """Tell whether `select` leaves out all that an entry would read, or all that it would give.
+
+        The table of a whole model then serves to save a part of it, and to restore that part.
+        """
+        if all(self._unselected.find(name, order) for name in entry.reads):
+            return True
+        selection = self._selection
+        if selection is None:
+            return False
+        return not any(selection.takes([path, (*path, "value")]) for path in _paths(entry))
 
     def _hint(self, name: NamePattern) -> str:
         self._hints += 1
@@ -287,6 +309,12 @@ class _Planner:
                 reason = f"{label(blocked)} would be both a leaf and a node"
                 self.problems.append((key, f"cannot give {label(path)}: {reason}."))
         return editor.result()
+
+
+def _names_of(paths: Sequence[KeyPath]) -> list[str]:
+    """Return the names by which an entry may mean some leaves. A Variable's means its array."""
+    variables = [path[:-1] for path in paths if path[-1:] == ("value",)]
+    return [name_of(path) for path in (*paths, *variables)]
 
 
 def _paths(entry: TableEntry) -> list[KeyPath]:

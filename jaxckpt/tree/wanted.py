@@ -18,7 +18,8 @@ from jaxckpt.tree.quantised import Quantisation
 class TreeChanges:
     """The arguments that say which leaves are wanted, under what paths and in what dtype.
 
-    Each is the argument of that name of `restore` or `convert`, as the user has given it.
+    Each is the argument of that name of `restore` or `convert`, as the user has given it. Only
+    `unselected` is none: it has the leaves that the `select` of a save has already taken away.
     """
 
     at: TypedPath | None = None
@@ -29,6 +30,7 @@ class TreeChanges:
     allow_extra: Patterns | None = None
     mapping: Any = None
     backwards: bool = False
+    unselected: Sequence[KeyPath] = ()
 
     def allowed(
         self, name: Literal["allow_missing", "allow_extra"], separator: str | None = None
