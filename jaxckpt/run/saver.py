@@ -87,6 +87,11 @@ class Saver:
         has_failed = pending is not None and pending.has_failed()
         return has_failed or self._standing.has_news or self._is_owed
 
+    def has_failed(self) -> bool:
+        """Tell whether a save has failed, and leave its error for `wait` to raise."""
+        pending = self._pending
+        return pending is not None and pending.has_failed()
+
     def take_owed(self) -> bool:
         """Tell, once, whether a step was refused so that the next call is due in its place."""
         is_owed = self._is_owed

@@ -135,6 +135,14 @@ class TieredSaver(Saver):
         has_error = self._fatal is not None or self._is_outage_urgent
         return has_error or self._standing.has_news or self._is_owed
 
+    def has_failed(self) -> bool:
+        writing = self._writing
+        if writing is not None and writing.future.has_failed():
+            return True
+        if any(upload.future.has_failed() for upload in self._uploads):
+            return True
+        return self._fatal is not None or self._outage is not None
+
     def is_saving(self) -> bool:
         uploads = self._uploads
         return bool(uploads) and not uploads[-1].future.has_ended
