@@ -4,6 +4,7 @@ That way is prepare, snapshot, write and commit, and a `PreparedSave` takes it. 
 ends in the background needs the snapshot. `convert` and the handler for Orbax use the same class.
 """
 
+import dataclasses
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -25,6 +26,7 @@ from jaxckpt.sources.views import TransformedSource
 from jaxckpt.stores import Location, open_store
 from jaxckpt.stores.destination import Destination
 from jaxckpt.stores.locations import check_location
+from jaxckpt.tree.paths import Patterns
 from jaxckpt.tree.wanted import TreeChanges
 
 
@@ -41,6 +43,7 @@ def save(
     collective: bool = True,
     mapping: WeightMapping | None = None,
     dtype: Any = None,
+    select: Patterns | None = None,
 ) -> None:
     """Store a pytree. When this returns, the checkpoint is durable.
 
@@ -64,10 +67,12 @@ def save(
         collective: Under `jax.distributed`, whether every process makes this call.
         mapping: A table as for `restore`. It runs backwards, so their names and shapes are stored.
         dtype: A dtype in which the floating leaves are stored.
+        select: Patterns as for `restore`, in the paths of `state`. Only those leaves are stored,
+            and the others need not be storable.
 
     Raises:
         UnsupportedError: A leaf cannot be stored. Nothing has been written.
-        MismatchError: The state does not fit `mapping`. Nothing has been written.
+        MismatchError: The state does not fit `mapping` or `select`. Nothing has been written.
         FileExistsError: `path` holds something else, or a checkpoint that `overwrite` protects.
         OSError: The disk or the network failed.
 
@@ -76,7 +81,7 @@ def save(
         >>> jaxckpt.save(state["params"], "model.safetensors", dtype="bfloat16")
     """
     chosen, destination = _arguments(path, format, overwrite, base, compress)
-    _save(state, metadata, chosen, destination, collective, _changes(mapping, dtype))
+    _save(state, metadata, chosen, destination, collective, _changes(mapping, dtype), select)
 
 
 @explains_slips
@@ -92,6 +97,7 @@ def save_async(
     collective: bool = True,
     mapping: WeightMapping | None = None,
     dtype: Any = None,
+    select: Patterns | None = None,
 ) -> Future[None]:
     """Copy a pytree to the host and store it in the background. The arguments are those of `save`.
 
@@ -109,12 +115,12 @@ def save_async(
     writes_own_shards = chosen is OWN and mapping is None
     if not writes_own_shards and (chosen.is_folder or this_process()[1] > 1):
         # These use device collectives and thread pools, which a background thread cannot.
-        _save(state, metadata, chosen, destination, collective, changes)
+        _save(state, metadata, chosen, destination, collective, changes, select)
         done: Future[None] = Future()
         done.set_result(None)
         return done
     with context.Call(meet("save", collective)) as call:
-        live = state_to_save(state, metadata, collective)
+        live, changes = _selected(state, metadata, collective, changes, select)
         return PreparedSave(live, chosen, destination, changes).start(live, call)
 
 
@@ -140,6 +146,27 @@ def _changes(mapping: WeightMapping | None, dtype: Any) -> TreeChanges | None:
     return TreeChanges(dtype=dtype, mapping=mapping, backwards=True)
 
 
+def _selected(
+    state: Any,
+    metadata: Any,
+    collective: bool,
+    changes: TreeChanges | None,
+    select: Patterns | None,
+) -> tuple[LiveSource, TreeChanges | None]:
+    """Return a source with only the selected leaves, and changes that know of the others.
+
+    No view does the selecting, so what follows never sees, copies or numbers another array.
+    """
+    if select is None:
+        return state_to_save(state, metadata, collective), changes
+    from jaxckpt.tree.selecting import LivePaths  # A plain save never needs it.
+
+    part = LivePaths(state).selected(select)
+    if changes is not None:
+        changes = dataclasses.replace(changes, unselected=part.unselected)
+    return state_to_save(state, metadata, collective, part), changes
+
+
 def _save(
     state: Any,
     metadata: Any,
@@ -147,12 +174,13 @@ def _save(
     destination: Destination,
     collective: bool,
     changes: TreeChanges | None,
+    select: Patterns | None,
 ) -> None:
     wait_for_saves(destination.store.location)
     if destination.base is not None:
         wait_for_saves(destination.base.location)
     with context.Call(meet("save", collective)):
-        live = state_to_save(state, metadata, collective)
+        live, changes = _selected(state, metadata, collective, changes, select)
         if changes is not None and changes.mapping is not None and context.meeting().count > 1:
             _save_on_first_process(live, format, destination, changes)
         else:

@@ -243,3 +243,11 @@ def test_select_names_a_child_whose_number_differs_between_processes(tmp_path, r
     with pytest.raises(MismatchError) as caught:
         restore(tmp_path, like)
     assert meaning(restore(tmp_path, like, **caught.value.arguments)["d"])[:2] == (5, 1)
+
+
+@pytest.mark.parametrize("name", ["own", "a.safetensors"])
+def test_a_save_selects_such_a_child_by_its_name_too(tmp_path, reorder, name):
+    save({"d": Distribution(FIVE, TENTH)}, tmp_path / name, select="d/scale")
+    reorder(Distribution)
+    like = {"d": Distribution(ZERO, ZERO)}
+    assert meaning(restore(tmp_path / name, like, select="d/scale")["d"])[:2] == (0, 0.125)
