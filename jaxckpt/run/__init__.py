@@ -18,4 +18,5 @@ The other methods of `Run` have a file each: `resuming.py`, `reporting.py`, `fol
 `trimming.py`, and `editing.py` for `delete` and `rewind`. They find a step with `opening.py`.
 `first_state.py` wraps a resume for its `init`. `scanning.py` runs `scan` in chunks of the program
 that `compiled_steps.py` makes. Both replace a state's leaves through `live_state.py`.
+`display.py` makes the table that a `Run` shows in a notebook.
 """

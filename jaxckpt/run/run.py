@@ -19,7 +19,7 @@ from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.devices.donation import Donation
 from jaxckpt.errors import ExistsError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import this_process
-from jaxckpt.run import editing, first_state, following, retention, scanning, trimming
+from jaxckpt.run import display, editing, first_state, following, retention, scanning, trimming
 from jaxckpt.run.arguments import as_floats, as_local_copies, as_local_folder, as_step
 from jaxckpt.run.compiled_steps import LastProgram
 from jaxckpt.run.feedback import Saved
@@ -36,7 +36,7 @@ from jaxckpt.runfolder.steps import Kind
 from jaxckpt.runtime.context import LOGGER, progress
 from jaxckpt.stores import NO_LISTING, Location, Store, open_store
 from jaxckpt.stores.locations import HasFolder, check_location
-from jaxckpt.text import printable
+from jaxckpt.text import printable, without_secrets
 from jaxckpt.tree.describe import as_metadata
 from jaxckpt.tree.encoding import decode_value, encode_value
 from jaxckpt.tree.paths import Patterns
@@ -155,8 +155,24 @@ class Run(HasFolder):
         self._process = None
         self._decided = None
 
+    def __str__(self) -> str:
+        """Name the run without a look at its folder, as a line of a log should."""
+        return f"Run({without_secrets(self._store.location)!r})"
+
     def __repr__(self) -> str:
-        return f"Run({self._store.location!r})"
+        return self._overview().as_text(str(self))
+
+    def _repr_html_(self) -> str:
+        return self._overview().as_html(str(self))
+
+    def _overview(self) -> display.Overview:
+        saver = self._saver
+        return display.overview(
+            self._store,
+            self._rules.best,
+            is_saving=saver.is_saving() or saver.is_saving_locally(),
+            has_failed=saver.has_failed(),
+        )
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
@@ -597,14 +613,19 @@ class Run(HasFolder):
             meeting.broadcast(None)
             self._saver.note_deleted(number)
 
-    def trim(self, step: SupportsIndex, select: Patterns) -> None:
+    def trim(
+        self, step: SupportsIndex, select: Patterns | None = None, *, compress: bool | None = None
+    ) -> None:
         """Rewrite a step with only some of its leaves, atomically and in bounded memory.
 
         Its shardings, metadata, time and reports stay.
 
         Args:
             step: One of `steps`.
-            select: As in `restore`, such as `"!opt_state"`.
+            select: As in `restore`, such as `"!opt_state"`. With `compress`, it may be left out to
+                keep every leaf. The step can then still be resumed from.
+            compress: Whether to store it compressed, without loss. Left out, a compressed step
+                stays so, and so does one that is not. A file that other steps share stays as it is.
 
         Raises:
             NotFoundError: The run has no such step.
@@ -619,10 +640,11 @@ class Run(HasFolder):
             ['params']
         """
         number = as_step(step)
+        compress = None if compress is None else bool(compress)
         warnings = []
         with self._saver.changing("trim") as meeting:
             if meeting.gather(None) is not None:  # Process 0 trims, and the others wait for it.
-                warnings = trimming.trim(self._read(Reach.JOURNAL), number, select)
+                warnings = trimming.trim(self._read(Reach.JOURNAL), number, select, compress)
             warnings = meeting.broadcast(warnings)
         warn(*warnings)
 

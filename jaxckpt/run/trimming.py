@@ -1,4 +1,4 @@
-"""`run.trim`: replace a step by some of its leaves, unless another process is first."""
+"""`run.trim`: drop some of a step's leaves or compress it, unless another process is first."""
 
 import functools
 import time
@@ -16,7 +16,7 @@ from jaxckpt.errors import (
 from jaxckpt.native import manifest
 from jaxckpt.native.commit import Commit
 from jaxckpt.native.read import NativeSource
-from jaxckpt.native.trim import write_trimmed
+from jaxckpt.native.trim import Trimmed, write_trimmed
 from jaxckpt.run import pruning
 from jaxckpt.run.opening import no_such_step, own_step
 from jaxckpt.runfolder.state import RunState
@@ -24,15 +24,18 @@ from jaxckpt.runfolder.steps import Step
 from jaxckpt.runtime.context import log_done
 from jaxckpt.sources.views import TransformedSource
 from jaxckpt.stores.destination import Destination
-from jaxckpt.text import some
+from jaxckpt.text import size, some
 from jaxckpt.tree.outline import walk
 from jaxckpt.tree.paths import Patterns, Selection
 from jaxckpt.tree.wanted import TreeChanges
 
 
-def trim(state: RunState, number: int, select: Patterns) -> list[str]:
+def trim(
+    state: RunState, number: int, select: Patterns | None, compress: bool | None = None
+) -> list[str]:
     """Replace a step by some of its own leaves, and return what to warn of."""
-    if not isinstance(select, Iterable):
+    keeps_all = select is None and compress is not None
+    if not keeps_all and not isinstance(select, Iterable):
         raise UnsupportedError(
             f'trim takes the leaves to keep, such as "params" or "!opt_state", not {select!r:.40}.'
         )
@@ -49,33 +52,44 @@ def trim(state: RunState, number: int, select: Patterns) -> list[str]:
             "rewritten. Use jaxckpt.convert with select= to make a smaller copy."
         )
     try:
-        remaining = _rewrite(state, step, select)
+        trimmed = _rewrite(state, step, select, compress)
     except (OSError, CheckpointError) as error:
         # Files go missing, or seem damaged, when another process replaces or deletes the step.
         may_be_overtaken = isinstance(error, FileNotFoundError | CheckpointError)
         if may_be_overtaken and manifest.save_in(step.folder) != step.save:
             raise _overtaken(step) from None
         raise
-    if not remaining:
-        return []
-    return [
-        f"Step {number} is trimmed, but the bytes of {some(remaining)} remain in files that it "
-        "shares with other steps. For a copy without them, use jaxckpt.convert."
-    ]
+    warnings = []
+    if trimmed is not None and trimmed.remaining:
+        warnings.append(
+            f"Step {number} is trimmed, but the bytes of {some(trimmed.remaining)} remain in files "
+            "that it shares with other steps. For a copy without them, use jaxckpt.convert."
+        )
+    if trimmed is not None and trimmed.unconverted:
+        form = "uncompressed" if compress else "compressed"
+        warnings.append(
+            f"{size(trimmed.unconverted)} of step {number} stay {form}, in files that it shares "
+            "with other steps. To write those anew would take more room."
+        )
+    return warnings
 
 
-def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
-    """Write and publish the trimmed step. Return the dropped leaves whose bytes remain."""
+def _rewrite(
+    state: RunState, step: Step, select: Patterns | None, compress: bool | None
+) -> Trimmed | None:
+    """Write and publish the trimmed step. Return None if there is nothing to do."""
     source = NativeSource(step.folder)
     if source.facts.identity != step.save:
         raise _overtaken(step)
-    if step.is_trimmed:
+    if step.is_trimmed and select is not None:
         # An evaluator that restarts trims the same steps again. A pattern that has nothing left
         # to drop is then no error.
         patterns: list[Any] = [select] if isinstance(select, str) else list(select)
         select = [pattern for pattern in patterns if not _drops_nothing(source, pattern)]
         if patterns and not select:
-            return []
+            if compress is None:
+                return None
+            select = None
     try:
         kept = TransformedSource(source, TreeChanges(select=select))
     except MismatchError as error:
@@ -85,13 +99,13 @@ def _rewrite(state: RunState, step: Step, select: Patterns) -> list[str]:
         commit = Commit(Destination(step.folder, beside_others=True), intent.name, sweeps=False)
         try:
             commit.begin()
-            new, remaining = write_trimmed(source, kept, intent.name)
-            _publish(state, step, commit, new)
+            trimmed = write_trimmed(source, kept, intent.name, compress)
+            _publish(state, step, commit, trimmed.manifest)
         except BaseException:
             commit.abort()
             raise
         log_done("Saved", step.folder, kept.outline.nbytes, started)
-    return remaining
+    return trimmed
 
 
 def _drops_nothing(source: NativeSource, pattern: object) -> bool:

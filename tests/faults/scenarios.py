@@ -7,6 +7,7 @@ import msgpack
 import numpy as np
 
 import jaxckpt
+from jaxckpt.native import manifest
 from tests.trees import assert_identical
 
 MANIFEST = "manifest.msgpack"
@@ -151,6 +152,17 @@ class Trim(Change):
         return "frozen" not in got
 
 
+class Compress(Change):
+    calls = Save.calls
+
+    def act(self, root):
+        self.open(root).trim(0, compress=True)
+
+    def is_new(self, root):
+        assert version_in(root.child("0")) == 0 and self.open(root).best == 0
+        return manifest.read(root.child("0")).is_compressed
+
+
 class Delete(Change):
     calls = frozenset({"delete"})
 
@@ -189,6 +201,7 @@ SCENARIOS = {
     "incremental overwrite": Save(old=0, base="itself"),
     "retention": Retention(),
     "trim": Trim(),
+    "compress": Compress(),
     "delete": Delete(),
     "report": Report(),
 }

@@ -252,3 +252,35 @@ def test_a_trimmed_step_can_be_trimmed_again_and_resume_says_what_it_is(tmp_path
         run.resume(state_of(0))
     run.rewind(0)
     assert_resumes(run, 0)
+
+
+def test_a_step_is_compressed_in_place_and_stays_so_unless_asked(tmp_path):
+    state = {"w": np.arange(50_000.0), "opt": np.arange(50_000.0) + 1}
+    run = jaxckpt.Run(tmp_path, keep_best=("score", "max"))
+    run.save(0, state, metrics={"loss": 1})
+    run.report(0, {"score": 2})
+    run.trim(0, compress=True)
+    assert data_bytes(tmp_path) < 200_000
+    assert not manifest.read(LocalStore(tmp_path / "0")).is_trimmed
+    assert_identical(jaxckpt.Run(tmp_path).resume(state), (state, 1))
+    run.trim(0, "!opt")
+    assert data_bytes(tmp_path) < 100_000
+    run.trim(0, "!opt", compress=False)  # The pattern has nothing left to drop.
+    assert data_bytes(tmp_path) >= 400_000
+    assert_identical(jaxckpt.restore(tmp_path), {"w": state["w"]})
+    assert jaxckpt.Run(tmp_path).best == 0 and run.history["score"]["value"].tolist() == [2]
+
+
+def test_compressing_leaves_shared_files_alone_and_says_so(tmp_path):
+    state = {"frozen": np.arange(50_000.0)}
+    with jaxckpt.Run(tmp_path, incremental=True) as run:
+        for step in range(2):
+            run.save(step, state)
+    before = data_bytes(tmp_path)
+    with pytest.warns(jaxckpt.CheckpointWarning, match="400 kB of step 0 stay uncompressed"):
+        run.trim(0, compress=True)
+    assert data_bytes(tmp_path) == before
+    run.delete(1)
+    run.trim(0, compress=True)
+    assert data_bytes(tmp_path) < before / 2
+    assert_identical(jaxckpt.restore(tmp_path), state)
