@@ -106,6 +106,7 @@ def convert(
     overwrite: bool | None = False,
     mapping: WeightMapping | None = None,
     backwards: bool = False,
+    compress: bool = False,
 ) -> Conversion:
     """Copy a checkpoint or legacy model into any format, streaming where both allow it.
 
@@ -125,6 +126,7 @@ def convert(
         overwrite: As in `save`, but by default nothing is replaced.
         mapping: As in `restore`: `src` has their names, and `dst` gets our paths.
         backwards: Run `mapping` the other way, as `save` does.
+        compress: As in `save`. Left out, the copy is not compressed, even if `src` is.
 
     Returns:
         A report of what was found and written, which prints well.
@@ -145,7 +147,7 @@ def convert(
     if _is_same(origin.location, store.location):
         raise _is_the_source(store)
     wait_for_saves(store.location)
-    destination = Destination(store, overwrite)
+    destination = Destination(store, overwrite, compress=compress)
     dst_format = format_to_write(format, destination)
     if dst_format is OWN:  # Opening the source may take long, so this refusal comes first.
         check_destination(destination)

@@ -20,7 +20,8 @@ from jaxckpt.api.argument_errors import explains_slips
 from jaxckpt.api.leaves import Leaf, leaves_of
 from jaxckpt.api.opening import reading
 from jaxckpt.api.statistics import Chunks, holds_numbers, norm, not_finite, real, values_of, widened
-from jaxckpt.errors import ReplacedError
+from jaxckpt.api.tolerance import Tolerance, are_integers, integer_gaps, tolerance_of
+from jaxckpt.errors import MismatchError, ReplacedError
 from jaxckpt.runtime.context import progress
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.live import LiveSource
@@ -33,7 +34,18 @@ from jaxckpt.tree.encoding import decode_value, pack
 from jaxckpt.tree.functions import may_be_one_partial
 from jaxckpt.tree.outline import ArraySpec, Outline
 from jaxckpt.tree.path_matching import Paths
-from jaxckpt.tree.paths import KeyPath, format_path, key_text, split_names
+from jaxckpt.tree.paths import (
+    KeyPath,
+    Patterns,
+    Selection,
+    ancestors,
+    format_path,
+    key_text,
+    parse_path,
+    split_names,
+)
+from jaxckpt.tree.rearrange import NOTHING_LEFT, check_patterns, tips
+from jaxckpt.tree.selecting import LivePaths
 
 T = TypeVar("T")
 ChangeKind = Literal["added", "removed", "reshaped", "retyped", "changed", "unread"]
@@ -51,9 +63,10 @@ class Change:
             `unread` is something that a file holds beside its tree, and that could be weights.
         before: Its dtype and shape in `a`, or a Python value in short. None if it is absent.
         after: The same in `b`.
-        count: How many elements differ, where the two can be compared.
+        count: How many elements differ, beyond any tolerance, where the two can be compared.
         size: How many elements there are, likewise.
-        max_abs: The largest difference between two finite numbers, if any of those differ.
+        max_abs: The largest difference between two finite numbers, if any of those differ. This
+            and `relative` also count the differences that are within a tolerance.
         relative: The norm of those differences over that of `a`'s finite numbers, unless that is 0.
         nans: How many of the elements that differ are NaN on either side.
         infs: How many of the others are infinite on either side.
@@ -77,13 +90,15 @@ class Diff:
 
     Attributes:
         changes: Each leaf that differs.
-        unchanged: How many are equal.
-        left_out: What either side holds beside its tree, that is no weights and was not compared.
+        unchanged: How many are equal, or within the tolerance.
+        left_out: What either side holds beside its tree, and was not compared since it is no
+            weights, or is not selected.
     """
 
     changes: tuple[Change, ...]
     unchanged: int
     left_out: tuple[LeftOut, ...] = ()
+    _has_tolerance: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.changes)
@@ -106,7 +121,14 @@ class Diff:
 
 
 @explains_slips
-def diff(a: Any, b: Any) -> Diff:
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    select: Patterns | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Diff:
     """Compare two checkpoints or trees leaf by leaf, in bounded memory.
 
     Leaves are equal when their shapes, dtypes and bits are: a NaN equals itself, and 0.0 is not
@@ -115,9 +137,17 @@ def diff(a: Any, b: Any) -> Diff:
     array, and a PRNG key is also its data. Where a file holds something beside its tree that could
     be weights, the two are equal only if the other holds the same.
 
+    With `rtol` or `atol`, numbers are compared by value, whatever their dtypes, and are equal if
+    `abs(a - b) <= atol + rtol * abs(b)`, as for NumPy's `isclose`. A NaN equals a NaN, and an
+    infinity only itself. Booleans, PRNG keys and all else must still be the same.
+
     Args:
         a: A path that `restore` reads, or a pytree.
-        b: The same.
+        b: The same. It is the reference for `rtol`.
+        select: Patterns as for `restore`. Only those leaves are read and compared. Each pattern
+            must match on at least one side.
+        rtol: The relative tolerance. It is 0 if only `atol` is given.
+        atol: The absolute tolerance. It is 0 if only `rtol` is given.
 
     Returns:
         A report that prints well and is falsy when they are equal. `.changes` lists the leaves.
@@ -128,18 +158,22 @@ def diff(a: Any, b: Any) -> Diff:
         False
         >>> [change.path for change in jaxckpt.diff("ckpt", state | {"step": 8}).changes]
         ['step']
+        >>> jaxckpt.save(state, "half", dtype="bfloat16")
+        >>> bool(jaxckpt.diff("half", state, select="params", rtol=2**-8))
+        False
     """
-    return _using(a, functools.partial(_compare_with, b))
+    tolerance = tolerance_of(rtol, atol)
+    return _using(a, functools.partial(_compare_with, b, select, tolerance))
 
 
-def _compare_with(b: Any, a: Source) -> Diff:
+def _compare_with(b: Any, select: Patterns | None, tolerance: Tolerance | None, a: Any) -> Diff:
     """Open `b`, and compare it with `a`, which is open."""
 
-    def compare(source: Source) -> Diff | ReplacedError:
+    def compare(opened: Any) -> Diff | ReplacedError:
         # Either side may be the one that was replaced. If this raised, only `b` would be opened
         # again, so the error is carried past `b`'s attempts to those of `a`.
         try:
-            return _compare(a, source)
+            return _compare(a, opened, select, tolerance)
         except ReplacedError as error:
             return error
 
@@ -149,20 +183,26 @@ def _compare_with(b: Any, a: Source) -> Diff:
     return outcome
 
 
-def _using(side: Any, use: Callable[[Source], T]) -> T:
-    """Call `use` with a source for one side of a diff, which is a path or a pytree."""
+def _using(side: Any, use: Callable[[Any], T]) -> T:
+    """Call `use` with one side of a diff: a source if it is a path, and else the pytree itself."""
     if is_location(side) or isinstance(side, HasFolder):
         return reading(to_read(side), use)
-    return use(LiveSource(side))
+    return use(side)
 
 
-def _compare(a: Source, b: Source) -> Diff:
-    a = a.with_ties_checked()
-    b = b.with_ties_checked()
-    loose = not (a.facts.keeps_key_types and b.facts.keeps_key_types)
-    separators = [side.facts.separator for side in (a, b) if side.facts.separator]
+def _compare(
+    a_side: Any, b_side: Any, select: Patterns | None, tolerance: Tolerance | None
+) -> Diff:
+    """Compare two sides, each of which is a source or a pytree."""
+    stored = [side.facts for side in (a_side, b_side) if isinstance(side, Source)]
+    loose = not all(facts.keeps_key_types for facts in stored)
+    separators = [facts.separator for facts in stored if facts.separator]
+    choice = _Choice(select, [a_side, b_side], loose=loose, separators=separators)
+    a, b = choice.sources
     b_outline = in_order_of(a.outline, b.outline)
-    pairs = _paired(leaves_of(a.outline), leaves_of(b_outline), loose=loose, separators=separators)
+    a_leaves = [leaf for leaf in leaves_of(a.outline) if choice.takes(leaf.path)]
+    b_leaves = [leaf for leaf in leaves_of(b_outline) if choice.takes(leaf.path)]
+    pairs = _paired(a_leaves, b_leaves, loose=loose, separators=separators)
     pairs = _without_repeats(pairs, a.outline, b_outline)
     comparable = [
         (old.array, new.array)
@@ -170,27 +210,97 @@ def _compare(a: Source, b: Source) -> Diff:
         if old and new and _comparable(old.spec, new.spec, loose)
     ]
     # Tied arrays stand at several paths, and are compared once.
-    differences = _array_differences(a, b, list(dict.fromkeys(comparable)))
+    differences = _array_differences(a, b, list(dict.fromkeys(comparable)), tolerance)
 
     changes: list[Change | None] = []  # None stands for a leaf that is equal.
     for old, new in pairs:
         if old and new and old.spec and new.spec:
             changes.append(_of_arrays(old, new, differences.get((old.array, new.array)), loose))
         elif old and new:
-            changes.append(_of_values(old, new, _scalar(a, old), _scalar(b, new), loose))
+            changes.append(_of_values(old, new, _scalar(a, old), _scalar(b, new), loose, tolerance))
         elif old:
             changes.append(Change(format_path(old.path), "removed", old.text, None))
         elif new:
             changes.append(Change(format_path(new.path), "added", None, new.text))
-    outside_trees, left_out = _of_omissions(a.facts.left_out, b.facts.left_out)
+    outside_trees, left_out = _of_omissions(a.facts.left_out, b.facts.left_out, choice)
     return Diff(
         changes=(*filter(None, changes), *outside_trees),
         unchanged=changes.count(None),
         left_out=public(left_out),
+        _has_tolerance=tolerance is not None,
     )
 
 
-# --- Which leaf is which ---
+# --- Which leaves are compared, and which is which ---
+
+
+def _as_written(separators: Sequence[str], path: KeyPath) -> KeyPath:
+    """Return the form in which two paths of a loose comparison are equal."""
+    return split_names(tuple(map(key_text, path)), separators)
+
+
+class _Choice:
+    """What `select` takes of both sides. A pattern may spell a leaf as either side does.
+
+    Attributes:
+        sources: Each side as a source, of which nothing that is left out has been read.
+    """
+
+    def __init__(
+        self,
+        select: Patterns | None,
+        sides: Sequence[Any],
+        *,
+        loose: bool,
+        separators: Sequence[str],
+    ) -> None:
+        self._selection = None if select is None else Selection(select)
+        self._name: Callable[[KeyPath], KeyPath] = tuple
+        if loose:
+            self._name = functools.partial(_as_written, separators)
+        self._spellings: dict[KeyPath, list[KeyPath]] = defaultdict(list)
+        self.sources: list[Source]
+        if self._selection is None:
+            self.sources = [
+                side.with_ties_checked() if isinstance(side, Source) else LiveSource(side)
+                for side in sides
+            ]
+            return
+
+        looked_at = [side if isinstance(side, Source) else LivePaths(side) for side in sides]
+        paths = [path for side in looked_at for path in _ends_of(side)]
+        for path in paths:
+            self._spellings[self._name(path)].append(path)
+        check_patterns(self._selection, [*paths, *self._spellings])
+        taken = {self._name(path) for path in paths if self.takes(path)}
+        if not taken:
+            raise MismatchError(NOTHING_LEFT)
+        # A live `Stateful` is one leaf, and a pattern may name something inside the saved one.
+        needed = taken | ancestors(taken)
+        self.sources = []
+        for side, seen in zip(sides, looked_at, strict=True):
+            if isinstance(seen, LivePaths):
+                part = seen.where(lambda path: self._name(path) in needed)
+                self.sources.append(LiveSource(side, part=part))
+            else:
+                rows = leaves_of(seen.outline)
+                arrays = [leaf.array for leaf in rows if leaf.spec and self.takes(leaf.path)]
+                self.sources.append(seen.with_ties_checked(arrays))
+
+    def takes(self, path: KeyPath) -> bool:
+        """Tell whether a leaf is to be compared."""
+        if self._selection is None:
+            return True
+        name = self._name(path)
+        return self._selection.takes([path, name, *self._spellings.get(name, ())])
+
+
+def _ends_of(side: Source | LivePaths) -> list[KeyPath]:
+    """Return the paths of a side's leaves and empty containers, and of what lies beside them."""
+    if isinstance(side, LivePaths):
+        return side.saved
+    beside = [parse_path(omission.name) for omission in side.facts.left_out]
+    return [path for path, _ in tips(side.outline.root)] + beside
 
 
 def _paired(
@@ -204,10 +314,7 @@ def _paired(
         loose: Also pair paths that read the same, as is needed for a format with only text keys.
         separators: What separates the levels inside a flat name, on either side.
     """
-
-    def as_written(path: KeyPath) -> KeyPath:
-        return split_names(tuple(map(key_text, path)), separators)
-
+    as_written = functools.partial(_as_written, separators)
     partners: dict[Leaf, Leaf] = {}
     # Equal paths are paired first, so that the looser rule gets only the leaves that are left.
     rules: list[Callable[[KeyPath], Hashable]] = [tuple, as_written] if loose else [tuple]
@@ -261,6 +368,8 @@ class _ArrayDifference(NamedTuple):
     relative: float | None
     nans: int = 0
     infs: int = 0
+    is_by_value: bool = False
+    """Whether a tolerance was applied, so that the dtypes need not be the same."""
 
 
 def _comparable(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
@@ -271,7 +380,7 @@ def _comparable(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
 
 
 def _array_differences(
-    a: Source, b: Source, arrays: list[tuple[int, int]]
+    a: Source, b: Source, arrays: list[tuple[int, int]], tolerance: Tolerance | None
 ) -> dict[tuple[int, int], _ArrayDifference]:
     """Read and compare some pairs of arrays, each given by its numbers in `a` and in `b`."""
     a_values = values_of(a, [in_a for in_a, _ in arrays])
@@ -280,11 +389,17 @@ def _array_differences(
     differences = {}
     with progress("Comparing", sum(specs[in_a].nbytes for in_a, _ in arrays)) as advance:
         for (in_a, in_b), a_chunks, b_chunks in zip(arrays, a_values, b_values, strict=True):
-            numeric = holds_numbers(specs[in_a]) and holds_numbers(b.outline.arrays[in_b])
+            both = specs[in_a], b.outline.arrays[in_b]
+            numeric = all(map(holds_numbers, both))
+            allowed = tolerance if all(map(_takes_tolerance, both)) else None
             chunks = _side_by_side(a_chunks, b_chunks)
-            differences[in_a, in_b] = _array_difference(chunks, numeric=numeric)
+            differences[in_a, in_b] = _array_difference(chunks, allowed, numeric=numeric)
             advance(specs[in_a].nbytes)
     return differences
+
+
+def _takes_tolerance(spec: ArraySpec) -> bool:
+    return holds_numbers(spec) and spec.dtype.kind != "b"
 
 
 def _side_by_side(a: Chunks, b: Chunks) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -303,20 +418,21 @@ def _side_by_side(a: Chunks, b: Chunks) -> Iterator[tuple[np.ndarray, np.ndarray
 
 
 def _array_difference(
-    chunks: Iterable[tuple[np.ndarray, np.ndarray]], *, numeric: bool
+    chunks: Iterable[tuple[np.ndarray, np.ndarray]], tolerance: Tolerance | None, *, numeric: bool
 ) -> _ArrayDifference:
     """Count the elements that differ, and if they are numbers, measure by how much."""
     differing = 0
     nans = 0
     infs = 0
+    has_finite_gaps = False
     largest_gap = 0.0
     norm_of_gaps = 0.0
     norm_of_a = 0.0
     for a, b in chunks:
         unequal = _unequal(a, b)
         differing_here = int(np.count_nonzero(unequal))
-        differing += differing_here
         if not numeric:
+            differing += differing_here
             continue
         norm_of_a = math.hypot(norm_of_a, _norm_of_finite(real(a)))
         if not differing_here:
@@ -324,22 +440,26 @@ def _array_difference(
         if differing_here < a.size:
             a = a[unequal]
             b = b[unequal]
+        is_apart = np.ones(a.size, bool) if tolerance is None else ~tolerance.close_elements(a, b)
+        differing += int(np.count_nonzero(is_apart))
         gaps = _gaps(a, b)
         if not np.isfinite(gaps).all():
             a = widened(a)
             b = widened(b)
             is_nan = np.isnan(a) | np.isnan(b)
             is_finite = np.isfinite(a) & np.isfinite(b)
-            nans += int(np.count_nonzero(is_nan))
-            infs += int(np.count_nonzero(~is_nan & ~is_finite))
+            nans += int(np.count_nonzero(is_apart & is_nan))
+            infs += int(np.count_nonzero(is_apart & ~is_nan & ~is_finite))
             gaps = gaps[is_finite]
+        has_finite_gaps = has_finite_gaps or gaps.size > 0
         largest_gap = max(largest_gap, float(gaps.max(initial=0)))
         norm_of_gaps = math.hypot(norm_of_gaps, norm(gaps))
-    only_non_finite_differ = differing > 0 and differing == nans + infs
+    only_non_finite_differ = differing > 0 and not has_finite_gaps
+    is_by_value = tolerance is not None
     if not numeric or only_non_finite_differ:
-        return _ArrayDifference(differing, None, None, nans, infs)
+        return _ArrayDifference(differing, None, None, nans, infs, is_by_value)
     relative = norm_of_gaps / norm_of_a if norm_of_a else None
-    return _ArrayDifference(differing, largest_gap, relative, nans, infs)
+    return _ArrayDifference(differing, largest_gap, relative, nans, infs, is_by_value)
 
 
 def _norm_of_finite(values: np.ndarray) -> float:
@@ -375,9 +495,8 @@ def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return the absolute differences of two arrays, as float64."""
-    if a.dtype == b.dtype and a.dtype.kind in "iu":
-        # Large integers that are close round to the same float64, so they are subtracted first.
-        return real(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
+    if are_integers(a, b):
+        return integer_gaps(a, b)
     with np.errstate(all="ignore"):
         return np.abs(widened(b) - widened(a))
 
@@ -393,7 +512,7 @@ def _of_arrays(
     if difference is None or old.spec is None:
         return Change(path, "retyped" if old.shape == new.shape else "reshaped", old.text, new.text)
     same_type = _same_type(old.spec, new.spec, loose)
-    if same_type and not difference.count:
+    if (same_type or difference.is_by_value) and not difference.count:
         return None
     return Change(
         path=path,
@@ -409,8 +528,13 @@ def _of_arrays(
     )
 
 
-def _of_values(old: Leaf, new: Leaf, before: Any, after: Any, loose: bool) -> Change | None:
+def _of_values(
+    old: Leaf, new: Leaf, before: Any, after: Any, loose: bool, tolerance: Tolerance | None
+) -> Change | None:
     """Compare two leaves of which at least one is a Python value. `_scalar` gives their values."""
+    are_numbers = _is_number(old, before) and _is_number(new, after)
+    if tolerance is not None and are_numbers and tolerance.are_close(before, after):
+        return None
     neither_is_array = old.spec is None and new.spec is None
     same_type = type(before) is type(after) and (loose or neither_is_array)
     # Stored bytes and reprs are compared in place of values, so that a NaN equals itself.
@@ -440,6 +564,11 @@ def _scalar(source: Source, leaf: Leaf) -> Any:
     return np.asarray(source.read([(leaf.array, None)])[0]).item()
 
 
+def _is_number(leaf: Leaf, value: Any) -> bool:
+    """Tell whether a tolerance applies to a leaf, given its value from `_scalar`."""
+    return type(value) in (int, float, complex) and (not leaf.spec or _takes_tolerance(leaf.spec))
+
+
 def _same_type(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
     if a is None or b is None or native(a.dtype) != native(b.dtype):
         return False
@@ -448,7 +577,7 @@ def _same_type(a: ArraySpec | None, b: ArraySpec | None, loose: bool) -> bool:
 
 
 def _of_omissions(
-    a: Sequence[Omission], b: Sequence[Omission]
+    a: Sequence[Omission], b: Sequence[Omission], choice: _Choice
 ) -> tuple[list[Change], list[Omission]]:
     """Return how two sides differ outside their trees, and what that leaves uncompared."""
     changes = []
@@ -460,7 +589,9 @@ def _of_omissions(
         new = in_b.get(name)
         before = old.reason if old else None
         after = new.reason if new else None
-        if old and new and old.fingerprint and new.fingerprint:
+        if not choice.takes(parse_path(name)):
+            uncompared.append(omission)
+        elif old and new and old.fingerprint and new.fingerprint:
             if old.fingerprint() != new.fingerprint():
                 changes.append(Change(name, "changed", before, after))
         elif any(side and side.kind == "weights" for side in (old, new)):
@@ -477,9 +608,34 @@ def headline(report: Diff) -> str:
     """Return a diff in one line."""
     total = count(len(report.changes) + report.unchanged, "leaf", "leaves")
     if not report:
-        return f"Equal: {total}"
+        return (
+            f"Equal within the tolerance: {total}" if report._has_tolerance else f"Equal: {total}"
+        )
     kinds = Counter(change.kind for change in report.changes)
     return f"Of {total}, " + ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
+
+
+def largest_first(changes: Iterable[Change]) -> tuple[Change, ...]:
+    """Return changes by their size. Those that rank the same keep their order.
+
+    First come the arrays with NaNs or infinities that differ, and then the changes of structure,
+    since no number says how large either is. Those that were measured follow, by `relative` and
+    then `max_abs`. Last are the leaves that are only known to differ, such as keys and counters.
+    """
+
+    def rank(change: Change) -> tuple[int, float, float]:
+        if change.nans or change.infs:
+            return 0, -change.nans, -change.infs
+        if change.max_abs is not None:
+            relative = change.relative
+            if relative is None:  # All of `a` is zero, and beside that any change is infinite.
+                relative = math.inf if change.max_abs else 0.0
+            elif math.isnan(relative):  # Both norms have overflowed.
+                relative = math.inf
+            return 2, -relative, -change.max_abs
+        return (3 if change.kind == "changed" else 1), 0, 0
+
+    return tuple(sorted(changes, key=rank))
 
 
 def what_changed(change: Change) -> str:

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.api.argument_errors import explains_slips
-from jaxckpt.api.leaves import Leaf, leaves_of, totals_text
+from jaxckpt.api.leaves import Leaf, leaves_of, selected, totals_text, with_selected_ties_checked
 from jaxckpt.api.opening import reading
 from jaxckpt.api.statistics import Statistics, in_words, measure_leaves
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.omissions import LeftOut, listed, public
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import printable, titled_html, titled_text
 from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.outline import Outline, Value, leaves
-from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.paths import Patterns, Selection, format_path, label
+from jaxckpt.tree.rearrange import NOTHING_LEFT, only, with_items
 from jaxckpt.tree.rebuild import rebuild
 
 
@@ -25,7 +26,8 @@ class Inspection:
     """What a checkpoint holds.
 
     Attributes:
-        tree: The saved tree, with a `jax.ShapeDtypeStruct` for each array.
+        tree: The saved tree, with a `jax.ShapeDtypeStruct` for each array. With `select`, it has
+            only those leaves, and `nbytes` and `stats` count no others.
         metadata: What was saved beside it.
         format: The format's name, or for a legacy file its library.
         nbytes: The size of the arrays, with a tied one counted once.
@@ -78,12 +80,14 @@ class Inspection:
 
 
 @explains_slips
-def inspect(path: Readable, stats: bool = False) -> Inspection:
+def inspect(path: Readable, stats: bool = False, *, select: Patterns | None = None) -> Inspection:
     """Describe a checkpoint of any format. From our own, it reads no array data unless asked.
 
     Args:
         path: Anything that `restore` reads.
         stats: Read every array, in bounded memory, to fill the result's `stats` and print them.
+        select: Patterns as for `restore`. Only those leaves are described, and read for `stats`.
+            Flat names such as `h.0.w` stay as they are, also if a pattern has `h/0/w`.
 
     Examples:
         >>> jaxckpt.save(state, "ckpt")
@@ -91,22 +95,34 @@ def inspect(path: Readable, stats: bool = False) -> Inspection:
         (3, 2)
         >>> jaxckpt.inspect("ckpt", stats=True).stats["params/w"].mean
         1.0
+        >>> list(jaxckpt.inspect("ckpt", select="params").tree)
+        ['params']
     """
-    return reading(to_read(path), functools.partial(_inspection, stats=stats))
+    return reading(to_read(path), functools.partial(_inspection, stats=stats, select=select))
 
 
-def _inspection(source: Source, *, stats: bool) -> Inspection:
+def _selected_outline(source: Source, select: Patterns) -> Outline:
+    """Return the selected part of a tree, whose arrays keep their numbers."""
+    selected(source, select)  # This refuses patterns that match nothing, or leave nothing.
+    root = only(source.outline.root, Selection(select, source.facts.separator), with_items)
+    if root is None:
+        raise MismatchError(NOTHING_LEFT)
+    return Outline(root, source.outline.arrays)
+
+
+def _inspection(source: Source, *, stats: bool, select: Patterns | None) -> Inspection:
     stats_by_path = None
     if stats:
-        source = source.with_ties_checked()
-        all_leaves, stats_by_array = measure_leaves(source, None)
+        source = with_selected_ties_checked(source, select)
+        all_leaves, stats_by_array = measure_leaves(source, select)
         stats_by_path = {
             format_path(leaf.path): stats_by_array[leaf.array]
             for leaf in all_leaves
             if leaf.array in stats_by_array
         }
-    outline = source.outline
-    arrays = [spec.abstract() for spec in outline.arrays]
+    outline = source.outline if select is None else _selected_outline(source, select)
+    numbers = outline.array_paths().keys()
+    arrays = {number: outline.arrays[number].abstract() for number in numbers}
     values = [
         decode_value(leaf.data) if isinstance(leaf, Value) else arrays[leaf]
         for _, leaf in leaves(outline.root)
@@ -117,7 +133,7 @@ def _inspection(source: Source, *, stats: bool) -> Inspection:
         tree=tree,
         metadata=source.facts.metadata,
         format=source.facts.format,
-        nbytes=outline.nbytes,
+        nbytes=sum(outline.arrays[number].nbytes for number in numbers),
         left_out=public(source.omissions()),
         _outline=outline,
         _is_unordered=source.facts.is_unordered,

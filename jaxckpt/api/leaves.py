@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxckpt.text import count, size
 from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.flat_names import with_either_naming
 from jaxckpt.tree.outline import ArraySpec, MeshLayout, Outline, Value, leaves, signature
-from jaxckpt.tree.paths import KeyPath, Selection, format_path, label
+from jaxckpt.tree.paths import KeyPath, Patterns, Selection, format_path, label
 from jaxckpt.tree.rearrange import pruned
 from jaxckpt.tree.wanted import TreeChanges
 
@@ -90,19 +90,26 @@ def natural_order(path: Iterable[object]) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(key)) for key in path]
 
 
-def selected(source: Source, select: Sequence[str] | None) -> list[Leaf]:
+def selected(source: Source, select: Patterns | None) -> list[Leaf]:
     """Return the leaves that some patterns name, as `restore` reads them, or else all."""
     rows = leaves_of(source.outline, source.facts.metadata, sort=source.facts.is_unordered)
-    if not select:
+    if select is None:
         return rows
 
-    selection = Selection(list(select), source.facts.separator)
+    selection = Selection(select, source.facts.separator)
     root = source.outline.root
     # The result is not needed. This raises what `restore` would for a pattern that names nothing.
     with_either_naming(
         root, source.facts.separator, TreeChanges(), lambda tree, _: pruned(tree, selection)
     )
     return [leaf for leaf in rows if leaf.path in selection]
+
+
+def with_selected_ties_checked(source: Source, select: Patterns | None) -> Source:
+    """Do what `Source.with_ties_checked` does, and read no array that `select` leaves out."""
+    if select is None:
+        return source.with_ties_checked()
+    return source.with_ties_checked(leaf.array for leaf in selected(source, select) if leaf.spec)
 
 
 def is_legacy(metadata: Any) -> bool:

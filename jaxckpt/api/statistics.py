@@ -1,7 +1,7 @@
 """The least, greatest and mean value of an array, and its norm, a chunk at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.tree.dtypes import is_numeric, native
 from jaxckpt.tree.fitting import refuse_unreadable
 from jaxckpt.tree.outline import ArraySpec
+from jaxckpt.tree.paths import Patterns
 from jaxckpt.tree.wanted import TreeChanges
 
 Chunks = Iterator[np.ndarray]
@@ -42,16 +43,16 @@ class Statistics:
 
 
 def measure_leaves(
-    source: Source, select: Sequence[str] | None
+    source: Source, select: Patterns | None
 ) -> tuple[list[Leaf], dict[int, Statistics]]:
     """Return the leaves that some patterns name, and the statistics of their arrays of numbers.
 
-    Pass a source from `with_ties_checked`. A file may hold a copy of an array that it calls tied,
-    and if that copy has been changed, it would otherwise not be measured.
+    Pass a source from `with_selected_ties_checked`. A file may hold a copy of an array that it
+    calls tied, and if that copy has been changed, it would otherwise not be measured.
     """
     leaves = selected(source, select)
     wanted = ((leaf.path, leaf.array) for leaf in leaves)
-    refuse_unreadable(wanted, source.unreadable(), TreeChanges(select=select or None), len(leaves))
+    refuse_unreadable(wanted, source.unreadable(), TreeChanges(select=select), len(leaves))
     specs = {leaf.array: leaf.spec for leaf in leaves if leaf.spec and holds_numbers(leaf.spec)}
     by_array = {}
     with progress("Reading", sum(spec.nbytes for spec in specs.values())) as advance:

@@ -87,27 +87,45 @@ def ls(
     from jaxckpt.cli import listing
 
     paths = path if step is None else [only_path(path, step)]
-    listing.show(paths, stats=stats, select=select, json=json)
+    listing.show(paths, stats=stats, select=select or None, json=json)
 
 
 @_command
 def diff(
     a: Annotated[str, Argument(metavar="A", help="A checkpoint, run or legacy model.")],
     b: Annotated[str, Argument(metavar="B", help="Another, of any format.")],
+    select: Select = None,
+    rtol: Annotated[
+        float | None,
+        Option(metavar="X", help="Let numbers differ by this share of B's, beyond --atol."),
+    ] = None,
+    atol: Annotated[
+        float | None, Option(metavar="X", help="Let numbers differ by this much.")
+    ] = None,
+    sort: Annotated[
+        bool,
+        Option("--sort", help="Put NaNs first, then changes of structure, then the largest."),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Compare two checkpoints, and exit with 1 if they differ.
 
-    Leaves are compared bit for bit. Shardings and metadata are not compared.
+    Leaves are compared bit for bit. With --rtol or --atol, numbers of any dtype are equal if
+    |A - B| <= atol + rtol * |B|. Shardings and metadata are not compared.
 
     \b
     Examples:
       jaxckpt diff runs/a/100 runs/a/200
+      jaxckpt diff runs/a/100 runs/a/200 --select params --sort
+      jaxckpt diff runs/a/100 runs/a/200 --rtol 0.01 --atol 1e-6
       jaxckpt diff gpu_model.pkl converted && echo same
     """
+    from jaxckpt.api import diff as comparison
     from jaxckpt.cli import reports
 
-    if reports.show_diff(a, b, json=json):
+    found = comparison.diff(a, b, select=select or None, rtol=rtol, atol=atol)
+    reports.show_diff(found, sort=sort, json=json)
+    if found:
         raise typer.Exit(DIFFERENT)
 
 
@@ -194,7 +212,7 @@ def plot(
     from jaxckpt.cli.plot import command
 
     show = say_json if json else say
-    show(command.plot(paths, output, history=history, select=select))
+    show(command.plot(paths, output, history=history, select=select or None))
 
 
 @_command
@@ -247,6 +265,9 @@ def convert(
         bool,
         Option("--keep-metadata", help="Carry SRC's metadata into another library's format."),
     ] = False,
+    compress: Annotated[
+        bool, Option("--compress", help="Compress without loss, in jaxckpt's own format.")
+    ] = False,
     overwrite: Overwrite = False,
     json: Json = False,
     step: StepChoice = None,
@@ -279,6 +300,7 @@ def convert(
         overwrite=overwrite,
         mapping=None if mapping is None else read_mapping(mapping),
         backwards=backwards,
+        compress=compress,
     )
     if json:
         say_json(plain(report) | {"step": report._step, "other_steps": report._other_steps})

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxckpt.api.leaves import Leaf, brief, is_legacy, mesh_text, selected, totals, totals_text
+from jaxckpt.api.leaves import (
+    Leaf,
+    brief,
+    is_legacy,
+    mesh_text,
+    selected,
+    totals,
+    totals_text,
+    with_selected_ties_checked,
+)
 from jaxckpt.api.opening import is_of_local_tier, reading, run_state
 from jaxckpt.api.statistics import Statistics, measure_leaves
 from jaxckpt.cli import local_steps, rows, runs, steps, sweeps
@@ -65,7 +74,7 @@ def _show_one(path: str, stats: bool, select: Sequence[str] | None, json: bool) 
             return
 
     def look(source: Source) -> _Listing:
-        source = source.with_ties_checked() if stats else source
+        source = with_selected_ties_checked(source, select) if stats else source
         leaves, statistics = (
             measure_leaves(source, select) if stats else (selected(source, select), None)
         )

@@ -1,5 +1,6 @@
 """What `diff`, `verify` and `devices` print."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -19,13 +20,14 @@ from jaxckpt.text import size
 from jaxckpt.tree.paths import format_path
 
 
-def show_diff(a: str, b: str, *, json: bool) -> bool:
-    """Print every change, and tell whether there is one."""
-    found = diff.diff(a, b)
+def show_diff(found: diff.Diff, *, sort: bool, json: bool) -> None:
+    """Print every change, in the order of the trees or else with the largest first."""
+    if sort:
+        found = dataclasses.replace(found, changes=diff.largest_first(found.changes))
     if json:
         fields = {key: value for key, value in plain(found).items() if value or key != "left_out"}
         say_json({"equal": not found, **fields})
-        return bool(found)
+        return
     changes = found.changes
     if changes:
         leaves = Column("leaf", [change.path or "(the root)" for change in changes])
@@ -41,7 +43,6 @@ def show_diff(a: str, b: str, *, json: bool) -> bool:
         }
         say(table(leaves, [what], [Column(*item, right=True) for item in amounts.items()]), "")
     say(diff.headline(found), *listed(found.left_out, "Not compared"))
-    return bool(found)
 
 
 def show_verification(path: str, *, json: bool) -> None:

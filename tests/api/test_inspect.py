@@ -152,3 +152,25 @@ def test_statistics_are_there_by_path_only_if_asked_for(tmp_path, name):
     assert stats["a/v"] == jaxckpt.Statistics(min=-4, max=3, mean=-0.5, norm=5, nans=1, infs=1)
     with pytest.raises(jaxckpt.UnsupportedError, match="stats=True"):
         _ = jaxckpt.inspect(tmp_path / name).stats
+
+
+def test_select_narrows_the_tree_the_totals_and_the_statistics(tmp_path):
+    tied = np.ones(4, "f4")
+    jaxckpt.save({"embed": tied, "head": tied, "opt": [np.ones(9), 7], "step": 3}, tmp_path)
+    found = jaxckpt.inspect(tmp_path, stats=True, select=["head", "opt/1"])
+    assert found.tree == {"head": jax.ShapeDtypeStruct((4,), "f4"), "opt": {1: 7}}
+    assert (found.nbytes, list(found.stats), found.stats["head"].norm) == (16, ["head"], 2)
+    for shown in (repr(found), found._repr_html_()):
+        assert "1 array, 4 values, 16 B" in shown and "embed" not in shown
+    assert jaxckpt.inspect(tmp_path, select="!opt").nbytes == 16
+    for select, text in [("hed", "matches nothing"), ("!*", "leaves nothing"), ([], "is empty")]:
+        with pytest.raises(jaxckpt.MismatchError, match=text):
+            jaxckpt.inspect(tmp_path, select=select)
+
+
+@pytest.mark.parametrize("select", ["h.0.w", "h/0/w", "!*.b"])
+def test_select_takes_flat_names_in_either_form(tmp_path, select):
+    path = tmp_path / "a.safetensors"
+    safetensors.numpy.save_file({"h.0.w": np.ones(2), "h.0.b": np.ones(3)}, path)
+    found = jaxckpt.inspect(path, stats=True, select=select)
+    assert (list(found.tree), list(found.stats), found.nbytes) == (["h.0.w"], ["h.0.w"], 16)

@@ -187,7 +187,7 @@ def test_a_write_that_the_disk_refuses_keeps_the_old_output(ckpt, tmp_path):
     ],
 )
 def test_no_other_failure_looks_like_a_difference(monkeypatch, capsys, error, status, words):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr("jaxckpt.api.diff.diff", fail)
