@@ -64,6 +64,7 @@ class DistantServer(ThreadingHTTPServer):
     def __init__(self, link):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.link, self.objects, self.log = link, {}, []
+        self.bytes_sent = 0
         self.refuse = lambda verb, others: None
         self.lock, self.under_way = threading.Lock(), 0
         self._uploads, self._numbers, self._link_free = {}, itertools.count(), 0.0
@@ -196,6 +197,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, data, headers, verb, started):
         self.server.log.append((verb, started, time.monotonic()))
+        with self.server.lock:
+            self.server.bytes_sent += 0 if verb == "HEAD" else len(data)
         self.send_response(status)
         for name, value in ({"Content-Length": len(data)} | headers).items():
             self.send_header(name, str(value))

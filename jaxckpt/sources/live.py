@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +46,7 @@ from jaxckpt.tree.outline import (
     whole,
     without_objects,
 )
-from jaxckpt.tree.paths import format_path, label
+from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.record import Unread
 
 _UNCOORDINATED = (
@@ -64,14 +64,19 @@ _ALIGNMENT = 64
 
 
 def state_to_save(
-    state: Any, metadata: Any, collective: bool = True, *, takes_lazy: bool = False
+    state: Any,
+    metadata: Any,
+    collective: bool = True,
+    part: Container[KeyPath] | None = None,
+    *,
+    takes_lazy: bool = False,
 ) -> "LiveSource":
     """Return the user's state as a source, for a save by the processes of the present call.
 
     Only a save that blocks `takes_lazy` leaves. Any other would have to read them all into memory
     first, or read them at a time when their checkpoint may have gone.
     """
-    live = LiveSource(state, metadata, meeting=context.meeting(), collective=collective)
+    live = LiveSource(state, metadata, meeting=context.meeting(), collective=collective, part=part)
     if live.lazy_arrays and not takes_lazy:
         paths = live.outline.array_paths()
         lazy_paths = [paths[number] for number in live.lazy_arrays]
@@ -93,6 +98,7 @@ class LiveSource(Source):
         meeting: The processes that save the state together, if it is to be saved. Each of them
             must make its source now, since they settle which arrays belong to the whole job.
         collective: Whether the save is meant for all processes of the job.
+        part: The paths to take, if not all, as `describe` takes them.
 
     Attributes:
         lazy_arrays: The number of each lazy leaf, with its position among those.
@@ -105,10 +111,11 @@ class LiveSource(Source):
         *,
         meeting: Meeting | None = None,
         collective: bool = True,
+        part: Container[KeyPath] | None = None,
     ) -> None:
         has_others = meeting is not None and meeting.count > 1
         # Processes may have filled a dict in different orders, and must number its arrays alike.
-        description = describe(state, sort_keys=has_others)
+        description = describe(state, part=part, sort_keys=has_others)
         stored_metadata = None if metadata is None else as_metadata(metadata)
         survey = _Survey(description.root, description.arrays, description.shared)
 

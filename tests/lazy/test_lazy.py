@@ -248,6 +248,10 @@ def test_every_save_in_the_background_refuses_lazy_leaves(w, tmp_path):
             save()
         assert caught.value.leaves == ("deep/w",)
     assert not (tmp_path / "new").exists() and not jaxckpt.Run(tmp_path / "run").steps
+    jaxckpt.save_async(state, tmp_path / "new", select="real").result()
+    assert_identical(jaxckpt.restore(tmp_path / "new"), {"real": W})
+    jaxckpt.save(state, tmp_path / "new", select="deep")
+    assert_identical(jaxckpt.restore(tmp_path / "new"), {"deep": {"w": jnp.asarray(W)}})
 
 
 @pytest.mark.parametrize("index", [8, -9, (0, 8), [1, 8], (0, 0, 0), (..., ...), [True]], ids=str)
