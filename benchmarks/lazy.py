@@ -194,16 +194,18 @@ def measure_bucket(size, _rounds, _folder):
         os.environ.update(settings(server.server_port))
 
         def count(name, call):
-            server.link, server.log, server.bytes_sent = Link(), [], 0
-            started = time.perf_counter()
-            result = call()
-            cells = len(server.log), server.in_series(), f"{server.bytes_sent / 1e6:.2f} MB"
-            taken = time.perf_counter() - started
-            print(f"| {name} | {' | '.join(map(str, cells))} | {taken:.2f} s |", flush=True)
+            """On a busy link a request also waits for others' bytes, so it is counted on both."""
+            cells = []
+            for link in (Link(0.25, 1e12, 1e12), Link()):
+                server.link, server.log, server.bytes_sent = link, [], 0
+                result = call()
+                cells.append(server.in_series())
+            cells += [len(server.log), f"{server.bytes_sent / 1e6:.2f} MB"]
+            print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
             server.link = near
             return result
 
-        print("\n| In a bucket, with opening | Requests | In series | Downloaded | Time |")
+        print("\n| With opening | In series | The same at 250 MB/s | Requests | Downloaded |")
         print("|---|---|---|---|---|")
         table = np.random.default_rng(0).random((size.rows, 1000), "f4")
         jaxckpt.save(table, "s3://bucket/table")
@@ -228,8 +230,9 @@ def measure_bucket(size, _rounds, _folder):
         megabytes = sum(values.nbytes for values in expected.values()) / 1e6
         what = f"The average of {len(states)} steps of {len(expected)} leaves, {megabytes:.0f} MB"
         assert not jaxckpt.diff(count(what, lambda: jaxckpt.to_host(average())), expected)
-        count("The same, saved to the bucket", lambda: jaxckpt.save(average(), "s3://bucket/soup"))
-        assert not jaxckpt.diff("s3://bucket/soup", expected)
+        targets = iter(["s3://bucket/first", "s3://bucket/second"])
+        count("The same, saved to the bucket", lambda: jaxckpt.save(average(), next(targets)))
+        assert not jaxckpt.diff("s3://bucket/second", expected)
 
 
 PARTS = {"average": measure_average, "leaves": measure_leaves, "bucket": measure_bucket}
