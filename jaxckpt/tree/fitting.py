@@ -66,6 +66,10 @@ def fit_rearranged(
 def _fit_without_template(root: Child, changes: TreeChanges, saved: Fittable) -> Fit:
     if changes.follows_template:
         raise MismatchError('dtype="like" needs a template. Pass one as like=, or name a dtype.')
+    if changes.allowed("allow_resize"):
+        raise MismatchError(
+            "allow_resize needs a template, which gives the new shapes. Pass one as like=."
+        )
     selection = changes.selection(saved.separator)
     if selection is not None:
         root = rearrange.pruned(root, selection, saved.separator)

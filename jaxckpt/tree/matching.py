@@ -8,7 +8,7 @@ error can list them and give advice that cures them all (`mismatch_errors.py`).
 In the functions that fit a single leaf, `leaf` is always the template's: an array, a
 `ShapeDtypeStruct` or a Python value. The saved leaf is an `ArraySpec` or a `Value`. An array that
 fits becomes a `Wanted`, which is an order to read it later. A leaf that does not fit raises
-`_MisfitError`.
+`_MisfitError`. Under `allow_resize` an array may differ in its lengths, and its `Wanted` says so.
 """
 
 import functools
@@ -225,10 +225,12 @@ class _Matcher:
         self._specs = stored.outline.arrays
         self._may_be_missing = changes.allowed("allow_missing", stored.separator)
         self._may_be_extra = changes.allowed("allow_extra", stored.separator)
+        self._may_be_resized = changes.allowed("allow_resize", stored.separator)
         self._floating = changes.floating_dtype()
         self.misfits: list[Misfit] = []
         self.missing: list[KeyPath] = []
         self.unread: list[KeyPath] = []
+        self._resized: list[KeyPath] = []
         # These earn only a warning: the plain values in an NNX module that the checkpoint lacks,
         # those that the template lacks, and each setting that differs, as a path and a text.
         self._unsaved: list[KeyPath] = []
@@ -250,8 +252,7 @@ class _Matcher:
             return leaf
         try:
             if type(stored) is int:
-                follows = self._changes.follows_template
-                return _fit_array(path, stored, self._specs[stored], leaf, self._floating, follows)
+                return self._fit_saved_array(path, stored, leaf)
             if stored is not None and callable(leaf):
                 self._compare_code(path, stored, leaf)
             if stored is None or not stored.is_whole:
@@ -262,6 +263,17 @@ class _Matcher:
         except _MisfitError as problem:
             self._note_problem(path, leaf, stored, problem)
             return leaf
+
+    def _fit_saved_array(self, path: KeyPath, number: int, leaf: Any) -> Wanted:
+        spec = self._specs[number]
+        follows = self._changes.follows_template
+        shape = _other_lengths(spec, leaf) if path in self._may_be_resized else None
+        if shape is None:
+            return _fit_array(path, number, spec, leaf, self._floating, follows)
+        # All but the lengths must agree as usual, so the array is fitted as if it had the new ones.
+        wanted = _fit_array(path, number, replace(spec, shape=shape), leaf, self._floating, follows)
+        self._resized.append(path)
+        return wanted._replace(spec=replace(wanted.spec, shape=spec.shape), resized=shape)
 
     def _compare_code(self, path: KeyPath, stored: Value, leaf: Any) -> None:
         """Note a function or class of the template that is not the one whose name was saved."""
@@ -387,7 +399,7 @@ class _Matcher:
             paths = [path for path in paths if path in restored or path in selection]
             unselected = [path for path in self._saved.leaves if path not in selection]
             incomplete |= ancestors({*chosen, *unselected}.difference(taken))
-        return paths, incomplete
+        return paths, incomplete | ancestors(self._resized)
 
     def error(
         self, chosen: dict[KeyPath, LeafChoice], aligned: Aligned, leaf_count: int
@@ -532,6 +544,22 @@ def _fit_array(
         f"saved {kind_of(spec.abstract())}{cast_note}, wanted {kind_of(leaf)}",
         cured_by_cast=castable,
     )
+
+
+def _other_lengths(spec: ArraySpec, leaf: Any) -> Shape | None:
+    """Return the shape that a saved array needs to fit a leaf, if only its lengths must change."""
+    if not _is_array_leaf(leaf):
+        return None
+    shape = tuple(leaf.shape)
+    is_key = not isinstance(leaf.dtype, np.dtype)
+    if is_key:
+        shape += _generator_of(leaf.dtype)[1]
+    if len(shape) != len(spec.shape) or shape == spec.shape:
+        return None
+    # The last axis of a key's data belongs to its generator, and has no other length.
+    if (is_key or spec.prng is not None) and shape[-1] != spec.shape[-1]:
+        return None
+    return shape
 
 
 def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:

@@ -1,7 +1,7 @@
 """What a restore is asked for, and what it is to produce."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -9,9 +9,12 @@ import numpy as np
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument
 from jaxckpt.tree.dtypes import DType, is_floating
-from jaxckpt.tree.outline import ArraySpec, Child, Outline, Value
+from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
 from jaxckpt.tree.quantised import Quantisation
+
+Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
+"""The name of an argument whose patterns let a checkpoint differ from the template."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,12 @@ class TreeChanges:
     allow_extra: Patterns | None = None
     mapping: Any = None
     backwards: bool = False
+    allow_resize: Patterns | None = None
+    only_grows: bool = False
+    """Whether `allow_resize` may cut nothing off, as in a run. No user passes this."""
 
-    def allowed(
-        self, name: Literal["allow_missing", "allow_extra"], separator: str | None = None
-    ) -> Container[KeyPath]:
-        """Return the paths that one of those two arguments names."""
+    def allowed(self, name: Allowance, separator: str | None = None) -> Container[KeyPath]:
+        """Return the paths that one of the `allow_` arguments names."""
         patterns = getattr(self, name)
         if patterns is None:
             return ()
@@ -44,10 +48,8 @@ class TreeChanges:
             )
         return Selection(patterns, separator) if patterns else ()  # type: ignore[arg-type]
 
-    def also_allowing(
-        self, name: Literal["allow_missing", "allow_extra"], patterns: Sequence[str]
-    ) -> str | list[str] | None:
-        """Return one of those two with more patterns, unless a `!` in it might overrule them."""
+    def also_allowing(self, name: Allowance, patterns: Sequence[str]) -> str | list[str] | None:
+        """Return one of those with more patterns, unless a `!` in it might overrule them."""
         allowed = self.allowed(name)
         given = allowed.patterns if isinstance(allowed, Selection) else []
         if any(pattern.negated for pattern in given):
@@ -131,6 +133,31 @@ class Wanted(NamedTuple):
     """The template's leaf, or None."""
     within: Literal["opaque", "stateful"] | None = None
     """Whether it is inside an `Opaque` or a `Stateful`. Then it comes back as it was saved."""
+    resized: Shape | None = None
+    """The shape of the result, if `allow_resize` has let it differ from the saved `spec.shape`.
+
+    It has as many axes as that, so for a typed PRNG key it too ends in the axis of the key's data.
+    Only `corner` is read. The rest has the template's values, or zeros if that is abstract.
+    """
+
+    @property
+    def result_spec(self) -> ArraySpec:
+        """The saved array's spec, with the shape of the result."""
+        return self.spec if self.resized is None else replace(self.spec, shape=self.resized)
+
+    @property
+    def corner(self) -> Region:
+        """The region that the saved array and the result have in common."""
+        lengths = zip(self.spec.shape, self.result_spec.shape, strict=True)
+        return tuple((0, min(saved, wanted)) for saved, wanted in lengths)
+
+    @property
+    def grows(self) -> bool:
+        """Whether the result has elements that were not saved."""
+        if self.resized is None or 0 in self.resized:
+            return False
+        lengths = zip(self.spec.shape, self.resized, strict=True)
+        return any(wanted > saved for saved, wanted in lengths)
 
 
 @dataclass(frozen=True)
