@@ -67,7 +67,13 @@ def place(
     misfits = []
     replicated = []
     for leaf, choice in zip(wanted, choices, strict=True):
-        key = (id(leaf.spec), id(leaf.dtype), id(choice), _template_key(leaf.template))
+        key = (
+            id(leaf.spec),
+            id(leaf.dtype),
+            id(choice),
+            leaf.resized,
+            _template_key(leaf.template),
+        )
         placed = known.get(key)
         if placed is None:
             try:
@@ -155,7 +161,7 @@ def _prefix_in(given: Container[_Keys], leaf: Wanted) -> _Keys | None:
 
 
 def _abstract(leaf: Wanted) -> jax.ShapeDtypeStruct:
-    spec = leaf.spec
+    spec = leaf.result_spec
     return spec.abstract() if spec.prng else jax.ShapeDtypeStruct(spec.shape, leaf.dtype)
 
 
@@ -173,7 +179,7 @@ class _Placer:
 
     def place(self, leaf: Wanted, to: Any) -> tuple[Target, bool]:
         """Return the target, and whether it replicates what might have been sharded."""
-        spec = leaf.spec
+        spec = leaf.result_spec
         template = leaf.template
         if to is not None and not isinstance(to, _SINGLE):
             raise TypeError(
@@ -198,7 +204,7 @@ class _Placer:
         return _checked(_as_sharding(to), spec.leaf_shape), False
 
     def _in_format(self, leaf: Wanted, to: Format) -> Target:
-        shape = leaf.spec.leaf_shape
+        shape = leaf.result_spec.leaf_shape
         layout = to.layout
         # A Format may leave the order in memory open, and a PRNG key takes none.
         if not isinstance(layout, DeviceLayout) or leaf.spec.prng:
@@ -209,7 +215,7 @@ class _Placer:
 
     def _unasked(self, leaf: Wanted) -> Target:
         """Return the target where `to` is silent: the template's place, or else the saved one."""
-        spec = leaf.spec
+        spec = leaf.result_spec
         template = leaf.template
         if isinstance(template, jax.core.Tracer):
             return Place.UNCOMMITTED
@@ -358,9 +364,9 @@ def _identity(leaf: Wanted) -> tuple[Any, int]:
 def _warn_of_replicas(arrays: list[Wanted]) -> None:
     # An array at several paths counts once, unless the template has two objects there.
     arrays = list({_identity(leaf): leaf for leaf in arrays}.values())
-    total = sum(math.prod(leaf.spec.shape) * leaf.dtype.itemsize for leaf in arrays)
+    total = sum(math.prod(leaf.result_spec.shape) * leaf.dtype.itemsize for leaf in arrays)
     if total >= LARGE_REPLICA:
-        largest = max(arrays, key=lambda leaf: leaf.spec.nbytes)
+        largest = max(arrays, key=lambda leaf: leaf.result_spec.nbytes)
         warn(
             f"{size(total)} ({total:,} bytes) in {count(len(arrays), 'leaf', 'leaves')}, such as "
             f"{printable(label(largest.path))}, will be replicated across the mesh, for want of a "
