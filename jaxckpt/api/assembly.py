@@ -23,6 +23,7 @@ from jaxckpt.devices.transfers import ShardInParts
 from jaxckpt.devices.uploads import Uploader
 from jaxckpt.errors import warn
 from jaxckpt.sources.base import Source, batches
+from jaxckpt.sources.resized import ResizedView
 from jaxckpt.sources.views import CastView
 from jaxckpt.text import count, printable
 from jaxckpt.tree.dtypes import DType, native, on_device
@@ -48,7 +49,7 @@ def assemble(source: Source, wanted: Sequence[Wanted], targets: Sequence[Target]
     """Return each wanted array at its target."""
     jobs, job_of_leaf = _plan_jobs(wanted, targets)
     warn_of_narrowing([job.wanted for job in jobs if job.recipe.narrows])
-    by_job = _in_final_dtypes(source, jobs)
+    by_job = _in_final_forms(source, jobs)
     # One batch is on its way to the devices while the next is read, so each has half the budget.
     budget = transfers.HOST_BUDGET // 2
     results: list[Any] = [None] * len(jobs)
@@ -84,7 +85,7 @@ class _Recipe:
     """All that the arrays of one spec, dtype and target have in common.
 
     Args:
-        spec: The stored array.
+        spec: The stored array, with the shape of the result if that is resized.
         dtype: The dtype that is wanted.
         target: Where the result goes.
         weak: Whether the result is to be weakly typed, unless it is cast.
@@ -92,7 +93,7 @@ class _Recipe:
 
     Attributes:
         dtype: That of the result, which a device may narrow.
-        cast_spec: The stored array's spec, with that dtype.
+        cast_spec: `spec`, with that dtype.
         narrows: Whether 64-bit floats are rounded only because the device holds none.
         leaves_host: Whether the result lies in other memory than the host's.
         shards: Each distinct region that this process holds, with its devices.
@@ -167,13 +168,14 @@ def _plan_jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[lis
     for leaf, target in zip(wanted, targets, strict=True):
         spec = leaf.spec
         weak = spec.weak if spec.kind == "jax" else getattr(leaf.template, "weak_type", False)
-        key = id(spec), leaf.dtype, id(target), weak
+        key = id(spec), leaf.dtype, id(target), weak, leaf.resized
         recipe = recipes.get(key)
         if recipe is None:
-            recipe = recipes[key] = recipe_for(spec, leaf.dtype, target, weak)
+            recipe = recipes[key] = recipe_for(leaf.result_spec, leaf.dtype, target, weak)
         # A saved Python number has a value in place of a number, and the tuple keeps its id apart.
         array = leaf.array if type(leaf.array) is int else (id(leaf.array),)
-        number = numbers.setdefault((array, recipe, id(leaf.template)), len(jobs))
+        identity = (array, recipe, id(leaf.template), id(leaf.first_value))
+        number = numbers.setdefault(identity, len(jobs))
         if number == len(jobs):
             jobs.append(_Job(number, leaf, recipe))
         job_of_leaf.append(number)
@@ -211,12 +213,26 @@ def _plan_slabs(recipe: _Recipe, budget: int) -> list[Region]:
 # --- Making the arrays ---
 
 
-def _in_final_dtypes(source: Source, jobs: list[_Job]) -> Source:
-    """Return a source that has each job's array under the job's number, in its final dtype."""
+def _in_final_forms(source: Source, jobs: list[_Job]) -> Source:
+    """Return a source with each job's array under its number, in its final dtype and shape."""
     numbers = range(len(jobs))
-    specs = tuple(job.recipe.cast_spec for job in jobs)
-    outline = Outline(Node("list", numbers, list(numbers)), specs)
-    return CastView(source, [job.wanted for job in jobs], outline)
+    root = Node("list", numbers, list(numbers))
+    wanted = [job.wanted for job in jobs]
+    final = Outline(root, tuple(job.recipe.cast_spec for job in jobs))
+    if all(leaf.resized is None for leaf in wanted):
+        return CastView(source, wanted, final)
+    before = Outline(root, tuple(map(_before_resizing, jobs)))
+    return ResizedView(CastView(source, wanted, before), wanted, final)
+
+
+def _before_resizing(job: _Job) -> ArraySpec:
+    """Return the spec of a job's array once it is cast, and while it still has its saved shape."""
+    saved = job.wanted.spec
+    if job.wanted.resized is None:
+        return job.recipe.cast_spec
+    if saved.dtype.kind in "SU":  # Texts are never cast. The copy into the result widens them.
+        return saved
+    return replace(job.recipe.cast_spec, shape=saved.shape)
 
 
 def _on_host(job: _Job, values: np.ndarray) -> Any:

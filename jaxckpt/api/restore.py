@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from typing_extensions import TypeVar
 
+from jaxckpt.api import resizing
 from jaxckpt.api.argument_errors import explains_slips
 from jaxckpt.api.assembly import assemble
+from jaxckpt.api.first_values import FirstValues, for_placing
 from jaxckpt.api.opening import attempts_to_read
 from jaxckpt.devices.donation import TAKEN, Donation
 from jaxckpt.devices.placement import place
@@ -51,6 +53,7 @@ def restore(
     read_once: bool = False,
     allow_missing: Patterns | None = None,
     allow_extra: Patterns | None = None,
+    allow_resize: Patterns | None = None,
     donate: bool = False,
     mapping: WeightMapping | None = None,
 ) -> Template:
@@ -81,6 +84,9 @@ def restore(
             may lack. Those keep the template's values.
         allow_extra: Patterns for the saved leaves that the template may lack. Those are not read.
             Under either argument, a node of another class than the saved one matches nothing.
+        allow_resize: Patterns for the leaves whose lengths may differ from the template's. What
+            the two shapes have in common, from index 0 on, is read. The rest keeps the template's
+            values, or is zero where that is abstract. The number of axes must be the same.
         donate: Delete the template's JAX arrays once the checkpoint is known to fit, so that the
             state is never on the devices twice. Those that the result keeps stay.
         mapping: A table of `{our_path: their_name}`, which says how the checkpoint's arrays make
@@ -98,11 +104,16 @@ def restore(
         7
         >>> jaxckpt.restore("ckpt", at="params", select="b", to="numpy")
         {'b': array([0., 0.], dtype=float32)}
+        >>> longer = {"w": jnp.zeros((3, 2)), "b": jnp.full(3, 5.0)}
+        >>> jaxckpt.restore("ckpt", longer, at="params", allow_resize="b")["b"]
+        Array([0., 0., 5.], dtype=float32)
     """
     path = to_read(path)
     is_whole = like is None and at is None and select is None
     warned_kinds = ("weights", "state") if is_whole else ("weights",)
-    changes = TreeChanges(at, rename, select, dtype, allow_missing, allow_extra, mapping)
+    changes = TreeChanges(
+        at, rename, select, dtype, allow_missing, allow_extra, mapping, allow_resize=allow_resize
+    )
     options = RestoreOptions(to, changes, Donation() if donate else None, read_once, collective)
     try:
         return restore_and_warn(path, like, options, warned_kinds)
@@ -117,6 +128,7 @@ class RestoreOptions:
 
     Attributes:
         in_place: Put the values into the template's own NNX objects and `jax.Ref`s.
+        first_values: In a run that has `init`, what that has made so far for abstract leaves.
     """
 
     to: Any
@@ -125,11 +137,13 @@ class RestoreOptions:
     read_once: bool
     collective: bool = True
     in_place: bool = False
+    first_values: FirstValues | None = None
 
     def __post_init__(self) -> None:
         """Refuse a bad argument now. A new run would otherwise hear of it at its first restart."""
         self.changes.allowed("allow_missing")
         self.changes.allowed("allow_extra")
+        self.changes.allowed("allow_resize")
         self.changes.floating_dtype()
 
     @property
@@ -159,6 +173,7 @@ def restore_and_warn(
             message = f"{printable(without_secrets(path))}: {error}"
             raise MismatchError(message, **vars(error)) from error.__cause__
     tree = _finish(loaded, options)
+    resizing.log_resizes(without_secrets(path), loaded.resized)
     if LOGGER.isEnabledFor(logging.INFO):  # The log's figures take a pass over every leaf.
         _log(without_secrets(path), loaded.fit, started)
     left_out = [omission for omission in loaded.left_out if omission.kind in kinds]
@@ -175,7 +190,9 @@ def restore_from(source: Source, like: Any, options: RestoreOptions) -> Any:
     with context.Call(meet("restore", options.collective)):
         loaded = _load(source, like, options)
         _agree_to_finish(loaded.fit, options)
-    return _finish(loaded, options)
+    tree = _finish(loaded, options)
+    resizing.log_resizes(source.facts.locations[0], loaded.resized)
+    return tree
 
 
 class _Loaded(NamedTuple):
@@ -186,12 +203,14 @@ class _Loaded(NamedTuple):
         values: What `fit.build` takes.
         tree: What it has made of them.
         left_out: What the checkpoint holds beside the tree that has fitted.
+        resized: The arrays that have got another shape.
     """
 
     fit: Fit
     values: list[Any]
     tree: Any
     left_out: Sequence[Omission]
+    resized: Sequence[Wanted]
 
 
 def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
@@ -201,7 +220,14 @@ def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
     fit = fitted.fit
     facts = fitted.source.facts
     wanted = [leaf for leaf in fit.leaves if type(leaf) is Wanted]
-    targets = place(wanted, options.to, alone=reader.alone)
+    placed_as = wanted
+    if options.first_values is not None:
+        wanted = options.first_values.supply(fit, wanted, fitted.source)
+        placed_as = list(map(for_placing, wanted))
+    targets = place(placed_as, options.to, alone=reader.alone)
+    resized = [leaf for leaf in wanted if leaf.resized is not None]
+    if resized:
+        resizing.refuse_values_out_of_reach(wanted, targets)
     if options.donation is not None:
         fitted.source.end_reads()  # Fitting may have read, and a round of another kind follows.
         # No host gives up its template before the checkpoint is known to fit on all of them.
@@ -216,13 +242,15 @@ def _load(source: Source, like: Any, options: RestoreOptions) -> _Loaded:
             reading = ReadOnceSource(reading)
         arrays = iter(assemble(reading, wanted, targets))
         reading.end_reads()
+    if resized:
+        arrays = map(resizing.with_traced_values, wanted, arrays)
 
     # Where warnings are errors, these must stop the restore before it changes a `Stateful`.
     messages = [*context.take_warnings(), *fit.warnings]
     if messages:
         warn(*messages)
     values = [next(arrays) if type(leaf) is Wanted else leaf for leaf in fit.leaves]
-    return _Loaded(fit, values, fit.build(values), facts.left_out)
+    return _Loaded(fit, values, fit.build(values), facts.left_out, resized)
 
 
 def _this_reader(collective: bool) -> Reader:
@@ -236,7 +264,7 @@ def _showing_progress(
 ) -> contextlib.AbstractContextManager[None]:
     """Return the block in which a long download by a single process shows a bar."""
     if source.facts.is_remote and reader.count == 1:
-        total = sum(leaf.spec.nbytes for leaf in wanted)
+        total = sum(leaf.saved_bytes for leaf in wanted)
         if total > _LONG_DOWNLOAD:
             return context.showing_reads("Restoring", total)
     return contextlib.nullcontext()
@@ -292,7 +320,7 @@ def _log(location: str, fit: Fit, started: float) -> None:
             LOGGER.info(message, printable(location), count(len(paths), "leaf", "leaves"), names)
     # A tied array counts once.
     sizes = {
-        leaf.array: leaf.spec.nbytes
+        leaf.array: leaf.saved_bytes
         for leaf in fit.leaves
         if type(leaf) is Wanted and type(leaf.array) is int
     }

@@ -37,13 +37,14 @@ class Donation:
                 self._formats.setdefault(id(array.template), target)
         return [self._formats.get(id(array.template), target) for array, target in pairs]
 
-    def begin(self, fitted: Fit, may_be_needed: Container[KeyPath]) -> None:
+    def begin(self, fitted: Fit, may_be_missing: Container[KeyPath]) -> None:
         """Delete the template's arrays that a checkpoint is about to replace.
 
         Args:
             fitted: How the checkpoint fits the template.
-            may_be_needed: The paths that a checkpoint may lack. If this one proves damaged, the
+            may_be_missing: The paths that a checkpoint may lack. If this one proves damaged, the
                 next attempt may need the template's values there, so those stay until `finish`.
+                So do those that may be resized, of which this very attempt may need a part.
         """
         pairs = list(zip(fitted.template.items(), fitted.successors, strict=True))
         staying = _arrays(leaf for (_, leaf), successor in pairs if successor is leaf)
@@ -51,7 +52,12 @@ class Donation:
         if self.has_begun and any(array.is_deleted() for array in staying):
             raise MismatchError("it needs values of the template that an earlier attempt did not.")
         kept = buffers_of(staying)
-        needed = buffers_of(_arrays(replaced[path] for path in replaced if path in may_be_needed))
+        may_be_needed = [
+            leaf
+            for path, leaf in replaced.items()
+            if path in may_be_missing or path in fitted.resizable
+        ]
+        needed = buffers_of(_arrays(may_be_needed))
         self._postponed = []
         unneeded = []
         for array in _arrays(replaced.values()):

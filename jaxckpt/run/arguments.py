@@ -28,14 +28,21 @@ _TRACED = (
     "or from inside it with jax.experimental.io_callback."
 )
 
-_OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "dtype"})
+_OWN_ARGUMENTS = frozenset({"allow_missing", "allow_extra", "allow_resize", "dtype"})
 """The arguments that `resume` shares with `restore`, among those that can cure a mismatch."""
 
 
 def needs_restores_arguments(error: MismatchError) -> bool:
     """Tell whether the cure of a mismatch may be an argument that `resume` lacks."""
+    if getattr(error, "_advises_select", False):
+        return True
     has_own_cure = bool(error.arguments) and _OWN_ARGUMENTS.issuperset(error.arguments)
     return not (error.__cause__ or has_own_cure)
+
+
+def would_cut(error: MismatchError) -> bool:
+    """Tell whether a resume has refused to make a leaf under `allow_resize` smaller."""
+    return getattr(error, "_would_cut", False)
 
 
 def as_step(step: Any, name: str = "step", lowest: int = 0, order: str = "") -> int:

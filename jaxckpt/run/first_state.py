@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt.api.first_values import FirstValues, Needs, is_abstract, needs_of
 from jaxckpt.api.restore import RestoreOptions
 from jaxckpt.api.to_device import placed_like
 from jaxckpt.errors import MismatchError, UnsupportedError
@@ -24,9 +25,10 @@ from jaxckpt.runtime import context
 from jaxckpt.text import count, text_table
 from jaxckpt.tree.describe import is_array
 from jaxckpt.tree.dtypes import is_numeric, on_device
+from jaxckpt.tree.fitting import refuse_resize_without_template
 from jaxckpt.tree.matching import NUMBERS, kind_of
-from jaxckpt.tree.opaque import Opaque, Stateful, get_state, set_state
-from jaxckpt.tree.paths import KeyPath, Selection, format_path, label, parse_path
+from jaxckpt.tree.opaque import Stateful, get_state, set_state
+from jaxckpt.tree.paths import KeyPath, format_path, label
 
 Init = Callable[[], Any]
 
@@ -38,6 +40,8 @@ def resume(saver: Saver, like: Any, options: RestoreOptions, init: Init | None) 
             "The state is a function. If that makes the state, give jax.eval_shape(new_state) in "
             "its place, and init=new_state."
         )
+    if like is None:  # A new run would otherwise hear of it only at its first restart.
+        refuse_resize_without_template(options.changes)
     if init is None:
         return saver.resume(like, options)
     if not callable(init):
@@ -46,28 +50,25 @@ def resume(saver: Saver, like: Any, options: RestoreOptions, init: Init | None) 
             "function that makes the state, as in init=new_state, and do not call it."
         )
 
-    # The first attempt lets no abstract leaf be missing. If one is, that attempt fails before it
-    # has read an array. `init` can then run, and most of its state be dropped, while the devices
-    # are still free of the saved state.
-    optional = _optional_paths(like, options)
-    made: Leaves = {}
-    try:
-        state, start = saver.resume(like, _requiring(optional, options))
-    except MismatchError as error:
-        if not optional:
-            raise
-        lacking = _lacking_paths(error, optional, options)
-    else:
-        if start == 0:
-            return _first_state(like, init, options), 0
-        return _completed(state, init, options, made), start
-
-    if lacking:
-        made = _values_from(init, like, options, lacking)
-    state, start = saver.resume(like, options)
-    if start == 0:  # Someone has deleted the steps in between.
+    made = FirstValues()
+    changes = options.changes
+    may_need_values = changes.allowed("allow_missing") or changes.allowed("allow_resize")
+    # An attempt that lacks values fails before it has read an array. `init` can then run, and most
+    # of its state be dropped, while the devices are still free of the saved state. It runs again
+    # only if that step proves damaged, and an older one needs yet more.
+    while True:
+        attempt = dataclasses.replace(options, first_values=made) if may_need_values else options
+        try:
+            state, start = saver.resume(like, attempt)
+            break
+        except MismatchError as error:
+            needs = needs_of(error)
+            if needs is None:
+                raise
+        made = _with_values_for(needs, made, like, init, options)
+    if start == 0:
         return _first_state(like, init, options), 0
-    return _completed(state, init, options, made), start
+    return _completed(state, made), start
 
 
 @contextlib.contextmanager
@@ -98,51 +99,10 @@ def _noting_shapes() -> Iterator[None]:
 
 def abstract_paths(leaves: Leaves) -> list[KeyPath]:
     """Return the paths of the leaves that have a shape and no value."""
-    return [path for path, leaf in leaves.items() if _is_abstract(leaf)]
+    return [path for path, leaf in leaves.items() if is_abstract(leaf)]
 
 
-def _is_abstract(leaf: Any) -> bool:
-    if type(leaf) is Opaque:
-        return any(map(_is_abstract, jax.tree.leaves(leaf)))
-    return isinstance(leaf, jax.ShapeDtypeStruct)
-
-
-# --- Which values are needed ---
-
-
-def _optional_paths(like: Any, options: RestoreOptions) -> list[KeyPath]:
-    """Return the abstract leaves that `allow_missing` names."""
-    allowed = options.changes.allowed("allow_missing")
-    if not isinstance(allowed, Selection):
-        return []
-    return [path for path in abstract_paths(paths_of(like).leaves) if path and path in allowed]
-
-
-def _requiring(paths: list[KeyPath], options: RestoreOptions) -> RestoreOptions:
-    """Return the options with some paths taken out of `allow_missing`."""
-    allowed = options.changes.allowed("allow_missing")
-    if not paths or not isinstance(allowed, Selection):
-        return options
-    patterns = [pattern.text for pattern in allowed.patterns]
-    patterns += [f"!{format_path(path)}" for path in paths]
-    changes = dataclasses.replace(options.changes, allow_missing=patterns)
-    return dataclasses.replace(options, changes=changes)
-
-
-def _lacking_paths(
-    error: MismatchError, optional: list[KeyPath], options: RestoreOptions
-) -> list[KeyPath]:
-    """Return the optional leaves that an error names, unless the step does not fit in any case."""
-    may_be_missing = options.changes.allowed("allow_missing")
-    may_be_extra = options.changes.allowed("allow_extra")
-    for path in map(parse_path, error.leaves):
-        if path not in may_be_missing and path not in may_be_extra:
-            return []
-    named = set(error.leaves)
-    return [path for path in optional if format_path(path) in named]
-
-
-# --- Making them ---
+# --- Making the values ---
 
 
 def _first_state(like: Any, init: Init, options: RestoreOptions) -> Any:
@@ -163,32 +123,42 @@ def _first_state(like: Any, init: Init, options: RestoreOptions) -> Any:
     return state
 
 
-def _completed(state: Any, init: Init, options: RestoreOptions, made: Leaves) -> Any:
+def _completed(state: Any, made: FirstValues) -> Any:
     """Return a resumed state with a value in the place of each leaf that is still abstract."""
-    if options.changes.allow_missing is None:
+    if not made.missing:
         return state
     resumed = paths_of(state)
-    lacking = abstract_paths(resumed.leaves)
-    if not lacking:
-        return state
-    if not made.keys() >= set(lacking):
-        # `init` may draw from a live object, such as a batch from a loader that is resumed by now.
-        live = [leaf for leaf in resumed.leaves.values() if type(leaf) is Stateful]
-        states = [get_state(stateful) for stateful in live]
-        made = _values_from(init, state, options, lacking)
-        for stateful, saved in zip(live, states, strict=True):
-            set_state(stateful, saved)
-    return with_leaves(resumed, {path: made[path] for path in lacking})
+    return with_leaves(
+        resumed, {path: made.missing[path] for path in abstract_paths(resumed.leaves)}
+    )
 
 
-def _values_from(
-    init: Init, like: Any, options: RestoreOptions, paths: Collection[KeyPath]
-) -> Leaves:
-    """Return some leaves of the first state, in their places. The rest of it is let go."""
+def _with_values_for(
+    needs: Needs, made: FirstValues, like: Any, init: Init, options: RestoreOptions
+) -> FirstValues:
+    """Return `made` with some more leaves of the first state. The rest of that is let go."""
     template = paths_of(like).leaves
     with on_all_hosts("init"):
-        made = _fitting_leaves(init(), template)
-    return _placed({path: made[path] for path in paths}, template, options)
+        first = _fitting_leaves(init(), template)
+    missing = _named(first, needs.missing)
+    growing = _named(first, needs.growing)
+    del first
+    # An array that `init` has not put anywhere is whole on each host, which takes what it needs.
+    # Its leaf then goes where a restart would put it, which may be where the saved one was.
+    committed = {
+        path: leaf
+        for path, leaf in growing.items()
+        if isinstance(leaf, jax.Array) and leaf.committed
+    }
+    return FirstValues(
+        missing={**made.missing, **_placed(missing, template, options)},
+        growing={**made.growing, **growing, **_placed(committed, template, options)},
+    )
+
+
+def _named(leaves: Leaves, paths: Collection[str]) -> Leaves:
+    names = set(paths)
+    return {path: leaf for path, leaf in leaves.items() if format_path(path) in names}
 
 
 def _placed(made: Leaves, template: Leaves, options: RestoreOptions) -> Leaves:
@@ -211,7 +181,7 @@ def _fitting_leaves(first: Any, template: Leaves) -> Leaves:
             misfits[path] = f"not made, wanted {kind_of(template[path])}"
         elif path not in template:
             misfits[path] = f"made {kind_of(made[path])}, not in the template"
-        elif _is_abstract(made[path]):
+        elif is_abstract(made[path]):
             misfits[path] = "made a shape without values"
         elif not _fits(made[path], template[path]):
             misfits[path] = f"made {kind_of(made[path])}, wanted {kind_of(template[path])}"

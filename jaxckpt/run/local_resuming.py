@@ -13,7 +13,7 @@ from jaxckpt.localtier.inventory import Inventory
 from jaxckpt.localtier.peers import PeerSource
 from jaxckpt.localtier.recovery import FoundStep
 from jaxckpt.localtier.writing import HeldPieces
-from jaxckpt.run.arguments import needs_restores_arguments
+from jaxckpt.run.arguments import needs_restores_arguments, would_cut
 from jaxckpt.runfolder import attempts
 from jaxckpt.runfolder.attempts import Attempt, Line
 from jaxckpt.runfolder.journal import Journal
@@ -240,6 +240,12 @@ class LocalSteps:
 
 def _of_mismatch(error: MismatchError, name: StepName, local: LocalStore) -> str:
     message = f"Local step {name.step} in {local}: {error}"
+    if would_cut(error):
+        return (
+            f"{message}\nTo cut them once, and lose the saved values beyond the new lengths, first "
+            f"resume with the state as it was saved, and make the step durable with "
+            f"run.save({name.step}, state, force=True). Then give allow_resize to jaxckpt.restore."
+        )
     if not needs_restores_arguments(error):
         return message
     return (

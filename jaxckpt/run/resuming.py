@@ -18,7 +18,7 @@ from jaxckpt.errors import (
 from jaxckpt.formats.conventions import step_names
 from jaxckpt.hosts.meeting import meet
 from jaxckpt.localtier.folder import StepName
-from jaxckpt.run.arguments import needs_restores_arguments
+from jaxckpt.run.arguments import needs_restores_arguments, would_cut
 from jaxckpt.run.local_resuming import LocalChoice, LocalStart, LocalSteps
 from jaxckpt.run.standing import NO_STEP, Position
 from jaxckpt.runfolder import passed_over
@@ -198,9 +198,16 @@ def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> 
     try:
         return restore_and_warn(folder, like, options, ("weights", "item"))
     except MismatchError as error:
+        path = json.dumps(folder.location, ensure_ascii=False)
+        if would_cut(error):
+            raise MismatchError(
+                f"{error}\nTo cut them once, and lose the saved values beyond the new lengths, "
+                f"call jaxckpt.restore({path}, state, allow_resize=...) in place of resume, and go "
+                f"on from step {number + 1}.",
+                **vars(error),
+            ) from None
         if not needs_restores_arguments(error):
             raise
-        path = json.dumps(folder.location, ensure_ascii=False)
         raise MismatchError(
             f"{error}\nresume takes no at, rename or select, which would apply again at every "
             f"restart. To pass one, call jaxckpt.restore({path}, state, ...) once in its place, "

@@ -387,6 +387,7 @@ class Run(HasFolder):
         dtype: Any = None,
         allow_missing: Patterns | None = None,
         allow_extra: Patterns | None = None,
+        allow_resize: Patterns | None = None,
         donate: bool = False,
         read_once: bool = False,
     ) -> tuple[State, int]:
@@ -403,8 +404,9 @@ class Run(HasFolder):
 
         Args:
             init: Makes the first state, so that `state` can be abstract. It is called in a new
-                run, and when `allow_missing` needs values that `state` lacks. Its values go into
-                the template as those of a saved step would, and follow `to`.
+                run, and when `allow_missing` or `allow_resize` needs values that `state` lacks. Its
+                values go into the template as those of a saved step would, and follow `to`.
+            allow_resize: As in `restore`, but a leaf may only grow.
 
         Raises:
             CorruptError: The run has had steps, and all are damaged or lost.
@@ -425,7 +427,13 @@ class Run(HasFolder):
             >>> jaxckpt.Run("new").resume(jax.eval_shape(new_state), init=new_state)
             ({'weights': Array([1., 1.], dtype=float32)}, 0)
         """
-        changes = TreeChanges(dtype=dtype, allow_missing=allow_missing, allow_extra=allow_extra)
+        changes = TreeChanges(
+            dtype=dtype,
+            allow_missing=allow_missing,
+            allow_extra=allow_extra,
+            allow_resize=allow_resize,
+            only_grows=True,
+        )
         options = RestoreOptions(
             to, changes, Donation() if donate else None, read_once, in_place=True
         )
@@ -446,6 +454,7 @@ class Run(HasFolder):
         dtype: Any = None,
         allow_missing: Patterns | None = None,
         allow_extra: Patterns | None = None,
+        allow_resize: Patterns | None = None,
         donate: bool = False,
         read_once: bool = False,
     ) -> State:
@@ -474,6 +483,7 @@ class Run(HasFolder):
                 dtype=dtype,
                 allow_missing=allow_missing,
                 allow_extra=allow_extra,
+                allow_resize=allow_resize,
                 donate=donate,
                 read_once=read_once,
             )
@@ -498,6 +508,7 @@ class Run(HasFolder):
         dtype: Any = None,
         allow_missing: Patterns | None = None,
         allow_extra: Patterns | None = None,
+        allow_resize: Patterns | None = None,
         donate: bool = False,
         read_once: bool = False,
     ) -> tuple[State, Any]:
@@ -539,6 +550,7 @@ class Run(HasFolder):
                 dtype=dtype,
                 allow_missing=allow_missing,
                 allow_extra=allow_extra,
+                allow_resize=allow_resize,
                 donate=donate,
                 read_once=read_once,
             ),

@@ -63,13 +63,19 @@ def fit_rearranged(
         raise _without_advice_on_scales(error, root, saved) from None
 
 
+def refuse_resize_without_template(changes: TreeChanges) -> None:
+    """Raise if a call that has no template names any leaf to resize."""
+    if changes.allowed("allow_resize"):
+        raise MismatchError(
+            "allow_resize needs a template, which gives the new shapes. Pass one in place of None, "
+            "such as jax.eval_shape(new_state)."
+        )
+
+
 def _fit_without_template(root: Child, changes: TreeChanges, saved: Fittable) -> Fit:
     if changes.follows_template:
         raise MismatchError('dtype="like" needs a template. Pass one as like=, or name a dtype.')
-    if changes.allowed("allow_resize"):
-        raise MismatchError(
-            "allow_resize needs a template, which gives the new shapes. Pass one as like=."
-        )
+    refuse_resize_without_template(changes)
     selection = changes.selection(saved.separator)
     if selection is not None:
         root = rearrange.pruned(root, selection, saved.separator)

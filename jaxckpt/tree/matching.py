@@ -12,7 +12,7 @@ fits becomes a `Wanted`, which is an order to read it later. A leaf that does no
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +38,7 @@ from jaxckpt.tree.dtypes import (
 )
 from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.functions import is_function
-from jaxckpt.tree.mismatch_errors import Misfit, nothing_matches, refusal
+from jaxckpt.tree.mismatch_errors import Misfit, Resize, nothing_matches, refusal
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.outline import ArraySpec, Child, Node, Shape, Value, signature
 from jaxckpt.tree.path_matching import (
@@ -71,9 +71,12 @@ A format uses it where it never stores a value, as Equinox's does not for a stri
 class _MisfitError(Exception):
     """One leaf does not fit. The text says how."""
 
-    def __init__(self, text: str, cured_by_cast: bool = False) -> None:
+    def __init__(
+        self, text: str, cured_by_cast: bool = False, resize: Resize | None = None
+    ) -> None:
         super().__init__(text)
         self.cured_by_cast = cured_by_cast
+        self.resize = resize
 
 
 # --- A whole tree ---
@@ -112,7 +115,10 @@ def match(
             warnings.append(per_process.pass_over(unusable, template, saved, changes, reader))
 
     chosen, extra = choose(template, saved, changes, stored, aligned.by_name)
-    matcher = _Matcher(template, saved, stored, changes)
+    resizable = _resizable(
+        chosen, changes.allowed("allow_resize", stored.separator), aligned.by_name
+    )
+    matcher = _Matcher(template, saved, stored, changes, resizable)
     fitted = [matcher.fit_leaf(path, choice) for path, choice in chosen.items()]
     for path in extra:
         matcher.note_extra(path)
@@ -137,7 +143,27 @@ def match(
         extra=matcher.unread,
         states=builder.states,
         build_in_place=builder.build_in_place if is_mutable else None,
+        resizable=resizable,
     )
+
+
+def _resizable(
+    chosen: dict[KeyPath, LeafChoice],
+    allowed: Container[KeyPath],
+    by_name: Callable[[KeyPath], KeyPath],
+) -> set[KeyPath]:
+    """Return the template's leaves that `allow_resize` covers.
+
+    Tied paths get one saved leaf, and stay one array. So to name any of them is to name all.
+    """
+    if not isinstance(allowed, Selection):
+        return set()
+    named = {
+        choice.saved_at
+        for path, choice in chosen.items()
+        if choice.saved_at is not None and allowed.takes([by_name(path), by_name(choice.saved_at)])
+    }
+    return {path for path, choice in chosen.items() if choice.saved_at in named}
 
 
 def _live_leaves(template: Paths, described: Described) -> dict[KeyPath, Any]:
@@ -217,7 +243,12 @@ class _Matcher:
     """
 
     def __init__(
-        self, template: Paths, saved: Paths, stored: Fittable, changes: TreeChanges
+        self,
+        template: Paths,
+        saved: Paths,
+        stored: Fittable,
+        changes: TreeChanges,
+        resizable: Container[KeyPath],
     ) -> None:
         self._template = template
         self._saved = saved
@@ -225,7 +256,7 @@ class _Matcher:
         self._specs = stored.outline.arrays
         self._may_be_missing = changes.allowed("allow_missing", stored.separator)
         self._may_be_extra = changes.allowed("allow_extra", stored.separator)
-        self._may_be_resized = changes.allowed("allow_resize", stored.separator)
+        self._resizable = resizable
         self._floating = changes.floating_dtype()
         self.misfits: list[Misfit] = []
         self.missing: list[KeyPath] = []
@@ -265,15 +296,47 @@ class _Matcher:
             return leaf
 
     def _fit_saved_array(self, path: KeyPath, number: int, leaf: Any) -> Wanted:
+        """Fit a saved array to a leaf, resized if that is allowed, or raise `_MisfitError`."""
         spec = self._specs[number]
         follows = self._changes.follows_template
-        shape = _other_lengths(spec, leaf) if path in self._may_be_resized else None
-        if shape is None:
+        try:
             return _fit_array(path, number, spec, leaf, self._floating, follows)
+        except _MisfitError as problem:
+            text = str(problem)
+            shape = _other_lengths(spec, leaf)
+            if shape is None:
+                if path in self._resizable and _has_other_rank(spec, leaf):
+                    text += ", and allow_resize never changes the number of axes"
+                    raise _MisfitError(text) from None
+                raise
+
         # All but the lengths must agree as usual, so the array is fitted as if it had the new ones.
-        wanted = _fit_array(path, number, replace(spec, shape=shape), leaf, self._floating, follows)
+        try:
+            wanted = _fit_array(
+                path, number, replace(spec, shape=shape), leaf, self._floating, follows
+            )
+        except _MisfitError as problem:
+            if not problem.cured_by_cast:
+                raise _MisfitError(text) from None
+            wanted = None
+
+        is_cut = any(new < saved for saved, new in zip(spec.shape, shape, strict=True))
+        is_forbidden = is_cut and self._changes.only_grows
+        if path not in self._resizable:
+            resize = None if is_forbidden else _resize_to_advise(spec, shape, leaf)
+            cured_by_cast = resize is not None and wanted is None
+            raise _MisfitError(text, cured_by_cast=cured_by_cast, resize=resize)
+        if is_forbidden:
+            raise _MisfitError(text, resize="forbidden")
+        if wanted is None:
+            raise _MisfitError(text, cured_by_cast=True)
+
         self._resized.append(path)
-        return wanted._replace(spec=replace(wanted.spec, shape=spec.shape), resized=shape)
+        wanted = wanted._replace(spec=replace(wanted.spec, shape=spec.shape), resized=shape)
+        if wanted.grows and wanted.dtype.kind in "SU":
+            # The template's texts may be longer than any of the saved.
+            return wanted._replace(dtype=np.promote_types(wanted.dtype, leaf.dtype))
+        return wanted
 
     def _compare_code(self, path: KeyPath, stored: Value, leaf: Any) -> None:
         """Note a function or class of the template that is not the one whose name was saved."""
@@ -289,8 +352,13 @@ class _Matcher:
         """Account for a leaf of the template that has no saved leaf, or one that does not fit."""
         abstract = isinstance(leaf, jax.ShapeDtypeStruct)
         if stored is not None:
-            kind: Any = "dtype" if problem.cured_by_cast else "form"
-            self.misfits.append(Misfit(path, str(problem), kind, abstract))
+            needs_cast = problem.cured_by_cast
+            kind: Any = "dtype" if needs_cast and problem.resize is None else "form"
+            self.misfits.append(
+                Misfit(
+                    path, str(problem), kind, abstract, resize=problem.resize, needs_cast=needs_cast
+                )
+            )
         elif path in self._may_be_missing:
             self.missing.append(path)
         elif self._template.is_loose_in_graph(path) and not _must_be_saved(leaf):
@@ -359,7 +427,7 @@ class _Matcher:
 
         A difference that gives the saved arrays another meaning is a misfit. Any other earns a
         warning, unless the node is restored only in part. Then it is meant to differ, as a model
-        with a new head does in its number of classes.
+        with a new head does in its number of classes. So is a node with a resized leaf.
         """
         paths, restored_in_part = self._nodes_to_compare(chosen, selection)
         differences = [
@@ -560,6 +628,30 @@ def _other_lengths(spec: ArraySpec, leaf: Any) -> Shape | None:
     if (is_key or spec.prng is not None) and shape[-1] != spec.shape[-1]:
         return None
     return shape
+
+
+def _has_other_rank(spec: ArraySpec, leaf: Any) -> bool:
+    """Tell whether a saved array and a leaf differ in their number of axes."""
+    if not _is_array_leaf(leaf):
+        return False
+    # A PRNG key beside bare data differs by the axis of that data, which is another matter.
+    are_alike = isinstance(leaf.dtype, np.dtype) == (spec.prng is None)
+    return are_alike and len(leaf.shape) != len(spec.leaf_shape)
+
+
+def _resize_to_advise(spec: ArraySpec, shape: Shape, leaf: Any) -> Resize | None:
+    """Return how a saved array would be resized to a shape, if that is likely to be what is meant.
+
+    If several axes differ, the array may be transposed or reshaped, or come from a model of another
+    size. A resize would hide that. It would also make new PRNG keys that are all alike.
+    """
+    if spec.prng is not None or not isinstance(leaf.dtype, np.dtype):
+        return None
+    changed = [(saved, new) for saved, new in zip(spec.shape, shape, strict=True) if saved != new]
+    if len(changed) != 1:
+        return None
+    saved, new = changed[0]
+    return "grow" if new > saved else "cut"
 
 
 def _stands_for_64_bits(leaf: Any, spec: ArraySpec, dtype: DType) -> bool:

@@ -5,7 +5,8 @@ advises arguments with which the restore would succeed. It also holds those as `
 Advice must never cost a leaf that does fit, so most functions here are given those, as `fitting`.
 
 Where the template seems to have saved leaves under other paths, the advice is a guess at a
-`rename`. That guess is only ever offered, and never applied.
+`rename`. That guess is only ever offered, and never applied. So is `allow_resize`, where arrays
+differ in the length of one axis.
 
 A checkpoint may list an array that we cannot read, such as one of an unknown dtype. Its outline may
 then have a spec that only stands in for the real one. No template fits that, and a message about
@@ -33,6 +34,8 @@ _Forms = Mapping[KeyPath, str]
 """The type and shape of each leaf."""
 _Content = frozenset[tuple[KeyPath, str]]
 """The leaves of a subtree: the path of each from the subtree's root, and its type and shape."""
+Resize = Literal["grow", "cut", "forbidden"]
+"""What `allow_resize` would do to a leaf. "forbidden" is a cut that a run has been asked for."""
 
 
 class Misfit(NamedTuple):
@@ -55,6 +58,10 @@ class Misfit(NamedTuple):
     """Whether the template has no value to keep there."""
     form: str = ""
     """The type and shape of a leaf that is missing or extra."""
+    resize: Resize | None = None
+    """For a leaf of another form, the resize to advise on, if one makes sense."""
+    needs_cast: bool = False
+    """Whether its dtype differs in a way that a cast would cure."""
 
 
 class TemplateMismatchError(MismatchError):
@@ -89,7 +96,7 @@ def refusal(
     arguments: dict[str, Any] = {}
 
     kinds = {misfit.kind for misfit in misfits}
-    if "dtype" in kinds:
+    if "dtype" in kinds or any(misfit.needs_cast for misfit in misfits):
         lines.append('A dtype that differs is cast by dtype="like".')
         arguments["dtype"] = "like"
     if "unselected" in kinds:
@@ -103,20 +110,35 @@ def refusal(
             "A restore without a template shows the saved children by number. Give each of them "
             f"its name, as in {argument('rename', example)}."
         )
+    would_cut = any(misfit.resize == "forbidden" for misfit in misfits)
+    if would_cut:
+        lines.append(
+            "In a run a leaf only grows, since its next saves would make a cut final. Give the "
+            "template at least the saved lengths."
+        )
     leaves = tuple(map(format_path, paths))
     if len(set(leaves)) < len(leaves):
         lines.append('A path that is listed twice has keys of two types, as 0 and "0" are.')
 
     # Advice that may give up saved values comes last, so that nobody follows it too early.
-    for text, cure in _advice_with_losses(misfits, fitting, changes):
+    advice = _advice_with_losses(misfits, fitting, changes)
+    for text, cure in advice:
         lines.append(text)
         arguments |= cure
+    advises_select = "select" in arguments
+    if "allow_resize" in arguments and advises_select:
+        # Either would cure the same leaves. To grow them loses nothing. But a leaf that has become
+        # smaller is most often a new head, in which the old values would mean nothing.
+        is_cut = any(misfit.resize == "cut" for misfit in misfits)
+        del arguments["allow_resize" if is_cut else "select"]
     return TemplateMismatchError(
         "\n".join(lines),
         leaves=leaves,
         arguments=arguments,
         _paths_differ="missing" in kinds or "extra" in kinds,
         _listing=listing,
+        _advises_select=advises_select,
+        _would_cut=would_cut,
     )
 
 
@@ -156,13 +178,38 @@ def _advice_with_losses(
     """Advise on the leaves that no cast can cure. Advice without arguments comes first."""
     fitting_once_cast = [*fitting, *(misfit.path for misfit in misfits if misfit.kind == "dtype")]
     unpaired = [misfit for misfit in misfits if misfit.kind in ("missing", "extra")]
-    reshaped = [misfit for misfit in misfits if misfit.kind == "form"]
+    reshaped = [one for one in misfits if one.kind == "form" and one.resize != "forbidden"]
     advice = []
     if unpaired:
         advice.append(_advice_on_paths(unpaired, fitting_once_cast, changes))
+    allow_resize = _allow_resize_for(reshaped, fitting_once_cast, changes)
+    if allow_resize is not None:
+        cure = argument("allow_resize", allow_resize)
+        if reshaped[0].resize == "grow":
+            text = (
+                f"If they have only grown at their ends, pass {cure}. The new part keeps the "
+                "template's values, or is zero where that is abstract."
+            )
+            advice.insert(0, (text, {"allow_resize": allow_resize}))
+        else:
+            text = f"To cut them at their ends, and lose the saved values there, pass {cure}."
+            advice.append((text, {"allow_resize": allow_resize}))
     if reshaped:
         advice.append(_advice_on_forms(reshaped, fitting_once_cast, changes))
     return sorted(advice, key=lambda text_and_arguments: bool(text_and_arguments[1]))
+
+
+def _allow_resize_for(
+    misfits: Sequence[Misfit], fitting: Sequence[KeyPath], changes: TreeChanges
+) -> str | list[str] | None:
+    """Return the `allow_resize` that cures some leaves, if all grow or all are cut."""
+    if {misfit.resize for misfit in misfits} not in ({"grow"}, {"cut"}):
+        return None
+    # The path of a tree that is one array is empty, and makes no pattern.
+    patterns = [text or "**" for text in _patterns_for([one.path for one in misfits], fitting)]
+    if len(patterns) > _MOST_PATTERNS:
+        return None
+    return changes.also_allowing("allow_resize", patterns)
 
 
 def _advice_on_forms(

@@ -1,15 +1,17 @@
 """What a restore is asked for, and what it is to produce."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument
 from jaxckpt.tree.dtypes import DType, is_floating
-from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value
+from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value, extent
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
 from jaxckpt.tree.quantised import Quantisation
 
@@ -139,6 +141,16 @@ class Wanted(NamedTuple):
     It has as many axes as that, so for a typed PRNG key it too ends in the axis of the key's data.
     Only `corner` is read. The rest has the template's values, or zeros if that is abstract.
     """
+    first_value: Any = None
+    """In a run, the array that `init` has made for an abstract leaf that grows."""
+
+    @property
+    def filler(self) -> Any:
+        """The array whose values a resized leaf has outside its corner. None stands for zeros."""
+        if self.first_value is not None:
+            return self.first_value
+        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer)
+        return self.template if has_values else None
 
     @property
     def result_spec(self) -> ArraySpec:
@@ -150,6 +162,13 @@ class Wanted(NamedTuple):
         """The region that the saved array and the result have in common."""
         lengths = zip(self.spec.shape, self.result_spec.shape, strict=True)
         return tuple((0, min(saved, wanted)) for saved, wanted in lengths)
+
+    @property
+    def saved_bytes(self) -> int:
+        """The size of the saved values that the result gets."""
+        if self.resized is None:
+            return self.spec.nbytes
+        return math.prod(extent(self.corner)) * self.spec.dtype.itemsize
 
     @property
     def grows(self) -> bool:
@@ -173,6 +192,7 @@ class Fit:
         successors: What comes in the place of each. One that is kept is its own successor.
         missing: The paths of the kept ones that `allow_missing` has let pass.
         extra: The saved leaves that `allow_extra` has let pass.
+        resizable: The template's paths that `allow_resize` covers, whether or not they differ.
         states: After `build`, each `Stateful` of the template with its path and its saved state.
         build_in_place: Like `build`, but the template's own NNX objects and `jax.Ref`s take the
             values, and stand in the result. None if it has no such thing.
@@ -188,3 +208,4 @@ class Fit:
     extra: Sequence[KeyPath] = ()
     states: Sequence[tuple[KeyPath, Any, Any]] = ()
     build_in_place: Callable[[Sequence[Any]], Any] | None = None
+    resizable: Container[KeyPath] = ()

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxckpt import MismatchError, Opaque, Run, Stateful
-from jaxckpt.run import first_state, resuming
+from jaxckpt.run import resuming
 from tests.run.states import damage
 from tests.trees import assert_identical
 
@@ -142,12 +142,7 @@ def test_a_fall_back_to_an_older_step_gets_what_that_one_lacks(tmp_path):
     assert (start, state["ema"][0], state["w"][0]) == (5, 2, 1)
 
 
-@pytest.mark.parametrize("is_foreseen", [True, False])
-def test_what_it_draws_from_a_live_object_does_not_move_the_resumed_one(
-    tmp_path, monkeypatch, is_foreseen
-):
-    if not is_foreseen:
-        monkeypatch.setattr(first_state, "_optional_paths", lambda *_: [])
+def test_what_it_draws_from_a_live_object_does_not_move_the_resumed_one(tmp_path):
     rng = np.random.default_rng(0)
     save(tmp_path, {"data": Stateful(rng)})
     expected = rng.random()
