@@ -11,7 +11,7 @@ import jaxckpt
 def test_a_mismatch_names_its_leaves_and_an_argument_that_cures_it(tmp_path):
     with jaxckpt.Run(tmp_path) as run:
         run.save(0, {"w": np.ones(2), "head": np.ones(3)})
-    like = {"w": np.zeros(2), "head": np.zeros(4)}
+    like = {"w": np.zeros(2), "head": np.zeros(2)}
     with pytest.raises(jaxckpt.MismatchError, match="resume takes no at") as caught:
         run.resume(like)
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):

@@ -12,6 +12,7 @@ _DROPS = re.compile(
     r"""
       \brun\.(?:rewind|delete)(?:\(|\ with) | (?:pass|with)\ (?:overwrite=True|--overwrite)
     | \bselect=["\[{] | --select\ '?! | \ballow_extra=["\[{]
+    | ^To\ cut\ them\b
     | (?:^|\bor\ |\bthen\ |\byou\ |\}\ )(?:[Rr]emove|[Dd]elete)\ (?:it|one|them|th(?:e|at)\ f\w+)\b
     """,
     re.VERBOSE,

@@ -35,7 +35,7 @@ def mesh():
 
 
 def test_select_keeps_the_templates_value_for_another_shape(saved):
-    like = {"p": {"a": np.full(9, 7, "f4"), "b": np.zeros(6, "f4")}}
+    like = {"p": {"a": np.full(3, 7, "f4"), "b": np.zeros(6, "f4")}}
     with Hint("and lose the saved ones, pass select={}") as hint:
         restore(saved, like)
     assert hint.arguments == hint.error.arguments
@@ -70,7 +70,8 @@ def test_every_kind_of_misfit_at_once_is_cured_with_the_losses_last(path):
     with Hint("and lose the saved ones, pass select={}") as hint:
         restore(path, like)
     assert_identical(
-        restore(path, like, **hint.error.arguments), like | {"same": A, "half": A.astype("f2")}
+        restore(path, like, **hint.error.arguments),
+        like | {"same": A, "half": A.astype("f2"), "longer": np.pad(A, (0, 2))},
     )
 
 
@@ -78,7 +79,7 @@ NAMES = st.sampled_from(["a", "b", "a.b", "a/b", "*", "**", "!a", "0", "a b", "i
 FATES = {
     "fits": lambda x: (x, 0 * x, x),
     "half": lambda x: (x, np.zeros(4, "f2"), x.astype("f2")),
-    "longer": lambda x: (x, -B, -B),
+    "longer": lambda x: (x, -B, np.concatenate([x, -B[4:]])),
     "new": lambda x: (None, -A[:3], -A[:3]),
     "gone": lambda x: (x[:2], None, None),
 }

@@ -240,6 +240,7 @@ def test_select_names_a_child_whose_number_differs_between_processes(tmp_path, r
     with pytest.raises(MismatchError, match="d/loc"):
         restore(tmp_path, like, select="d/0")
     like = {"d": Distribution(ZERO, jnp.ones(3))}
-    with pytest.raises(MismatchError) as caught:
+    with pytest.raises(MismatchError, match='select="!d/scale"') as caught:
         restore(tmp_path, like)
-    assert meaning(restore(tmp_path, like, **caught.value.arguments)["d"])[:2] == (5, 1)
+    assert meaning(restore(tmp_path, like, select="!d/scale")["d"])[:2] == (5, 1)
+    assert meaning(restore(tmp_path, like, **caught.value.arguments)["d"])[:2] == (5, TENTH[0])

@@ -12,7 +12,7 @@ import jaxckpt
 from jaxckpt import MismatchError, restore
 
 SAVED = {"p": {"a": np.ones(2, "f4"), "b": np.ones(2, "f4"), "c": np.ones(2, "f4")}, "n": 1}
-LONGER, HALF, ABSTRACT = np.zeros(3, "f4"), np.zeros(2, "f2"), jax.ShapeDtypeStruct((3,), "f4")
+LONGER, HALF, ABSTRACT = np.zeros(3, "f4"), np.zeros(2, "f2"), jax.ShapeDtypeStruct((3, 1), "f4")
 
 
 def advised(error):
