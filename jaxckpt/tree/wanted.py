@@ -23,7 +23,8 @@ Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
 class TreeChanges:
     """The arguments that say which leaves are wanted, under what paths and in what dtype.
 
-    Each is the argument of that name of `restore` or `convert`, as the user has given it.
+    Each is the argument of that name of `restore` or `convert`, as the user has given it. Only
+    `unselected` is none: it has the leaves that the `select` of a save has already taken away.
     """
 
     at: TypedPath | None = None
@@ -34,6 +35,7 @@ class TreeChanges:
     allow_extra: Patterns | None = None
     mapping: Any = None
     backwards: bool = False
+    unselected: Sequence[KeyPath] = ()
     allow_resize: Patterns | None = None
     only_grows: bool = False
     """Whether `allow_resize` may cut nothing off, as in a run. No user passes this."""

@@ -61,7 +61,16 @@ BAD = [
     (From("layers.{l}.up", "f d -> d f"), "That shape starts with the stack, l."),
     (From("layers.{l}.up", "f l d -> l d f"), '"f l d" must start with "l"'),
     (From("w", "a b -> a"), 'cannot run backwards: "a" lacks b'),
-    (From("w", "a b -> a b c", c=2), 'cannot run backwards: "a b" lacks c'),
+    (From("w", "a b -> a c", c=2), 'cannot run backwards: "a c" lacks b'),
+    (From("w", "a b -> a b c"), '"a b" lacks c, so the array is repeated along it. Give the'),
+    (From("w", "a b -> a b g", g=0), "number of copies, from 1 up, as in g=4."),
+    (From("w", "a b -> a b ..."), '"a b" lacks ..., which must be on both sides'),
+    (From("w", flip="h w"), "flips h w, which its axes do not name"),
+    (From("w", "a b -> b a", flip="..."), "flips ..., which its axes do not name"),
+    (From("w", "a b -> b a", flip="a,b"), "flips a,b, which"),
+    (From("w", "a b -> b a", flip="a a"), "has an axis twice"),
+    (From("w", "a b -> b a", flip=(0, 1)), 'as in flip="h w", not (0, 1)'),
+    (From("step", flip="..."), "step is a Python value"),
     (From("w", "... -> (...)"), "cannot run backwards: name those in (...)"),
     (From("w", "(a 2) b -> a b 2"), "hold a number. Name that axis"),
     (From("w", "a b"), 'need one "->"'),
@@ -125,6 +134,7 @@ def test_one_error_lists_every_entry_that_fails(path, no_reading):
         ({"x/{i}": From("gap.{i}", i=range(4))}, "has a gap: nothing matches for i = 2"),
         ({"x/{i}": From("w", i=range(4))}, "i is 6 in the shape (6, 4), which does not fit i=4"),
         ({"x/{i}": From("w", "a b -> b a", i=range(3))}, "has i=range(0, 3), for an axis of 4"),
+        ({"x/{i}": From("late.{i}", flip="i")}, "flips i, which its axes do not name"),
         ({"x/{i}": "none"}, "cannot unstack i from the shape (0, 2)"),
     ],
 )
@@ -174,6 +184,53 @@ def test_tied_entries_agree_by_the_bits_that_are_stored(tmp_path):
     embed = np.float32([[1, np.nan], [3, 4]])
     jaxckpt.save({"embed": embed, "head": embed.T + 1e-5}, tmp_path, mapping=TIED, dtype="float16")
     assert_same(jaxckpt.restore(tmp_path), {"wte": embed.astype("f2")})
+
+
+HEADS = {"blocks/{i}/k": From("k", "i (kv d) -> i (kv g) d", d=3, g=2)}
+
+
+def blocks_of_copies():
+    return {"blocks": [{"k": np.repeat(random(2, 3), 2, axis=0)} for _ in range(12)]}
+
+
+@pytest.mark.parametrize("write", [jaxckpt.save, jaxckpt.save_async, converted])
+@pytest.mark.parametrize("name", ["own", "a.safetensors"])
+def test_copies_that_differ_are_refused_by_leaf_and_the_destination_stays(tmp_path, write, name):
+    state = blocks_of_copies()
+    state["blocks"][10]["k"][-1, -1] += 1e-3
+    (out := tmp_path / "out").mkdir()
+    jaxckpt.save(old := {"old": random(2)}, out / name)
+    with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in blocks/10/k, and k "):
+        write(state, out / name, mapping=HEADS, overwrite=True)
+    assert [file.name for file in out.iterdir()] == [name]
+    assert_same(jaxckpt.restore(out / name), old)
+
+
+@pytest.mark.parametrize("via", [None, (np.negative, np.negative)])
+def test_copies_agree_by_the_bits_that_are_stored(tmp_path, via):
+    table = {"w": From("w", "d -> g d", g=2, via=via)}
+    close = np.float32([[1, np.nan], [1 + 1e-5, np.nan]])
+    jaxckpt.save({"w": close}, tmp_path / "half", mapping=table, dtype="float16")
+    np.testing.assert_array_equal(
+        jaxckpt.restore(tmp_path / "half", mapping=table)["w"], close.astype("f2"), strict=True
+    )
+    for copies in close, np.float32([[0.0], [-0.0]]):
+        with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in w"):
+            jaxckpt.save({"w": copies}, tmp_path / "full", mapping=table)
+
+
+def test_the_copies_of_a_tied_entry_must_agree_too(tmp_path):
+    state = {"one": np.float32([1, 2]), "two": np.float32([[1, 2], [1, 3]])}
+    table = {"one": "w", "two": From("w", "d -> g d", g=2)}
+    with pytest.raises(jaxckpt.MismatchError, match="copies along g differ in two"):
+        jaxckpt.save(state, tmp_path / "out", mapping=table)
+
+
+def test_copies_that_are_not_written_need_not_agree(tmp_path):
+    jaxckpt.save({"w": random(2, 3), "b": (bias := random(3))}, tmp_path / "in")
+    table = {"w": From("w", "d -> g d", g=2)}
+    jaxckpt.convert(tmp_path / "in", tmp_path / "out", mapping=table, backwards=True, select="b")
+    assert_same(jaxckpt.restore(tmp_path / "out"), {"b": bias})
 
 
 def test_the_way_back_may_need_a_size_of_its_own(tmp_path):
