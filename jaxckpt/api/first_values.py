@@ -54,7 +54,7 @@ class FirstValues:
     def supply(self, fit: Fit, wanted: Sequence[Wanted], source: Source) -> list[Wanted]:
         """Return a fit's arrays with their first values. If one host lacks any, all raise."""
         missing = [path for path in fit.missing if is_abstract(fit.template[path])]
-        growing = [leaf.path for leaf in wanted if leaf.grows and is_abstract(leaf.template)]
+        growing = [leaf.path for leaf in wanted if leaf.grows and leaf.filler is None]
         own = Needs(
             missing=[format_path(path) for path in missing if path not in self.missing],
             growing=[format_path(path) for path in growing if path not in self.growing],

@@ -88,7 +88,7 @@ def log_resizes(location: str, resized: Sequence[Wanted]) -> None:
             rest = ""
         elif leaf.first_value is not None:
             rest = ", and the new part has the values of init"
-        elif isinstance(leaf.template, jax.ShapeDtypeStruct):
+        elif leaf.filler is None and not isinstance(leaf.template, jax.core.Tracer):
             rest = ", and the new part is zero"
         else:
             rest = ", and the new part keeps the template's values"

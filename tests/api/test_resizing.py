@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxckpt import From, MismatchError, PerProcess, restore, save
+from jaxckpt import From, MismatchError, PerProcess, lazy, restore, save
 from jaxckpt.devices import transfers
 from jaxckpt.native.read import NativeSource
 from jaxckpt.sources import resized
@@ -307,6 +307,12 @@ def test_a_template_that_is_traced_keeps_its_values(path):
     grow = jax.jit(lambda like: restore(path, like, at="w", allow_resize="**"))
     rest = -counting((6, 2))
     assert_identical(grow(rest), jnp.asarray(expected(W, rest)))
+
+
+def test_a_lazy_template_is_abstract(path, tmp_path):
+    save(np.ones((6, 3), "f4"), tmp_path / "larger")
+    got = restore(path, lazy(tmp_path / "larger"), at="w", allow_resize="**")
+    np.testing.assert_array_equal(got, np.pad(W, ((0, 1), (0, 0))))
 
 
 def test_each_resized_leaf_is_logged(path, caplog):
