@@ -1,17 +1,23 @@
 """What a restore is asked for, and what it is to produce."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import argument
 from jaxckpt.tree.dtypes import DType, is_floating
-from jaxckpt.tree.outline import ArraySpec, Child, Outline, Value
+from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value, extent
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
 from jaxckpt.tree.quantised import Quantisation
+from jaxckpt.tree.record import Unread
+
+Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
+"""The name of an argument whose patterns let a checkpoint differ from the template."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,12 @@ class TreeChanges:
     mapping: Any = None
     backwards: bool = False
     unselected: Sequence[KeyPath] = ()
+    allow_resize: Patterns | None = None
+    only_grows: bool = False
+    """Whether `allow_resize` may cut nothing off, as in a run. No user passes this."""
 
-    def allowed(
-        self, name: Literal["allow_missing", "allow_extra"], separator: str | None = None
-    ) -> Container[KeyPath]:
-        """Return the paths that one of those two arguments names."""
+    def allowed(self, name: Allowance, separator: str | None = None) -> Container[KeyPath]:
+        """Return the paths that one of the `allow_` arguments names."""
         patterns = getattr(self, name)
         if patterns is None:
             return ()
@@ -46,10 +53,8 @@ class TreeChanges:
             )
         return Selection(patterns, separator) if patterns else ()  # type: ignore[arg-type]
 
-    def also_allowing(
-        self, name: Literal["allow_missing", "allow_extra"], patterns: Sequence[str]
-    ) -> str | list[str] | None:
-        """Return one of those two with more patterns, unless a `!` in it might overrule them."""
+    def also_allowing(self, name: Allowance, patterns: Sequence[str]) -> str | list[str] | None:
+        """Return one of those with more patterns, unless a `!` in it might overrule them."""
         allowed = self.allowed(name)
         given = allowed.patterns if isinstance(allowed, Selection) else []
         if any(pattern.negated for pattern in given):
@@ -133,6 +138,48 @@ class Wanted(NamedTuple):
     """The template's leaf, or None."""
     within: Literal["opaque", "stateful"] | None = None
     """Whether it is inside an `Opaque` or a `Stateful`. Then it comes back as it was saved."""
+    resized: Shape | None = None
+    """The shape of the result, if `allow_resize` has let it differ from the saved `spec.shape`.
+
+    It has as many axes as that, so for a typed PRNG key it too ends in the axis of the key's data.
+    Only `corner` is read. The rest has the template's values, or zeros if that is abstract.
+    """
+    first_value: Any = None
+    """In a run, the array that `init` has made for an abstract leaf that grows."""
+
+    @property
+    def filler(self) -> Any:
+        """The array whose values a resized leaf has outside its corner. None stands for zeros."""
+        if self.first_value is not None:
+            return self.first_value
+        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer | Unread)
+        return self.template if has_values else None
+
+    @property
+    def result_spec(self) -> ArraySpec:
+        """The saved array's spec, with the shape of the result."""
+        return self.spec if self.resized is None else replace(self.spec, shape=self.resized)
+
+    @property
+    def corner(self) -> Region:
+        """The region that the saved array and the result have in common."""
+        lengths = zip(self.spec.shape, self.result_spec.shape, strict=True)
+        return tuple((0, min(saved, wanted)) for saved, wanted in lengths)
+
+    @property
+    def saved_bytes(self) -> int:
+        """The size of the saved values that the result gets."""
+        if self.resized is None:
+            return self.spec.nbytes
+        return math.prod(extent(self.corner)) * self.spec.dtype.itemsize
+
+    @property
+    def grows(self) -> bool:
+        """Whether the result has elements that were not saved."""
+        if self.resized is None or 0 in self.resized:
+            return False
+        lengths = zip(self.spec.shape, self.resized, strict=True)
+        return any(wanted > saved for saved, wanted in lengths)
 
 
 @dataclass(frozen=True)
@@ -148,6 +195,7 @@ class Fit:
         successors: What comes in the place of each. One that is kept is its own successor.
         missing: The paths of the kept ones that `allow_missing` has let pass.
         extra: The saved leaves that `allow_extra` has let pass.
+        resizable: The template's paths that `allow_resize` covers, whether or not they differ.
         states: After `build`, each `Stateful` of the template with its path and its saved state.
         build_in_place: Like `build`, but the template's own NNX objects and `jax.Ref`s take the
             values, and stand in the result. None if it has no such thing.
@@ -163,3 +211,4 @@ class Fit:
     extra: Sequence[KeyPath] = ()
     states: Sequence[tuple[KeyPath, Any, Any]] = ()
     build_in_place: Callable[[Sequence[Any]], Any] | None = None
+    resizable: Container[KeyPath] = ()
