@@ -58,7 +58,7 @@ def defer(
         >>> np.asarray(jaxckpt.defer(lambda x: 3 * x, w, elementwise=True)[0])
         array([3., 3.], dtype=float32)
         >>> jaxckpt.defer(jnp.concatenate, [w, w]).shape
-        (4, 2)
+        (6, 2)
     """
     if not callable(fn):
         raise UnsupportedError(

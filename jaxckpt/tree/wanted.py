@@ -14,7 +14,6 @@ from jaxckpt.tree.dtypes import DType, is_floating
 from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value, extent
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
 from jaxckpt.tree.quantised import Quantisation
-from jaxckpt.tree.record import Unread
 
 Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
 """The name of an argument whose patterns let a checkpoint differ from the template."""
@@ -152,7 +151,7 @@ class Wanted(NamedTuple):
         """The array whose values a resized leaf has outside its corner. None stands for zeros."""
         if self.first_value is not None:
             return self.first_value
-        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer | Unread)
+        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer)
         return self.template if has_values else None
 
     @property

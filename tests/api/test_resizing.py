@@ -309,10 +309,10 @@ def test_a_template_that_is_traced_keeps_its_values(path):
     assert_identical(grow(rest), jnp.asarray(expected(W, rest)))
 
 
-def test_a_lazy_template_is_abstract(path, tmp_path):
+def test_a_lazy_template_gives_its_values(path, tmp_path):
     save(np.ones((6, 3), "f4"), tmp_path / "larger")
     got = restore(path, lazy(tmp_path / "larger"), at="w", allow_resize="**")
-    np.testing.assert_array_equal(got, np.pad(W, ((0, 1), (0, 0))))
+    np.testing.assert_array_equal(got, np.pad(W, ((0, 1), (0, 0)), constant_values=1))
 
 
 def test_each_resized_leaf_is_logged(path, caplog):
