@@ -90,3 +90,9 @@ class Uploader:
         return jax.make_array_from_callback(
             shape, sharding, lambda index: by_region[from_slices(index or (), shape)], self._dtype
         )
+
+
+def uncommitted(array: jax.Array) -> jax.Array:
+    """Return an array that lies on one device as one that `jit` may move. No public call can."""
+    devices = list(array.sharding.device_set)
+    return cast(Any, batched_device_put(jax.typeof(array), array.sharding, [array], devices, False))
