@@ -14,6 +14,7 @@ from .api.save import save_async as save_async
 from .api.statistics import Statistics as Statistics
 from .api.to_device import to_device as to_device
 from .api.to_device import to_host as to_host
+from .api.transfer import transfer as transfer
 from .api.verify import Verification as Verification
 from .api.verify import verify as verify
 from .devices.memory import Usage as Usage
