@@ -14,4 +14,4 @@ def test_arrays_cross_between_processes_and_errors_reach_both():
         transferring.other_leaves()
         transferring.refusals()
     """
-    run_hosts(2, code, devices=2, env={"JAXCKPT_TIMEOUT": "30"})
+    run_hosts(2, code, devices=2, env={"JAXCKPT_HOST_TIMEOUT": "30"})
