@@ -123,7 +123,10 @@ def main():
     params = trainer_state(arguments.width, trainer)
     table = table_for(arguments.width)
     works = {
-        "Stack, transpose, cast, reshard": (stacked_by_hand, {"mapping": table, "dtype": "bfloat16"}),
+        "Stack, transpose, cast, reshard": (
+            stacked_by_hand,
+            {"mapping": table, "dtype": "bfloat16"},
+        ),
         "Cast, reshard": (cast_by_hand, {"dtype": "bfloat16"}),
         "Reshard": (lambda tree: tree, {}),
     }

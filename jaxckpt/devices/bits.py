@@ -5,19 +5,21 @@ and joins shards by adding zeros to them, which loses the sign of -0.0. So a pro
 array into its "bits" first: unsigned integers for a float, and a last axis of two of those for a
 complex number. Integers are their own bits, in at least one byte.
 
-`cast` gives the bits that NumPy's `astype` gives on the host. A program cannot raise, so what
-`tree/float_casts.py` would refuse or warn of becomes a *figure*, which the host looks at later.
+`cast` gives the bits that NumPy's `astype` gives on the host. What `tree/float_casts.py` would
+refuse or warn of becomes a figure (`devices/figures.py`), which the host looks at later.
 All that takes a JAX array here is for use in a trace, with x64 on.
 """
 
+import bisect
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxckpt.devices.figures import UNKNOWN, Tiling, any_by_shard, count_by_shard
 from jaxckpt.tree.dtypes import DType, is_floating, overflows
 from jaxckpt.tree.outline import Shape
 
@@ -30,7 +32,7 @@ class Check(NamedTuple):
     """What one figure of a cast says.
 
     Attributes:
-        kind: For "overflow" and "misfit", the figure is 1 if some value lies outside the range of
+        kind: For "overflow" and "misfit", the figure is not 0 if some value lies outside the range of
             a float, or does not fit an integer. For "erased" it is two counts of the values that
             are not zero: before the cast, and after it.
     """
@@ -38,10 +40,6 @@ class Check(NamedTuple):
     kind: Literal["overflow", "misfit", "erased"]
     stored: DType
     dtype: DType
-
-
-Figures = list[tuple[Any, jax.Array]]
-"""What a program has found out: each a name, and a vector of uint32."""
 
 
 # --- To bits and back ---
@@ -91,23 +89,20 @@ def _unsigned(dtype: DType) -> DType:
     return np.dtype(f"uint{jnp.finfo(dtype).bits}")
 
 
-def flag(is_set: jax.Array) -> jax.Array:
-    """Return the figure that says whether any of some booleans is true."""
-    return is_set.any().astype(np.uint32).reshape(1)
-
-
 # --- Casts ---
 
 
-def cast(bits: jax.Array, stored: DType, dtype: DType, figures: Figures | None = None) -> jax.Array:
-    """Return the bits of an array in another dtype, and add what must be checked to `figures`."""
-    if stored == dtype:
-        return bits
-    result = _converted(bits, stored, dtype)
-    if figures is not None and bits.size:
-        for check in checks_of(stored, dtype):
-            figures.append((check, _figure(bits, result, check)))
-    return result
+def cast(bits: jax.Array, stored: DType, dtype: DType) -> jax.Array:
+    """Return the bits of an array in another dtype."""
+    return bits if stored == dtype else _converted(bits, stored, dtype)
+
+
+def figures_of_cast(
+    bits: jax.Array, stored: DType, dtype: DType, tiling: Tiling = UNKNOWN
+) -> list[tuple[Check, jax.Array]]:
+    """Return what must be checked of a cast."""
+    checks = checks_of(stored, dtype) if stored != dtype and bits.size else []
+    return [(check, _figure(bits, check, tiling)) for check in checks]
 
 
 @functools.cache
@@ -263,31 +258,50 @@ def _sign(bits: jax.Array, stored: DType, dtype: DType) -> jax.Array:
 # --- Checks ---
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _figure(bits: jax.Array, result: jax.Array, check: Check) -> jax.Array:
-    _, stored, dtype = check
-    if check.kind == "erased":
-        return jnp.stack([_count(_is_nonzero(bits, stored)), _count(_is_nonzero(result, dtype))])
-    if check.kind == "misfit":
-        return flag(~_fits(bits, result, stored, dtype))
-    values = from_bits(bits, stored)
-    rounded = from_bits(result, dtype)
-    # `dtypes.overflows` explains these three cases.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _figure(bits: jax.Array, check: Check, tiling: Tiling) -> jax.Array:
+    kind, stored, dtype = check
+    if kind == "overflow":
+        return any_by_shard(_overflows(bits, stored, dtype), tiling)
+    if kind == "misfit":
+        return any_by_shard(~_fits(bits, stored, dtype), tiling)
+    before = count_by_shard(_is_nonzero(bits, stored), tiling)
+    after = count_by_shard(_is_nonzero(_converted(bits, stored, dtype), dtype), tiling)
+    return jnp.concatenate([before, after], axis=-1)
+
+
+def _overflows(bits: jax.Array, stored: DType, dtype: DType) -> jax.Array:
+    """Tell of each value whether it lies outside a float's range. `overflows` has the rules."""
     overflowed = _on_host(np.array(np.inf), dtype)
+    if np.isinf(overflowed) and is_floating(stored) and stored.itemsize > 1:
+        # This is the usual case, and needs no cast. A magnitude below the least wraps around.
+        least = _least_that_overflows(stored, dtype)
+        return _magnitude(bits, stored) - least < _infinity(stored) - least
     if np.isfinite(overflowed):
         wide = _as_number(bits, stored) if is_floating(stored) else bits.astype(np.float32)
-        return flag(~(jnp.abs(wide) <= float(jnp.finfo(dtype).max)))
+        return ~(jnp.abs(wide) <= float(jnp.finfo(dtype).max))
+    values = from_bits(bits, stored)
+    rounded = from_bits(_converted(bits, stored, dtype), dtype)
     if np.isnan(overflowed):
-        return flag(jnp.isnan(rounded) & ~jnp.isnan(values))
-    return flag(jnp.isfinite(values) & ~jnp.isfinite(rounded))
+        return jnp.isnan(rounded) & ~jnp.isnan(values)
+    return jnp.isfinite(values) & ~jnp.isfinite(rounded)
 
 
-def _fits(bits: jax.Array, result: jax.Array, stored: DType, dtype: DType) -> jax.Array:
+def _least_that_overflows(stored: DType, dtype: DType) -> int:
+    """Return the bits of the least positive float that becomes infinite in a dtype."""
+
+    def becomes_infinite(bits: int) -> bool:
+        return bool(np.isinf(_on_host(np.array(bits, bits_dtype(stored)).view(stored), dtype)))
+
+    return bisect.bisect_left(range(_infinity(stored)), True, key=becomes_infinite)
+
+
+def _fits(bits: jax.Array, stored: DType, dtype: DType) -> jax.Array:
     """Tell of each value whether an integer dtype holds it exactly."""
     low, high = _range(dtype)
     if stored.kind == "c":
         is_real = ~_is_nonzero(bits[..., 1], _part(stored))
-        return is_real & _fits(bits[..., 0], result, _part(stored), dtype)
+        return is_real & _fits(bits[..., 0], _part(stored), dtype)
     if not is_floating(stored):
         stored_low, stored_high = _range(stored)
         least, most = np.array([max(low, stored_low), min(high, stored_high)], bits.dtype)
@@ -312,11 +326,3 @@ def _is_nonzero(bits: jax.Array, dtype: DType) -> jax.Array:
     if dtype.itemsize == 1:  # Some of these have no zero, or a NaN in the place of -0.0.
         return from_bits(bits, dtype).astype(np.float32) != 0
     return _magnitude(bits, dtype) != 0
-
-
-def _count(are_set: jax.Array) -> jax.Array:
-    """Count true values. Of more than a uint32 can count, return a fixed share of the number."""
-    share = are_set.size >> 31
-    if not share:
-        return are_set.sum(dtype=np.uint32)
-    return (are_set.sum(dtype=np.uint64) // (share + 1)).astype(np.uint32)

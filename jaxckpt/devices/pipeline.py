@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxckpt.devices.bits import Figures
+from jaxckpt.devices.figures import Figures
 from jaxckpt.devices.layouts import one_device
 from jaxckpt.tree.dtypes import DType
 from jaxckpt.tree.outline import Shape
@@ -261,16 +260,15 @@ def _program(
 
     def transfer(arrays: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         values = list(arrays)
-        vectors = []
+        figures = Figures()
         for position, task in enumerate(tasks):
-            figures: Figures = []
+            figures.task = position
             value = task.function(task.arguments, figures, *(values[one] for one in task.inputs))
             if task.sharding is not None and len(devices) > 1:
                 value = jax.lax.with_sharding_constraint(value, on_auto_axes(task.sharding))
             values.append(value)
-            names.extend((position, name, vector.size) for name, vector in figures)
-            vectors += [vector for _, vector in figures]
-        return [values[one] for one in outputs], [jnp.concatenate(vectors)] if vectors else []
+        names.extend(figures.names())
+        return [values[one] for one in outputs], figures.vectors()
 
     shardings = [tasks[one - len(inputs)].sharding for one in outputs]
     # With Explicit axes, each reshape would need a rule for its sharding. So the program is

@@ -14,7 +14,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jaxckpt.devices import bits, movers
-from jaxckpt.devices.bits import Figures
+from jaxckpt.devices.figures import Figures
 from jaxckpt.devices.pipeline import (
     Devices,
     Mover,

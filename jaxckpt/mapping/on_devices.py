@@ -52,7 +52,7 @@ def _opened(part: Part, stack: Sequence[jax.Array]) -> jax.Array:
     return lax.broadcast_in_dim(in_order, sizes, sorted(axes))
 
 
-def takes_every_value(built: Built) -> bool:
+def takes_all(built: Built) -> bool:
     """Tell whether each value of an array's inputs is in that array."""
     stored = sum(math.prod(extent(part.box)) for part in built.inputs)
     return stored > 0 and math.prod(built.spec.shape) == stored

@@ -56,8 +56,8 @@ def test_a_cast_is_that_of_the_host(stored, dtype):
             pytest.skip("The host has no such cast.")
 
     def cast(value):
-        figures = []
-        result = bits.cast(bits.to_bits(value), stored, dtype, figures)
+        result = bits.cast(bits.to_bits(value), stored, dtype)
+        figures = bits.figures_of_cast(bits.to_bits(value), stored, dtype)
         refusals = [figure[0] > 0 for check, figure in figures if check.kind != "erased"]
         return bits.from_bits(result, dtype), jnp.array(refusals, bool).any()
 
@@ -66,9 +66,8 @@ def test_a_cast_is_that_of_the_host(stored, dtype):
     assert got[~refused].tobytes() == expected[~refused].tobytes()
     assert not is_refused(values[~refused], dtype)
     if bits.Check("erased", stored, dtype) in bits.checks_of(stored, dtype):
-        figures = []
         with jax.enable_x64(True):
-            bits.cast(bits.to_bits(jnp.asarray(values)), stored, dtype, figures)
+            figures = bits.figures_of_cast(bits.to_bits(jnp.asarray(values)), stored, dtype)
         counts = [np.count_nonzero(one.astype(float)) for one in (values, expected)]
         assert figures[-1][1].tolist() == counts
     # The host lets -inf in float16 pass as the least int32, which becomes -inf again.

@@ -79,7 +79,10 @@ def other_leaves():
     tree |= {"count": put(np.array(5, "int32"), on(first)), "n": np.arange(2, dtype="int32")}
     tree |= {"mine": jaxckpt.PerProcess([jax.numpy.ones(rank + 1)]), "step": 3}
     filler = any_bits((6, 12), "bfloat16", 2)
-    like = tree | {"n": jax.numpy.zeros(2, "int32"), "w": put(filler, on(mesh_of(range(4)), None, "x"))}
+    like = tree | {
+        "n": jax.numpy.zeros(2, "int32"),
+        "w": put(filler, on(mesh_of(range(4)), None, "x")),
+    }
     to = dict.fromkeys(tree, second) | {"w": on(second, "x"), "mine": None}
     with implicit_guard(), jax.set_mesh(first):
         got = transfer(tree, like, allow_resize="w", to=to)

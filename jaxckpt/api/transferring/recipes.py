@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.devices import bits
-from jaxckpt.devices.bits import Check, Figures
+from jaxckpt.devices.bits import Check
+from jaxckpt.devices.figures import UNKNOWN, Figures, Tiling, any_by_shard
 from jaxckpt.mapping import on_devices
 from jaxckpt.mapping.on_devices import TracedVia
 from jaxckpt.mapping.planning import Built
@@ -66,33 +67,49 @@ class Recipe(NamedTuple):
 # --- On the devices ---
 
 
-def make(recipe: Recipe, figures: Figures, *inputs: jax.Array) -> jax.Array:
-    """Return the bits of an array, given those of its inputs."""
+def make(
+    arguments: tuple[Recipe, Sequence[Tiling]], figures: Figures, *inputs: jax.Array
+) -> jax.Array:
+    """Return the bits of an array, given its recipe, and the tiling and bits of each input."""
+    recipe, tilings = arguments
     built = recipe.built
-    parts = [
-        bits.cast(one, own_dtype, recipe.stored)
-        for one, own_dtype in zip(inputs, recipe.inputs, strict=True)
-    ]
     dtype = recipe.stored
-    is_whole = built is not None and built.spec.shape == recipe.corner
-    if is_whole and recipe.via is None and on_devices.takes_every_value(built):
+    parts = [bits.cast(one, own, dtype) for one, own in zip(inputs, recipe.inputs, strict=True)]
+    if built is None:
+        takes_every_value = bits.bits_shape(recipe.corner, dtype) == parts[0].shape
+    else:
+        takes_every_value = built.spec.shape == recipe.corner and on_devices.takes_all(built)
+    if takes_every_value and recipe.via is None:
         # To cast first leaves fewer bytes to move, and lets the checks read the inputs as they lie.
-        parts = [bits.cast(part, dtype, recipe.dtype, figures) for part in parts]
+        pairs = zip(parts, tilings, strict=True)
+        parts = [_checked_cast(part, dtype, recipe.dtype, figures, own) for part, own in pairs]
         dtype = recipe.dtype
     result = parts[0] if built is None else _rearranged(built, parts, dtype)
     if recipe.via is not None:
         result, dtype = _through_via(recipe, recipe.via, result, figures)
     result = result[slices(whole(recipe.corner))]
     if recipe.via is not None:
-        of_via: Figures = []
-        result = bits.cast(result, dtype, recipe.after_via, of_via)
-        figures += [(_OfVia(check), figure) for check, figure in of_via]
+        for check, figure in bits.figures_of_cast(result, dtype, recipe.after_via):
+            figures.add(_OfVia(check), figure)
+        result = bits.cast(result, dtype, recipe.after_via)
         dtype = recipe.after_via
-    result = bits.cast(result, dtype, recipe.dtype, figures)
+    result = _checked_cast(result, dtype, recipe.dtype, figures, UNKNOWN)
     if recipe.corner == recipe.shape:
         return result
     shape = bits.bits_shape(recipe.shape, recipe.dtype)
     return jnp.pad(result, [(0, new - old) for old, new in zip(result.shape, shape, strict=True)])
+
+
+def _checked_cast(
+    array: jax.Array, stored: DType, dtype: DType, figures: Figures, tiling: Tiling
+) -> jax.Array:
+    for check, figure in bits.figures_of_cast(array, stored, dtype, tiling):
+        figures.add(check, figure, tiling)
+    result = bits.cast(array, stored, dtype)
+    if tiling.sharding is None or bits.bits_dtype(dtype).itemsize >= array.dtype.itemsize:
+        return result
+    # The compiler might otherwise move the wide values between devices, and narrow them there.
+    return lax.with_sharding_constraint(result, tiling.sharding)
 
 
 class _OfVia(NamedTuple):
@@ -119,7 +136,7 @@ def _through_via(
     for floats, meant in (values, recipe.stored), (result, recipe.after_via):
         if jnp.issubdtype(meant, jnp.integer) and is_floating(floats.dtype):
             limit = 2.0 ** (jnp.finfo(floats.dtype).nmant + 1)
-            figures.append((_INEXACT, bits.flag(jnp.abs(floats) >= limit)))
+            figures.add(_INEXACT, any_by_shard(jnp.abs(floats) >= limit))
     return bits.to_bits(result), result.dtype
 
 
@@ -144,7 +161,11 @@ def fill(
 def compare(recipes: tuple[Recipe, ...], figures: Figures, *inputs: jax.Array) -> jax.Array:
     """Compare two arrays, or the rows of one. The figure is a flag, and a differing position."""
     remaining = iter(inputs)
-    made = [make(one, [], *itertools.islice(remaining, len(one.inputs))) for one in recipes]
+    made = []
+    for recipe in recipes:
+        own = list(itertools.islice(remaining, len(recipe.inputs)))
+        # The casts are checked where the array is made for its leaf, so these figures are dropped.
+        made.append(make((recipe, [UNKNOWN] * len(own)), Figures(), *own))
     if len(made) == 2:
         differs = made[0] != made[1]
     else:
@@ -158,7 +179,7 @@ def compare(recipes: tuple[Recipe, ...], figures: Figures, *inputs: jax.Array) -
             positions = positions * length + lax.broadcasted_iota(np.int64, differs.shape, axis)
         position = jnp.where(differs, positions, differs.size).min() % differs.size
     halves = jnp.stack([position >> 32, position & 0xFFFFFFFF]).astype(np.uint32)
-    figures.append(("differs", jnp.concatenate([bits.flag(differs), halves])))
+    figures.add("differs", jnp.concatenate([any_by_shard(differs), halves]))
     return position
 
 

@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxckpt.api.transferring import recipes
 from jaxckpt.api.transferring.recipes import Recipe
 from jaxckpt.devices import bits, layouts
-from jaxckpt.devices.pipeline import Pipeline, Schedule, Slot, devices_of, tiled
+from jaxckpt.devices.figures import tiling_of
+from jaxckpt.devices.pipeline import Pipeline, Schedule, Slot, devices_of, on_auto_axes, tiled
 from jaxckpt.devices.placement import Place, Target
 from jaxckpt.hosts import routes
 from jaxckpt.sources.compared import Comparison
@@ -153,7 +154,10 @@ def _made(
     recipe = job.recipe
     dtype = recipe.dtype
     shape = bits.bits_shape(recipe.shape, dtype)
-    made = schedule.compute(recipes.make, recipe, inputs, shape, bits.bits_dtype(dtype), label)
+    tilings = tuple(tiling_of(on_auto_axes(slot.sharding), slot.shape) for slot in inputs)
+    made = schedule.compute(
+        recipes.make, (recipe, tilings), inputs, shape, bits.bits_dtype(dtype), label
+    )
     if filler is None:
         return routes.send(schedule, made, job.sharding, is_shared, dtype)
     made = routes.send(schedule, made, job.sharding, is_shared)
