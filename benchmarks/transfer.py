@@ -1,9 +1,9 @@
 """A repeated `transfer` beside a `jit` by hand: python -m benchmarks.transfer [--width N].
 
 A trainer holds a Llama of 32 layers in float32, one leaf for each of its 291 tensors, sharded by
-rows over four devices. A sampler wants the layers stacked, transposed and in bfloat16, with q, k and
-v joined, and sharded by columns. By hand, that is one `jit`, and a `device_put` if the sampler has
-other devices. The two take turns at going first, and a turn ends when the result is ready.
+rows over four devices. A sampler wants the layers stacked, transposed and in bfloat16, with q, k
+and v joined, and sharded by columns. By hand, that is one `jit`, and a `device_put` if the sampler
+has other devices. The two take turns at going first, and a turn ends when the result is ready.
 """
 
 import argparse
@@ -25,7 +25,7 @@ MATRICES = ("o", "gate", "up", "down")
 NORMS = ("norm1", "norm2")
 
 
-def trainer_state(width, mesh):
+def trainer_state(layers, width, mesh):
     random = np.random.default_rng(0)
 
     def leaf(*shape):
@@ -39,7 +39,7 @@ def trainer_state(width, mesh):
         return {name: leaf(*shape) for name, shape in shapes.items()}
 
     ends = {"embed": leaf(16 * width, width), "head": leaf(16 * width, width), "norm": leaf(width)}
-    return ends | {"layers": [layer() for _ in range(LAYERS)]}
+    return ends | {"layers": [layer() for _ in range(layers)]}
 
 
 def table_for(width):
@@ -72,6 +72,13 @@ def by_columns(tree, mesh):
     return jax.tree.map(sharding, tree)
 
 
+def as_nnx_state(params):
+    from flax import nnx
+
+    layers = dict(enumerate(params["layers"]))
+    return nnx.State(jax.tree.map(nnx.Param, params | {"layers": layers}))
+
+
 def arms(params, function, options, trainer, sampler):
     """Return the call by hand, and the same with `transfer`."""
     shapes = jax.eval_shape(function, params)
@@ -82,7 +89,8 @@ def arms(params, function, options, trainer, sampler):
         result = jitted(params)
         return result if sampler is trainer else jax.device_put(result, target)
 
-    return by_hand, functools.partial(jaxckpt.transfer, params, to=target, **options)
+    place = {"to": target} if type(params) is dict else {"like": by_hand()}
+    return by_hand, functools.partial(jaxckpt.transfer, params, **place, **options)
 
 
 def seconds(call):
@@ -93,26 +101,30 @@ def seconds(call):
     return elapsed
 
 
-def measure(calls, turns):
-    """Return the first call's seconds for each arm, and those of each later turn."""
-    first = [seconds(call) for call in calls]
+def measure(calls, rounds):
+    """Return for each arm the seconds of its first call, and then those of each turn."""
+    times = [[seconds(call)] for call in calls]
     results = [jax.tree.leaves(call()) for call in calls]
     for expected, got in zip(*results, strict=True):
         assert got.sharding == expected.sharding
         assert np.asarray(got).tobytes() == np.asarray(expected).tobytes()
     del results, expected, got
-    later = ([], [])
-    for turn in range(turns):
+    for turn in range(rounds):
         for arm in (0, 1) if turn % 2 else (1, 0):
-            later[arm].append(seconds(calls[arm]))
-    return first, later
+            times[arm].append(seconds(calls[arm]))
+    return times
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--turns", type=int, default=21)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", choices=["tiny", "full"], default="full")
+    parser.add_argument("--width", type=int, default=512, help="at the full size; a multiple of 16")
+    parser.add_argument("--rounds", type=int, default=15, help="at the full size")
     arguments = parser.parse_args()
+    if arguments.size == "tiny":
+        layers, width, rounds = 2, 16, 1
+    else:
+        layers, width, rounds = LAYERS, arguments.width, arguments.rounds
     jax.config.update("jax_num_cpu_devices", 8)
     devices = np.array(jax.devices())
     half = min(4, len(devices) // 2)
@@ -120,29 +132,33 @@ def main():
     samplers = {"the same": trainer}
     if half:
         samplers["disjoint"] = Mesh(devices[half : 2 * half], ("x",))
-    params = trainer_state(arguments.width, trainer)
-    table = table_for(arguments.width)
+    params = trainer_state(layers, width, trainer)
+    cast = {"dtype": "bfloat16"}
+    mapped = cast | {"mapping": table_for(width)}
     works = {
-        "Stack, transpose, cast, reshard": (
-            stacked_by_hand,
-            {"mapping": table, "dtype": "bfloat16"},
+        "Stack, transpose, cast, reshard": (params, stacked_by_hand, mapped),
+        "Cast, reshard": (params, cast_by_hand, cast),
+        "Reshard": (params, lambda tree: tree, {}),
+        "Cast and reshard an NNX state, into a template": (
+            as_nnx_state(params),
+            cast_by_hand,
+            cast,
         ),
-        "Cast, reshard": (cast_by_hand, {"dtype": "bfloat16"}),
-        "Reshard": (lambda tree: tree, {}),
     }
-    rows = []
-    for work, (function, options) in works.items():
+    rows = [["Work", "Devices", "By hand", "`transfer`", "Ratio"]]
+    for work, (tree, function, options) in works.items():
         for where, sampler in samplers.items():
-            calls = arms(params, function, options, trainer, sampler)
-            first, (by_hand, ours) = measure(calls, arguments.turns)
-            ratios = [mine / theirs for mine, theirs in zip(ours, by_hand, strict=True)]
-            times = [f"{1000 * statistics.median(arm):.1f} ms" for arm in (by_hand, ours)]
-            firsts = " and ".join(f"{one:.1f} s" for one in first)
-            rows.append([work, where, *times, f"{statistics.median(ratios):.2f}", firsts])
+            by_hand, ours = measure(arms(tree, function, options, trainer, sampler), rounds)
+            ratios = [mine / theirs for mine, theirs in zip(ours[1:], by_hand[1:], strict=True)]
+            times = [f"{1000 * statistics.median(arm[1:]):.0f} ms" for arm in (by_hand, ours)]
+            rows.append([work, where, *times, f"{statistics.median(ratios):.2f}"])
+            if len(rows) == 2:
+                first_calls = f"{by_hand[0]:.1f} s by hand, and {ours[0]:.1f} s with transfer"
     leaves = jax.tree.leaves(params)
     megabytes = sum(leaf.nbytes for leaf in leaves) / 1e6
     print(f"{len(leaves)} leaves, {megabytes:.0f} MB, on {devices[0].device_kind}\n")
-    print(markdown([["Work", "Devices", "By hand", "`transfer`", "Ratio", "First calls"], *rows]))
+    print(markdown(rows))
+    print(f"\nThe very first call compiles: {first_calls}.")
 
 
 if __name__ == "__main__":

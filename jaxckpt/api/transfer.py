@@ -99,9 +99,9 @@ def transfer(
         leaves = _leaves(plan, arguments)
     result = fitted.source.fit.build(leaves)
     _set_states(fitted.source.fit, options)
-    if arguments.key is not None and plan.can_be_kept:
-        if can_build_again(fitted, arguments, result):
-            _keep(arguments.key, plan)
+    can_be_kept = arguments.key is not None and plan.can_be_kept
+    if can_be_kept and can_build_again(fitted, arguments, result):
+        _keep(arguments.key, plan)
     return result
 
 
@@ -264,7 +264,7 @@ def _finished(leaf: Leaf, array: jax.Array) -> jax.Array:
         return transfers.with_type(uncommitted(array), leaf.wanted.spec, leaf.weak, None)
     sharding = target.sharding if isinstance(target, Format) else target
     array = transfers.with_type(array, leaf.wanted.spec, leaf.weak, sharding)
-    if isinstance(target, Format) and sharding.addressable_devices:
+    if isinstance(target, Format) and array.sharding.addressable_devices:
         return jax.device_put(array, target)
     return array
 

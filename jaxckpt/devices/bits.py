@@ -32,9 +32,9 @@ class Check(NamedTuple):
     """What one figure of a cast says.
 
     Attributes:
-        kind: For "overflow" and "misfit", the figure is not 0 if some value lies outside the range of
-            a float, or does not fit an integer. For "erased" it is two counts of the values that
-            are not zero: before the cast, and after it.
+        kind: For "overflow" and "misfit", the figure is not 0 if some value lies outside the range
+            of a float, or does not fit an integer. For "erased" it is two counts of the values
+            that are not zero: before the cast, and after it.
     """
 
     kind: Literal["overflow", "misfit", "erased"]

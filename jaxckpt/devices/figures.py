@@ -1,8 +1,8 @@
 """What a device program finds out about the values that it handles, since it cannot raise.
 
 A *figure* is a few numbers, such as whether any value of an array has overflowed. All figures of a
-program come to the host as one short vector. To add up an array's shards takes a collective, and one
-for each array would take longer than the rest of the program. So each shard is counted where it
+program come to the host as one short vector. To add up an array's shards takes a collective, and
+one for each array would take longer than the rest of the program. So each shard is counted where it
 lies, and the counts of all arrays that lie alike are added up together.
 """
 
@@ -68,7 +68,7 @@ def count_by_shard(are_set: jax.Array, tiling: Tiling = UNKNOWN) -> jax.Array:
 def _opened(array: jax.Array, tiling: Tiling) -> tuple[jax.Array, list[int]]:
     """Return an array with an axis for each cut into shards, and the axes within one shard."""
     shape: list[int] = []
-    within = []
+    within: list[int] = []
     for axis, length in enumerate(array.shape):
         count = tiling.counts[axis] if axis < len(tiling.counts) else 1
         if count > 1:

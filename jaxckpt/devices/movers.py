@@ -1,4 +1,4 @@
-"""Three ways to copy arrays to other devices, where each is cut into the same tiles.
+"""Ways to copy arrays to other devices, where each is cut into the same tiles.
 
 `jax.device_put` is not enough. If the tiles differ, it gathers an array on the host. And between
 processes it needs a backend that supports that, or a server that listens on every interface.
@@ -26,7 +26,8 @@ _AXIS = "device"
 @functools.lru_cache(maxsize=1024)
 def senders(shape: Shape, source: Sharding, target: Sharding) -> dict[Any, Any]:
     """Return for each device of the target the one that gives it its tile: the nearest there is."""
-    holders = defaultdict(list)
+    holders: dict[Any, list[Any]] = defaultdict(list)
+    device: Any
     for device, index in source.devices_indices_map(shape).items():
         holders[from_slices(index, shape)].append(device)
     chosen = {}
@@ -80,6 +81,13 @@ def shard_by_shard(copies: Sequence[Copy]) -> _Move:
     return move
 
 
+def anew(copies: Sequence[Copy]) -> _Move:
+    """Make arrays that have no elements, and so need nothing of their sources."""
+    forms = tuple((copy.target.shard_shape(copy.shape), copy.dtype) for copy in copies)
+    make_shards = _zeros(tuple(_here(devices_of(copies[0].target))), forms)
+    return lambda _: list(map(_joined, copies, make_shards()))
+
+
 # --- Between processes ---
 
 
@@ -117,7 +125,7 @@ def by_collective(copies: Sequence[Copy]) -> _Move:
 
     def move(arrays: list[jax.Array]) -> list[jax.Array]:
         zeros = dict(zip(forms, make_zeros(), strict=True))
-        long_arrays = []
+        long_arrays: list[jax.Array] = []
         for array, (shape, dtype, _) in zip(arrays, passages, strict=True):
             tiles = [shard.reshape(shape) for shard in _shards(array).values()]
             long_arrays.append(
@@ -141,7 +149,7 @@ def _passage(copy: Copy, devices: Devices) -> _Passage:
     rounds = defaultdict(list)
     sent: Counter[Any] = Counter()
     for receiver, sender in senders(copy.shape, copy.source, copy.target).items():
-        if sender != receiver and 0 not in shape:
+        if sender != receiver:
             rounds[sent[sender]].append((positions[sender], positions[receiver]))
             sent[sender] += 1
     return _Passage(shape, copy.dtype, tuple(map(tuple, rounds.values())))

@@ -1,8 +1,8 @@
 """Work on many arrays, as a few device programs with batches of copies between them.
 
 A `Schedule` collects *tasks*, each of which computes one array, and *copies* from some devices to
-others. It touches no array: a `Slot` stands for each. A slot's *level* is the number of copies that
-lie before it. All tasks of one level on the same devices become one program, and all copies of one
+others. It touches no array: a `Slot` stands for each. A slot's *level* goes up by one with each
+copy. All tasks of one level on the same devices become one program, and all copies of one
 kind between the same devices become one batch. `Schedule.compile` gives the `Pipeline` that runs
 them, which holds no array and can be run again.
 """
@@ -84,7 +84,7 @@ class Slot(NamedTuple):
     shape: Shape
     dtype: DType
     devices: Devices
-    sharding: Sharding | None
+    sharding: Any
     is_shared: bool
     level: int = 0
     weak: bool = False
@@ -150,14 +150,18 @@ class Schedule:
         label: Hashable = None,
         *,
         sharding: Sharding | None = None,
+        apart: bool = False,
     ) -> Slot:
         """Add the task `function(arguments, figures, *inputs)`, on the devices of all its inputs.
 
         Equal `arguments` must mean the same work, since programs are kept by them. What the
-        function adds to `figures` is reported under `label`.
+        function adds to `figures` is reported under `label`. With `apart`, the task is not in the
+        program that makes its inputs.
         """
         first = inputs[0]
         level = max(slot.level for slot in inputs)
+        if apart:
+            level += 1
         output = self._add(shape, dtype, first.devices, sharding, first.is_shared, level)
         numbers = tuple(slot.number for slot in inputs)
         task = _Task(function, arguments, numbers, output.number, sharding)
@@ -207,7 +211,7 @@ class Schedule:
             devices,
             tuple(self._slots[number]._replace(number=0, level=0) for number in inputs),
             tuple(
-                task._replace(inputs=tuple(map(own.get, task.inputs)), output=own[task.output])
+                task._replace(inputs=tuple(own[n] for n in task.inputs), output=own[task.output])
                 for task in tasks
             ),
             tuple(own[number] for number in outputs),

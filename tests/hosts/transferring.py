@@ -1,5 +1,7 @@
 """What each process of a job with 2 devices a process does to test `transfer`."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -78,15 +80,21 @@ def other_leaves():
     }
     tree |= {"count": put(np.array(5, "int32"), on(first)), "n": np.arange(2, dtype="int32")}
     tree |= {"mine": jaxckpt.PerProcess([jax.numpy.ones(rank + 1)]), "step": 3}
+    tree["empty"] = put(np.ones((2, 0), "float32"), on(first, "x"))
     filler = any_bits((6, 12), "bfloat16", 2)
     like = tree | {
         "n": jax.numpy.zeros(2, "int32"),
         "w": put(filler, on(mesh_of(range(4)), None, "x")),
     }
-    to = dict.fromkeys(tree, second) | {"w": on(second, "x"), "mine": None}
+    to = dict.fromkeys(tree, second) | {
+        "w": on(second, "x"),
+        "empty": on(second, "x", None),
+        "mine": None,
+    }
     with implicit_guard(), jax.set_mesh(first):
         got = transfer(tree, like, allow_resize="w", to=to)
     assert_holds(got["w"], np.concatenate([VALUES["bfloat16"], filler[4:]]), on(second, "x"))
+    assert_holds(got["empty"], np.ones((2, 0), "float32"), on(second, "x", None))
     assert_holds(got["count"], np.array(5, "int32"), on(second))
     assert_holds(got["n"], tree["n"], on(second))
     assert got["weak"].weak_type and got["key"].dtype == key.dtype
@@ -98,6 +106,14 @@ def other_leaves():
         unplaced = transfer(tree, mapping=TABLE)["stack"]
     assert not unplaced.committed
     assert np.asarray(unplaced).tobytes() == on_host["stack"].tobytes() == MAPPED["stack"].tobytes()
+
+    # A program must be the same on both processes, whichever line has asked for it.
+    target = on(mesh_of([3, 0]), None, "x")
+    if rank == 0:
+        got = transfer(tree, select="bfloat16", dtype="float32", to=target)
+    else:
+        got = transfer(tree, dtype="float32", select="bfloat16", to=target)
+    assert_holds(got["bfloat16"], VALUES["bfloat16"].astype("float32"), target)
 
     if rank == 0:  # What lies on one process needs no other.
         assert transfer(unplaced, to=jax.local_devices()[1]).committed
@@ -112,6 +128,10 @@ def refusals():
     with pytest.raises(MismatchError, match="the copies along r differ"):
         transfer({"w": large}, mapping=table, backwards=True, to=on(target.mesh))
 
+    # Only a TPU pod has several processes without that call, so here it is hidden for a while.
+    uninitialized = mock.patch("jax.distributed.is_initialized", lambda: False)
+    with uninitialized, Hint("Begin each with jax.distributed.initialize()"):
+        transfer(large, to=target)
     with Hint("Give each the same tree and arguments"):
         transfer([large], dtype=["float32", "bfloat16"][jax.process_index()], to=target)
     assert_holds(transfer(large, to=target), np.array([1, 1e6], "float32"), target)

@@ -1,11 +1,12 @@
 """The arguments of one `transfer`, taken apart, and the key under which their plan is kept.
 
 Two calls have one key only if all that a plan depends on is equal. The key is made anew at each
-call from what the arguments hold then, never from their identity, and it holds none of their arrays.
-Two things are left out of it, and a plan checks those itself: the Python numbers in the trees, and
-the answers of a function that is given as `rename` or `to`.
+call from what the arguments hold then, never from their identity, and it holds none of their
+arrays. Two things are left out of it, and a plan checks those itself: the Python numbers in the
+trees, and the answers of a function that is given as `rename` or `to`.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -67,7 +68,7 @@ class Arguments:
         template_form = None
         if self.template is not None:
             template_form = _template_form(self.template, self.template_leaves)
-        try:
+        with contextlib.suppress(_NoKeyError):
             self.key = _Key(
                 tree_form,
                 _array_forms(self.tree),
@@ -77,13 +78,11 @@ class Arguments:
                 _to_form(to),
                 _surroundings(),
             )
-        except _NoKeyError:
-            pass
 
-    def numbers(self) -> str:
-        """Return the Python numbers in both trees, as a text that tells 0.0 from -0.0."""
+    def numbers(self) -> bytes:
+        """Return the Python numbers in both trees, in a form that tells 0.0 from -0.0."""
         leaves = [*(value.data for value in self.values), *self.template_leaves]
-        return repr([np.array(leaf).tobytes() for leaf in leaves if type(leaf) in NUMBERS])
+        return pack([encode_value(leaf) for leaf in leaves if type(leaf) in NUMBERS])
 
 
 class _Key:
@@ -155,7 +154,7 @@ def _template_form(template: Described, leaves: list[Any]) -> Hashable:
     return tuple(form)
 
 
-def _class_form(node: Node) -> Hashable:
+def _class_form(node: Node) -> Any:
     live = node.live
     if not node.name or nnx.is_variable(live):
         return type(live)
@@ -164,7 +163,7 @@ def _class_form(node: Node) -> Hashable:
     return type(live), node.name, settings.note(live, static_is_stored=False), attributes
 
 
-def _leaf_form(leaf: Any) -> Hashable:
+def _leaf_form(leaf: Any) -> Any:
     if type(leaf) in NUMBERS:
         return type(leaf)
     if callable(leaf):
@@ -181,9 +180,10 @@ def _array_forms(described: Described) -> Hashable:
         raise _NoKeyError
     forms: list[Any] = []
     for array in described.arrays:
-        kind = _kind_of(type(array))
+        cls: Any = type(array)
+        kind = _kind_of(cls)
         if kind == "numpy":
-            forms.append((type(array), array.shape, array.dtype))
+            forms.append((cls, array.shape, array.dtype))
         elif kind == "abstract":
             place = special_format(array) or array.sharding
             forms.append((array.shape, array.dtype, array.weak_type, place))
@@ -227,7 +227,7 @@ def is_function(argument: Any) -> bool:
 
 def _table_form(table: Mapping[Any, Any], backwards: bool) -> Hashable:
     vias: dict[int, tuple[Any, Hashable]] = {}
-    form = []
+    form: list[Hashable] = []
     for key, entry in table.items():
         if not isinstance(entry, From):
             form.append((_frozen(key), _frozen(entry)))
@@ -272,7 +272,7 @@ def _frozen(value: Any) -> Hashable:
     raise _NoKeyError
 
 
-def _to_form(to: Any) -> Hashable:
+def _to_form(to: Any) -> Any:
     if to is None or isinstance(to, _PLACES):
         return type(to), to
     if is_function(to):

@@ -134,7 +134,7 @@ class Fitted(NamedTuple):
     wanted: list[Wanted]
     targets: list[Target]
     builder: Builder
-    numbers: str | None
+    numbers: bytes | None
     renames: Answers
     places: Answers
 

@@ -75,7 +75,7 @@ class Plan:
     outline: Outline
     mapping: MappingPlan | None
     builder: Builder
-    numbers: str | None
+    numbers: bytes | None
     renames: Answers
     places: Answers
     warnings: Sequence[str]

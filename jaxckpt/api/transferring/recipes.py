@@ -1,6 +1,6 @@
 """What a device program computes for one array of a transfer, and what its figures mean.
 
-The functions that take a JAX array are tasks of a `Schedule`. They work on bits (`devices/bits.py`).
+Those that take `figures` are tasks of a `Schedule`. They work on bits (`devices/bits.py`).
 """
 
 import itertools
@@ -166,10 +166,8 @@ def compare(recipes: tuple[Recipe, ...], figures: Figures, *inputs: jax.Array) -
         own = list(itertools.islice(remaining, len(recipe.inputs)))
         # The casts are checked where the array is made for its leaf, so these figures are dropped.
         made.append(make((recipe, [UNKNOWN] * len(own)), Figures(), *own))
-    if len(made) == 2:
-        differs = made[0] != made[1]
-    else:
-        differs = made[0] != made[0][:1]
+    expected = made[1] if len(made) == 2 else made[0][:1]
+    differs = made[0] != expected
     if recipes[0].dtype.kind == "c":
         differs = differs.any(axis=-1)
     position = jnp.zeros((), np.int64)

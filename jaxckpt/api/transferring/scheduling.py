@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
@@ -129,9 +130,13 @@ def compile_jobs(
 
     results = []
     for position, job in enumerate(jobs):
+        recipe = job.recipe
         first = slots[job.inputs[0]]
         result = None
-        if job.recipe.changes_nothing_of(first.shape, first.dtype):
+        if 0 in recipe.shape:
+            form = (recipe.shape, recipe.dtype)
+            result = routes.empty(schedule, first, *form, job.sharding, is_shared(job))
+        elif recipe.changes_nothing_of(first.shape, first.dtype):
             result = routes.send_as_it_is(schedule, first, job.sharding, is_shared(job))
         if result is None:
             filler = None if job.filler is None else as_bits(job.filler)
@@ -159,16 +164,22 @@ def _made(
         recipes.make, (recipe, tilings), inputs, shape, bits.bits_dtype(dtype), label
     )
     if filler is None:
-        return routes.send(schedule, made, job.sharding, is_shared, dtype)
+        is_rounded = dtype == jnp.bfloat16 and dtype not in recipe.inputs and recipe.via is None
+        values = routes.Values(dtype, has_usual_nans=is_rounded)
+        return routes.send(schedule, made, job.sharding, is_shared, values)
     made = routes.send(schedule, made, job.sharding, is_shared)
     both = [made, _beside(schedule, made, filler)]
     arguments = (recipe, job.filler_dtype)
     filled = schedule.compute(recipes.fill, arguments, both, shape, made.dtype)
-    return routes.send(schedule, filled, job.sharding, is_shared, dtype)
+    values = routes.Values(dtype, has_usual_nans=False)
+    return routes.send(schedule, filled, job.sharding, is_shared, values)
 
 
 def _beside(schedule: Schedule, other: Slot, slot: Slot) -> Slot:
     """Plan to bring some bits to the devices of another array, unless it is there."""
+    if 0 in slot.shape:
+        everywhere = tiled(other.devices)
+        return routes.empty(schedule, slot, slot.shape, slot.dtype, everywhere, other.is_shared)
     if (slot.devices, slot.is_shared) == (other.devices, other.is_shared):
         return slot
     return routes.send(schedule, slot, routes.beside(other, slot), other.is_shared)

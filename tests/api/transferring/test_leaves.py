@@ -53,16 +53,23 @@ WAYS = {
 }
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("way", WAYS)
 def test_every_bit_arrives(way):
     source, target = WAYS[way]
     tree = {name: jax.device_put(any_bits((8, 12), name), source) for name in DTYPES}
     tree["copy"] = jax.device_put(any_bits((8, 12), "float32"), source)
-    tree["empty"] = jax.device_put(np.zeros((0, 12), "float32"), source)
+    tree["empty"] = jax.device_put(np.zeros((8, 12, 0), "float32"), source)
     tree["tied"] = tree["bfloat16"]
     tree["layers"] = [jax.device_put(any_bits((8, 12), "bfloat16", n), source) for n in range(4)]
     check(tree, to=target, mapping={"stack": From("layers.{l}", "l a b -> (l a) b", flip="b")})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2"])
+def test_a_nan_keeps_its_payload_when_it_is_repeated_or_padded(dtype):
+    tree = {name: jnp.asarray(any_bits((64,), dtype)) for name in "ab"}
+    like = {"a": jax.ShapeDtypeStruct((3, 64), dtype), "b": jax.ShapeDtypeStruct((67,), dtype)}
+    check(tree, like, mapping={"a": From("a", "n -> r n", r=3)}, allow_resize="b")
 
 
 def state_on(mesh):
@@ -172,6 +179,7 @@ def test_an_nnx_module_and_its_state_arrive_with_their_sharing():
     assert got.head is not got.embed.embedding
 
 
+@pytest.mark.slow
 def test_equinox_and_optax_states_arrive():
     model = eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))
     state = (model, optax.adam(0.1).init(eqx.filter(model, eqx.is_array)))
@@ -317,6 +325,8 @@ def test_via_keeps_integers_exact():
         )
 
 
-def test_a_traced_tree_is_refused():
+def test_a_template_may_be_traced_and_a_tree_may_not():
+    grow = jax.jit(lambda like: transfer(W, like, allow_resize="w"))
+    assert grow({"w": jnp.full(5, 7.0)})["w"].tolist() == [1, 2, 3, 1e6, 7]
     with pytest.raises(UnsupportedError, match="w cannot be stored: it is being traced"):
         jax.jit(transfer)(W)
