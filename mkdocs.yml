@@ -20,6 +20,7 @@ nav:
       - object-stores.md
       - other-formats.md
       - mappings.md
+      - transfer.md
       - cli.md
   - Old models:
       - legacy.md
