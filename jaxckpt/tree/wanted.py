@@ -14,6 +14,7 @@ from jaxckpt.tree.dtypes import DType, is_floating
 from jaxckpt.tree.outline import ArraySpec, Child, Outline, Region, Shape, Value, extent
 from jaxckpt.tree.paths import KeyPath, Patterns, Rename, Selection, TypedPath
 from jaxckpt.tree.quantised import Quantisation
+from jaxckpt.tree.record import Unread
 
 Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
 """The name of an argument whose patterns let a checkpoint differ from the template."""
@@ -23,7 +24,8 @@ Allowance = Literal["allow_missing", "allow_extra", "allow_resize"]
 class TreeChanges:
     """The arguments that say which leaves are wanted, under what paths and in what dtype.
 
-    Each is the argument of that name of `restore` or `convert`, as the user has given it.
+    Each is the argument of that name of `restore` or `convert`, as the user has given it. Only
+    `unselected` is none: it has the leaves that the `select` of a save has already taken away.
     """
 
     at: TypedPath | None = None
@@ -34,6 +36,7 @@ class TreeChanges:
     allow_extra: Patterns | None = None
     mapping: Any = None
     backwards: bool = False
+    unselected: Sequence[KeyPath] = ()
     allow_resize: Patterns | None = None
     only_grows: bool = False
     """Whether `allow_resize` may cut nothing off, as in a run. No user passes this."""
@@ -149,7 +152,7 @@ class Wanted(NamedTuple):
         """The array whose values a resized leaf has outside its corner. None stands for zeros."""
         if self.first_value is not None:
             return self.first_value
-        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer)
+        has_values = not isinstance(self.template, jax.ShapeDtypeStruct | jax.core.Tracer | Unread)
         return self.template if has_values else None
 
     @property
