@@ -82,7 +82,15 @@ def transfer(
         ((2, 3), 'bfloat16')
     """
     changes = TreeChanges(
-        at, rename, select, dtype, allow_missing, allow_extra, mapping, backwards, allow_resize
+        at=at,
+        rename=rename,
+        select=select,
+        dtype=dtype,
+        allow_missing=allow_missing,
+        allow_extra=allow_extra,
+        mapping=mapping,
+        backwards=backwards,
+        allow_resize=allow_resize,
     )
     arguments = Arguments(tree, like, changes, to)
     plan = _kept_plan(arguments)

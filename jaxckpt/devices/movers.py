@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxckpt.devices.pipeline import KEPT_PROGRAMS, Copy, Devices, devices_of, tiled
+from jaxckpt.devices.pipeline import KEPT_PROGRAMS, Copy, Devices, compiled_alike, devices_of, tiled
 from jaxckpt.tree.dtypes import DType
 from jaxckpt.tree.outline import Shape, from_slices
 
@@ -177,7 +177,7 @@ def _permutation(sharding: NamedSharding, passages: tuple[_Passage, ...]) -> _Mo
         for shape, dtype, _ in passages
     ]
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-        return jax.jit(mapped, out_shardings=sharding, keep_unused=True).lower(abstract).compile()
+        return compiled_alike(jax.jit(mapped, out_shardings=sharding, keep_unused=True), abstract)
 
 
 @functools.lru_cache(maxsize=KEPT_PROGRAMS)

@@ -8,6 +8,7 @@ them, which holds no array and can be run again.
 """
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from jaxckpt.tree.dtypes import DType
 from jaxckpt.tree.outline import Shape
 
 KEPT_PROGRAMS = 64
+_STACK_LIMIT = "jax_traceback_in_locations_limit"
+_lowering = threading.RLock()
 
 Devices = tuple[Any, ...]
 """Some devices, in the order in which a program has them."""
@@ -284,8 +287,27 @@ def _program(
         jax.numpy_rank_promotion("allow"),
     ):
         jitted = jax.jit(transfer, out_shardings=(shardings, tiled(devices)), keep_unused=True)
-        executable = jitted.lower(abstract).compile()
+        executable = compiled_alike(jitted, abstract)
     return _Program(functools.partial(_flat_results, executable), names)
+
+
+def compiled_alike(jitted: Any, *abstract: Any) -> Any:
+    """Compile a function to a program that is the same on every process, whoever has asked for it.
+
+    A program usually records the stacks under which its operations were traced. Where those differ,
+    JAX 0.12 gives its collectives different launch IDs, and they wait for each other forever.
+    """
+    if jax.process_count() == 1:
+        return jitted.lower(*abstract).compile()
+    with _lowering:
+        # JAX has no public way to set this for one thread. Others lose only debugging information.
+        limit = getattr(jax.config, _STACK_LIMIT)
+        jax.config.update(_STACK_LIMIT, 0)
+        try:
+            lowered = jitted.lower(*abstract)
+        finally:
+            jax.config.update(_STACK_LIMIT, limit)
+    return lowered.compile()
 
 
 def _flat_results(executable: Any, arrays: list[jax.Array]) -> list[jax.Array]:

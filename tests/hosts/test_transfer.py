@@ -8,8 +8,11 @@ from tests.processes import run_hosts
 @pytest.mark.slow
 def test_arrays_cross_between_processes_and_errors_reach_both():
     code = """
+        import faulthandler
+
         from tests.hosts import transferring
 
+        faulthandler.dump_traceback_later(200, exit=True)  # A collective has no time limit.
         transferring.between_meshes()
         transferring.other_leaves()
         transferring.refusals()

@@ -203,7 +203,8 @@ def _kind_of(cls: type) -> str:
         return "numpy"
     if issubclass(cls, jax.ShapeDtypeStruct):
         return "abstract"
-    return "other" if issubclass(cls, jax.core.Tracer | jax.Ref) else "jax"
+    has_values = hasattr(cls, "committed") and not issubclass(cls, jax.core.Tracer | jax.Ref)
+    return "jax" if has_values else "other"
 
 
 # --- The other arguments ---

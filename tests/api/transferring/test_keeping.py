@@ -39,15 +39,16 @@ class Layer:
 def test_a_training_loop_plans_and_compiles_once(plannings, has_template):
     def call(step):
         tree = {"old": jax.device_put(np.full((4, 2), step, "f4"), on(mesh_of([0, 1]), "x"))}
-        tree |= {"step": step, "loss": step / 2}
+        tree |= {"step": step, "loss": step / 2, "key": jax.random.key(step)}
         like = {"w": jax.ShapeDtypeStruct((2, 4), "bfloat16"), "step": 1, "loss": 0.0}
+        like["key"] = jax.random.key(0)
         return transfer(
             tree,
             like if has_template else None,
             rename=lambda path: path.replace("old", "new"),
             mapping={"w": From("new", "a b -> b a", via=(lambda x: x + 1, lambda x: x - 1))},
             dtype=jnp.bfloat16,
-            to=lambda _path, _leaf: on(mesh_of([2, 3]), "x"),
+            to=lambda _, leaf: on(mesh_of([2, 3]), *["x"][: leaf.ndim]),
         )
 
     call(1)
