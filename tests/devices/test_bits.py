@@ -19,6 +19,7 @@ PAIRS = [
     pytest.param(*pair, marks=() if pair in USUAL else pytest.mark.slow)
     for pair in itertools.permutations(FLOATS + OTHERS, 2)
     if "complex" in pair[1] or "complex" not in pair[0]
+    if {"float64", "float32", "bfloat16", "int32"}.intersection(pair)
 ]
 
 

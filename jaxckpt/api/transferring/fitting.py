@@ -39,11 +39,13 @@ class HeldSource(Source):
     def __init__(self, outline: Outline, arrays: dict[int, Any]) -> None:
         self.outline = outline
         self.facts = Facts(keeps_key_types=True, records_ties=True)
-        self._sources = LiveSource(list(arrays.values()))
+        self._live = LiveSource(list(arrays.values()))
         self._numbers = dict(zip(arrays, range(len(arrays)), strict=True))
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        return self._sources.read([(self._numbers[array], region) for array, region in requests])
+        parts = self._live.read([(self._numbers[array], region) for array, region in requests])
+        # On the CPU, a read-only part is the tree's own buffer, which a PRNG key would adopt.
+        return [part if part.flags.writeable else part.copy() for part in parts]
 
 
 class Answers:

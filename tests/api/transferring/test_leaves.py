@@ -109,6 +109,7 @@ def test_under_a_mesh_a_spec_and_an_abstract_template_mean_that_mesh():
 @pytest.mark.parametrize("to", [None, "numpy", mesh_of([2, 3])], ids=["stay", "numpy", "mesh"])
 def test_numpy_leaves_go_where_a_restore_puts_them(to):
     tree = {"n": np.arange(4), "s": np.float32(2), "t": np.array(["a"]), "j": jnp.arange(2.0)}
+    tree["key"] = jax.random.key(1)
     got = check(tree, to=to, guard=implicit_guard)
     tree["n"][0] = 9
     assert got["n"][0] == 0
@@ -330,3 +331,10 @@ def test_a_template_may_be_traced_and_a_tree_may_not():
     assert grow({"w": jnp.full(5, 7.0)})["w"].tolist() == [1, 2, 3, 1e6, 7]
     with pytest.raises(UnsupportedError, match="w cannot be stored: it is being traced"):
         jax.jit(transfer)(W)
+
+
+def test_the_watch_on_the_host_notices_a_plain_device_put():
+    source, target = WAYS["disjoint"]
+    array = jax.device_put(np.ones((8, 12), "float32"), source)
+    with pytest.raises(AssertionError, match="has gone to the host"), off_the_host():
+        jax.device_put(array, target)
