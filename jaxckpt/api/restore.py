@@ -274,7 +274,7 @@ def _agree_to_finish(fit: Fit, options: RestoreOptions) -> None:
     """Give each `Stateful` its state, and wait until every host has done so without an error."""
     meeting = context.meeting()
     with meeting.keeping_alive():
-        _set_states(fit, options)
+        set_states(fit, options)
     meeting.barrier()
 
 
@@ -288,7 +288,8 @@ def _finish(loaded: _Loaded, options: RestoreOptions) -> Any:
     return tree
 
 
-def _set_states(fit: Fit, options: RestoreOptions) -> None:
+def set_states(fit: Fit, options: RestoreOptions) -> None:
+    """Give each `Stateful` of the template its saved state."""
     done: list[str] = []
     for path, stateful, state in fit.states:
         try:

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from jaxckpt.api import resizing
 from jaxckpt.api.argument_errors import explains_slips
 from jaxckpt.api.assembly import assemble, warn_of_narrowing
-from jaxckpt.api.restore import RestoreOptions, _set_states
+from jaxckpt.api.restore import RestoreOptions, set_states
 from jaxckpt.api.transferring import recipes
 from jaxckpt.api.transferring.arguments import Arguments
 from jaxckpt.api.transferring.fitting import HeldSource, can_build_again, fit_and_place
@@ -106,7 +106,7 @@ def transfer(
     with context.Call(_meet(plan)):
         leaves = _leaves(plan, arguments)
     result = fitted.source.fit.build(leaves)
-    _set_states(fitted.source.fit, options)
+    set_states(fitted.source.fit, options)
     can_be_kept = arguments.key is not None and plan.can_be_kept
     if can_be_kept and can_build_again(fitted, arguments, result):
         _keep(arguments.key, plan)

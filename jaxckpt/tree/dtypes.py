@@ -88,7 +88,9 @@ def cast(
             return result
         survives_round_trip = np.array_equal(result.astype(values.dtype), values)
         # A round trip alone misses wrapping: -1 becomes 255 as a uint8, and -1 again as an int8.
-        if survives_round_trip and np.array_equal(result < 0, values < 0):
+        # It also misses -inf, which the least int32 becomes again as a float16.
+        has_infinities = is_floating(values.dtype) and np.isinf(values).any()
+        if survives_round_trip and np.array_equal(result < 0, values < 0) and not has_infinities:
             return result
     raise MismatchError(
         f"{where} holds {values.dtype.name} values that do not fit {dtype.name}. {cure}"

@@ -299,6 +299,24 @@ def test_astype_truncates_as_numpy_does(tmp_path):
         assert_identical(np.asarray(jaxckpt.lazy(tmp_path).astype(dtype)), values.astype(dtype))
 
 
+@pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
+def test_astype_makes_no_integer_of_what_is_no_number(tmp_path, value):
+    jaxckpt.save(np.array([value], "f2"), tmp_path)
+    with pytest.raises(MismatchError, match="do not fit int32"):
+        np.asarray(jaxckpt.lazy(tmp_path).astype("i4"))
+
+
+def test_transfer_reads_lazy_leaves_on_either_side(path, w):
+    assert_identical(jaxckpt.transfer(jaxckpt.lazy(path)), jaxckpt.restore(path))
+    padded = jaxckpt.transfer([w[:2]], [jnp.asarray(-W)], allow_resize="**")
+    assert_identical(padded, [jnp.concatenate([W[:2], -W[2:]])])
+    filled = jaxckpt.transfer([jnp.asarray(-W[:2])], [w], allow_resize="**")
+    assert_identical(filled, [jnp.concatenate([-W[:2], W[2:]])])
+    table = {"both": From("{i}", "i r c -> i c r")}
+    mixed = jaxckpt.transfer([w, jnp.asarray(-W)], mapping=table)
+    assert_identical(mixed, {"both": jnp.stack([W.T, -W.T])})
+
+
 def test_many_leaves_in_a_bucket_are_read_together(monkeypatch):
     with DistantServer(Link(0, 1e12, 1e12)) as server:
         use_variables(monkeypatch, settings(server.server_port))

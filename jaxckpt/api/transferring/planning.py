@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxckpt.api import resizing
+from jaxckpt.api.to_device import to_host
 from jaxckpt.api.transferring import scheduling
 from jaxckpt.api.transferring.arguments import Arguments
 from jaxckpt.api.transferring.fitting import Answers, Builder, Fitted, HeldSource
@@ -33,6 +34,7 @@ from jaxckpt.tree.describe import is_array
 from jaxckpt.tree.dtypes import EXTENSION, DType, native, on_device
 from jaxckpt.tree.outline import ArraySpec, Outline, extent
 from jaxckpt.tree.paths import KeyPath, format_path, label
+from jaxckpt.tree.record import Unread
 from jaxckpt.tree.wanted import Wanted
 
 _ON_HOST = (Place.NUMPY, Place.NUMPY_SCALAR, Place.PYTHON_SCALAR)
@@ -120,6 +122,8 @@ def plan_transfer(arguments: Arguments, fitted: Fitted) -> Plan:
 
 def prepared(array: Any) -> jax.Array:
     """Return an array of any kind as a JAX array of numbers, in its devices' usual memory."""
+    if isinstance(array, Unread):
+        array = to_host(array)
     if isinstance(array, np.ndarray | np.generic):
         with jax.enable_x64(True):
             # A copy, since a device may read it after the caller has changed it.
