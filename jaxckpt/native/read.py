@@ -32,6 +32,7 @@ from jaxckpt.runtime import context
 from jaxckpt.runtime.threads import run_all
 from jaxckpt.sources.base import Damage, Facts, Request, Source, batches
 from jaxckpt.sources.omissions import Omission
+from jaxckpt.sources.strided import c_strides
 from jaxckpt.stores import Store, names
 from jaxckpt.stores.base import FileReader
 from jaxckpt.stores.buffers import PAGE, aligned, padded, shared_pool
@@ -536,15 +537,18 @@ class _PieceRead:
     """What is wanted of one piece that is not read along with its neighbours.
 
     Attributes:
-        shape: That of the piece, with a last axis for the bytes of an element.
+        shape: That of the piece, with a last axis for the bytes of an element. If one run of its
+            bytes is wanted, it has a single axis of bytes.
         targets: Where parts of it are copied to.
-        home: The memory that takes the whole piece as it lies in the file, if any does.
+        home: The memory that takes some of its blocks just as they lie in the file, if any does.
+        home_blocks: Those blocks. They go to no target.
         spans: The ranges of its blocks that are read.
     """
 
     shape: Shape
     targets: list[_Target] = field(default_factory=list)
     home: np.ndarray | None = None
+    home_blocks: range = range(0)
     spans: Sequence[tuple[int, int]] = ()
 
 
@@ -689,15 +693,31 @@ def _small_pieces(
 
 
 def _choose_blocks(read: _PieceRead, *, is_compressed: bool) -> None:
-    """Settle which blocks of a piece its targets need, and whether one is read into directly."""
-    nbytes = math.prod(read.shape)
-    read.spans = [(0, block_count(nbytes))]
-    if not is_compressed:
-        for position, (_, memory) in enumerate(read.targets):
-            if memory.size == nbytes and memory.flags.c_contiguous:
-                read.home = read.targets.pop(position).memory.reshape(-1)
-                return
-    read.spans = _needed(read.shape, [target.region for target in read.targets])
+    """Settle which blocks of a piece its targets need, and which are read in place."""
+    if is_compressed or len(read.targets) > 1 or not _is_one_run(read.shape, read.targets[0]):
+        read.spans = _needed(read.shape, [target.region for target in read.targets])
+        return
+    region, memory = read.targets[0]
+    start = sum(
+        corner * step for (corner, _), step in zip(region, c_strides(read.shape), strict=True)
+    )
+    stop = start + memory.size
+    # A block that the run holds only in part goes through scratch memory, since all of it is hashed.
+    first = block_count(start)
+    last = block_count(stop) if stop == math.prod(read.shape) else max(first, stop // BLOCK)
+    run = memory.reshape(-1)
+    read.shape = (math.prod(read.shape),)
+    read.targets = [_Target(((start, stop),), run)]
+    read.home = run[first * BLOCK - start :]
+    read.home_blocks = range(first, last)
+    read.spans = [(start // BLOCK, first), (first, last), (last, block_count(stop))]
+
+
+def _is_one_run(shape: Shape, target: _Target) -> bool:
+    """Tell whether a target's bytes follow each other, both in their piece and in memory."""
+    lengths = extent(target.region)
+    outermost = next((axis for axis, length in enumerate(lengths) if length > 1), len(shape))
+    return target.memory.flags.c_contiguous and lengths[outermost + 1 :] == shape[outermost + 1 :]
 
 
 def _blocks(manifest: Manifest, reads: dict[int, _PieceRead], window: int) -> list[Segment]:
@@ -720,16 +740,20 @@ def _blocks(manifest: Manifest, reads: dict[int, _PieceRead], window: int) -> li
         start_byte = first * BLOCK
         stop_byte = min(math.prod(read.shape), stop * BLOCK)
         blocks = slice(opening + first, opening + stop)
+        buffer = None
+        if read.home is not None and first in read.home_blocks:
+            origin = read.home_blocks.start * BLOCK
+            buffer = read.home[start_byte - origin : stop_byte - origin]
         segment = _Blocks(
             file=file,
             offset=offset,
             length=length,
-            buffer=None if read.home is None else read.home[start_byte:stop_byte],
+            buffer=buffer,
             piece=piece,
             start=start_byte,
             stop=stop_byte,
             shape=read.shape,
-            targets=read.targets,
+            targets=read.targets if buffer is None else (),
             checksums=manifest.checksums_of(blocks),
             stored_sizes=manifest.stored_sizes_of(blocks),
         )

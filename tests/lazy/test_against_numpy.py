@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import jaxckpt
 from jaxckpt.native import plan
-from jaxckpt.sources.expressions import evaluation, indexing
+from jaxckpt.sources.expressions import evaluation, functions, indexing
 from tests.devices.meshes import assert_shards, shardings
 from tests.formats import writers
 from tests.trees import assert_identical
@@ -30,6 +30,7 @@ def sizes(request, monkeypatch):
         monkeypatch.setattr(evaluation, "_JOB_BYTES", 1500)
         monkeypatch.setattr(evaluation, "_SMALLEST_SLAB", 16)
         monkeypatch.setattr(evaluation, "_KEPT_BYTES", 0)
+        monkeypatch.setattr(functions, "_TILE_ELEMENTS", 7)
         monkeypatch.setattr(indexing, "WORTH_SKIPPING", 24)
         monkeypatch.setattr(indexing, "_FEW_JUMPS", 1)
         monkeypatch.setattr(plan, "PIECE", 512)

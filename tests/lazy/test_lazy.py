@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import itertools
 import operator
 import pickle
 
@@ -19,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jaxckpt
 from benchmarks.distant_server import DistantServer, Link, settings
 from jaxckpt import From, LazyArray, MismatchError, ReplacedError, UnsupportedError
+from jaxckpt.native.manifest import BLOCK
 from jaxckpt.sources.lazy import TreeSource
 from tests.devices.meshes import assert_shards, make_mesh, put
 from tests.processes import run_hosts
@@ -176,6 +178,27 @@ def test_a_few_rows_read_little(tmp_path, reads, name, rows):
         reads.clear()
         assert_identical(np.asarray(array[rows]), values[rows])
         assert 0 < sum(reads) <= 3 << 18
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_run_of_bytes_is_right_and_checked_wherever_it_meets_the_blocks(tmp_path, compress):
+    values = np.random.default_rng(0).integers(0, 4, 4 * BLOCK + 100, "u1")
+    jaxckpt.save(values, tmp_path, compress=compress)
+    lazy = jaxckpt.lazy(tmp_path)
+    edges = [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK, 4 * BLOCK, 4 * BLOCK + 1, len(values)]
+    runs = [slice(start, stop) for start, stop in itertools.combinations(edges, 2)]
+    for run in runs:
+        assert_identical(np.asarray(lazy[run]), values[run])
+    (file,) = tmp_path.glob("*.data")
+    data = bytearray(file.read_bytes())
+    data[len(data) * 3 // 8] ^= 1  # This lies in the second block.
+    file.write_bytes(data)
+    for run in runs:
+        if run.start < 2 * BLOCK and run.stop > BLOCK:
+            with pytest.raises(jaxckpt.CorruptError):
+                np.asarray(lazy[run])
+        else:
+            assert_identical(np.asarray(lazy[run]), values[run])
 
 
 def test_shuffled_rows_are_read_once(tmp_path, reads):

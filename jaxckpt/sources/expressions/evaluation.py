@@ -26,12 +26,12 @@ from jaxckpt.tree.encoding import encode_dtype, pack
 from jaxckpt.tree.outline import Grid, Node, Outline, Region, extent, slices, whole
 from jaxckpt.tree.paths import KeyPath
 
-_JOB_BYTES = 24 << 20
+_JOB_BYTES = 32 << 20
 """What one job holds at once, of stored values and of all that it makes from them."""
 _REMOTE_JOB_BYTES = 64 << 20
 _SMALLEST_SLAB = 512 << 10
 """No slab is cut finer than this, however many inputs it has. A read takes whole blocks."""
-_WORKERS = 8
+_WORKERS = 4
 _REMOTE_WORKERS = 3
 _SOURCES_AT_ONCE = 32
 _KEPT_BYTES = 256 << 20
@@ -167,8 +167,7 @@ class _RegionReader:
         if cuts <= 1 or memory.size == 1:
             yield _Slab(wanted, memory, cost)
             return
-        # With a power of two, the slabs of most arrays begin where a stored block does.
-        elements = 2 ** max(0, math.floor(math.log2(memory.size / cuts)))
+        elements = max(1, min(memory.size - 1, int(memory.size / cuts)))
         for cell in Grid.of_slabs(memory.shape, 1, elements):
             region = tuple(
                 (corner + start, corner + stop)

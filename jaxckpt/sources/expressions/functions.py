@@ -13,12 +13,15 @@ from jaxckpt.devices.transfers import moving_bytes
 from jaxckpt.errors import MismatchError
 from jaxckpt.mapping.via import are_close
 from jaxckpt.sources.expressions.base import Expression, Part
+from jaxckpt.sources.lazy import new_array
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, cast, is_floating, is_numeric, native
 from jaxckpt.tree.float_casts import counted_cast
-from jaxckpt.tree.outline import ArraySpec, Region, Shape, extent, slices
+from jaxckpt.tree.outline import ArraySpec, Grid, Region, Shape, extent, slices
 from jaxckpt.tree.paths import KeyPath, format_path, label
 
+_TILE_ELEMENTS = 1 << 17
+"""What an elementwise function gets at a time. Its temporary arrays then stay in the CPU's cache."""
 _PROBE_LENGTH = 4
 _TO_WIDEN = "Give defer a like= with a dtype that holds them."
 
@@ -77,15 +80,21 @@ class Elementwise(Expression):
         return [(one, region if one.spec.shape else ()) for one in self.inputs]
 
     def make(self, region: Region, values: list[np.ndarray], path: KeyPath) -> np.ndarray:
+        result = new_array(extent(region), self.spec.dtype)
+        with self._function.settings():
+            for tile in Grid.of_slabs(result.shape, 1, _TILE_ELEMENTS):
+                parts = [one[slices(tile)] if one.ndim else one.copy() for one in values]
+                result[slices(tile)] = self._tile(parts, extent(tile), path)
+        return result
+
+    def _tile(self, values: list[np.ndarray], shape: Shape, path: KeyPath) -> np.ndarray:
         arguments = [_own(cast(one, widened(one.dtype))) for one in values]
-        shape = extent(region)
         corners = [] if self._has_passed_probe else _corners(shape)
         # The function may change its arguments, so the samples are taken first.
         samples = [[_sample(one, corner) for one in arguments] for corner in corners]
-        with self._function.settings():
-            result = self._call(arguments, shape, path)
-            for corner, sample in zip(corners, samples, strict=True):
-                self._probe(sample, result[slices(corner)], path)
+        result = self._call(arguments, shape, path)
+        for corner, sample in zip(corners, samples, strict=True):
+            self._probe(sample, result[slices(corner)], path)
         if corners:
             self._has_passed_probe = True
         return _in_dtype(result, self.spec.dtype, path)
