@@ -3,6 +3,7 @@
 Nothing here runs unless the call has already failed.
 """
 
+import contextlib
 import difflib
 import functools
 import inspect
@@ -24,7 +25,7 @@ from jaxckpt.text import argument, printable, without_secrets
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DEVICE = re.compile(r"numpy|(cpu|gpu|cuda|rocm|tpu)(:\d+)?")
-_TEMPLATES = {"restore": "like", "Run.resume": "state"}
+_TEMPLATES = {"restore": "like", "transfer": "like", "Run.resume": "state"}
 """The calls that take a template, each with the name of that argument."""
 
 
@@ -136,16 +137,26 @@ def _is_swapped(given: Mapping[str, Any]) -> bool:
 
 def _of_template(call: str, like: Any, path: Any) -> str | None:
     """Say what was meant by an argument that is in the place of a template, and does not fit."""
-    which = "second argument" if call == "restore" else "argument"
+    which = "argument" if call == "Run.resume" else "second argument"
     start = f"The {which} of {call} is a template"
-    if isinstance(like, numbers.Integral):
+    places = jax.Device | Mesh | Sharding | PartitionSpec
+    # JAX cannot flatten every template, such as a dict whose keys cannot be sorted.
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        leaves = jax.tree.leaves(like, is_leaf=lambda node: isinstance(node, places))
+        if (
+            leaves
+            and not isinstance(like, places)
+            and all(isinstance(leaf, places) for leaf in leaves)
+        ):
+            return f"{start}, and not a tree of shardings. Pass that as to=."
+    if isinstance(like, numbers.Integral) and call != "transfer":
         folder = f"run.path({like})"
         if is_location(path):
             folder = f"{printable(without_secrets(path)).rstrip('/')}/{like}, or {folder}"
         return f"{start}, and not a step. To read step {like}, give restore its folder: {folder}."
     if isinstance(like, str) and _DEVICE.fullmatch(like):
         return f"{start}, and not a device. Pass {argument('to', like)}."
-    if isinstance(like, jax.Device | Mesh | Sharding | PartitionSpec):
+    if isinstance(like, places):
         return f"{start}, and not a {type(like).__name__}. Pass that as to=."
     if isinstance(like, str | os.PathLike):
         return (

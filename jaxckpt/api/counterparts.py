@@ -172,6 +172,10 @@ PACKAGE_ATTRIBUTES = _table(
 
 def for_keyword(call: str, keyword: str) -> str | None:
     """Return the advice for a keyword that a call, such as `Run.save`, does not take."""
+    if call == "defer" and keyword not in ("shape", "dtype"):
+        return "It passes no keywords on. Bind them to the function, with functools.partial."
+    if call == "defer":
+        return "Give the result's shape and dtype as like=, in a jax.ShapeDtypeStruct."
     return _KEYWORDS.get(call, {}).get(keyword)
 
 

@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.errors import MismatchError, UnsupportedError
-from jaxckpt.sources.expressions.base import Expression, Origin, Stored
+from jaxckpt.api.argument_errors import explains_slips
+from jaxckpt.errors import CheckpointError, MismatchError, UnsupportedError
+from jaxckpt.sources.expressions.base import Expression, RealArray, Stored, derived
 from jaxckpt.sources.expressions.functions import (
     Computed,
     Elementwise,
     Function,
+    cut_early,
     not_elementwise,
     widened,
 )
@@ -27,11 +30,16 @@ from jaxckpt.tree.paths import format_path
 
 _LIKE = "Pass like=, an array or a jax.ShapeDtypeStruct with the shape and dtype of the result."
 _WITHOUT_KEYS = (
-    "Leave it as it is: call defer only where jnp.issubdtype(leaf.dtype, jnp.floating). To draw "
-    "from a key, read it with jaxckpt.to_device, and let the function refer to the result."
+    "Leave it as it is: call defer only where isinstance(leaf, jaxckpt.LazyArray) and "
+    "jnp.issubdtype(leaf.dtype, jnp.floating). To draw from a key, read it with jaxckpt.to_device, "
+    "and let the function refer to the result."
 )
+_NUMPY_NUMBERS = (np.float64, np.int64, np.complex128)
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "convert_element_type"})
+"""The primitives of JAX that mean the same on wider integers, except that they do not wrap."""
 
 
+@explains_slips
 def defer(
     fn: Callable[..., Any], *args: Any, elementwise: bool = False, like: Any = None
 ) -> LazyArray:
@@ -65,7 +73,10 @@ def defer(
             f"The order is defer(fn, *args), but fn is a {type(fn).__name__}, and no function."
         )
     leaves, structure = jax.tree.flatten(args)
-    if not any(map(is_array, leaves)):
+    if any(is_array(leaf) and not isinstance(leaf, np.generic) for leaf in leaves):
+        # A scale such as `np.sqrt(2)` is a number, and no reason for a result of 64 bits.
+        leaves = [leaf.item() if type(leaf) in _NUMPY_NUMBERS else leaf for leaf in leaves]
+    elif not any(map(is_array, leaves)):
         # A step count that is averaged with the rest of a tree keeps all its digits this way.
         if like is None:
             leaves = [np.asarray(leaf) if type(leaf) in NUMBERS else leaf for leaf in leaves]
@@ -82,9 +93,11 @@ def defer(
     )
     if elementwise:
         return LazyArray(_elementwise(function, inputs, promised))
-    result = promised or _traced(function, inputs, native)
+    result = promised or _traced(function, inputs, native).result
     spec = _spec(result.shape, result.dtype, inputs)
-    return LazyArray(Computed(spec, inputs, function, is_traced=promised is None))
+    return LazyArray(
+        Computed(spec, list(map(cut_early, inputs)), function, is_traced=promised is None)
+    )
 
 
 def _input(array: Any) -> Expression:
@@ -96,7 +109,7 @@ def _input(array: Any) -> Expression:
             "outside jit, and pass the shape of the result as like=."
         )
     source = LiveSource(array)
-    return Stored(Origin(source), 0, source.outline.arrays[0], None)
+    return Stored(RealArray(source), 0, source.outline.arrays[0], None)
 
 
 def _has_64_bits(dtype: DType) -> bool:
@@ -131,10 +144,17 @@ def _promise(like: Any) -> ArraySpec:
     return ArraySpec(shape, native(dtype))
 
 
+class _Trace(NamedTuple):
+    """The shape and dtype of a function's result, and whether it does nothing but arithmetic."""
+
+    result: ArraySpec
+    is_arithmetic: bool
+
+
 def _traced(
     function: Function, inputs: Sequence[Expression], dtype_of: Callable[[DType], DType]
-) -> ArraySpec:
-    """Return the shape and dtype of a function's result. It gets its arrays in `dtype_of` each."""
+) -> _Trace:
+    """Learn what JAX can tell of a function. It gets its arrays in `dtype_of` each."""
     leaves = _leaves(inputs)
     if not inputs:
         raise UnsupportedError(f"defer cannot tell what a function without arrays returns. {_LIKE}")
@@ -144,13 +164,16 @@ def _traced(
     try:
         with function.settings():
             # JAX would keep the trace of a function that it can recognise, for all to come.
-            result = jax.eval_shape(lambda *arrays: function(*arrays), *shapes)
+            trace = jax.make_jaxpr(lambda *arrays: function(*arrays), return_shape=True)
+            program, result = trace(*shapes)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise UnsupportedError(
             f"The function for {_names(inputs)} needs the values of its arguments, as NumPy does, "
             f"so JAX cannot tell what it returns. {_LIKE}",
             leaves=leaves,
         ) from error
+    except CheckpointError:  # It has met a lazy array, and `like` would not help.
+        raise
     except Exception as error:
         error.add_note(
             f"jaxckpt.defer was tracing the function for {_names(inputs)}, with JAX. A function "
@@ -164,7 +187,8 @@ def _traced(
             "numbers, and call defer once for each.",
             leaves=leaves,
         )
-    return ArraySpec(result.shape, result.dtype)
+    is_arithmetic = all(equation.primitive.name in _ARITHMETIC for equation in program.eqns)
+    return _Trace(ArraySpec(result.shape, result.dtype), is_arithmetic)
 
 
 def _elementwise(
@@ -180,7 +204,7 @@ def _elementwise(
             f"{_described(other)}. Cut them to one shape, or leave out elementwise.",
             leaves=_leaves([first, other]),
         )
-    result = promised or _traced(function, inputs, widened)
+    result, is_arithmetic = (promised, False) if promised else _traced(function, inputs, widened)
     if result.shape != first.spec.shape:
         path = next((one.path for one in inputs if one.path is not None), ())
         raise not_elementwise(path, f"turns the shape {first.spec.shape} into {result.shape}")
@@ -188,7 +212,16 @@ def _elementwise(
     if promised is None and is_floating(dtype):
         floats = (one.spec.dtype for one in arrays if is_floating(one.spec.dtype))
         dtype = native(next(floats, dtype))
-    return Elementwise(_spec(result.shape, dtype, arrays), inputs, function)
+    dtypes = [widened(one.spec.dtype) for one in inputs]
+    if is_arithmetic and is_floating(dtype) and any(map(_is_narrow_integer, dtypes)):
+        # Otherwise the sum in a mean of counters would wrap, and the float would hide that.
+        dtypes = [np.dtype(np.int64) if _is_narrow_integer(one) else one for one in dtypes]
+        function = dataclasses.replace(function, has_64_bits=True)
+    return Elementwise(_spec(result.shape, dtype, arrays), inputs, function, dtypes)
+
+
+def _is_narrow_integer(dtype: DType) -> bool:
+    return jnp.issubdtype(dtype, np.integer) and dtype.itemsize < 8
 
 
 def _described(array: Expression) -> str:
@@ -204,4 +237,5 @@ def _spec(shape: Shape, dtype: DType, inputs: Sequence[Expression]) -> ArraySpec
         is_numpy = bool(inputs) and all(one.spec.kind in ("numpy", "scalar") for one in inputs)
         return ArraySpec(shape, dtype, "numpy" if is_numpy else "any")
     model = next((one for one in alike if one.path is not None), alike[0]).spec
-    return dataclasses.replace(model, dtype=dtype, weak=model.weak and dtype == model.dtype)
+    weak = model.weak and dtype == model.dtype
+    return derived(dataclasses.replace(model, dtype=dtype, weak=weak))

@@ -16,7 +16,7 @@ from jaxckpt.hosts.meeting import this_process
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.runtime import context
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.expressions.base import Cast, Expression, Origin, Stored
+from jaxckpt.sources.expressions.base import Cast, Expression, Origin, RealArray, Stored
 from jaxckpt.sources.expressions.lazy_array import LazyArray
 from jaxckpt.sources.live import LiveSource
 from jaxckpt.sources.omissions import warning_of
@@ -126,7 +126,7 @@ class _LazyArrays:
     def _expression(self, leaf: Wanted) -> Expression:
         spec = self._like_template(leaf.spec, leaf.template)
         if isinstance(leaf.array, np.ndarray):  # A Python number was saved.
-            stored = Stored(Origin(LiveSource(leaf.array)), 0, spec, leaf.path)
+            stored = Stored(RealArray(LiveSource(leaf.array)), 0, spec, leaf.path)
             stored.location = self._origin.location
         else:
             stored = Stored(self._origin, leaf.array, spec, leaf.path)

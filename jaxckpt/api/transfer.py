@@ -1,12 +1,14 @@
 """`transfer`: find or make a plan, and carry it out. `transferring/` has how it is made."""
 
 import contextlib
+import dataclasses
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.layout import Format
 from typing_extensions import TypeVar
 
@@ -23,12 +25,13 @@ from jaxckpt.devices import transfers
 from jaxckpt.devices.pipeline import Findings, Pipeline
 from jaxckpt.devices.placement import Place
 from jaxckpt.devices.uploads import uncommitted
-from jaxckpt.errors import MismatchError, UnsupportedError, warn
+from jaxckpt.errors import CheckpointError, MismatchError, UnsupportedError, warn
 from jaxckpt.hosts.meeting import lacks_coordination, meet
 from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.runtime import context
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.compared import ComparedSource, Comparison
+from jaxckpt.stores.locations import HasFolder, is_location
 from jaxckpt.tree.paths import Patterns, Rename, TypedPath
 from jaxckpt.tree.wanted import TreeChanges, Wanted
 
@@ -81,6 +84,8 @@ def transfer(
         >>> weights["kernel"].shape, weights["kernel"].dtype.name
         ((2, 3), 'bfloat16')
     """
+    if is_location(tree) or isinstance(tree, HasFolder):
+        raise UnsupportedError("transfer takes a live tree. To read a path, call jaxckpt.restore.")
     changes = TreeChanges(
         at=at,
         rename=rename,
@@ -100,7 +105,15 @@ def transfer(
         return plan.builder.result(arguments, leaves)
 
     options = RestoreOptions(to, changes, donation=None, read_once=False)
-    fitted = fit_and_place(arguments)
+    try:
+        fitted = fit_and_place(arguments)
+    except MismatchError as error:
+        if backwards or mapping is None or not _fits_backwards(arguments):
+            raise
+        message = (
+            f"{error}\nThe tree has the table's own paths. To get their names, pass backwards=True."
+        )
+        raise MismatchError(message, **vars(error) | {"arguments": {"backwards": True}}) from None
     with _on_devices():
         plan = plan_transfer(arguments, fitted)
     with context.Call(_meet(plan)):
@@ -111,6 +124,15 @@ def transfer(
     if can_be_kept and can_build_again(fitted, arguments, result):
         _keep(arguments.key, plan)
     return result
+
+
+def _fits_backwards(arguments: Arguments) -> bool:
+    changes = dataclasses.replace(arguments.changes, backwards=True)
+    try:
+        fit_and_place(Arguments(arguments.given, arguments.like, changes, None))
+    except CheckpointError:
+        return False
+    return True
 
 
 def _kept_plan(arguments: Arguments) -> Plan | None:
@@ -278,15 +300,30 @@ def _finished(leaf: Leaf, array: jax.Array) -> jax.Array:
 
 
 def _without_arrays_of_tree(leaves: list[Any], plan: Plan, arguments: Arguments) -> list[Any]:
-    """Copy each array that the result keeps of the template, if it is in the tree too."""
+    """Copy each array that the result keeps of the template, if the tree shares its memory."""
     origins = plan.builder.origins
     kept = [position for position, origin in enumerate(origins) if origin.place != "made"]
     if arguments.template is None or not kept:
         return leaves
-    in_tree = set(map(id, arguments.tree.arrays))
-    both = {position: leaves[position] for position in kept if id(leaves[position]) in in_tree}
+    in_tree = {buffer for array in arguments.tree.arrays for buffer in _buffers(array)}
+    both = {
+        position: leaves[position]
+        for position in kept
+        if not in_tree.isdisjoint(_buffers(leaves[position]))
+    }
     if both:
         copies = transfer(list(both.values()), list(both.values()))
         for position, copy in zip(both, copies, strict=True):
             leaves[position] = copy
     return leaves
+
+
+def _buffers(leaf: Any) -> list[Hashable]:
+    """Return what two leaves have in common if they share memory, as after `jax.device_put`."""
+    if isinstance(leaf, np.ndarray):
+        return [id(leaf if leaf.base is None else leaf.base)]
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or leaf.is_deleted():
+        return [id(leaf)] if isinstance(leaf, jax.Ref) else []
+    data = leaf if isinstance(leaf.dtype, np.dtype) else transfers.key_data(leaf)
+    shards = data.addressable_shards
+    return [id(leaf), *((shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards)]

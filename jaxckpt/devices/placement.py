@@ -347,13 +347,14 @@ def _as_sharding(to: Any) -> Sharding:
 def _checked(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
     """Return a sharding if it divides a shape evenly, and otherwise raise `_UnfitError`."""
     spec = getattr(sharding, "spec", None)
+    if spec is not None and len(spec.partitions) > len(shape):
+        raise _UnfitError(f"shape {shape} has fewer axes than {spec}")
     try:
-        if spec is None or len(spec.partitions) <= len(shape):
-            sharding.shard_shape(shape)
-            return sharding
+        sharding.shard_shape(shape)
     except (ValueError, IndexError):
-        pass
-    raise _UnfitError(f"shape {shape} does not divide as {sharding if spec is None else spec}")
+        shown = sharding if spec is None else spec
+        raise _UnfitError(f"shape {shape} does not divide as {shown}") from None
+    return sharding
 
 
 def _identity(leaf: Wanted) -> tuple[Any, int]:

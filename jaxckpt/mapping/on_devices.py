@@ -89,7 +89,10 @@ def trace(via: Via, shape: Shape, dtype: DType) -> TracedVia:
         )
     constants = [np.array(jax.device_get(constant)) for constant in traced.consts]
     program = core.ClosedJaxpr(traced.jaxpr, constants)
-    return TracedVia((str(program), *_constants_in(program)), program)
+    text = str(program)
+    # What a callback does is in no jaxpr, so such a trace equals no other.
+    identity = object() if "callback" in text else None
+    return TracedVia((text, identity, *_constants_in(program)), program)
 
 
 def _needs_x64(dtype: DType) -> bool:

@@ -702,7 +702,7 @@ def _choose_blocks(read: _PieceRead, *, is_compressed: bool) -> None:
         corner * step for (corner, _), step in zip(region, c_strides(read.shape), strict=True)
     )
     stop = start + memory.size
-    # A block that the run holds only in part goes through scratch memory, since all of it is hashed.
+    # A block that the run holds in part goes through scratch memory, since all of it is hashed.
     first = block_count(start)
     last = block_count(stop) if stop == math.prod(read.shape) else max(first, stop // BLOCK)
     run = memory.reshape(-1)

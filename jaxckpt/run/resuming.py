@@ -29,7 +29,7 @@ from jaxckpt.runtime import context
 from jaxckpt.runtime.context import LOGGER
 from jaxckpt.stores import Store
 from jaxckpt.stores.local import LocalStore
-from jaxckpt.text import printable, some
+from jaxckpt.text import argument, printable, some
 
 Error = TypeVar("Error", bound=Exception)
 
@@ -200,9 +200,10 @@ def _restore(folder: Store, number: int, like: Any, options: RestoreOptions) -> 
     except MismatchError as error:
         path = json.dumps(folder.location, ensure_ascii=False)
         if would_cut(error):
+            allowed = argument("allow_resize", options.changes.allow_resize)
             raise MismatchError(
                 f"{error}\nTo cut them once, and lose the saved values beyond the new lengths, "
-                f"call jaxckpt.restore({path}, state, allow_resize=...) in place of resume, and go "
+                f"call jaxckpt.restore({path}, state, {allowed}) in place of resume, and go "
                 f"on from step {number + 1}.",
                 **vars(error),
             ) from None

@@ -486,10 +486,14 @@ def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: S
         return a is b
     first_slot = saved.slot(a)
     second_slot = saved.slot(b)
-    if first_slot is not None and second_slot is not None and first_slot != second_slot:
-        return False
     first = saved.leaves[a]
     second = saved.leaves[b]
+    if first_slot is not None and second_slot is not None and first_slot != second_slot:
+        # `jax.tree.map` makes two Variables of one. Over a lazy tree, it leaves arrays for which
+        # the checkpoint does not claim that they were two.
+        if isinstance(first, int) and isinstance(second, int) and first != second:
+            return same_values(first, second)
+        return False
     if isinstance(first, Value) and isinstance(second, Value):
         if first.is_whole or second.is_whole:
             return first_slot == second_slot

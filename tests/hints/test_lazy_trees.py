@@ -1,5 +1,6 @@
 """The advice of `lazy`, `defer` and a `LazyArray` is followed."""
 
+import functools
 import random
 
 import jax
@@ -105,6 +106,14 @@ def test_slips_in_the_arguments_of_defer(tree):
         defer(w, jnp.negative)
     with Hint("Call it outside jit, and pass the shape of the result as like="):
         jax.jit(lambda x: defer(jnp.negative, x))(W)
+    with Hint("Bind them to the function, with functools.partial"):
+        defer(jnp.sum, w, axis=0)
+    assert_reads(defer(functools.partial(jnp.sum, axis=0), w), W.sum(0))
+    with Hint("Give the result's shape and dtype as like=, in a jax.ShapeDtypeStruct"):
+        defer(np.transpose, w, shape=W.T.shape)
+    with Hint("Inside a deferred function, take it as one more argument"):
+        defer(lambda x: x + w, w)
+    assert_reads(defer(lambda x, y: x + y, w, w), 2 * W)
     with Hint("Correct the function, or its like="):
         np.asarray(defer(np.transpose, w, like=W))
     assert_reads(defer(np.transpose, w, like=W.T), W.T)
@@ -122,14 +131,19 @@ def test_what_is_not_elementwise_gets_whole_arrays(tree):
 
 
 def test_keys_stay_outside_defer(tree):
+    def is_float(leaf):
+        return isinstance(leaf, jaxckpt.LazyArray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
     def halved(leaf):
         return defer(lambda x: x / 2, leaf, elementwise=True)
 
-    with Hint("call defer only where jnp.issubdtype(leaf.dtype, jnp.floating)") as hint:
+    with Hint(
+        "where isinstance(leaf, jaxckpt.LazyArray) and jnp.issubdtype(leaf.dtype, jnp.floating)"
+    ) as hint:
         jax.tree.map(halved, tree)
     assert hint.error.leaves == ("key",)
-    new = jax.tree.map(lambda x: halved(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
-    assert_identical(jaxckpt.to_host(new), {"key": jax.random.key(1), "w": W / 2})
+    new = jax.tree.map(lambda x: halved(x) if is_float(x) else x, tree | {"n": 1})
+    assert_identical(jaxckpt.to_host(new), {"key": jax.random.key(1), "n": 1, "w": W / 2})
     with Hint("read it with jaxckpt.to_device, and let the function refer to the result"):
         defer(lambda key: jax.random.normal(key, W.shape), tree["key"])
     key = jaxckpt.to_device(tree["key"])

@@ -78,12 +78,12 @@ def test_a_run_is_cut_by_one_restore(path):
     with Run(path) as run:
         run.save(3, SAVED)
         with Hint(
-            "call jaxckpt.restore({}, state, allow_resize=...) in place of resume, and go on from "
+            "call jaxckpt.restore({}, state, allow_resize={}) in place of resume, and go on from "
             "step {}"
         ) as hint:
             run.resume(blank(CUT), allow_resize="w")
-        folder, step = hint.blanks
-        run.save(int(step), restore(folder.strip('"'), blank(CUT), allow_resize="w"))
+        folder, _, step = hint.blanks
+        run.save(int(step), restore(folder.strip('"'), blank(CUT), **hint.arguments))
     assert_identical(run.resume(blank(CUT), allow_resize="w"), (CUT, 5))
 
 

@@ -116,7 +116,7 @@ def test_to_and_at_take_what_stood_for_a_template(path):
     with Hint("and not a device. Pass to={}") as hint:
         restore(path, "numpy")
     assert_identical(restore(path, **hint.arguments), {"w": W})
-    with Hint("Pass that as to="):
+    with Hint("and not a {}. Pass that as to="):
         restore(path, device := jax.devices()[1])
     got = restore(path, to=device)["w"]
     assert (got.devices(), got.tolist()) == ({device}, W.tolist())

@@ -66,6 +66,43 @@ def test_64_bits_are_never_narrowed(lazy, values, elementwise):
     assert float(mean(0.1, 0.1)) == 0.1
 
 
+@pytest.mark.parametrize(
+    "values", [np.int32([10**9]), np.int8([100, -120]), np.uint8([200])], ids=str
+)
+def test_a_mean_of_integers_does_not_wrap(lazy, values):
+    assert_identical(np.asarray(mean(*[lazy(values)] * 3)), values.astype("f4"))
+
+
+def test_integers_keep_their_width_for_a_function_of_bits(lazy):
+    low_halves = defer(lambda x: (x << 4 >> 4) * 0.5, lazy(np.int8([0x1F, 2])), elementwise=True)
+    assert np.asarray(low_halves).tolist() == [-0.5, 1]
+
+
+def test_a_numpy_number_is_only_a_number(lazy):
+    def noisy(x, scale):
+        return scale * x + jax.random.normal(jax.random.key(0), x.shape)
+
+    assert defer(jnp.multiply, lazy(W.astype(jnp.bfloat16)), np.sqrt(2)).dtype == jnp.bfloat16
+    assert_identical(np.asarray(defer(noisy, lazy(W), np.sqrt(4))), np.asarray(noisy(W, 2.0)))
+
+
+def test_a_donated_argument_names_the_leaf(lazy):
+    real = jnp.asarray(W)
+    tree = {"sum": defer(jnp.add, lazy(W), real)}
+    real.delete()
+    with pytest.raises(jaxckpt.UnsupportedError, match="sum is computed from a real array"):
+        jaxckpt.to_host(tree)
+
+
+@pytest.mark.parametrize("index", [3, (slice(None), 3), (3, 3), slice(2, 4)], ids=str)
+@pytest.mark.parametrize(
+    "function", [lambda x: x - x.mean(0), lambda x: x - x.mean(), lambda x: x / x.max()]
+)
+def test_what_is_not_elementwise_is_noticed_in_any_region(lazy, function, index):
+    with pytest.raises(MismatchError, match="not elementwise"):
+        np.asarray(defer(function, lazy(W - 27), elementwise=True)[index])
+
+
 def test_a_traced_function_means_what_it_does_in_jax(lazy):
     ones = lazy(np.ones(1024, jnp.bfloat16))
     assert float(defer(lambda x: x.at[0].set(1025).mean(), ones)) == 2
@@ -127,7 +164,9 @@ def test_a_whole_function_runs_once_for_each_leaf(lazy, tmp_path, monkeypatch, u
     assert sorted(calls) == list("abcd")
 
 
-@pytest.mark.parametrize("kind", ["elementwise", "whole", "part of a whole", "every 50th row"])
+@pytest.mark.parametrize(
+    "kind", ["elementwise", "whole", "part of a whole", "stacked parts", "every 50th row"]
+)
 def test_memory_does_not_grow_with_the_tree(lazy, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(evaluation, "_JOB_BYTES", 1 << 20)
     monkeypatch.setattr(evaluation, "_SMALLEST_SLAB", 1 << 16)
@@ -139,6 +178,9 @@ def test_memory_does_not_grow_with_the_tree(lazy, tmp_path, monkeypatch, kind):
         "elementwise": lambda: mean(*leaves),
         "whole": lambda: [defer(np.negative, x, like=x) for x in leaves],
         "part of a whole": lambda: [defer(np.negative, x, like=x)[0] for x in leaves],
+        "stacked parts": lambda: defer(
+            np.stack, [defer(np.negative, x, like=x)[0] for x in leaves], like=leaves[0][:96]
+        ),
         "every 50th row": lambda: [x[::50] for x in leaves],
     }[kind]()
     tracemalloc.start()

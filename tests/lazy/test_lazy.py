@@ -106,6 +106,23 @@ def test_a_module_holds_lazy_arrays_until_it_goes_to_a_device(tmp_path, pytree):
     )
 
 
+def test_a_template_ties_again_what_tree_map_has_untied(tmp_path):
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.embed = self.head = nnx.Param(jnp.asarray(W))
+
+    jaxckpt.save(Tied(), tmp_path / "a")
+    tree = jaxckpt.lazy(tmp_path / "a")
+    for change in (mean, lambda x: x[::-1], lambda x: x.astype("f2").astype("f4")):
+        jaxckpt.save(jax.tree.map(change, tree), tmp_path / "b")
+        model = jaxckpt.restore(tmp_path / "b", Tied())
+        assert model.embed is model.head
+    signs = iter([1, -1])
+    jaxckpt.save(jax.tree.map(lambda x: x[:: next(signs)], tree), tmp_path / "b")
+    model = jaxckpt.restore(tmp_path / "b", Tied())
+    assert (model.embed[0, 0], model.head[0, 0]) == (0, 56)
+
+
 def test_it_takes_the_arguments_of_restore(tmp_path):
     jaxckpt.save({"m": {"a.0": W, "a.1": W + 1, "old": W[0], "n": np.arange(2)}}, tmp_path)
     arguments = {
@@ -353,40 +370,11 @@ def test_many_leaves_in_a_bucket_are_read_together(monkeypatch):
             assert len(server.log) == 3
 
 
-ON_TWO_HOSTS = """
-    import sys, jaxckpt, numpy as np, pytest
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-    from tests.stores.spying import record_reads
-
-    folder, values = sys.argv[1], np.arange(1 << 22, dtype="f4").reshape(2048, 2048)
-    for step in (0, 2):
-        jaxckpt.save({"w": values + step}, f"{folder}/{step}")
-    if RANK == 0:
-        jaxckpt.lazy(f"{folder}/0")  # No other host takes part.
-    a, b = (jaxckpt.lazy(f"{folder}/{step}")["w"] for step in (0, 2))
-    mean = jaxckpt.defer(lambda x, y: (x + y) / 2, a, b, elementwise=True)
-    reads = record_reads(pytest.MonkeyPatch())
-
-    placed = jaxckpt.to_device(mean, NamedSharding(Mesh(jax.devices(), "x"), P("x")))
-    assert all((s.data == (values + 1)[s.index]).all() for s in placed.addressable_shards)
-    assert sum(reads) == values.nbytes
-    reads.clear()
-    jaxckpt.save({"mean": mean}, f"{folder}/soup")
-    assert sum(reads) == values.nbytes
-
-    state = {"t": jaxckpt.defer(np.transpose, mean, like=a), "real": placed}
-    for name in ("mixed", "mixed.safetensors"):
-        jaxckpt.save(state, f"{folder}/{name}", dtype="float64")
-        back = jaxckpt.restore(f"{folder}/{name}", to="numpy")
-        assert (back["t"] == values.T + 1).all() and (back["real"] == values + 1).all()
-
-    for differing in ([a, b][RANK], a[RANK], jaxckpt.defer(np.add, a, np.float32(RANK), like=a)):
-        with pytest.raises(jaxckpt.MismatchError, match="different values at w"):
-            jaxckpt.save({"w": differing}, f"{folder}/soup")
-    assert (jaxckpt.restore(f"{folder}/soup", to="numpy")["mean"] == values + 1).all()
-"""
-
-
 @pytest.mark.slow
 def test_two_hosts_share_the_work_and_refuse_different_leaves(tmp_path):
-    run_hosts(2, ON_TWO_HOSTS, tmp_path, devices=2)
+    run_hosts(
+        2,
+        "import sys, tests.hosts.lazy_trees as job; job.main(RANK, sys.argv[1])",
+        tmp_path,
+        devices=2,
+    )

@@ -8,7 +8,7 @@ trees, and the answers of a function that is given as `rename` or `to`.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from jaxckpt.mapping.table import From
 from jaxckpt.tree import functions, nnx, settings
 from jaxckpt.tree.attributes import are_positions, attributes_of
 from jaxckpt.tree.describe import Described, describe
+from jaxckpt.tree.dtypes import DType, is_numeric, native
 from jaxckpt.tree.encoding import encode_value, pack
 from jaxckpt.tree.outline import Child, Node, Value
 from jaxckpt.tree.wanted import TreeChanges
@@ -74,10 +75,19 @@ class Arguments:
                 _array_forms(self.tree),
                 template_form,
                 None if self.template is None else _array_forms(self.template),
-                _changes_form(changes),
+                _changes_form(changes, self._via_dtypes),
                 _to_form(to),
                 _surroundings(),
             )
+
+    def _via_dtypes(self) -> set[DType]:
+        """Return the dtypes in which a `via` may have to work. A constant counts in each."""
+        from jaxckpt.mapping.on_devices import widened  # Most programs do without a mapping.
+
+        arrays = [*self.tree.arrays, *(self.template.arrays if self.template else ())]
+        dtypes = {array.dtype for array in arrays} | {self.changes.floating_dtype()}
+        numeric = [one for one in dtypes if isinstance(one, np.dtype) and is_numeric(one)]
+        return {np.dtype(np.float32), *(widened(native(one), native(one)) for one in numeric)}
 
     def numbers(self) -> bytes:
         """Return the Python numbers in both trees, in a form that tells 0.0 from -0.0."""
@@ -210,13 +220,13 @@ def _kind_of(cls: type) -> str:
 # --- The other arguments ---
 
 
-def _changes_form(changes: TreeChanges) -> Hashable:
+def _changes_form(changes: TreeChanges, via_dtypes: Callable[[], set[DType]]) -> Hashable:
     given = dict(vars(changes))
     if is_function(changes.rename):
         given["rename"] = type
     if isinstance(changes.mapping, Mapping):
         given["mapping"] = None
-        return _frozen(given), _table_form(changes.mapping, changes.backwards)
+        return _frozen(given), _table_form(changes.mapping, changes.backwards, via_dtypes)
     return _frozen(given)
 
 
@@ -226,7 +236,9 @@ def is_function(argument: Any) -> bool:
     return callable(argument) and not is_other and jax.tree_util.all_leaves([argument])
 
 
-def _table_form(table: Mapping[Any, Any], backwards: bool) -> Hashable:
+def _table_form(
+    table: Mapping[Any, Any], backwards: bool, via_dtypes: Callable[[], set[DType]]
+) -> Hashable:
     vias: dict[int, tuple[Any, Hashable]] = {}
     form: list[Hashable] = []
     for key, entry in table.items():
@@ -241,21 +253,24 @@ def _table_form(table: Mapping[Any, Any], backwards: bool) -> Hashable:
                 raise _NoKeyError
             via = pair[1] if backwards else pair[0]
             if id(via) not in vias:  # The function stays here, so that no other gets its id.
-                vias[id(via)] = via, _via_form(via)
+                vias[id(via)] = via, _via_form(via, via_dtypes())
             _, via_form = vias[id(via)]
         form.append((_frozen(key), _frozen(fields), via_form))
     return tuple(form)
 
 
-def _via_form(via: Any) -> Hashable:
+def _via_form(via: Any, dtypes: set[DType]) -> Hashable:
     """Return what a function does now. It may be a new lambda, or read a variable that changes."""
     from jaxckpt.mapping.on_devices import trace  # Most programs do without a mapping.
 
-    try:
-        with jax.core.eval_context(), jax.set_mesh(None):
-            return trace(via, (2,), np.dtype(np.float32)).fingerprint
-    except Exception:  # Planning gives the error, if some leaf needs this function.
-        raise _NoKeyError from None
+    forms: dict[DType, Hashable] = {}
+    for dtype in dtypes:
+        # Planning gives the error, if some leaf needs this function in this dtype.
+        with contextlib.suppress(Exception), jax.core.eval_context(), jax.set_mesh(None):
+            forms[dtype] = trace(via, (2,), dtype).fingerprint
+    if not forms:
+        raise _NoKeyError
+    return frozenset(forms.items())
 
 
 def _frozen(value: Any) -> Hashable:

@@ -146,7 +146,11 @@ def fit_and_place(arguments: Arguments) -> Fitted:
     try:
         specs = LiveSource(arguments.tree.arrays).outline.arrays
     except UnsupportedError:
-        LiveSource(arguments.given)  # This raises the same error, with the leaf's path.
+        try:
+            LiveSource(arguments.given)  # This raises the same error, with the leaf's path.
+        except UnsupportedError as error:
+            message = f"transfer takes only what save does, and {error}"
+            raise UnsupportedError(message, **vars(error)) from None
         raise
     renames = Answers()
     places = Answers()

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.errors import ReplacedError
+from jaxckpt.errors import ReplacedError, UnsupportedError
 from jaxckpt.sources.base import Request, Source
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, is_floating, native
 from jaxckpt.tree.float_casts import counted_cast
 from jaxckpt.tree.outline import ArraySpec, Region
-from jaxckpt.tree.paths import KeyPath, label
+from jaxckpt.tree.paths import KeyPath, format_path, label
 
 T = TypeVar("T", bound=Hashable)
 
@@ -24,11 +24,11 @@ Part = tuple["Expression", Region]
 
 
 class Origin:
-    """An open source from which lazy arrays are read. It is closed when the last of them has gone.
+    """An open checkpoint from which lazy arrays are read. It is closed when the last has gone.
 
     Args:
         source: What is read.
-        location: The checkpoint, for people. It is empty for arrays that are in memory.
+        location: The checkpoint, for people.
         opened: The source that holds the files open, of which `source` may be a view.
     """
 
@@ -38,8 +38,8 @@ class Origin:
         if opened is not None:
             weakref.finalize(self, opened.close)
 
-    def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
-        """Do what `Source.read` does. To try again cannot help once the checkpoint has changed."""
+    def read(self, requests: Sequence[Request], path: KeyPath) -> list[np.ndarray]:
+        """Do what `Source.read` does, for the leaf at `path` and maybe for others."""
         try:
             return self.source.read(requests)
         except (ReplacedError, FileNotFoundError) as error:
@@ -48,6 +48,48 @@ class Origin:
                 "opened it. Call lazy again, on a checkpoint that stays until it has been read.",
                 _is_final=True,
             ) from error
+
+    def recipe(self, array: int) -> Any:
+        """Return what tells one of its arrays from any other, without reading a file."""
+        return [self.source.facts.identity or self.location, self.source.stored_arrays(array)]
+
+
+class RealArray(Origin):
+    """One array of the user's, as a source of its own."""
+
+    def read(self, requests: Sequence[Request], path: KeyPath) -> list[np.ndarray]:
+        start = f"{printable(label(path))} is computed from a real array that"
+        leaves = (format_path(path),)
+        on_devices = self.source.on_devices(0)
+        if on_devices is not None and on_devices.is_deleted():
+            raise UnsupportedError(
+                f"{start} has since been deleted or donated. Read the result before that.",
+                leaves=leaves,
+            )
+        try:
+            return self.source.read(requests)
+        except UnsupportedError:
+            raise UnsupportedError(
+                f"{start} has shards on other processes. First bring the lazy arrays to the "
+                "devices, with jaxckpt.to_device, and compute there.",
+                leaves=leaves,
+            ) from None
+
+    def recipe(self, array: int) -> Any:
+        on_devices = self.source.on_devices(array)
+        if self.source.is_global(array) or (on_devices is not None and on_devices.is_deleted()):
+            return None
+        return next(self.source.digests([array]))
+
+
+def derived(spec: ArraySpec) -> ArraySpec:
+    """Return the spec of an array that is made from another, with no record of being untied.
+
+    `jax.tree.map` makes two arrays of a tied one. Saved with the kind "any", they are tied again by
+    a template that ties them, if their values are equal.
+    """
+    is_plain = spec.kind == "jax" and not spec.weak and spec.prng is None
+    return dataclasses.replace(spec, kind="any") if is_plain else spec
 
 
 class Expression(ABC):
@@ -107,10 +149,7 @@ class Stored(Expression):
         raise AssertionError("a stored array is read together with the others of its source")
 
     def recipe(self) -> Any:
-        source = self.origin.source
-        if not self.origin.location:
-            return next(source.digests([self.array]))
-        return [source.facts.identity or self.origin.location, source.stored_arrays(self.array)]
+        return self.origin.recipe(self.array)
 
 
 class Cast(Expression):
@@ -124,7 +163,8 @@ class Cast(Expression):
     """
 
     def __init__(self, base: Expression, dtype: DType, *, is_astype: bool = False) -> None:
-        super().__init__(dataclasses.replace(base.spec, dtype=dtype, weak=False), [base])
+        spec = dataclasses.replace(base.spec, dtype=dtype, weak=False)
+        super().__init__(derived(spec) if is_astype else spec, [base])
         self._is_astype = is_astype
 
     def make(self, region: Region, values: list[np.ndarray], path: KeyPath) -> np.ndarray:

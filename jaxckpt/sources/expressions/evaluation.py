@@ -20,7 +20,7 @@ from jaxckpt.runtime import context
 from jaxckpt.runtime.threads import Spare, cores, run_all
 from jaxckpt.sources.base import Facts, Request, Source, batches, size_of
 from jaxckpt.sources.expressions.base import Expression, Origin, Part, Stored, inputs_first
-from jaxckpt.sources.expressions.functions import Whole
+from jaxckpt.sources.expressions.functions import Whole, wholes_in
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.tree.encoding import encode_dtype, pack
 from jaxckpt.tree.outline import Grid, Node, Outline, Region, extent, slices, whole
@@ -78,7 +78,7 @@ class ExpressionSource(Source):
         # The requests that need the same whole arrays stay together, so that those are made once.
         groups: dict[tuple[Whole, ...], list[int]] = defaultdict(list)
         for position, one in enumerate(wanted):
-            groups[_wholes_in([one.expression]) if _elements(one.region) else ()].append(position)
+            groups[wholes_in([one.expression]) if _elements(one.region) else ()].append(position)
         results: list[Any] = [None] * len(requests)
         for batch in batches(groups, _bytes_to_make, self._reader.job_bytes):
             positions = [position for wholes in batch for position in groups[wholes]]
@@ -191,7 +191,7 @@ class _RegionReader:
                 paths.setdefault(part, path)
         uses = Counter((expression, region) for expression, region, _ in wanted)
         uses.update(part for inputs in needs.values() for part in inputs)
-        values = self._read_stored(list(needs))
+        values = self._read_stored(paths)
         for part, inputs in needs.items():
             expression, region = part
             if expression in known:
@@ -202,17 +202,18 @@ class _RegionReader:
                 values[part] = _read_only(values[part])
         return [values[expression, region] for expression, region, _ in wanted]
 
-    def _read_stored(self, parts: Sequence[Part]) -> dict[Part, np.ndarray]:
-        """Return the values of those parts that are of stored arrays."""
+    def _read_stored(self, paths: Mapping[Part, KeyPath]) -> dict[Part, np.ndarray]:
+        """Return the values of those parts that are of stored arrays. Each has its leaf."""
         by_origin: dict[Origin, dict[Part, Request]] = defaultdict(dict)
-        for part in parts:
+        for part in paths:
             stored, region = part
             if isinstance(stored, Stored):
                 is_all = extent(region) == stored.spec.shape
                 by_origin[stored.origin][part] = stored.array, None if is_all else region
 
         def read(origin: Origin) -> list[np.ndarray]:
-            return origin.read(list(by_origin[origin].values()))
+            requests = by_origin[origin]
+            return origin.read(list(requests.values()), paths[next(iter(requests))])
 
         workers = _SOURCES_AT_ONCE if self._is_remote else 1
         values: dict[Part, np.ndarray] = {}
@@ -227,12 +228,6 @@ def _needs(part: Part) -> list[Part]:
 
 
 # --- Arrays that can only be made whole ---
-
-
-def _wholes_in(expressions: Sequence[Expression]) -> tuple[Whole, ...]:
-    """Return the whole arrays that must be known before regions of some expressions are made."""
-    above = inputs_first(expressions, lambda one: () if isinstance(one, Whole) else one.inputs)
-    return tuple(one for one in above if isinstance(one, Whole))
 
 
 def _bytes_to_make(wholes: Sequence[Expression]) -> int:
@@ -301,7 +296,7 @@ class _Wholes:
 
     def _make(self, paths: Mapping[Whole, KeyPath]) -> dict[Whole, np.ndarray]:
         """Make some whole arrays, and first the whole arrays that those are made from."""
-        below = inputs_first(list(paths), lambda one: _wholes_in(one.inputs))
+        below = inputs_first(list(paths), lambda one: wholes_in(one.inputs))
         leaf_of = dict(paths)
         for one, inputs in reversed(below.items()):
             leaf_of |= {inner: leaf_of.get(inner, leaf_of[one]) for inner in inputs}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jaxckpt.devices.transfers import moving_bytes
 from jaxckpt.errors import MismatchError
 from jaxckpt.mapping.via import are_close
-from jaxckpt.sources.expressions.base import Expression, Part
+from jaxckpt.sources.expressions.base import Expression, Part, inputs_first
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.text import printable
 from jaxckpt.tree.dtypes import DType, cast, is_floating, is_numeric, native
@@ -21,8 +22,8 @@ from jaxckpt.tree.outline import ArraySpec, Grid, Region, Shape, extent, slices
 from jaxckpt.tree.paths import KeyPath, format_path, label
 
 _TILE_ELEMENTS = 1 << 17
-"""What an elementwise function gets at a time. Its temporary arrays then stay in the CPU's cache."""
-_PROBE_LENGTH = 4
+"""What an elementwise function gets at a time, so that its temporaries stay in the CPU's cache."""
+_PROBED_AXES = 6
 _TO_WIDEN = "Give defer a like= with a dtype that holds them."
 
 
@@ -68,12 +69,23 @@ def widened(dtype: DType) -> DType:
 
 
 class Elementwise(Expression):
-    """The result of a function that makes each element from those at the same place."""
+    """The result of a function that makes each element from those at the same place.
 
-    def __init__(self, spec: ArraySpec, inputs: Sequence[Expression], function: Function) -> None:
+    Args:
+        dtypes: The dtype in which the function gets each input.
+    """
+
+    def __init__(
+        self,
+        spec: ArraySpec,
+        inputs: Sequence[Expression],
+        function: Function,
+        dtypes: Sequence[DType],
+    ) -> None:
         super().__init__(spec, inputs)
+        self._dtypes = tuple(dtypes)
         self._function = function
-        self._has_passed_probe = False
+        self._has_passed_probe = math.prod(spec.shape) <= 1
 
     def needs(self, region: Region) -> list[Part]:
         # An input without axes is a constant, such as the weight of one checkpoint in an average.
@@ -88,15 +100,13 @@ class Elementwise(Expression):
         return result
 
     def _tile(self, values: list[np.ndarray], shape: Shape, path: KeyPath) -> np.ndarray:
-        arguments = [_own(cast(one, widened(one.dtype))) for one in values]
-        corners = [] if self._has_passed_probe else _corners(shape)
+        arguments = list(map(_own, map(cast, values, self._dtypes)))
+        places = [] if self._has_passed_probe else _places_to_probe(self.spec.shape, shape)
         # The function may change its arguments, so the samples are taken first.
-        samples = [[_sample(one, corner) for one in arguments] for corner in corners]
+        samples = [[_sample(one, flat) for one in arguments] for flat in places]
         result = self._call(arguments, shape, path)
-        for corner, sample in zip(corners, samples, strict=True):
-            self._probe(sample, result[slices(corner)], path)
-        if corners:
-            self._has_passed_probe = True
+        for flat, sample in zip(places, samples, strict=True):
+            self._probe(sample, result.flat[flat], is_alone=result.size == 1, path=path)
         return _in_dtype(result, self.spec.dtype, path)
 
     def recipe(self) -> Any:
@@ -111,28 +121,41 @@ class Elementwise(Expression):
             raise not_elementwise(path, f"turns the shape {shape} into {values.shape}")
         return values
 
-    def _probe(self, sample: list[np.ndarray], expected: np.ndarray, path: KeyPath) -> None:
-        """Refuse a function whose result for a corner alone is not the one beside other values."""
-        found = self._call([one.copy() for one in sample], expected.shape, path)
-        if not is_numeric(found.dtype) or are_close(found, expected):
+    def _probe(
+        self, sample: list[np.ndarray], expected: np.ndarray, *, is_alone: bool, path: KeyPath
+    ) -> None:
+        """Refuse a function whose results change when some real values get other neighbours."""
+        arrays = [one for one in sample if one.ndim]
+        if not all(is_numeric(one.dtype) for one in (expected, *arrays)):
             return
+        compared = slice(None)
+        if is_alone:  # A region of one value has no other, so a neighbour is made up.
+            compared = slice(-1)
+            for one in arrays:
+                one.flat[-1] = one.flat[0] == 0
+        found = self._call([one.copy() for one in sample], expected.shape, path)
+        if are_close(found.flat[compared], expected.flat[compared]):
+            # Values that are all equal have shown little, and the next tile is probed too.
+            if any(one.tobytes() != np.roll(one, 1).tobytes() for one in arrays):
+                self._has_passed_probe = True
         # A function that adds noise never gives the same result twice, and cannot be judged.
-        if self._call(sample, expected.shape, path).tobytes() == found.tobytes():
+        elif self._call(sample, expected.shape, path).tobytes() == found.tobytes():
             raise not_elementwise(path, "gives a value another result beside other values")
 
 
-def _corners(shape: Shape) -> list[Region]:
-    """Return small regions at both ends of a shape, unless it has only one element."""
-    if max(shape, default=0) <= 1:
-        return []
-    lengths = [max(1, min(_PROBE_LENGTH, length // 2)) for length in shape]
-    first = tuple((0, length) for length in lengths)
-    last = tuple((end - length, end) for end, length in zip(shape, lengths, strict=True))
-    return [first, last]
+def _places_to_probe(array: Shape, tile: Shape) -> list[np.ndarray]:
+    """Return two small arrays of flat positions, one for each half of a tile.
+
+    Each has a length of two along the array's long axes, even where the tile has only one row.
+    """
+    long_axes = [axis for axis, length in enumerate(array) if length > 1][:_PROBED_AXES]
+    shape = [2 if axis in long_axes else 1 for axis in range(len(array))]
+    positions = np.linspace(0, math.prod(tile) - 1, 2 * math.prod(shape)).round().astype(np.int64)
+    return list(positions.reshape(2, *shape))
 
 
-def _sample(values: np.ndarray, corner: Region) -> np.ndarray:
-    return np.array(values[slices(corner)] if values.ndim else values)
+def _sample(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.array(values.flat[places] if values.ndim else values)
 
 
 def not_elementwise(path: KeyPath, finding: str) -> MismatchError:
@@ -207,6 +230,31 @@ class Reordered(Whole):
 
     def recipe(self) -> Any:
         return [self._axis, self._order.tobytes()]
+
+
+class Cutting(Whole):
+    """A small array that is cut from large whole ones. Once it is made, those need not be kept."""
+
+    def __init__(self, base: Expression) -> None:
+        super().__init__(base.spec, [base])
+
+    def make_whole(self, values: list[np.ndarray], path: KeyPath) -> np.ndarray:
+        return values[0]
+
+    def recipe(self) -> Any:
+        return None
+
+
+def wholes_in(expressions: Sequence[Expression]) -> tuple[Whole, ...]:
+    """Return the whole arrays that must be known before regions of some expressions are made."""
+    above = inputs_first(expressions, lambda one: () if isinstance(one, Whole) else one.inputs)
+    return tuple(one for one in above if isinstance(one, Whole))
+
+
+def cut_early(argument: Expression) -> Expression:
+    """Return an argument of a whole function in the form that holds least until the call."""
+    held = sum(one.spec.nbytes for one in wholes_in([argument]))
+    return Cutting(argument) if held > argument.spec.nbytes else argument
 
 
 # --- What both kinds share ---

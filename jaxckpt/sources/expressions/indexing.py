@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.errors import MismatchError, UnsupportedError
-from jaxckpt.sources.expressions.base import Expression, Part
+from jaxckpt.sources.expressions.base import Expression, Part, derived
 from jaxckpt.sources.expressions.functions import Reordered
 from jaxckpt.sources.strided import WORTH_SKIPPING, c_strides
 from jaxckpt.text import count
@@ -263,4 +263,4 @@ def _spec_with_axes(
             partitions.pop()
         layout = dataclasses.replace(layout, spec=tuple(partitions))
     kind = "numpy" if spec.kind == "scalar" and shape else spec.kind
-    return dataclasses.replace(spec, shape=shape, kind=kind, layout=layout)
+    return derived(dataclasses.replace(spec, shape=shape, kind=kind, layout=layout))

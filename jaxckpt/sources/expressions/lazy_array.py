@@ -168,7 +168,10 @@ class LazyArray(Unread):
         return UnsupportedError(f"{self._expression.name} {problem}.", leaves=leaves)
 
     def _refuse_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
-        raise self._refusal(f"is a LazyArray, which does no arithmetic. {_TO_COMPUTE[:-1]}")
+        raise self._refusal(
+            f"is a LazyArray, which does no arithmetic. {_TO_COMPUTE} Inside a deferred function, "
+            "take it as one more argument"
+        )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse_arithmetic

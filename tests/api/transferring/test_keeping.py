@@ -132,6 +132,27 @@ def test_functions_that_answer_otherwise_count(kind):
         transfer(tree, **options)
 
 
+def test_a_change_in_via_counts_even_if_float32_or_a_jaxpr_would_hide_it():
+    def through(via, leaf):
+        return transfer({"w": leaf}, mapping={"w": From("w", via=(via, via))})["w"].tolist()
+
+    for offset in (10**9, 10**9 + 30):
+        assert through(lambda x, offset=offset: x + offset, jnp.array([1])) == [offset + 1]
+    for scale in (2, 3):
+
+        def scaled(x, scale=scale):
+            return jax.pure_callback(lambda values: values * scale, x, x)
+
+        assert through(scaled, jnp.ones(2)) == [scale, scale]
+
+
+def test_a_kept_leaf_of_the_template_shares_no_buffer_with_the_tree():
+    tree = {"a": jnp.arange(4.0), "b": jnp.ones(4), "key": jax.random.key(1)}
+    result = transfer(tree, jax.device_put(tree, jax.devices()[0]), select="a")
+    jax.jit(lambda tree: tree, donate_argnums=0)(tree)
+    assert_identical(result, {"a": jnp.arange(4.0), "b": jnp.ones(4), "key": jax.random.key(1)})
+
+
 def test_leaves_keys_and_static_data_that_only_look_equal_count():
     weights = jnp.ones(2)
     for value in 1, True, 1.0, 0.0, -0.0, "1", b"1", 1 << 70:

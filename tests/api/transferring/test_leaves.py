@@ -279,7 +279,9 @@ def test_an_error_is_that_of_a_save_or_a_restore(slip):
     for _ in range(2):
         with pytest.raises(type(expected.value)) as got, implicit_guard():
             transfer(tree, like, **options)
-        assert re.sub(r"^.*?/ckpt: ", "", str(expected.value)) == str(got.value)
+        assert re.sub(r"^.*?/ckpt: ", "", str(expected.value)) == str(got.value).removeprefix(
+            "transfer takes only what save does, and "
+        )
         assert got.value.leaves == expected.value.leaves
 
 
