@@ -120,7 +120,7 @@ def transfer(
         leaves = _leaves(plan, arguments)
     result = fitted.source.fit.build(leaves)
     set_states(fitted.source.fit, options)
-    can_be_kept = arguments.key is not None and plan.can_be_kept
+    can_be_kept = arguments.key is not None and plan.can_be_kept and not fitted.depends_on_values
     if can_be_kept and can_build_again(fitted, arguments, result):
         _keep(arguments.key, plan)
     return result

@@ -33,9 +33,6 @@ from jaxckpt.tree.outline import Child, Node, NodeKind, Value, walk
 from jaxckpt.tree.paths import KeyPath, ancestors, is_below, key_text, split_names
 from jaxckpt.tree.wanted import Fittable, TreeChanges
 
-SameValues = Callable[[int, int], bool]
-"""Tells whether two arrays of a checkpoint count as one, though they are stored apart."""
-
 _VARIABLE_KIND = "custom"
 """The kind of node that an NNX Variable has. An owner of any other kind is a module."""
 
@@ -172,7 +169,7 @@ def choose(
             path: LeafChoice(saved_at, selection.takes([by_name(path), by_name(saved_at or path)]))
             for path, saved_at in saved_paths.items()
         }
-    return follow(template, saved, chosen, extra, stored.same_values)
+    return follow(template, saved, chosen, extra, stored)
 
 
 def _in_other_classes(
@@ -342,7 +339,7 @@ def follow(
     saved: Paths,
     changes: dict[KeyPath, LeafChoice],
     extra: list[KeyPath],
-    same_values: SameValues,
+    stored: Fittable,
 ) -> tuple[dict[KeyPath, LeafChoice], list[KeyPath]]:
     """Return the choices, and the saved leaves that no leaf gets, once every tie is accounted for.
 
@@ -352,7 +349,7 @@ def follow(
     changes, extra = _merge_saved_ties(saved, changes, extra)
     if template.has_owners:
         changes = changes | _references_in_modules(template, changes)
-    changes = changes | _choices_for_tied_leaves(template, saved, changes, same_values)
+    changes = changes | _choices_for_tied_leaves(template, saved, changes, stored)
     return changes, extra
 
 
@@ -403,7 +400,7 @@ def _references_in_modules(
 
 
 def _choices_for_tied_leaves(
-    template: Paths, saved: Paths, changes: Mapping[KeyPath, LeafChoice], same_values: SameValues
+    template: Paths, saved: Paths, changes: Mapping[KeyPath, LeafChoice], stored: Fittable
 ) -> dict[KeyPath, LeafChoice]:
     """Return new choices for the leaves that a template has under several paths.
 
@@ -422,7 +419,7 @@ def _choices_for_tied_leaves(
         if len(paths) == 1:
             continue
         saved_paths = {path: _saved_path(template, path, paths, changes) for path in paths}
-        for variant, members in enumerate(_split_into_variants(saved, saved_paths, same_values)):
+        for variant, members in enumerate(_split_into_variants(saved, saved_paths, stored)):
             taken = any(changes[path].taken for path in members)
             for path in members:
                 changed[path] = LeafChoice(saved_paths[members[0]], taken, variant)
@@ -430,13 +427,13 @@ def _choices_for_tied_leaves(
 
 
 def _split_into_variants(
-    saved: Paths, saved_paths: Mapping[KeyPath, KeyPath | None], same_values: SameValues
+    saved: Paths, saved_paths: Mapping[KeyPath, KeyPath | None], stored: Fittable
 ) -> list[list[KeyPath]]:
     """Split tied paths into those that were saved as one, given the saved path of each."""
     variants: list[list[KeyPath]] = []
     for path, saved_at in saved_paths.items():
         for members in variants:
-            if _were_one(saved, saved_paths[members[0]], saved_at, same_values):
+            if _were_one(saved, saved_paths[members[0]], saved_at, stored):
                 members.append(path)
                 break
         else:
@@ -480,7 +477,7 @@ def _may_follow(template: Paths, graph: KeyPath, other: KeyPath) -> bool:
     return template.nodes[other_graph].live is not template.nodes[graph].live
 
 
-def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: SameValues) -> bool:
+def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, stored: Fittable) -> bool:
     """Tell whether two saved leaves were tied. If the checkpoint does not say, equal ones count."""
     if a is None or b is None:
         return a is b
@@ -489,16 +486,27 @@ def _were_one(saved: Paths, a: KeyPath | None, b: KeyPath | None, same_values: S
     first = saved.leaves[a]
     second = saved.leaves[b]
     if first_slot is not None and second_slot is not None and first_slot != second_slot:
-        # `jax.tree.map` makes two Variables of one. Over a lazy tree, it leaves arrays for which
-        # the checkpoint does not claim that they were two.
-        if isinstance(first, int) and isinstance(second, int) and first != second:
-            return same_values(first, second)
-        return False
+        return (
+            isinstance(first, int)
+            and isinstance(second, int)
+            and _were_split(first, second, stored)
+        )
     if isinstance(first, Value) and isinstance(second, Value):
         if first.is_whole or second.is_whole:
             return first_slot == second_slot
         return pack(first.data) == pack(second.data)
-    return type(first) is type(second) and (first == second or same_values(first, second))
+    return type(first) is type(second) and (first == second or stored.same_values(first, second))
+
+
+def _were_split(first: int, second: int, stored: Fittable) -> bool:
+    """Tell whether the arrays of two saved Variables were one until `jax.tree.map` made two.
+
+    Over a lazy tree, that leaves arrays of the kind "any", which do not claim to have been apart.
+    """
+    specs = stored.outline.arrays
+    parts = [*stored.stored_arrays(first), *stored.stored_arrays(second)]
+    are_unsure = all(specs[part].kind == "any" for part in parts)
+    return first != second and are_unsure and stored.same_values(first, second)
 
 
 def variants_of(template: Paths, changes: Mapping[KeyPath, LeafChoice]) -> dict[Node, Hashable]:

@@ -6,6 +6,7 @@ knows where in a call's arguments each leaf of the result is found.
 
 import dataclasses
 import enum
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,15 +35,20 @@ class HeldSource(Source):
     Args:
         outline: The tree, without the user's objects.
         arrays: Those that can be read, by their numbers.
+        on_read: Is called before each read.
     """
 
-    def __init__(self, outline: Outline, arrays: dict[int, Any]) -> None:
+    def __init__(
+        self, outline: Outline, arrays: dict[int, Any], on_read: Callable[[], None] = lambda: None
+    ) -> None:
         self.outline = outline
+        self._on_read = on_read
         self.facts = Facts(keeps_key_types=True, records_ties=True)
         self._live = LiveSource(list(arrays.values()))
         self._numbers = dict(zip(arrays, range(len(arrays)), strict=True))
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        self._on_read()
         parts = self._live.read([(self._numbers[array], region) for array, region in requests])
         # On the CPU, a read-only part is the tree's own buffer, which a PRNG key would adopt.
         return [part if part.flags.writeable else part.copy() for part in parts]
@@ -129,6 +135,7 @@ class Fitted(NamedTuple):
     Attributes:
         outline: The tree, without the user's objects.
         numbers: `Arguments.numbers`, if the fit holds only for those.
+        depends_on_values: Whether the fit has compared arrays, and so holds for this call alone.
     """
 
     outline: Outline
@@ -139,6 +146,7 @@ class Fitted(NamedTuple):
     numbers: bytes | None
     renames: Answers
     places: Answers
+    depends_on_values: bool
 
 
 def fit_and_place(arguments: Arguments) -> Fitted:
@@ -159,6 +167,8 @@ def fit_and_place(arguments: Arguments) -> Fitted:
     # Each process keeps its own value of a `PerProcess`, as if it had saved alone.
     reader = Reader(*this_process(), alone=True, lacks_coordination=lambda: False)
 
+    has_read = threading.Event()
+
     def fit_with(values: Sequence[Value]) -> FittedSource:
         remaining = iter(values)
         root = fold(
@@ -166,7 +176,11 @@ def fit_and_place(arguments: Arguments) -> Fitted:
             lambda leaf: next(remaining) if type(leaf) is Value else leaf,
             without_objects,
         )
-        return fit_source(HeldSource(Outline(root, specs), {}), arguments.like, changes, reader)
+        # A fit reads only to learn whether two arrays that the template ties are equal.
+        source = HeldSource(
+            Outline(root, specs), dict(enumerate(arguments.tree.arrays)), has_read.set
+        )
+        return fit_source(source, arguments.like, changes, reader)
 
     marks = _marks(arguments)
     fitted = None if marks is None else _fit_by_marks(fit_with, marks)
@@ -178,7 +192,17 @@ def fit_and_place(arguments: Arguments) -> Fitted:
     wanted = [leaf for leaf in fitted.fit.leaves if type(leaf) is Wanted]
     targets = place(wanted, places.recording(arguments.to))
     builder = _builder(fitted.fit, arguments, marks)
-    return Fitted(Outline(0, specs), fitted, wanted, targets, builder, numbers, renames, places)
+    return Fitted(
+        Outline(0, specs),
+        fitted,
+        wanted,
+        targets,
+        builder,
+        numbers,
+        renames,
+        places,
+        has_read.is_set(),
+    )
 
 
 # --- Following the Python numbers through a fit ---

@@ -197,6 +197,22 @@ def test_ties_places_and_deletions_count():
         transfer([first, second])
 
 
+def test_a_tie_of_the_template_follows_the_values_that_a_table_builds():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.embed = self.head = nnx.Param(jnp.zeros((2, 2)))
+
+    table = {name: From(name, "a b -> b a") for name in ("embed", "head")}
+    w = jnp.arange(4.0).reshape(2, 2)
+    for shift in (0, 1, 0):
+        model = transfer({"embed": w, "head": w + shift}, Tied(), mapping=table)
+        assert (model.embed is model.head) == (shift == 0)
+        assert_identical([model.embed[...], model.head[...]], [w.T, w.T + shift])
+    model = transfer({"embed": w}, Tied(), mapping={"embed": table["embed"]})
+    assert model.embed is model.head
+    assert_identical(model.head[...], w.T)
+
+
 def test_the_settings_of_jax_count():
     tree = {"n": np.arange(2), "w": jnp.ones(2)}
     device = jax.devices()[1]
