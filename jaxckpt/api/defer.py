@@ -24,7 +24,7 @@ from jaxckpt.sources.live import LiveSource
 from jaxckpt.text import printable, some
 from jaxckpt.tree.describe import is_array
 from jaxckpt.tree.dtypes import DType, is_floating, is_numeric, native
-from jaxckpt.tree.matching import NUMBERS
+from jaxckpt.tree.leaf_matching import NUMBERS
 from jaxckpt.tree.outline import ArraySpec, Shape, signature
 from jaxckpt.tree.paths import format_path
 

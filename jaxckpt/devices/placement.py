@@ -17,7 +17,7 @@ from jaxckpt.errors import MismatchError, warn
 from jaxckpt.text import count, printable, size, text_table
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.dtypes import is_numeric, native, on_device
-from jaxckpt.tree.matching import NUMBERS
+from jaxckpt.tree.leaf_matching import NUMBERS
 from jaxckpt.tree.outline import Layout, Node, Value, walk
 from jaxckpt.tree.paths import format_path, key_text, label
 from jaxckpt.tree.wanted import Wanted

@@ -17,6 +17,7 @@ from jaxckpt.native import read
 from jaxckpt.native.manifest import CHECKSUM, Manifest, Table
 from jaxckpt.native.plan import SavePlan
 from jaxckpt.native.read import Fault, NativeSource
+from jaxckpt.native.segments import for_blocks
 from jaxckpt.native.write import PieceLocations
 from jaxckpt.sources.base import Damage, Request
 from jaxckpt.stores import Store
@@ -107,7 +108,7 @@ class PartSource(NativeSource):
         pieces = self._placed.pieces
         stops = np.diff(self.manifest.table.first_block)[pieces]
         firsts = np.zeros_like(pieces)
-        segments = read.for_blocks(self.manifest, pieces, firsts, stops, self.store.read_size)
+        segments = for_blocks(self.manifest, pieces, firsts, stops, self.store.read_size)
         faults: list[Fault] = []
         self._run(segments, faults.append)
         return self._named(faults)

@@ -15,9 +15,10 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.native import manifest, plan, read
+from jaxckpt.native import manifest, plan
 from jaxckpt.native.manifest import ALIGNMENT, CHECKSUM, DataFile, Manifest, Table, block_count
 from jaxckpt.native.read import SUSPECTS, NativeSource, suspect
+from jaxckpt.native.segments import for_blocks
 from jaxckpt.native.write import MOST_WORKERS, FileNames, PieceLocations, blocks_of
 from jaxckpt.runtime import context
 from jaxckpt.runtime.threads import cores, run_all
@@ -187,7 +188,7 @@ def _damaged_files(base: NativeSource, needed: dict[int, np.ndarray]) -> set[int
     failed_before = [position for position, name in enumerate(names) if name in SUSPECTS]
     firsts[failed_before] = 0
     stops[failed_before] = counts[failed_before]
-    segments = read.for_blocks(old, pieces, firsts, stops, base.store.read_size)
+    segments = for_blocks(old, pieces, firsts, stops, base.store.read_size)
     failing = base.failing_files(segments)
     SUSPECTS.difference_update(
         names[position] for position in failed_before if files[position] not in failing

@@ -27,7 +27,7 @@ from jaxckpt.run.live_state import Leaves, paths_of
 from jaxckpt.text import printable, text_table
 from jaxckpt.tree.describe import is_array
 from jaxckpt.tree.dtypes import is_numeric
-from jaxckpt.tree.matching import NUMBERS, kind_of
+from jaxckpt.tree.leaf_matching import NUMBERS, kind_of
 from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath, format_path, label
 from jaxckpt.tree.rebuild import rebuild_like

@@ -26,7 +26,7 @@ from jaxckpt.text import count, text_table
 from jaxckpt.tree.describe import is_array
 from jaxckpt.tree.dtypes import is_numeric, on_device
 from jaxckpt.tree.fitting import refuse_resize_without_template
-from jaxckpt.tree.matching import NUMBERS, kind_of
+from jaxckpt.tree.leaf_matching import NUMBERS, kind_of
 from jaxckpt.tree.opaque import Stateful, get_state, set_state
 from jaxckpt.tree.paths import KeyPath, format_path, label
 

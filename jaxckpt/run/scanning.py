@@ -31,7 +31,7 @@ from jaxckpt.runtime import context
 from jaxckpt.text import printable, some
 from jaxckpt.tree.dtypes import on_device
 from jaxckpt.tree.float_casts import cast_in_range
-from jaxckpt.tree.matching import NUMBERS, kind_of
+from jaxckpt.tree.leaf_matching import NUMBERS, kind_of
 from jaxckpt.tree.opaque import Opaque, Stateful
 from jaxckpt.tree.path_matching import Paths
 from jaxckpt.tree.paths import KeyPath, format_path, label

@@ -9,5 +9,5 @@ What changes how a source looks is a `SourceView`, which reads nothing until it 
 part in another dtype (`views.py`), the result of a weight mapping (`mapped.py`), the same source
 with its reads shared out among hosts (`read_once.py`), or every host's shards as process 0 sees
 them (`gathered.py`). `views.fit_source` decides which arrays a restore needs, and returns the
-source to read them from.
+source to read them from. `expressions/` has the arrays that users hold unread.
 """

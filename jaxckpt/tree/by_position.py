@@ -10,7 +10,7 @@ from typing import Any
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import count
 from jaxckpt.tree.describe import describe
-from jaxckpt.tree.matching import NUMBERS, TEMPLATES_OWN
+from jaxckpt.tree.leaf_matching import NUMBERS, TEMPLATES_OWN
 from jaxckpt.tree.outline import Child, Node, Value, fold, leaves, with_children
 from jaxckpt.tree.paths import KeyPath
 from jaxckpt.tree.wanted import TreeChanges

@@ -10,7 +10,8 @@ from jaxckpt.tree.describe import is_opaque
 from jaxckpt.tree.dtypes import cast_dtype, native
 from jaxckpt.tree.encoding import decode_value
 from jaxckpt.tree.flat_names import with_either_naming
-from jaxckpt.tree.matching import match, meant_dtype
+from jaxckpt.tree.leaf_matching import meant_dtype
+from jaxckpt.tree.matching import match
 from jaxckpt.tree.mismatch_errors import TemplateMismatchError, with_reasons
 from jaxckpt.tree.outline import Child, Outline, Value, has_node, leaves, walk
 from jaxckpt.tree.paths import KeyPath, format_path, label, parse_path
