@@ -167,7 +167,7 @@ def _plan_jobs(wanted: Sequence[Wanted], targets: Sequence[Target]) -> tuple[lis
     job_of_leaf = []
     for leaf, target in zip(wanted, targets, strict=True):
         spec = leaf.spec
-        weak = spec.weak if spec.kind == "jax" else getattr(leaf.template, "weak_type", False)
+        weak = leaf.is_weak
         key = id(spec), leaf.dtype, id(target), weak, leaf.resized
         recipe = recipes.get(key)
         if recipe is None:

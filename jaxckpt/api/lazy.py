@@ -19,7 +19,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.expressions.base import Cast, Expression, Origin, RealArray, Stored
 from jaxckpt.sources.expressions.lazy_array import LazyArray
 from jaxckpt.sources.live import LiveSource
-from jaxckpt.sources.omissions import warning_of
+from jaxckpt.sources.omissions import kinds_to_warn_of, warning_of
 from jaxckpt.sources.views import fit_source
 from jaxckpt.stores.locations import Readable, to_read
 from jaxckpt.text import argument, printable, some, without_secrets
@@ -55,8 +55,7 @@ def lazy(
     path = to_read(path)
     location = without_secrets(path)
     changes = TreeChanges(at, rename, select, dtype, mapping=mapping)
-    is_whole = like is None and at is None and select is None
-    warned_kinds = ("weights", "state") if is_whole else ("weights",)
+    warned_kinds = kinds_to_warn_of(like, changes)
     with context.Call():
         for attempt in attempts_to_read(path):
             with attempt:
@@ -124,7 +123,7 @@ class _LazyArrays:
         return self._made[key]
 
     def _expression(self, leaf: Wanted) -> Expression:
-        spec = self._like_template(leaf.spec, leaf.template)
+        spec = self._like_template(leaf)
         if isinstance(leaf.array, np.ndarray):  # A Python number was saved.
             stored = Stored(RealArray(LiveSource(leaf.array)), 0, spec, leaf.path)
             stored.location = self._origin.location
@@ -132,14 +131,15 @@ class _LazyArrays:
             stored = Stored(self._origin, leaf.array, spec, leaf.path)
         return stored if leaf.dtype == spec.dtype else Cast(stored, leaf.dtype)
 
-    def _like_template(self, spec: ArraySpec, template: Any) -> ArraySpec:
+    def _like_template(self, leaf: Wanted) -> ArraySpec:
         """Return a spec with the type and the layout that a restore would take from a template."""
+        spec = leaf.spec
+        template = leaf.template
         if isinstance(template, np.ndarray | np.generic):
             kind: Any = "numpy" if isinstance(template, np.ndarray) else "scalar"
             return dataclasses.replace(spec, kind=kind, weak=False, layout=None)
         if not isinstance(template, jax.Array | jax.ShapeDtypeStruct):
             return spec
-        weak = spec.weak if spec.kind == "jax" else getattr(template, "weak_type", False)
         layout = spec.layout
         # A tracer has no sharding to ask for.
         with contextlib.suppress(AttributeError):
@@ -148,4 +148,4 @@ class _LazyArrays:
                 layout = None
             elif sharding and not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
                 layout = layout_of(sharding, self._meshes, not sharding.is_fully_addressable)
-        return dataclasses.replace(spec, kind="jax", weak=weak, layout=layout)
+        return dataclasses.replace(spec, kind="jax", weak=leaf.is_weak, layout=layout)

@@ -22,7 +22,7 @@ from jaxckpt.mapping.table import WeightMapping
 from jaxckpt.runtime import context
 from jaxckpt.runtime.context import LOGGER, log_done
 from jaxckpt.sources.base import AllStartAgainError, Source, all_have_same
-from jaxckpt.sources.omissions import Omission, warning_of
+from jaxckpt.sources.omissions import Omission, kinds_to_warn_of, warning_of
 from jaxckpt.sources.read_once import ReadOnceSource
 from jaxckpt.sources.views import fit_source
 from jaxckpt.stores import Location
@@ -109,14 +109,12 @@ def restore(
         Array([0., 0., 5.], dtype=float32)
     """
     path = to_read(path)
-    is_whole = like is None and at is None and select is None
-    warned_kinds = ("weights", "state") if is_whole else ("weights",)
     changes = TreeChanges(
         at, rename, select, dtype, allow_missing, allow_extra, mapping, allow_resize=allow_resize
     )
     options = RestoreOptions(to, changes, Donation() if donate else None, read_once, collective)
     try:
-        return restore_and_warn(path, like, options, warned_kinds)
+        return restore_and_warn(path, like, options, kinds_to_warn_of(like, changes))
     except BaseException as error:
         options.note_donation(error)
         raise

@@ -1,10 +1,9 @@
 """`transfer`: find or make a plan, and carry it out. `transferring/` has how it is made."""
 
-import contextlib
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -114,7 +113,7 @@ def transfer(
             f"{error}\nThe tree has the table's own paths. To get their names, pass backwards=True."
         )
         raise MismatchError(message, **vars(error) | {"arguments": {"backwards": True}}) from None
-    with _on_devices():
+    with transfers.moving_bytes(keeps_guard_on_host=True):
         plan = plan_transfer(arguments, fitted)
     with context.Call(_meet(plan)):
         leaves = _leaves(plan, arguments)
@@ -150,20 +149,6 @@ def _keep(key: Hashable, plan: Plan) -> None:
         _plans.move_to_end(key)
         if len(_plans) > KEPT_PLANS:
             _plans.popitem(last=False)
-
-
-@contextlib.contextmanager
-def _on_devices() -> Iterator[None]:
-    """Do what `transfers.moving_bytes` does, but leave the user's guard on the host in force."""
-    with (
-        jax.core.eval_context(),
-        jax.set_mesh(None),
-        jax.transfer_guard_device_to_device("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.disable_jit(False),
-    ):
-        yield
 
 
 # --- Agreeing with the other processes ---
@@ -212,7 +197,7 @@ def _leaves(plan: Plan, arguments: Arguments) -> list[Any]:
     """Return the leaves of the result. All errors and warnings come before that."""
     tree_arrays = arguments.tree.arrays
     template_arrays = [] if arguments.template is None else arguments.template.arrays
-    with _on_devices():
+    with transfers.moving_bytes(keeps_guard_on_host=True):
         pipeline = _pipeline(plan)
         inputs = []
         for one in plan.inputs:

@@ -54,15 +54,17 @@ def local_shards(sharding: Sharding, shape: Shape, stored: Shape) -> dict[Region
 
 
 @contextlib.contextmanager
-def moving_bytes() -> Iterator[None]:
+def moving_bytes(*, keeps_guard_on_host: bool = False) -> Iterator[None]:
     """Set aside, on this thread, the user's settings that are meant for their own computations.
 
-    That includes a trace, as of a constructor under `jax.eval_shape`.
+    That includes a trace, as of a constructor under `jax.eval_shape`. Work that promises to stay on
+    the devices `keeps_guard_on_host`, so that the user's guard can hold it to that.
     """
+    guard = jax.transfer_guard_device_to_device if keeps_guard_on_host else jax.transfer_guard
     with (
         jax.core.eval_context(),
         jax.set_mesh(None),
-        jax.transfer_guard("allow"),
+        guard("allow"),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.disable_jit(False),

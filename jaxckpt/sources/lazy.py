@@ -39,7 +39,6 @@ from jaxckpt.tree.outline import (
     ArrayKind,
     ArraySpec,
     Child,
-    Grid,
     Outline,
     Region,
     Shape,
@@ -48,6 +47,7 @@ from jaxckpt.tree.outline import (
     fold,
     leaves,
     overlap,
+    slabs_of,
     slices,
     whole,
     with_children,
@@ -426,11 +426,7 @@ def _read_regions(array: Lazy, regions: list[Region | None]) -> list[np.ndarray]
     if has_holes or are_whole_rows or not spec.nbytes:
         return [array.read(region) for region in regions]
     results = [new_array(extent(part), spec.dtype) for part in parts]
-    for cell in Grid.of_slabs(extent(box), spec.dtype.itemsize, STREAM_BYTES):
-        slab = tuple(
-            (corner + start, corner + stop)
-            for (start, stop), (corner, _) in zip(cell, box, strict=True)
-        )
+    for slab in slabs_of(box, spec.dtype.itemsize, STREAM_BYTES):
         values = array.read(slab)
         for part, result in zip(parts, results, strict=True):
             shared = overlap(part, slab)

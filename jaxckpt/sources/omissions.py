@@ -8,6 +8,7 @@ from xxhash import xxh3_128
 
 from jaxckpt.stores.base import FileReader
 from jaxckpt.text import count, printable, size, some, text_table
+from jaxckpt.tree.wanted import TreeChanges
 
 _WEIGHT_FILES = (
     ".bin", ".ckpt", ".distcp", ".eqx", ".gguf", ".h5", ".hdf5", ".keras", ".msgpack", ".npy",
@@ -73,6 +74,12 @@ def digest(file: FileReader, start: int, stop: int) -> bytes:
     for offset in range(start, stop, _HASHED_AT_ONCE):
         hasher.update(file.read_bytes(offset, min(stop, offset + _HASHED_AT_ONCE)))
     return hasher.digest()
+
+
+def kinds_to_warn_of(like: object, changes: TreeChanges) -> tuple[str, ...]:
+    """Return the omissions that earn a warning. State does only if the whole was asked for."""
+    is_whole = like is None and changes.at is None and changes.select is None
+    return ("weights", "state") if is_whole else ("weights",)
 
 
 def warning_of(location: object, omissions: Sequence[Omission]) -> list[str]:

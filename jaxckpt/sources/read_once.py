@@ -20,7 +20,7 @@ from jaxckpt.sources.base import (
     size_of,
 )
 from jaxckpt.stores.buffers import aligned, as_bytes
-from jaxckpt.tree.outline import ArraySpec, Grid, extent, whole
+from jaxckpt.tree.outline import ArraySpec, extent, slabs_of, whole
 
 _PARTS_OF_A_SHARE = 16
 """The finer the arrays are cut, the more nearly equal the hosts' shares are."""
@@ -144,11 +144,7 @@ class _Group:
             box = whole(spec.shape) if region is None else region
             rest = aligned(size_of(spec, box), 64)
             self.results[array, region] = np.ndarray(extent(box), spec.dtype, rest)
-            for slab in Grid.of_slabs(extent(box), spec.dtype.itemsize, part_bytes):
-                part = tuple(
-                    (corner + start, corner + stop)
-                    for (corner, _), (start, stop) in zip(box, slab, strict=True)
-                )
+            for part in slabs_of(box, spec.dtype.itemsize, part_bytes):
                 memory, rest = np.split(rest, [size_of(spec, part)])
                 # A part goes to the holder in whose share its middle byte lies.
                 middle = shared_out + len(memory) // 2

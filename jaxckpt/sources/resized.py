@@ -5,7 +5,7 @@ read. The "rest" comes from an array in memory, usually the template's, or else 
 is put together by itself, so a host never handles more of an array than its own shards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxckpt.devices import transfers
 from jaxckpt.sources.base import STREAM_BYTES, Request, Source, SourceView, batches, size_of
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.sources.live import LiveSource
-from jaxckpt.tree.outline import Grid, Outline, Region, extent, overlap, slices, whole
+from jaxckpt.tree.outline import Outline, Region, extent, overlap, slabs_of, slices, whole
 from jaxckpt.tree.wanted import Wanted
 
 _COPIED_BYTES = 64 << 20
@@ -82,7 +82,7 @@ class ResizedView(SourceView):
         saved = overlap(region, self._wanted[array].corner)
         if saved is None:
             return []
-        slabs = _slabs(saved, result.itemsize, self._source.part_bytes(array))
+        slabs = slabs_of(saved, result.itemsize, self._source.part_bytes(array))
         return [_Copy((array, slab), result[slices(slab, region)]) for slab in slabs]
 
     def _with_rest_filled(self, array: int, region: Region) -> np.ndarray:
@@ -106,7 +106,7 @@ class ResizedView(SourceView):
         # With no budget, each slab is cut out on its device, and the rest of its shard stays there.
         downloads = transfers.Downloads(budget=0)
         for box in boxes:
-            for slab in _slabs(box, result.itemsize, STREAM_BYTES):
+            for slab in slabs_of(box, result.itemsize, STREAM_BYTES):
                 result[slices(slab, region)] = live.borrow([(0, slab)], downloads)[0]
         return result
 
@@ -121,12 +121,3 @@ def outside_corner(region: Region, corner: Region) -> list[Region]:
         boxes.append((*remaining[:axis], (cut, stop), *remaining[axis + 1 :]))
         remaining[axis] = (start, cut)
     return [box for box in boxes if 0 not in extent(box)]
-
-
-def _slabs(region: Region, itemsize: int, limit: int) -> Iterator[Region]:
-    """Cut a region into smaller ones of at most `limit` bytes."""
-    for slab in Grid.of_slabs(extent(region), itemsize, limit):
-        yield tuple(
-            (origin + start, origin + stop)
-            for (origin, _), (start, stop) in zip(region, slab, strict=True)
-        )

@@ -475,3 +475,12 @@ class Grid:
             indices = range(bisect_right(cuts, start) - 1, bisect_left(cuts, stop))
             cells = [cell * (len(cuts) - 1) + index for cell in cells for index in indices]
         return cells
+
+
+def slabs_of(region: Region, itemsize: int, limit: int) -> Iterator[Region]:
+    """Cut a region as `Grid.of_slabs` cuts a whole array."""
+    for cell in Grid.of_slabs(extent(region), itemsize, limit):
+        yield tuple(
+            (corner + start, corner + stop)
+            for (corner, _), (start, stop) in zip(region, cell, strict=True)
+        )

@@ -155,6 +155,13 @@ class Wanted(NamedTuple):
         return self.template if has_values else None
 
     @property
+    def is_weak(self) -> bool:
+        """Whether the result is weakly typed, unless it is cast. Only a saved JAX array says so."""
+        if self.spec.kind == "jax":
+            return self.spec.weak
+        return getattr(self.template, "weak_type", False)
+
+    @property
     def result_spec(self) -> ArraySpec:
         """The saved array's spec, with the shape of the result."""
         return self.spec if self.resized is None else replace(self.spec, shape=self.resized)

@@ -200,8 +200,7 @@ class _Planner:
         assert type(leaf.array) is int
         dtype = on_device(leaf.dtype)
         spec = leaf.spec
-        weak = spec.weak if spec.kind == "jax" else getattr(leaf.template, "weak_type", False)
-        weak = weak and dtype == spec.dtype
+        weak = leaf.is_weak and dtype == spec.dtype
         sharding = scheduling.plain_sharding(target)
         # As in a restore, a tie holds unless the template has two objects there.
         identity = (leaf.array, spec, leaf.dtype, target, id(leaf.template))

@@ -23,7 +23,7 @@ from jaxckpt.sources.expressions.base import Expression, Origin, Part, Stored, i
 from jaxckpt.sources.expressions.functions import Whole, wholes_in
 from jaxckpt.sources.lazy import new_array
 from jaxckpt.tree.encoding import encode_dtype, pack
-from jaxckpt.tree.outline import Grid, Node, Outline, Region, extent, slices, whole
+from jaxckpt.tree.outline import Node, Outline, Region, extent, slabs_of, slices, whole
 from jaxckpt.tree.paths import KeyPath
 
 _JOB_BYTES = 32 << 20
@@ -168,12 +168,9 @@ class _RegionReader:
             yield _Slab(wanted, memory, cost)
             return
         elements = max(1, min(memory.size - 1, int(memory.size / cuts)))
-        for cell in Grid.of_slabs(memory.shape, 1, elements):
-            region = tuple(
-                (corner + start, corner + stop)
-                for (corner, _), (start, stop) in zip(wanted.region, cell, strict=True)
-            )
-            yield from self._slabs(wanted._replace(region=region), memory[slices(cell)])
+        for region in slabs_of(wanted.region, 1, elements):
+            part = memory[slices(region, wanted.region)]
+            yield from self._slabs(wanted._replace(region=region), part)
 
     def _fill(self, slabs: Sequence[_Slab], known: _Known) -> None:
         made = self._make([slab.wanted for slab in slabs], known)
